@@ -1,0 +1,16 @@
+//! The raw bindings to `wit/handler.wit`.
+//!
+//! Its records double as the SDK's own types, so that nothing is converted on the way in or out.
+
+#![allow(missing_docs, clippy::too_many_arguments)]
+
+wit_bindgen::generate!({
+    world: "plugin",
+    additional_derives: [PartialEq, Eq],
+    pub_export_macro: true,
+    export_macro_name: "export_plugin",
+    default_bindings_module: "::caddis_sdk::bindings",
+});
+
+/// The outcome for one message, as it crosses to the host.
+pub type HostResult = Result<Vec<crate::Output>, caddis::handler::types::Failure>;

@@ -1,0 +1,68 @@
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::Deserialize;
+
+use crate::{Error, ErrorKind, Header, Message, header};
+
+/// ```
+/// use caddis_sdk::Message;
+///
+/// let message = Message::new("readings", "[3, 4]").with_header("Unit", "kPa");
+/// assert_eq!(message.json::<Vec<u32>>()?, [3, 4]);
+/// assert_eq!(message.header("unit"), Some("kPa"));
+/// # Ok::<(), caddis_sdk::Error>(())
+/// ```
+impl Message {
+    /// A first attempt with an id of its own, for tests. Clone it to test a redelivery.
+    pub fn new(subject: impl Into<String>, payload: impl Into<Vec<u8>>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self {
+            id: format!("{:032x}", NEXT_ID.fetch_add(1, Ordering::Relaxed)),
+            subject: subject.into(),
+            headers: Vec::new(),
+            payload: payload.into(),
+            position: None,
+            reply_to: None,
+            attempt: 1,
+            replays: 0,
+        }
+    }
+
+    /// Adds a header, for tests.
+    #[must_use]
+    pub fn with_header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.push(Header::new(name, value));
+        self
+    }
+
+    /// The first header of this name, in any case.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        header::find(&self.headers, name)
+    }
+
+    /// Parses the payload. Through `?`, an error rejects the message with code `invalid-json`.
+    pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
+        serde_json::from_slice(without_bom(&self.payload)).map_err(|error| {
+            Error::new(
+                ErrorKind::Payload,
+                "invalid-json",
+                format!("the payload is not the expected JSON: {error}"),
+            )
+        })
+    }
+
+    /// The payload as UTF-8. Through `?`, an error rejects the message with code `invalid-text`.
+    pub fn text(&self) -> Result<&str, Error> {
+        str::from_utf8(without_bom(&self.payload)).map_err(|error| {
+            Error::new(
+                ErrorKind::Payload,
+                "invalid-text",
+                format!("the payload is not text: {error}"),
+            )
+        })
+    }
+}
+
+pub(crate) fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
