@@ -1,1 +1,17 @@
-//! Caddis.
+//! Caddis runs sandboxed WebAssembly components as message handlers on NATS JetStream.
+//!
+//! This library is the inside of the `caddis` binary, and has no stable interface.
+//! `docs/architecture.md` describes its layers.
+
+pub mod broker;
+pub mod cli;
+pub mod config;
+pub mod daemon;
+pub mod dead_letter;
+pub mod execute;
+pub mod model;
+pub mod ops;
+pub mod outbound;
+pub mod pipeline;
+pub mod policy;
+pub mod sandbox;

@@ -1,1 +1,5 @@
-fn main() {}
+//! The `caddis` command.
+
+fn main() -> std::process::ExitCode {
+    caddis::cli::main()
+}

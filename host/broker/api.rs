@@ -1,0 +1,248 @@
+//! Calls to the JetStream API.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt as _};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::Broker;
+use super::client::Unanswered;
+use super::resources::{ConsumerInfo, StreamInfo, limit};
+use crate::model::{Blocker, BlockerKind, StreamLimit};
+
+const STREAM_NOT_FOUND: u32 = 10059;
+const CONSUMER_NOT_FOUND: u32 = 10014;
+const MESSAGE_NOT_FOUND: u32 = 10037;
+/// No leader, or no quorum, for now.
+const TEMPORARY: [u32; 5] = [10004, 10005, 10008, 10009, 10118];
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct ApiError {
+    #[serde(default)]
+    pub err_code: u32,
+    #[serde(default)]
+    pub description: String,
+}
+
+/// Which stored message to fetch.
+#[derive(Clone, Copy, Debug)]
+pub enum Lookup<'a> {
+    Sequence(u64),
+    Last {
+        subject: &'a str,
+    },
+    /// The first one that matches, at or after a sequence.
+    Next {
+        filter: &'a str,
+        from: u64,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct StoredMessage {
+    pub sequence: u64,
+    pub header_block: Bytes,
+    pub payload: Bytes,
+}
+
+impl Broker {
+    /// `Ok(None)` means that what the call names does not exist.
+    pub(super) async fn call<T: DeserializeOwned>(
+        &self,
+        call: &str,
+        body: &Value,
+    ) -> Result<Option<T>, Blocker> {
+        match self.call_raw(call, body).await? {
+            Ok(answer) => Ok(Some(answer)),
+            Err(error)
+                if [STREAM_NOT_FOUND, CONSUMER_NOT_FOUND, MESSAGE_NOT_FOUND]
+                    .contains(&error.err_code) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(BlockerKind::Broker
+                .because(format!("the broker refused {call}: {}", error.description))),
+        }
+    }
+
+    /// The inner error is the broker's considered answer; the outer one may pass.
+    pub(super) async fn call_raw<T: DeserializeOwned>(
+        &self,
+        call: &str,
+        body: &Value,
+    ) -> Result<Result<T, ApiError>, Blocker> {
+        #[derive(Deserialize)]
+        struct Envelope {
+            error: Option<ApiError>,
+        }
+        let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
+        // A stored message may be large, and must not delay acks.
+        let client = if call.starts_with("STREAM.MSG.") { &self.0.writes } else { &self.0.control };
+        let answer = client.request(self.api_subject(call), &[], body).await.map_err(|why| match why {
+            Unanswered::Because(blocker) => blocker,
+            Unanswered::NoResponders => BlockerKind::Broker.because(
+                "JetStream does not answer: start nats-server with -js, enable JetStream for the account, \
+                 or check `domain` and `api_prefix` under [nats]",
+            ),
+        })?;
+        let unreadable = |error| {
+            BlockerKind::Broker.because(format!("the answer to {call} is unreadable: {error}"))
+        };
+        match serde_json::from_slice::<Envelope>(&answer).map_err(unreadable)?.error {
+            Some(error) if TEMPORARY.contains(&error.err_code) => Err(BlockerKind::Broker
+                .because(format!("JetStream is not ready: {}", error.description))),
+            Some(error) => Ok(Err(error)),
+            None => serde_json::from_slice(&answer).map(Ok).map_err(unreadable),
+        }
+    }
+
+    pub async fn stream(&self, name: &str) -> Result<Option<StreamInfo>, Blocker> {
+        self.call(&format!("STREAM.INFO.{name}"), &Value::Null).await
+    }
+
+    pub async fn consumer(
+        &self,
+        stream: &str,
+        name: &str,
+    ) -> Result<Option<ConsumerInfo>, Blocker> {
+        self.call(&format!("CONSUMER.INFO.{stream}.{name}"), &Value::Null).await
+    }
+
+    /// How many messages a stream has on each subject that matches.
+    pub async fn count_by_subject(
+        &self,
+        stream: &str,
+        filter: &str,
+    ) -> Result<BTreeMap<String, u64>, Blocker> {
+        let info = self
+            .call::<StreamInfo>(
+                &format!("STREAM.INFO.{stream}"),
+                &json!({ "subjects_filter": filter }),
+            )
+            .await?;
+        Ok(info.map(|info| info.state.subjects).unwrap_or_default())
+    }
+
+    /// The streams that store any subject which matches.
+    pub async fn stream_names(&self, filter: &str) -> Result<Vec<String>, Blocker> {
+        #[derive(Deserialize)]
+        struct Names {
+            streams: Option<Vec<String>>,
+        }
+        let names = self.call::<Names>("STREAM.NAMES", &json!({ "subject": filter })).await?;
+        Ok(names.and_then(|names| names.streams).unwrap_or_default())
+    }
+
+    pub async fn streams_storing(&self, filter: &str) -> Result<Vec<StreamInfo>, Blocker> {
+        let mut streams = Vec::new();
+        for name in self.stream_names(filter).await? {
+            streams.extend(self.stream(&name).await?);
+        }
+        Ok(streams)
+    }
+
+    /// The size limits of the streams behind these filters, where they have any.
+    pub async fn stream_limits(
+        &self,
+        filters: &[impl AsRef<str>],
+    ) -> Result<Vec<StreamLimit>, Blocker> {
+        let mut limits = Vec::new();
+        for filter in filters {
+            for StreamInfo { config, .. } in self.streams_storing(filter.as_ref()).await? {
+                let (max_message_bytes, max_bytes) =
+                    (limit(config.max_msg_size), limit(config.max_bytes));
+                if max_message_bytes.or(max_bytes).is_some() {
+                    limits.push(StreamLimit {
+                        stream: config.name,
+                        subjects: config.subjects,
+                        max_message_bytes,
+                        max_bytes,
+                    });
+                }
+            }
+        }
+        Ok(limits)
+    }
+
+    /// Asks the stream's leader, so the answer is never stale, and takes the bytes as they are.
+    pub async fn stored_message(
+        &self,
+        stream: &str,
+        lookup: Lookup<'_>,
+    ) -> Result<Option<StoredMessage>, Blocker> {
+        #[derive(Deserialize)]
+        struct Answer {
+            message: Encoded,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Encoded {
+            seq: u64,
+            hdrs: String,
+            data: String,
+        }
+        let query = match lookup {
+            Lookup::Sequence(sequence) => json!({ "seq": sequence }),
+            Lookup::Last { subject } => json!({ "last_by_subj": subject }),
+            Lookup::Next { filter, from } => json!({ "next_by_subj": filter, "seq": from }),
+        };
+        let message = match self
+            .call_raw::<Answer>(&format!("STREAM.MSG.GET.{stream}"), &query)
+            .await?
+        {
+            Ok(answer) => answer.message,
+            Err(error) if error.err_code == MESSAGE_NOT_FOUND => return Ok(None),
+            Err(error) => {
+                let kind = if error.err_code == STREAM_NOT_FOUND {
+                    BlockerKind::Missing
+                } else {
+                    BlockerKind::Broker
+                };
+                return Err(kind
+                    .because(format!("cannot read from stream {stream}: {}", error.description)));
+            }
+        };
+        let decode = |text: &str| {
+            let bytes = BASE64_STANDARD.decode(text).map(Bytes::from);
+            bytes.map_err(|error| {
+                BlockerKind::Broker.because(format!("a message of {stream} is unreadable: {error}"))
+            })
+        };
+        Ok(Some(StoredMessage {
+            sequence: message.seq,
+            header_block: decode(&message.hdrs)?,
+            payload: decode(&message.data)?,
+        }))
+    }
+
+    /// The sequences of messages that their stream deleted while they were unacked. Each is told
+    /// to one host.
+    pub async fn deletions(&self, stream: &str, consumer: &str) -> impl Stream<Item = u64> + use<> {
+        #[derive(Deserialize)]
+        struct Terminated {
+            stream_seq: u64,
+            /// The server gives one for what it deletes. Caddis gives none for a term.
+            reason: String,
+        }
+        let advisories = self
+            .0
+            .control
+            .nats
+            .queue_subscribe(deletions_subject(stream, consumer), "caddis".into())
+            .await;
+        futures_util::stream::iter(advisories).flatten().filter_map(|advisory| {
+            let terminated = serde_json::from_slice::<Terminated>(&advisory.payload).ok();
+            std::future::ready(
+                terminated.filter(|t| t.reason.contains("deleted")).map(|t| t.stream_seq),
+            )
+        })
+    }
+}
+
+pub fn deletions_subject(stream: &str, consumer: &str) -> String {
+    format!("$JS.EVENT.ADVISORY.CONSUMER.MSG_TERMINATED.{stream}.{consumer}")
+}

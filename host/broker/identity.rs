@@ -1,0 +1,128 @@
+//! How this process proves who it is, and whom it trusts.
+
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
+use nkeys::KeyPair;
+use rustls::pki_types::pem::PemObject as _;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore};
+use serde_json::{Value, json};
+
+use crate::config::{Connection, Login, Tls};
+use crate::model::Secret;
+
+pub struct Identity {
+    login: Option<Login>,
+    /// For a login that signs the server's challenge.
+    signer: Option<Signer>,
+    pub tls: Option<Arc<ClientConfig>>,
+}
+
+struct Signer {
+    key: Arc<KeyPair>,
+    jwt: Option<String>,
+}
+
+impl Identity {
+    /// Errors never quote a secret.
+    pub fn new(settings: &Connection) -> Result<Self, String> {
+        let signer = match &settings.login {
+            Some(Login::Nkey(seed)) => Some(
+                Signer::new(seed).ok_or("nats.nkey is not a user's seed, which begins with SU")?,
+            ),
+            Some(Login::Credentials(text)) => {
+                let signer = Signer::new(text).filter(|signer| signer.jwt.is_some());
+                Some(signer.ok_or(
+                    "the NATS credentials do not hold a JWT and a seed, as a .creds file does",
+                )?)
+            }
+            _ => None,
+        };
+        let tls = settings.tls.as_ref().map(tls_config).transpose()?;
+        Ok(Self { login: settings.login.clone(), signer, tls })
+    }
+
+    pub fn options(&self) -> async_nats::ConnectOptions {
+        let options = async_nats::ConnectOptions::new();
+        let options = match (&self.login, &self.signer) {
+            (Some(Login::Token(token)), _) => options.token(token.expose().into()),
+            (Some(Login::Password { user, password }), _) => {
+                options.user_and_password(user.expose().into(), password.expose().into())
+            }
+            (_, Some(Signer { key, jwt: None })) => options.nkey(key.seed().unwrap_or_default()),
+            (_, Some(Signer { key, jwt: Some(jwt) })) => {
+                let key = key.clone();
+                options.jwt(jwt.clone(), move |nonce| {
+                    std::future::ready(key.sign(&nonce).map_err(async_nats::AuthError::new))
+                })
+            }
+            _ => options,
+        };
+        match &self.tls {
+            Some(tls) => options.tls_client_config(ClientConfig::clone(tls)).require_tls(true),
+            None => options,
+        }
+    }
+
+    /// The login's fields of a CONNECT.
+    pub fn connect_fields(&self, nonce: &str) -> Value {
+        match (&self.login, &self.signer) {
+            (Some(Login::Token(token)), _) => json!({ "auth_token": token.expose() }),
+            (Some(Login::Password { user, password }), _) => {
+                json!({ "user": user.expose(), "pass": password.expose() })
+            }
+            (_, Some(Signer { key, jwt })) => {
+                let signature =
+                    BASE64_URL_SAFE_NO_PAD.encode(key.sign(nonce.as_bytes()).unwrap_or_default());
+                match jwt {
+                    Some(jwt) => json!({ "sig": signature, "jwt": jwt }),
+                    None => json!({ "sig": signature, "nkey": key.public_key() }),
+                }
+            }
+            _ => json!({}),
+        }
+    }
+}
+
+impl Signer {
+    /// Finds the seed, and the JWT if there is one, among the banners of a credentials file.
+    fn new(text: &Secret) -> Option<Self> {
+        let words = text.expose().split_whitespace();
+        let key = words
+            .clone()
+            .filter(|word| word.starts_with("SU"))
+            .find_map(|word| KeyPair::from_seed(word).ok())?;
+        let jwt = words.clone().find(|word| word.starts_with("ey") && word.contains('.'));
+        Some(Self { key: Arc::new(key), jwt: jwt.map(str::to_owned) })
+    }
+}
+
+pub fn tls_config(tls: &Tls) -> Result<Arc<ClientConfig>, String> {
+    let certificates = |key: &str, pem: &Secret| {
+        CertificateDer::pem_slice_iter(pem.expose().as_bytes())
+            .collect::<Result<Vec<_>, _>>()
+            .ok()
+            .filter(|found| !found.is_empty())
+            .ok_or(format!("the file that nats.tls.{key} names holds no PEM certificate"))
+    };
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match &tls.ca {
+        Some(pem) => certificates("ca", pem)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    #[expect(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
+    )]
+    let builder = ClientConfig::builder().with_root_certificates(roots);
+    let Some((cert, key)) = &tls.identity else {
+        return Ok(Arc::new(builder.with_no_client_auth()));
+    };
+    let key = PrivateKeyDer::from_pem_slice(key.expose().as_bytes())
+        .map_err(|_| "the file that nats.tls.key names holds no PEM private key")?;
+    let config = builder.with_client_auth_cert(certificates("cert", cert)?, key);
+    config
+        .map(Arc::new)
+        .map_err(|error| format!("nats.tls.cert and nats.tls.key cannot be used: {error}"))
+}

@@ -1,0 +1,128 @@
+//! Key-value buckets, in the layout that every NATS client uses.
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+use super::client::Unanswered;
+use super::{Answer, Broker, Lookup, StoredMessage};
+use crate::config::Connection;
+use crate::model::{
+    Blocker, CapabilityError, Header, KeyValue, KvEntry, KvExpect, Refusal, headers,
+};
+
+const OPERATION: &str = "KV-Operation";
+
+pub struct Buckets(pub Broker);
+
+pub fn bucket_stream(bucket: &str) -> String {
+    format!("KV_{bucket}")
+}
+
+pub fn key_subject(bucket: &str, key: &str) -> String {
+    format!("$KV.{bucket}.{key}")
+}
+
+/// In another domain or account, writes travel under the API's prefix.
+pub fn write_subject(api_prefix: &str, bucket: &str, key: &str) -> String {
+    match api_prefix {
+        Connection::DEFAULT_API_PREFIX => key_subject(bucket, key),
+        prefix => format!("{prefix}.{}", key_subject(bucket, key)),
+    }
+}
+
+fn unavailable(blocker: Blocker) -> CapabilityError {
+    CapabilityError::Unavailable(blocker.detail)
+}
+
+/// A deleted or expired key leaves a marker.
+fn is_marker(message: &StoredMessage) -> bool {
+    let headers = headers::parse(&message.header_block).unwrap_or_default();
+    matches!(headers::find(&headers, OPERATION), Some("DEL" | "PURGE"))
+        || headers::find(&headers, "Nats-Marker-Reason").is_some()
+}
+
+impl Buckets {
+    async fn last(
+        &self,
+        bucket: &str,
+        key: &str,
+    ) -> Result<Option<StoredMessage>, CapabilityError> {
+        let subject = &key_subject(bucket, key);
+        self.0
+            .stored_message(&bucket_stream(bucket), Lookup::Last { subject })
+            .await
+            .map_err(unavailable)
+    }
+
+    async fn publish(
+        &self,
+        bucket: &str,
+        key: &str,
+        value: Option<Bytes>,
+        after: Option<u64>,
+    ) -> Result<u64, CapabilityError> {
+        let mut headers = Vec::new();
+        headers.extend(value.is_none().then(|| Header::new(OPERATION, "DEL")));
+        headers.extend(after.map(|revision| {
+            Header::new("Nats-Expected-Last-Subject-Sequence", revision.to_string())
+        }));
+        let value = value.unwrap_or_default();
+        let most = self.0.max_payload().saturating_sub(headers::block_len(&headers));
+        if value.len() > most {
+            return Err(CapabilityError::Invalid(format!(
+                "the value has {} bytes, and the broker takes {most}",
+                value.len()
+            )));
+        }
+        let subject = write_subject(&self.0.0.settings.api_prefix, bucket, key);
+        let answer = match self.0.0.writes.request(subject, &headers, value).await {
+            Ok(reply) => Answer::read(&reply),
+            Err(Unanswered::NoResponders) => Answer::NoStream,
+            Err(Unanswered::Because(blocker)) => Answer::Unsent(blocker),
+        };
+        if matches!(answer, Answer::Conflict) {
+            return Err(CapabilityError::Conflict);
+        }
+        answer.into_result(&key_subject(bucket, "*")).map_err(|refusal| match refusal {
+            Refusal::ForNow(blocker) => unavailable(blocker),
+            Refusal::Never(reason) => CapabilityError::Invalid(reason),
+        })
+    }
+}
+
+#[async_trait]
+impl KeyValue for Buckets {
+    async fn get(&self, bucket: &str, key: &str) -> Result<Option<KvEntry>, CapabilityError> {
+        let live = self.last(bucket, key).await?.filter(|message| !is_marker(message));
+        Ok(live
+            .map(|message| KvEntry { value: message.payload.into(), revision: message.sequence }))
+    }
+
+    async fn write(
+        &self,
+        bucket: &str,
+        key: &str,
+        value: Option<Bytes>,
+        expect: KvExpect,
+    ) -> Result<u64, CapabilityError> {
+        match expect {
+            KvExpect::Anything => self.publish(bucket, key, value, None).await,
+            KvExpect::Revision(revision) => self.publish(bucket, key, value, Some(revision)).await,
+            KvExpect::Absent => match self.publish(bucket, key, value.clone(), Some(0)).await {
+                Err(CapabilityError::Conflict) => match self.last(bucket, key).await? {
+                    Some(found) if !is_marker(&found) => Err(CapabilityError::Conflict),
+                    marker => {
+                        self.publish(
+                            bucket,
+                            key,
+                            value,
+                            Some(marker.map_or(0, |marker| marker.sequence)),
+                        )
+                        .await
+                    }
+                },
+                result => result,
+            },
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Everything that speaks to NATS. The only code that names async-nats.
+
+mod api;
+mod client;
+mod identity;
+mod kv;
+mod link;
+pub mod provision;
+mod pull;
+mod resources;
+mod settle;
+mod status;
+mod wire;
+mod write;
+
+use std::sync::Arc;
+
+use tokio::sync::broadcast;
+
+pub use api::{ApiError, Lookup, StoredMessage};
+pub use client::{ConnectError, Notice};
+pub use kv::Buckets;
+pub use pull::{Pulled, Puller};
+pub use resources::{ConsumerInfo, StreamInfo};
+pub use settle::{Settler, ack_subjects};
+pub use write::{Answer, Writer};
+
+use crate::config::Connection;
+use crate::model::{Blocker, BlockerKind};
+use client::Client;
+use identity::Identity;
+
+const OLDEST_SERVER: (i64, i64) = (2, 10);
+
+/// The connections that a process shares. Each pipeline also pulls on one of its own.
+#[derive(Clone)]
+pub struct Broker(Arc<Shared>);
+
+struct Shared {
+    settings: Connection,
+    identity: Identity,
+    /// API calls, acks and renewals, which must never queue behind a large write.
+    control: Client,
+    writes: Client,
+    notices: broadcast::Sender<Notice>,
+}
+
+impl Broker {
+    /// Tries once. From then on the connections mend themselves.
+    pub async fn connect(settings: &Connection) -> Result<Self, ConnectError> {
+        let identity = Identity::new(settings).map_err(ConnectError::Refused)?;
+        let notices = broadcast::Sender::new(256);
+        let control = Client::connect(settings, &identity, "control", notices.clone()).await?;
+        if !control.nats.is_server_compatible(OLDEST_SERVER.0, OLDEST_SERVER.1, 0) {
+            return Err(ConnectError::Refused(format!(
+                "the broker at {} is nats-server {}, and Caddis needs 2.10 or later; upgrade it",
+                settings.describe(),
+                control.nats.server_info().version
+            )));
+        }
+        let writes = Client::connect(settings, &identity, "writes", notices.clone()).await?;
+        Ok(Self(Arc::new(Shared {
+            settings: settings.clone(),
+            identity,
+            control,
+            writes,
+            notices,
+        })))
+    }
+
+    pub fn notices(&self) -> broadcast::Receiver<Notice> {
+        self.0.notices.subscribe()
+    }
+
+    /// The most bytes of headers and payload in one message.
+    pub fn max_payload(&self) -> usize {
+        self.0.writes.nats.max_payload()
+    }
+
+    pub fn version(&self) -> String {
+        self.0.control.nats.server_info().version
+    }
+
+    fn api_subject(&self, call: &str) -> String {
+        format!("{}.{call}", self.0.settings.api_prefix)
+    }
+}
+
+fn unreachable(settings: &Connection, why: &str) -> Blocker {
+    BlockerKind::Broker
+        .because(format!("cannot reach the broker at {}: {why}", settings.describe()))
+}

@@ -1,0 +1,162 @@
+//! Streams and consumers as the JetStream API describes them. Fields that Caddis does not know are
+//! kept, since an update resets whatever it leaves out.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::config::{Discard, Retention, Storage};
+
+/// Metadata that marks what Caddis made. Its value is the namespace.
+pub const OWNER: &str = "caddis.namespace";
+
+pub fn nanoseconds(duration: Duration) -> i64 {
+    i64::try_from(duration.as_nanos()).unwrap_or(i64::MAX)
+}
+
+pub fn duration(nanoseconds: i64) -> Duration {
+    Duration::from_nanos(nanoseconds.try_into().unwrap_or(0))
+}
+
+/// The API writes "no limit" as 0 or -1.
+pub fn limit(value: i64) -> Option<usize> {
+    usize::try_from(value).ok().filter(|value| *value > 0)
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StreamConfig {
+    pub name: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub description: String,
+    pub subjects: Vec<String>,
+    pub retention: Retention,
+    pub storage: Storage,
+    pub discard: Discard,
+    pub num_replicas: u64,
+    pub max_age: i64,
+    pub max_msgs: i64,
+    pub max_bytes: i64,
+    pub max_msgs_per_subject: i64,
+    pub max_msg_size: i64,
+    pub duplicate_window: i64,
+    pub metadata: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub rest: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct StreamInfo {
+    pub config: StreamConfig,
+    pub created: Timestamp,
+    pub state: StreamState,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct StreamState {
+    pub messages: u64,
+    pub bytes: u64,
+    pub first_seq: u64,
+    pub last_seq: u64,
+    pub consumer_count: u64,
+    /// Counts by subject, when asked for.
+    pub subjects: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ConsumerConfig {
+    pub durable_name: String,
+    pub deliver_policy: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub opt_start_seq: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub opt_start_time: Option<Timestamp>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub filter_subject: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub filter_subjects: Vec<String>,
+    pub ack_policy: String,
+    pub ack_wait: i64,
+    pub max_deliver: i64,
+    pub max_ack_pending: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub backoff: Vec<i64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deliver_subject: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub headers_only: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_batch: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_expires: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_bytes: i64,
+    pub metadata: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub rest: Map<String, Value>,
+}
+
+impl ConsumerConfig {
+    /// Sorted, with `>` for the whole stream.
+    pub fn filters(&self) -> Vec<String> {
+        let mut filters = self.filter_subjects.clone();
+        filters.extend(Some(self.filter_subject.clone()).filter(|filter| !filter.is_empty()));
+        filters.sort();
+        if filters.is_empty() { vec![">".into()] } else { filters }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct ConsumerInfo {
+    pub config: ConsumerConfig,
+    pub created: Timestamp,
+    pub delivered: Progress,
+    pub ack_floor: Progress,
+    /// Never delivered.
+    #[serde(rename = "num_pending")]
+    pub backlog: u64,
+    /// Delivered and not settled, retries that wait included.
+    #[serde(rename = "num_ack_pending")]
+    pub unacked: u64,
+    #[serde(default)]
+    pub paused: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub struct Progress {
+    pub consumer_seq: u64,
+    pub stream_seq: u64,
+}
+
+impl ConsumerInfo {
+    /// The shortest time that the server waits for an ack.
+    pub fn ack_wait(&self) -> Duration {
+        duration(self.config.backoff.iter().copied().fold(self.config.ack_wait, i64::min))
+    }
+
+    pub fn max_ack_pending(&self) -> Option<usize> {
+        limit(self.config.max_ack_pending)
+    }
+
+    /// Everything up to this stream sequence is settled.
+    pub fn floor(&self) -> u64 {
+        if self.unacked == 0 { self.delivered.stream_seq } else { self.ack_floor.stream_seq }
+    }
+
+    /// Whether the consumer reads every one of these subjects.
+    pub fn reads_all(&self, subjects: &[String]) -> bool {
+        let filters = self.config.filters();
+        filters == [">"]
+            || !subjects.is_empty()
+                && subjects.iter().all(|s| crate::model::subject::any_covers(&filters, s))
+    }
+}

@@ -1,0 +1,77 @@
+//! Asks the running hosts how they are, and answers for this one.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures_util::StreamExt as _;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Broker, Notice};
+use crate::model::{Blocker, BlockerKind, HostStatus, Namespace};
+
+/// Nobody knows how many hosts there are, so the question stays open this long after each answer.
+const PATIENCE: Duration = Duration::from_millis(250);
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+
+impl Broker {
+    /// Answers with each pipeline's status, for as long as it is polled.
+    pub async fn serve_status(
+        &self,
+        namespace: &Namespace,
+        report: impl Fn() -> Vec<(String, HostStatus)>,
+    ) {
+        let nats = &self.0.control.nats;
+        let answers = namespace.status_subject("reply.");
+        let mut questions =
+            futures_util::stream::iter(nats.subscribe(namespace.status_subject("ask")).await)
+                .flatten();
+        while let Some(question) = questions.next().await {
+            // Otherwise anyone could have this host publish on a subject of their choice.
+            let Some(reply) = question.reply.filter(|reply| reply.starts_with(&answers)) else {
+                continue;
+            };
+            for entry in report() {
+                nats.publish(reply.clone(), serde_json::to_vec(&entry).unwrap_or_default().into())
+                    .await
+                    .ok();
+            }
+        }
+    }
+
+    /// What the running hosts say, by pipeline.
+    pub async fn gather_status(
+        &self,
+        namespace: &Namespace,
+    ) -> Result<BTreeMap<String, Vec<HostStatus>>, Blocker> {
+        let nats = &self.0.control.nats;
+        let failed = |error: &dyn std::error::Error| {
+            BlockerKind::Broker.because(format!("cannot ask the hosts: {error}"))
+        };
+        let mut notices = self.notices();
+        let reply = namespace.status_subject(&format!("reply.{:016x}", fastrand::u64(..)));
+        let mut answers = nats.subscribe(reply.clone()).await.map_err(|error| failed(&error))?;
+        let ask = namespace.status_subject("ask");
+        nats.publish_with_reply(ask.clone(), reply.clone(), "".into())
+            .await
+            .map_err(|error| failed(&error))?;
+
+        let mut hosts: BTreeMap<String, Vec<HostStatus>> = BTreeMap::new();
+        let end = Instant::now() + LONGEST_WAIT;
+        let mut until = end;
+        while let Ok(Some(answer)) = timeout_at(until, answers.next()).await {
+            // The broker says so when nobody listens.
+            let Ok((pipeline, status)) = serde_json::from_slice(&answer.payload) else { break };
+            hosts.entry(pipeline).or_default().push(status);
+            until = end.min(Instant::now() + PATIENCE);
+        }
+        while let Ok(notice) = notices.try_recv() {
+            match notice {
+                Notice::Denied { subject, blocker } if subject == ask || subject == reply => {
+                    return Err(blocker);
+                }
+                _ => {}
+            }
+        }
+        Ok(hosts)
+    }
+}

@@ -1,0 +1,144 @@
+//! Reads what a server sends on a pull connection.
+//!
+//! async-nats drops its connection on a subject or a header that is not well-formed text, with
+//! every delivery behind it, and silently alters some that it accepts. A stream stores such bytes
+//! from any publisher, so deliveries are framed here, where nothing is decoded.
+
+use memchr::memchr;
+
+const MOST_LINE_BYTES: usize = 1 << 20;
+const MOST_MESSAGE_BYTES: usize = 1 << 30;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Frame<'a> {
+    Message(RawMessage<'a>),
+    Info(&'a [u8]),
+    Error(&'a [u8]),
+    Ping,
+    Pong,
+    Ok,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct RawMessage<'a> {
+    pub subject: &'a [u8],
+    pub subscription: usize,
+    /// Empty if there is none.
+    pub reply: &'a [u8],
+    pub header_block: &'a [u8],
+    pub payload: &'a [u8],
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the server sent something that is not the NATS protocol")]
+pub struct Garbled;
+
+/// The first frame and its length, or `None` until all of it has arrived.
+pub fn parse(buffer: &[u8]) -> Result<Option<(Frame<'_>, usize)>, Garbled> {
+    let Some(end) = memchr(b'\n', buffer) else {
+        return if buffer.len() > MOST_LINE_BYTES { Err(Garbled) } else { Ok(None) };
+    };
+    let (line, after) = (buffer[..end].strip_suffix(b"\r").ok_or(Garbled)?, end + 1);
+    let (verb, arguments) =
+        memchr(b' ', line).map_or((line, &[][..]), |at| (&line[..at], &line[at + 1..]));
+    let frame = match verb {
+        b"MSG" | b"HMSG" => {
+            let message = parse_message(arguments, verb == b"HMSG", &buffer[after..])?;
+            return Ok(message.map(|(message, length)| (Frame::Message(message), after + length)));
+        }
+        b"INFO" => Frame::Info(arguments),
+        b"-ERR" => Frame::Error(arguments),
+        b"PING" => Frame::Ping,
+        b"PONG" => Frame::Pong,
+        b"+OK" => Frame::Ok,
+        _ => return Err(Garbled),
+    };
+    Ok(Some((frame, after)))
+}
+
+/// The arguments are `subject sid [reply] [header bytes] all bytes`. They are read from the right,
+/// so that nothing in the subject can shift them.
+fn parse_message<'a>(
+    mut arguments: &'a [u8],
+    has_headers: bool,
+    body: &'a [u8],
+) -> Result<Option<(RawMessage<'a>, usize)>, Garbled> {
+    let total = take_last(&mut arguments).and_then(number).ok_or(Garbled)?;
+    let headers =
+        if has_headers { take_last(&mut arguments).and_then(number).ok_or(Garbled)? } else { 0 };
+    let last = take_last(&mut arguments).ok_or(Garbled)?;
+    let (subscription, reply) = match take_last(&mut arguments) {
+        Some(subscription) => (subscription, last),
+        None => (last, &[][..]),
+    };
+    if headers > total || total > MOST_MESSAGE_BYTES {
+        return Err(Garbled);
+    }
+    let subscription = number(subscription).ok_or(Garbled)?;
+    Ok(body.get(..total + 2).map(|body| {
+        let (header_block, payload) = body[..total].split_at(headers);
+        (RawMessage { subject: arguments, subscription, reply, header_block, payload }, body.len())
+    }))
+}
+
+fn take_last<'a>(arguments: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let at = arguments.iter().rposition(|byte| *byte == b' ')?;
+    let (mut rest, last) = (&arguments[..at], &arguments[at + 1..]);
+    while let Some(shorter) = rest.strip_suffix(b" ") {
+        rest = shorter;
+    }
+    *arguments = rest;
+    Some(last)
+}
+
+pub fn number<T: std::str::FromStr>(digits: &[u8]) -> Option<T> {
+    str::from_utf8(digits).ok()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DELIVERY: &[u8] = b"HMSG caf\xe9 x 2 $JS.ACK.1 4 7\r\n\xff\r\n\na\r\n\r\n";
+
+    #[test]
+    fn frames_any_bytes_and_waits_for_all_of_them() {
+        let message = RawMessage {
+            subject: b"caf\xe9 x",
+            subscription: 2,
+            reply: b"$JS.ACK.1",
+            header_block: b"\xff\r\n\n",
+            payload: b"a\r\n",
+        };
+        let buffer = [DELIVERY, b"PING\r\n"].concat();
+        assert_eq!(parse(&buffer), Ok(Some((Frame::Message(message), DELIVERY.len()))));
+        for cut in 0..DELIVERY.len() {
+            assert_eq!(parse(&DELIVERY[..cut]), Ok(None));
+        }
+    }
+
+    #[test]
+    fn a_status_has_no_reply() {
+        let Ok(Some((Frame::Message(status), _))) = parse(b"HMSG inbox.1 1  2 2\r\nab\r\n") else {
+            panic!()
+        };
+        assert_eq!(
+            (status.subject, status.subscription, status.reply),
+            (&b"inbox.1"[..], 1, &b""[..])
+        );
+    }
+
+    #[test]
+    fn damaged_input_never_panics_or_overruns() {
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..50_000 {
+            let mut bytes = DELIVERY.to_vec();
+            for _ in 0..random.usize(1..4) {
+                bytes.insert(random.usize(..bytes.len()), *random.choice(b" 9\r\n-").unwrap());
+                bytes.remove(random.usize(..bytes.len()));
+            }
+            assert!(parse(&bytes).ok().flatten().is_none_or(|(_, length)| length <= bytes.len()));
+        }
+        assert_eq!(parse(b"MSG a 1 99999999999\r\n"), Err(Garbled));
+    }
+}

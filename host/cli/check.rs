@@ -1,0 +1,116 @@
+//! `caddis check`
+
+use std::io;
+use std::sync::Arc;
+
+use anyhow::bail;
+use serde_json::json;
+
+use super::context::connect;
+use super::{Context, output};
+use crate::broker::provision::Needs;
+use crate::config::{Config, ConfigError, GuestConfig};
+use crate::daemon::Loader;
+use crate::model::text::{self, Line};
+use crate::ops::check::{Finding, Level, Survey};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Leave the broker out
+    #[arg(long)]
+    offline: bool,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
+    let config = Arc::new(context.load()?);
+    check_handlers(&config, args.json).await?;
+
+    let mut survey = Survey::new(config.clone());
+    let asked = if args.offline { Ok(()) } else { ask_broker(context, &config, &mut survey).await };
+    survey.find_loops();
+    survey.findings.iter().try_for_each(|finding| show(finding, args.json))?;
+    if !config.provision {
+        show_needs(&Needs::of(&config, &survey.foreign_outputs)?, args.json)?;
+    }
+    asked?;
+    if let errors @ 1.. =
+        survey.findings.iter().filter(|finding| finding.level == Level::Error).count()
+    {
+        bail!(ConfigError::plain(
+            &format!("{} has {}", config.path().display(), text::count(errors, "problem")),
+            ""
+        ));
+    }
+    Ok(show(&Level::Ok.says(format!("{} is valid", config.path().display())), args.json)?)
+}
+
+async fn check_handlers(config: &Arc<Config>, json: bool) -> anyhow::Result<()> {
+    let loader = Loader::new(config.clone())?;
+    let mut mistakes = Vec::new();
+    for name in config.pipelines.keys() {
+        // A check often runs where the secrets are not.
+        if let Err(error) = config.guest_config(name) {
+            show(&Level::Warning.says(error.summary()), json)?;
+        }
+        match loader.load_with(name, GuestConfig::default()).await {
+            Ok(plan) => show(
+                &Level::Ok
+                    .says(format!("pipeline `{name}` has handler {}", &plan.handler.digest[..12])),
+                json,
+            )?,
+            Err(mistake) => mistakes.push(mistake),
+        }
+    }
+    ConfigError::join(mistakes).map_or(Ok(()), |mistakes| Err(mistakes.into()))
+}
+
+async fn ask_broker(context: &Context, config: &Config, survey: &mut Survey) -> anyhow::Result<()> {
+    let connection = config.connection(context.url())?;
+    let broker = connect(&connection).await?;
+    survey.findings.push(Level::Ok.says(format!(
+        "the broker at {} is nats-server {}",
+        connection.describe(),
+        broker.version()
+    )));
+    Ok(survey.ask(&broker).await?)
+}
+
+fn show(finding: &Finding, json: bool) -> io::Result<()> {
+    if json {
+        return output::json(finding);
+    }
+    output::line(format!(
+        "{}: {}",
+        json!(finding.level).as_str().unwrap_or_default(),
+        Line(&finding.message)
+    ))
+}
+
+fn show_needs(needs: &Needs, json: bool) -> io::Result<()> {
+    if json {
+        return output::json(&json!({ "needs": needs }));
+    }
+    output::line(
+        "\nWith provision = false, an administrator provides these.\n\nStreams, for `nats stream add --config FILE`:",
+    )?;
+    needs.streams.iter().try_for_each(|stream| output::line(format!("  {stream}")))?;
+    output::line("\nConsumers, for `nats consumer add STREAM --config FILE`:")?;
+    needs
+        .consumers
+        .iter()
+        .try_for_each(|need| output::line(format!("  {}: {}", need.stream, need.config)))?;
+    output::line("\nPermissions, for the user in the server's config:\n  permissions: {")?;
+    for (verb, subjects) in
+        [("publish", &needs.permissions.publish), ("subscribe", &needs.permissions.subscribe)]
+    {
+        output::line(format!("    {verb}: ["))?;
+        subjects
+            .iter()
+            .try_for_each(|subject| output::line(format!("      {}", json!(subject))))?;
+        output::line("    ]")?;
+    }
+    output::line("  }\n")
+}

@@ -1,0 +1,142 @@
+//! `caddis dlq show`
+
+use std::io::{self, IsTerminal as _, Write as _};
+
+use anyhow::Context as _;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::list::Summary;
+use crate::cli::output;
+use crate::dead_letter::{DeadLetter, Store};
+use crate::model::text::{self, Line};
+use crate::model::{Header, headers};
+
+const SHOWN_PAYLOAD_BYTES: usize = 4_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The number that `dlq list` shows
+    #[arg(value_name = "SEQ", value_parser = clap::value_parser!(u64).range(1..))]
+    sequence: u64,
+    /// Write only the original payload, byte for byte
+    #[arg(long, conflicts_with = "json")]
+    payload: bool,
+    /// Print everything as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Whole<'a> {
+    #[serde(flatten)]
+    summary: Summary<'a>,
+    replays: u32,
+    stream: &'a str,
+    stream_seq: u64,
+    stored_at: Timestamp,
+    handler_digest: &'a str,
+    backtrace: &'a str,
+    guest_output: &'a str,
+    /// Empty if they are malformed; the block has them as they were.
+    headers: Vec<Header>,
+    subject_base64: String,
+    header_block_base64: String,
+    payload_base64: String,
+}
+
+pub async fn run(store: Store<'_>, args: Args) -> anyhow::Result<()> {
+    let sequence = args.sequence;
+    let letter = store.get(sequence).await?;
+    let letter = letter.with_context(|| {
+        format!("there is no dead letter {sequence}; `caddis dlq list` shows those there are")
+    })?;
+    if args.payload && io::stdout().is_terminal() {
+        // A terminal would act on escape codes in it.
+        letter
+            .payload
+            .split(|byte| *byte == b'\n')
+            .try_for_each(|line| output::line(escaped(line)))?;
+    } else if args.payload {
+        io::stdout().write_all(&letter.payload)?;
+        io::stdout().flush()?;
+    } else if args.json {
+        output::json(&whole(sequence, &letter))?;
+    } else {
+        tell_story(sequence, &letter)?;
+    }
+    Ok(())
+}
+
+fn stored_at(letter: &DeadLetter) -> Timestamp {
+    Timestamp::from_nanosecond(letter.position.stored_at_ns.into()).unwrap_or_default()
+}
+
+fn whole(sequence: u64, letter: &DeadLetter) -> Whole<'_> {
+    Whole {
+        summary: Summary::new(sequence, letter),
+        replays: letter.replays,
+        stream: &letter.position.stream,
+        stream_seq: letter.position.sequence,
+        stored_at: stored_at(letter),
+        handler_digest: &letter.handler_digest,
+        backtrace: &letter.backtrace,
+        guest_output: &letter.guest_output,
+        headers: headers::parse(&letter.header_block).unwrap_or_default(),
+        subject_base64: BASE64_STANDARD.encode(&letter.subject),
+        header_block_base64: BASE64_STANDARD.encode(&letter.header_block),
+        payload_base64: BASE64_STANDARD.encode(&letter.payload),
+    }
+}
+
+/// Text as it is, and other bytes as escapes.
+fn escaped(bytes: &[u8]) -> String {
+    bytes
+        .utf8_chunks()
+        .map(|chunk| format!("{}{}", Line(chunk.valid()), chunk.invalid().escape_ascii()))
+        .collect()
+}
+
+fn tell_story(sequence: u64, letter: &DeadLetter) -> io::Result<()> {
+    let position = &letter.position;
+    output::line(format!("Dead letter {sequence}"))?;
+    for (label, value) in [
+        ("pipeline", letter.pipeline.clone()),
+        ("cause", letter.cause.clone()),
+        ("code", letter.code.clone()),
+        ("reason", letter.reason.clone()),
+        ("attempts", letter.attempts.to_string()),
+        ("replays", letter.replays.to_string()),
+        ("failed at", format!("{:.3}", letter.failed_at)),
+        ("subject", escaped(&letter.subject)),
+        ("id", letter.id.clone()),
+        (
+            "stored",
+            format!("{} #{} at {:.3}", position.stream, position.sequence, stored_at(letter)),
+        ),
+        ("handler", letter.handler_digest.clone()),
+    ] {
+        if !value.is_empty() {
+            output::line(format!("  {label:<10} {}", Line(&value)))?;
+        }
+    }
+    let block = letter.header_block.strip_prefix(b"NATS/1.0\r\n").unwrap_or(&letter.header_block);
+    section("Headers", block)?;
+    section("Backtrace", letter.backtrace.as_bytes())?;
+    section("Handler output", letter.guest_output.as_bytes())?;
+    let (size, shown) = (letter.payload.len(), letter.payload.len().min(SHOWN_PAYLOAD_BYTES));
+    let rest = if shown < size { "; --payload gives all" } else { "" };
+    section(&format!("Payload ({}{rest})", text::count(size, "byte")), &letter.payload[..shown])
+}
+
+fn section(title: &str, content: &[u8]) -> io::Result<()> {
+    if content.is_empty() {
+        return Ok(());
+    }
+    output::line(format!("\n{title}"))?;
+    let mut lines = content.trim_ascii_end().split(|byte| *byte == b'\n');
+    lines.try_for_each(|line| {
+        output::line(format!("  {}", escaped(line.strip_suffix(b"\r").unwrap_or(line))))
+    })
+}

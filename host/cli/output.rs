@@ -1,0 +1,48 @@
+//! Writes to standard output, and fails where `println!` would panic.
+
+use std::fmt::Display;
+use std::io::{self, Write as _};
+
+use comfy_table::{Table, presets};
+use serde::Serialize;
+
+use crate::model::text::{self, Line};
+
+pub fn line(text: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+}
+
+/// One object on one line. JSON leaves some characters as they are that a terminal acts on.
+pub fn json(value: &impl Serialize) -> io::Result<()> {
+    let mut safe = String::new();
+    for c in serde_json::to_string(value)?.chars() {
+        match text::is_active(c) {
+            true => safe.push_str(&format!("\\u{:04x}", u32::from(c))),
+            false => safe.push(c),
+        }
+    }
+    line(safe)
+}
+
+/// Aligns the columns. Cells may hold any text.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| Line(&cell).to_string())));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    line(table.trim_fmt())
+}
+
+/// The start of a payload on one line: its text, or hex if it is not text.
+pub fn preview(payload: &[u8], max_bytes: usize) -> String {
+    match str::from_utf8(payload) {
+        Ok(text) => Line(&text::clip(text, max_bytes)).to_string(),
+        Err(_) => format!(
+            "hex {}",
+            text::clip(&hex::encode(&payload[..payload.len().min(max_bytes)]), max_bytes)
+        ),
+    }
+}

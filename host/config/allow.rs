@@ -1,0 +1,129 @@
+//! A pipeline's grants.
+
+use serde::Deserialize;
+use url::{Host, Url};
+
+use super::{Filter, Name};
+use crate::model::{Reach, Route, subject};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Allow {
+    pub publish: Vec<Filter>,
+    pub publish_core: Vec<Filter>,
+    pub kv: Vec<Name>,
+    pub http: Vec<Origin>,
+}
+
+impl Allow {
+    /// A subject in both lists is stored: that is the stronger promise.
+    pub fn route(&self, subject: &str) -> Option<Route> {
+        if subject::any_covers(&self.publish, subject) {
+            Some(Route::Stored)
+        } else {
+            subject::any_covers(&self.publish_core, subject).then_some(Route::Core)
+        }
+    }
+
+    pub fn has_bucket(&self, bucket: &str) -> bool {
+        self.kv.iter().any(|granted| &**granted == bucket)
+    }
+
+    pub fn reach(&self, url: &Url) -> Option<Reach> {
+        self.http.iter().filter_map(|origin| origin.reach(url)).max()
+    }
+
+    /// The words that tell an operator how to grant `value` under `key`.
+    pub fn how_to_grant(pipeline: &str, key: &str, value: &str) -> String {
+        let value = toml::Value::from(value);
+        format!("to allow it, add under [pipelines.{pipeline}.allow]: {key} = [{value}]")
+    }
+}
+
+/// A scheme, a host and a port. The host may be `*`, or begin with `*.`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Origin {
+    scheme: String,
+    host: HostPattern,
+    port: Option<u16>,
+}
+
+#[derive(Clone, Debug)]
+enum HostPattern {
+    Exact(Host),
+    /// Any name with this ending, which begins with a dot.
+    Below(String),
+    Any,
+}
+
+impl Origin {
+    fn reach(&self, url: &Url) -> Option<Reach> {
+        if url.scheme() != self.scheme || url.port_or_known_default() != self.port {
+            return None;
+        }
+        match (&self.host, url.host()?) {
+            (HostPattern::Exact(exact), host) if *exact == host => Some(Reach::Anywhere),
+            (HostPattern::Below(ending), Host::Domain(name)) if name.ends_with(ending) => {
+                Some(Reach::PublicOnly)
+            }
+            (HostPattern::Any, _) => Some(Reach::PublicOnly),
+            _ => None,
+        }
+    }
+}
+
+impl TryFrom<String> for Origin {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        let wrong = |problem: &str| {
+            format!(
+                "{problem}; write an origin such as \"https://api.example.com\", \
+                 \"https://*.example.com\" or \"http://127.0.0.1:8080\""
+            )
+        };
+        let url = Url::parse(&written)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"))
+            .ok_or_else(|| wrong("an origin is http:// or https:// and a host"))?;
+        if url.as_str() != format!("{}/", url.origin().ascii_serialization()) {
+            return Err(wrong("a grant covers a whole origin, so it has no path, query or user"));
+        }
+        let host = match url.host().map(|host| host.to_owned()) {
+            Some(Host::Domain(name)) if name == "*" => HostPattern::Any,
+            Some(Host::Domain(name)) if name.contains('*') => match name.strip_prefix("*.") {
+                Some(rest) if !rest.contains('*') => HostPattern::Below(format!(".{rest}")),
+                _ => return Err(wrong("`*` may only be the first label of the host")),
+            },
+            Some(host) => HostPattern::Exact(host),
+            None => return Err(wrong("the origin has no host")),
+        };
+        Ok(Self { scheme: url.scheme().to_owned(), host, port: url.port_or_known_default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_origin_is_scheme_host_and_port() {
+        let (exact, public) = (Some(Reach::Anywhere), Some(Reach::PublicOnly));
+        for (origin, url, expected) in [
+            ("https://api.test", "https://API.test:443/v1?x", exact),
+            ("https://api.test/", "http://api.test/", None),
+            ("https://api.test", "https://api.test:8443/", None),
+            ("https://api.test", "https://api.test@other.test/", None),
+            ("https://api.test", "https://api.test.other.test/", None),
+            ("https://*.shop.test", "https://a.b.shop.test/", public),
+            ("https://*.shop.test", "https://shop.test/", None),
+            ("https://*.shop.test", "https://myshop.test/", None),
+            ("https://*", "https://any.test/", public),
+            ("http://[::1]:81", "http://[0::1]:81/", exact),
+        ] {
+            let origin = Origin::try_from(origin.to_owned()).unwrap();
+            assert_eq!(origin.reach(&url.parse().unwrap()), expected, "{url}");
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Shows a mistake with its file, line, key and a likely fix.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use toml::de::{DeTable, DeValue};
+
+use crate::model::text;
+
+const MOST_SHOWN: usize = 10;
+
+/// A mistake in the config, ready to print. It means exit status 2.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{rendered}")]
+pub struct ConfigError {
+    summary: String,
+    rendered: String,
+}
+
+impl ConfigError {
+    pub fn plain(problem: &str, help: &str) -> Self {
+        Self::render(problem, None, help)
+    }
+
+    /// The problem and the fix on one line, for a log.
+    pub fn summary(&self) -> &str {
+        &self.summary
+    }
+
+    pub fn join(errors: impl IntoIterator<Item = Self>) -> Option<Self> {
+        errors.into_iter().reduce(|all, next| Self {
+            summary: format!("{}; {}", all.summary, next.summary),
+            rendered: format!("{}\n\n{}", all.rendered, next.rendered),
+        })
+    }
+
+    fn render(problem: &str, place: Option<(&Source, Range<usize>)>, help: &str) -> Self {
+        let shown =
+            place.map(|(source, span)| (source.path.to_string_lossy(), source.masked(), span));
+        let mut group = Group::with_title(Level::ERROR.primary_title(problem));
+        if let Some((path, text, span)) = &shown {
+            let mark = AnnotationKind::Primary.span(span.clone());
+            group = group.element(Snippet::source(text).path(&**path).annotation(mark));
+        }
+        let mut summary = problem.to_owned();
+        if !help.is_empty() {
+            group = group.element(Level::HELP.message(text::Line(help).to_string()));
+            summary = format!("{problem}; {help}");
+        }
+        Self { summary, rendered: Renderer::plain().render(&[group]) }
+    }
+}
+
+/// A problem with the value at a key.
+#[derive(Clone, Debug)]
+pub struct Mistake {
+    key: Vec<String>,
+    problem: String,
+    help: String,
+}
+
+impl Mistake {
+    pub fn new(key: &[&str], problem: impl fmt::Display, help: impl fmt::Display) -> Self {
+        Self {
+            key: key.iter().map(ToString::to_string).collect(),
+            problem: problem.to_string(),
+            help: help.to_string(),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Source {
+    path: PathBuf,
+    text: String,
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.path.fmt(f)
+    }
+}
+
+/// Where a key and its value stand in the text.
+struct Place {
+    key: Vec<String>,
+    name: Range<usize>,
+    value: Range<usize>,
+}
+
+impl Source {
+    pub fn new(path: &Path, text: &str) -> Self {
+        Self { path: path.to_owned(), text: text.to_owned() }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn explain(&self, mistakes: &[Mistake]) -> ConfigError {
+        let places = self.places();
+        let shown = mistakes.iter().take(MOST_SHOWN).map(|mistake| {
+            let nearest = places
+                .iter()
+                .filter(|place| mistake.key.starts_with(&place.key))
+                .max_by_key(|place| place.key.len());
+            let problem = format!("{}: {}", mistake.key.join("."), mistake.problem);
+            let place = nearest.map(|place| (self, place.name.clone()));
+            ConfigError::render(&problem, place, &mistake.help)
+        });
+        ConfigError::join(shown).unwrap_or_else(|| ConfigError::plain("the config is invalid", ""))
+    }
+
+    pub fn explain_toml(&self, error: &toml::de::Error) -> ConfigError {
+        let span = error.span().unwrap_or_default();
+        let within = |outer: &Range<usize>| outer.start <= span.start && span.end <= outer.end;
+        let places = self.places();
+        let key = places
+            .iter()
+            .filter(|place| within(&place.name) || within(&place.value))
+            .max_by_key(|place| (within(&place.name), place.key.len()))
+            .map(|place| place.key.join("."));
+        let (problem, help) = if DeTable::parse(&self.text).is_ok() {
+            reword(error.message())
+        } else {
+            let rest = self.text.get(span.start..).unwrap_or_default();
+            (error.message().to_owned(), syntax_help(error.message(), rest).to_owned())
+        };
+        let problem = key.map_or(problem.clone(), |key| format!("{key}: {problem}"));
+        ConfigError::render(&problem, Some((self, span)), &help)
+    }
+
+    fn places(&self) -> Vec<Place> {
+        fn walk(table: &DeTable<'_>, parent: &[String], places: &mut Vec<Place>) {
+            for (name, value) in table {
+                let key = [parent, &[name.get_ref().to_string()]].concat();
+                if let DeValue::Table(inner) = value.get_ref() {
+                    walk(inner, &key, places);
+                }
+                places.push(Place { key, name: name.span(), value: value.span() });
+            }
+        }
+        let mut places = Vec::new();
+        walk(DeTable::parse_recoverable(&self.text).0.get_ref(), &[], &mut places);
+        places
+    }
+
+    /// The text with every value that could be a password starred out, byte for byte. It goes by
+    /// words, since a line with a mistake in it may not parse.
+    fn masked(&self) -> String {
+        const TELLING: [&str; 7] = ["pass", "token", "key", "cred", "secret", "auth", "@"];
+        let mut masked = String::with_capacity(self.text.len());
+        for line in self.text.split_inclusive('\n') {
+            let lower = line.to_ascii_lowercase();
+            let hide_from = (!line.starts_with('[') && TELLING.iter().any(|w| lower.contains(w)))
+                .then(|| line.find(['=', ':']).map_or(0, |sign| sign + 1));
+            for (at, c) in line.char_indices() {
+                if hide_from.is_some_and(|from| at >= from) && !" \"'\r\n".contains(c) {
+                    masked.extend(std::iter::repeat_n('*', c.len_utf8()));
+                } else {
+                    masked.push(c);
+                }
+            }
+        }
+        masked
+    }
+}
+
+/// Turns serde's wording into a problem and a fix. Our own messages separate the two with "; ".
+fn reword(message: &str) -> (String, String) {
+    let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
+    let suggest = |noun: &str, given: &str, known: &[&str]| match closest(given, known) {
+        Some(likely) => format!("did you mean `{likely}`?"),
+        None => format!("the {noun} here are: {}", known.join(", ")),
+    };
+    match quoted.as_slice() {
+        [given, known @ ..] if message.starts_with("unknown field") => {
+            let help = match home_of(given) {
+                Some(table) => format!("`{given}` belongs under {table}"),
+                None => suggest("keys", given, known),
+            };
+            ("unknown key".into(), help)
+        }
+        [given, known @ ..] if message.starts_with("unknown variant") => {
+            (format!("`{given}` is not a choice"), suggest("choices", given, known))
+        }
+        [key] if message.starts_with("missing field") => (
+            format!("the key `{key}` is missing"),
+            format!("add a line `{key} = ...` to this table"),
+        ),
+        _ if message.starts_with("invalid type") => {
+            // serde quotes the value, which could be a secret.
+            let (found, wanted) = message.rsplit_once(", expected ").unwrap_or((message, ""));
+            let found = found.split([' ', ',']).nth(2).unwrap_or("value");
+            let found = found.replace("sequence", "list").replace("map", "table");
+            let wanted = match wanted {
+                "a sequence" => "a list, such as [\"a\", \"b\"]",
+                "a boolean" => "true or false, without quotes",
+                "a map" => "a table",
+                "path string" => "a path in quotes",
+                other => other,
+            };
+            (format!("this {found} is the wrong kind of value"), format!("write {wanted}"))
+        }
+        _ => {
+            let (problem, help) = message.rsplit_once("; ").unwrap_or((message, ""));
+            (problem.into(), help.into())
+        }
+    }
+}
+
+/// The table of each key that is often put in another.
+fn home_of(key: &str) -> Option<&'static str> {
+    Some(match key {
+        "namespace" | "provision" | "drain_timeout" | "cache_dir" => "no table: move it to the top",
+        "url" => "[nats]",
+        "handler" | "concurrency" | "ack_wait" | "max_ack_pending" => "[pipelines.NAME]",
+        "fuel" | "memory" | "timeout" | "http_timeout" => "[pipelines.NAME.limits]",
+        "max_attempts" | "initial_delay" | "max_delay" | "jitter" => "[pipelines.NAME.retry]",
+        "publish" | "publish_core" | "kv" => "[pipelines.NAME.allow]",
+        _ => return None,
+    })
+}
+
+fn syntax_help(message: &str, rest: &str) -> &'static str {
+    if rest.starts_with(['“', '”', '‘', '’']) {
+        "replace the curly quotes with straight ones"
+    } else if message.contains("duplicate") {
+        "a key or a table may stand only once; remove or rename one"
+    } else if message.contains("escape") {
+        "write a path with forward slashes, or in 'single quotes'"
+    } else {
+        "this is not valid TOML; a line reads `key = \"text\"`, with durations and sizes in quotes"
+    }
+}
+
+/// The known word that `given` is most likely a slip for.
+pub(super) fn closest<'a>(given: &str, known: &[&'a str]) -> Option<&'a str> {
+    let given = text::clip(given, 100).to_lowercase();
+    known
+        .iter()
+        .map(|word| (strsim::jaro_winkler(&given, &word.to_lowercase()), *word))
+        .filter(|(likeness, _)| *likeness > 0.8)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, word)| word)
+}

@@ -1,0 +1,151 @@
+//! The config file, from TOML to validated types.
+
+mod allow;
+mod diagnostic;
+mod nats;
+mod pipeline;
+mod private;
+mod setting;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod validate;
+mod values;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read as _;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+pub use allow::{Allow, Origin};
+pub use diagnostic::{ConfigError, Mistake};
+pub use nats::{Connection, Login, Nats, Server, Tls};
+pub use pipeline::{Limits, Pipeline, Retry, Start};
+pub use setting::{GuestConfig, Setting};
+pub use stream::{Bucket, DeadLetters, Discard, Retention, Storage, Stream};
+pub use values::{Filter, Name, Period, Size, StreamName};
+
+use crate::model::Namespace;
+use diagnostic::Source;
+use values::Unsupported;
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub namespace: Namespace,
+    pub provision: bool,
+    pub drain_timeout: Period,
+    cache_dir: Option<PathBuf>,
+    nats: Nats,
+    http: HttpClient,
+    #[serde(rename = "admin")]
+    _admin: Option<Unsupported>,
+    pub dlq: DeadLetters,
+    pub streams: BTreeMap<StreamName, Stream>,
+    pub buckets: BTreeMap<Name, Bucket>,
+    pub pipelines: BTreeMap<Name, Pipeline>,
+    #[serde(skip)]
+    source: Source,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+struct HttpClient {
+    ca: Option<PathBuf>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            namespace: Namespace::default(),
+            provision: true,
+            drain_timeout: Period::from_secs(25),
+            cache_dir: None,
+            nats: Nats::default(),
+            http: HttpClient::default(),
+            _admin: None,
+            dlq: DeadLetters::default(),
+            streams: BTreeMap::new(),
+            buckets: BTreeMap::new(),
+            pipelines: BTreeMap::new(),
+            source: Source::default(),
+        }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        let text = read_text(path).map_err(|problem| {
+            ConfigError::plain(
+                &format!("cannot read the config file {}: {problem}", path.display()),
+                "name a UTF-8 TOML file with `-c FILE`; the default is config.toml",
+            )
+        })?;
+        Self::parse(path, &text)
+    }
+
+    /// `path` is for messages, and is what paths in the file are relative to.
+    pub fn parse(path: &Path, text: &str) -> Result<Self, ConfigError> {
+        let source = Source::new(path, text);
+        let config = match toml::from_str(source.text()) {
+            Ok(config) => Self { source, ..config },
+            Err(error) => return Err(source.explain_toml(&error)),
+        };
+        match validate::mistakes(&config).as_slice() {
+            [] => Ok(config),
+            mistakes => Err(config.source.explain(mistakes)),
+        }
+    }
+
+    /// Shows a mistake at its line of the file.
+    pub fn explain(&self, mistake: Mistake) -> ConfigError {
+        self.source.explain(&[mistake])
+    }
+
+    pub fn pipeline(&self, name: &str) -> Result<&Pipeline, ConfigError> {
+        self.pipelines.get(name).ok_or_else(|| {
+            let known: Vec<&str> = self.pipelines.keys().map(|name| &**name).collect();
+            let problem = format!("{} has no pipeline `{name}`", self.path().display());
+            ConfigError::plain(&problem, &format!("its pipelines are: {}", known.join(", ")))
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.source.path()
+    }
+
+    /// Makes a path from the file usable from the working directory.
+    pub fn locate(&self, path: &Path) -> PathBuf {
+        self.path().parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    pub fn cache_dir(&self) -> Option<PathBuf> {
+        self.cache_dir.as_ref().map(|dir| self.locate(dir))
+    }
+
+    /// More certificate authorities for handlers' HTTPS calls.
+    pub fn http_ca(&self) -> Option<PathBuf> {
+        self.http.ca.as_ref().map(|file| self.locate(file))
+    }
+}
+
+/// Reads a small text file, without the byte-order mark that some editors add.
+fn read_text(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| error.to_string())?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err("it is larger than 4 MiB".into());
+    }
+    let text = String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = valid.split(|byte| *byte == b'\n').count();
+        format!("line {line} is not UTF-8; save the file with the encoding UTF-8")
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}

@@ -1,0 +1,217 @@
+//! The `[pipelines.NAME]` table.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Deserializer};
+use toml::Value;
+
+use super::values::{ANY, Unsupported, between};
+use super::{Allow, Filter, Period, Setting, Size, StreamName};
+use crate::model::Cause;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, such as [pipelines.price]")]
+pub struct Pipeline {
+    pub handler: PathBuf,
+    pub stream: StreamName,
+    /// Empty for the whole stream.
+    #[serde(default)]
+    pub subjects: Vec<Filter>,
+    consumer: Option<StreamName>,
+    #[serde(default)]
+    pub(super) mode: Mode,
+    #[serde(default)]
+    pub start: Start,
+    #[serde(default)]
+    pub(super) ack: Ack,
+    #[serde(default = "seconds::<30>")]
+    pub ack_wait: Period,
+    #[serde(default = "number::<20_000>", deserialize_with = "between::<_, _, 1, 10_000_000>")]
+    pub max_ack_pending: usize,
+    #[serde(default = "number::<16>", deserialize_with = "between::<_, _, 1, 2_000>")]
+    pub concurrency: usize,
+    #[serde(default)]
+    instance: Instance,
+    #[serde(rename = "order")]
+    _order: Option<Unsupported>,
+    #[serde(rename = "dedupe")]
+    _dedupe: Option<Unsupported>,
+    #[serde(rename = "batch")]
+    _batch: Option<Unsupported>,
+    #[serde(rename = "rate_per_host")]
+    _rate_per_host: Option<Unsupported>,
+    #[serde(rename = "redrive")]
+    _redrive: Option<Unsupported>,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub retry: Retry,
+    #[serde(default)]
+    pub allow: Allow,
+    #[serde(default)]
+    pub(super) config: BTreeMap<String, Setting>,
+}
+
+fn seconds<const N: u64>() -> Period {
+    Period::from_secs(N)
+}
+
+fn number<const N: usize>() -> usize {
+    N
+}
+
+impl Pipeline {
+    /// The consumer's name, for the pipeline called `name`.
+    pub fn consumer<'a>(&'a self, name: &'a str) -> &'a str {
+        self.consumer.as_deref().unwrap_or(name)
+    }
+
+    pub fn reuses_instances(&self) -> bool {
+        self.instance == Instance::Reuse
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Durable,
+    Adopt,
+    Ephemeral,
+    Core,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ack {
+    #[default]
+    Explicit,
+    All,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Instance {
+    #[default]
+    Fresh,
+    Reuse,
+}
+
+/// Where a new consumer begins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Value")]
+pub enum Start {
+    #[default]
+    All,
+    New,
+    Last,
+    LastPerSubject,
+    Sequence(u64),
+    Time(Timestamp),
+}
+
+impl TryFrom<Value> for Start {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let written = match value {
+            Value::String(text) => text,
+            Value::Datetime(time) => time.to_string(),
+            other => other.to_string(),
+        };
+        let words = [Self::All, Self::New, Self::Last, Self::LastPerSubject];
+        if let Some(word) = words.into_iter().find(|word| word.to_string() == written) {
+            Ok(word)
+        } else if let Ok(sequence @ 1..) = written.parse() {
+            Ok(Self::Sequence(sequence))
+        } else if let Ok(time) = written.parse() {
+            Ok(Self::Time(time))
+        } else {
+            Err(format!(
+                "`{written}` is not a place to start; write \"all\", \"new\", \"last\", \
+                 \"last-per-subject\", a sequence from 1, or a time with its zone, such as \
+                 2026-01-31T09:00:00Z"
+            ))
+        }
+    }
+}
+
+impl fmt::Display for Start {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::All => f.write_str("all"),
+            Self::New => f.write_str("new"),
+            Self::Last => f.write_str("last"),
+            Self::LastPerSubject => f.write_str("last-per-subject"),
+            Self::Sequence(sequence) => sequence.fmt(f),
+            Self::Time(time) => time.fmt(f),
+        }
+    }
+}
+
+/// What one call may use.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Limits {
+    #[serde(deserialize_with = "between::<_, _, 1, ANY>")]
+    pub fuel: u64,
+    pub memory: Size,
+    pub timeout: Period,
+    pub http_timeout: Period,
+    #[serde(deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
+    pub hops: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            fuel: 10_000_000_000,
+            memory: Size(128 << 20),
+            timeout: Period::from_secs(20),
+            http_timeout: Period::from_secs(10),
+            hops: 64,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Retry {
+    #[serde(deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
+    pub max_attempts: u32,
+    #[serde(deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
+    pub max_unavailable_attempts: u32,
+    pub initial_delay: Period,
+    pub factor: f64,
+    pub max_delay: Period,
+    pub jitter: f64,
+    #[serde(deserialize_with = "skippable_causes")]
+    pub skip_retries_on: Vec<Cause>,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self {
+            max_attempts: 10,
+            max_unavailable_attempts: 300,
+            initial_delay: Period::from_secs(1),
+            factor: 2.0,
+            max_delay: Period::from_secs(300),
+            jitter: 0.2,
+            skip_retries_on: vec![Cause::Output],
+        }
+    }
+}
+
+fn skippable_causes<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Cause>, D::Error> {
+    const CHOICES: &[&str] = &["trap", "fuel", "memory", "timeout", "output"];
+    let read = |name: String| {
+        let cause = name.parse().ok().filter(|_| CHOICES.contains(&&*name));
+        cause.ok_or_else(|| serde::de::Error::unknown_variant(&name, CHOICES))
+    };
+    Vec::deserialize(from)?.into_iter().map(read).collect()
+}

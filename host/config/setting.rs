@@ -1,0 +1,105 @@
+//! Text that stands in the file, or is a secret kept in the environment or in another file.
+
+use std::collections::BTreeMap;
+use std::env::{self, VarError};
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use toml::Value;
+
+use super::{Config, ConfigError, Mistake, read_text};
+use crate::model::{Mask, Secret};
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "Value")]
+pub enum Setting {
+    Plain(String),
+    Env(String),
+    File(PathBuf),
+}
+
+impl fmt::Debug for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(Mask::HIDDEN)
+    }
+}
+
+impl TryFrom<Value> for Setting {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        const WRONG: &str = "this is neither text nor a secret; \
+                             write \"text\", { env = \"NAME\" } or { file = \"path\" }";
+        match value {
+            Value::String(text) => Ok(Self::Plain(text)),
+            Value::Table(table) => match Vec::from_iter(table).as_slice() {
+                [(kind, Value::String(name))] if kind == "env" => Ok(Self::Env(name.clone())),
+                [(kind, Value::String(path))] if kind == "file" => Ok(Self::File(path.into())),
+                _ => Err(WRONG),
+            },
+            Value::Array(_) => Err(WRONG),
+            Value::Datetime(time) => Ok(Self::Plain(time.to_string())),
+            scalar => Ok(Self::Plain(scalar.to_string())),
+        }
+    }
+}
+
+impl Setting {
+    pub fn is_secret(&self) -> bool {
+        !matches!(self, Self::Plain(_))
+    }
+}
+
+/// A pipeline's `config` table with its secrets read.
+#[derive(Clone, Debug, Default)]
+pub struct GuestConfig {
+    values: BTreeMap<String, Secret>,
+    pub mask: Mask,
+}
+
+impl GuestConfig {
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.values.get(key).map(Secret::expose)
+    }
+}
+
+impl Config {
+    /// Secrets are read only here, so a command needs none that it does not use.
+    pub(super) fn resolve(&self, key: &[&str], setting: &Setting) -> Result<Secret, ConfigError> {
+        let fail = |problem: String, help: &str| self.explain(Mistake::new(key, problem, help));
+        match setting {
+            Setting::Plain(text) => Ok(text.clone()),
+            Setting::Env(name) => env::var(name).map_err(|error| {
+                let state = match error {
+                    VarError::NotPresent => "not set",
+                    VarError::NotUnicode(_) => "not UTF-8",
+                };
+                let problem = format!("the environment variable {name} is {state}");
+                fail(problem, "set it where Caddis runs")
+            }),
+            Setting::File(path) => {
+                let path = self.locate(path);
+                let text = read_text(&path).map_err(|problem| {
+                    let problem = format!("cannot read {}: {problem}", path.display());
+                    fail(problem, "paths are relative to the config file")
+                })?;
+                Ok(text.trim_end_matches(['\r', '\n']).to_owned())
+            }
+        }
+        .map(Secret::new)
+    }
+
+    pub fn guest_config(&self, pipeline: &str) -> Result<GuestConfig, ConfigError> {
+        let mut values = BTreeMap::new();
+        let mut secrets = Vec::new();
+        for (key, setting) in self.pipelines.get(pipeline).iter().flat_map(|p| &p.config) {
+            let value = self.resolve(&["pipelines", pipeline, "config", key], setting)?;
+            if setting.is_secret() {
+                secrets.push(value.clone());
+            }
+            values.insert(key.clone(), value);
+        }
+        Ok(GuestConfig { values, mask: Mask::new(&secrets) })
+    }
+}

@@ -1,0 +1,135 @@
+use std::time::Duration;
+
+use super::*;
+
+const BASE: &str =
+    "[streams.IN]\nsubjects = [\"in.>\"]\n\n[pipelines.p]\nhandler = \"p.wasm\"\nstream = \"IN\"\n";
+
+fn parse(more: &str) -> Result<Config, ConfigError> {
+    Config::parse(Path::new("etc/config.toml"), &format!("{BASE}{more}\n"))
+}
+
+#[test]
+fn a_file_as_windows_saves_it_reads_the_same() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = format!("\u{feff}{BASE}ack_wait = \"1m 30s\"\nlimits.memory = \"64 MB\"\n");
+    std::fs::write(&file, text.replace('\n', "\r\n")).unwrap();
+    let pipeline = &Config::load(file.path()).unwrap().pipelines["p"];
+    assert_eq!(pipeline.ack_wait.0, Duration::from_secs(90));
+    assert_eq!(pipeline.limits.memory, Size(64_000_000));
+}
+
+#[test]
+fn reads_values_as_people_type_them() {
+    for (written, seconds) in [("1.5h", 5400), ("2 Minutes", 120), (" 30S ", 30), ("7d", 604_800)] {
+        let config = parse(&format!("ack_wait = \"{written}\"")).unwrap();
+        assert_eq!(config.pipelines["p"].ack_wait, Period::from_secs(seconds));
+    }
+    let time = Start::Time("2026-01-31T08:00:00Z".parse().unwrap());
+    for (written, start) in [
+        ("7", Start::Sequence(7)),
+        ("\"last-per-subject\"", Start::LastPerSubject),
+        ("2026-01-31T09:00:00+01:00", time),
+        ("\"2026-01-31 08:00:00Z\"", time),
+    ] {
+        assert_eq!(parse(&format!("start = {written}")).unwrap().pipelines["p"].start, start);
+    }
+    let config =
+        parse("retry.factor = 3\nlimits.fuel = 1e6\nconfig = { n = 3, on = true }").unwrap();
+    assert_eq!(config.pipelines["p"].limits.fuel, 1_000_000);
+    let guest = config.guest_config("p").unwrap();
+    assert_eq!((guest.get("n"), guest.get("on")), (Some("3"), Some("true")));
+}
+
+#[test]
+fn a_mistake_shows_file_line_key_and_fix() {
+    for (line, key, fix) in [
+        ("concurency = 4", "pipelines.p.concurency", "did you mean `concurrency`?"),
+        ("timeout = \"1s\"", "pipelines.p.timeout", "belongs under [pipelines.NAME.limits]"),
+        ("concurrency = 0", "pipelines.p.concurrency", "from 1 to 2000"),
+        ("concurrency = \"4\"", "pipelines.p.concurrency", "without quotes"),
+        ("ack_wait = 30", "pipelines.p.ack_wait", "\"30s\""),
+        ("ack_wait = \"5M\"", "pipelines.p.ack_wait", "minutes or months"),
+        ("ack_wait = \"1ms\"", "pipelines.p.ack_wait", "\"100ms\" or more"),
+        ("ack_wait = 30s", "pipelines.p.ack_wait", "in quotes"),
+        ("consumer = “c”", "pipelines.p.consumer", "curly quotes"),
+        ("limits.memory = 128", "pipelines.p.limits.memory", "with its unit"),
+        ("limits.memory = \"lots\"", "pipelines.p.limits.memory", "\"64 MB\""),
+        ("instance = \"reused\"", "pipelines.p.instance", "did you mean `reuse`?"),
+        ("start = 2026-01-31", "pipelines.p.start", "with its zone"),
+        ("subjects = \"in.a\"", "pipelines.p.subjects", "write a list"),
+        ("subjects = [\"in.a*\"]", "pipelines.p.subjects", "whole token"),
+        ("subjects = [\"out.a\"]", "pipelines.p.subjects", "its subjects are: in.>"),
+        ("retry.jitter = 20", "pipelines.p.retry.jitter", "from 0 to 1"),
+        ("retry.factor = nan", "pipelines.p.retry.factor", "from 1 to 1000"),
+        (
+            "retry.skip_retries_on = [\"timeouts\"]",
+            "pipelines.p.retry.skip_retries_on",
+            "`timeout`?",
+        ),
+        ("allow.publish = [\"$JS.API.>\"]", "pipelines.p.allow.publish", "no grant reaches"),
+        ("allow.kv = [\"stock\"]", "pipelines.p.allow.kv", "[buckets.stock]"),
+        ("allow.http = [\"https://a.test/v1\"]", "pipelines.p.allow.http", "no path"),
+        ("[pipelines.q]", "pipelines.q", "add a line `handler = ...`"),
+        ("[pipeline.q]", "pipeline", "did you mean `pipelines`?"),
+    ] {
+        let shown = parse(line).unwrap_err().to_string();
+        for part in ["etc/config.toml:7:", &format!("error: {key}:"), fix] {
+            assert!(shown.contains(part), "no {part:?} in:\n{shown}");
+        }
+    }
+}
+
+#[test]
+fn tables_must_agree() {
+    let second = "[pipelines.q]\nhandler = \"q.wasm\"\nstream = \"IN\"\n";
+    for (more, problem) in [
+        (&*format!("{second}consumer = \"p\""), "pipelines `p` and `q` both use consumer `p`"),
+        ("[streams.ALL]\nsubjects = [\"*.dlq.>\"]", "would swallow `caddis.dlq.>`"),
+        ("[streams.TWIN]\nsubjects = [\"in.a\"]", "overlap those of stream IN"),
+        ("[nats]\ntoken = \"a\"\nnkey = \"b\"", "keep one way to sign in"),
+        ("[nats]\ntls = { cert = \"c.pem\" }", "go together"),
+    ] {
+        let shown = parse(more).unwrap_err().to_string();
+        assert!(shown.contains(problem), "no {problem:?} in:\n{shown}");
+    }
+}
+
+#[test]
+fn a_feature_that_is_not_built_is_refused() {
+    for line in [
+        "redrive = { rounds = 3 }",
+        "order = \"strict\"",
+        "mode = \"core\"",
+        "ack = \"all\"",
+        "[admin]",
+    ] {
+        assert!(parse(line).unwrap_err().to_string().contains("does not support"), "{line}");
+    }
+}
+
+#[test]
+fn no_error_shows_a_password() {
+    for more in [
+        "[nats]\nurl = \"http://me:hunter2@host\"",
+        "[nats]\nurl = nats://me:hunter2@host",
+        "[nats]\npassword = \"hunter2\"",
+        "[nats]\npasword = \"hunter2\"",
+        "[nats]\npassword = hunter2",
+        "[nats]\ntoken = { value = \"hunter2\" }",
+        "config.api_key = \"hunter2",
+    ] {
+        let shown = format!("{:?}", parse(more).unwrap_err());
+        assert!(!shown.contains("hunter2"), "{shown}");
+    }
+}
+
+#[test]
+fn a_url_gives_up_its_login() {
+    let connection = Connection::to("nats://me:p%40ss@a.test, tls://b.test:1").unwrap();
+    assert_eq!(connection.describe(), "nats://a.test:4222, nats://b.test:1");
+    assert!(connection.tls.is_some());
+    assert!(
+        matches!(connection.login, Some(Login::Password { password, .. }) if password.expose() == "p@ss")
+    );
+}

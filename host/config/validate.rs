@@ -1,0 +1,229 @@
+//! Mistakes that no single value shows.
+
+use std::time::Duration;
+
+use super::diagnostic::closest;
+use super::pipeline::{Ack, Mode};
+use super::{Config, Filter, Mistake, Period, Pipeline, Retention, Start, Stream};
+use crate::model::subject;
+
+/// The shortest age limit and duplicate window that the broker takes.
+const SHORTEST_AGE: Period = Period(Duration::from_millis(100));
+
+pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
+    let mut found = config.nats.mistakes();
+    found.extend(too_short(&["dlq", "max_age"], config.dlq.max_age, SHORTEST_AGE));
+    for (name, bucket) in &config.buckets {
+        found.extend(too_short(&["buckets", name, "ttl"], bucket.ttl, SHORTEST_AGE));
+    }
+    for (name, stream) in &config.streams {
+        check_stream(config, name, stream, &mut found);
+    }
+    for (name, pipeline) in &config.pipelines {
+        let mut check = PipelineCheck { config, name, pipeline, found: &mut found };
+        check.ranges();
+        check.source();
+        check.neighbours();
+        check.grants();
+    }
+    found
+}
+
+fn too_short(key: &[&str], value: Option<Period>, least: Period) -> Option<Mistake> {
+    value.filter(|value| *value < least).map(|value| {
+        Mistake::new(key, format!("{value} is too short"), format!("write \"{least}\" or more"))
+    })
+}
+
+/// The broker refuses a list in which two filters overlap.
+fn overlapping_pair(filters: &[Filter]) -> Option<String> {
+    filters.iter().enumerate().find_map(|(index, a)| {
+        let b = filters[..index].iter().find(|b| subject::overlap(a, b))?;
+        Some(format!("`{b}` and `{a}` overlap"))
+    })
+}
+
+fn check_stream(config: &Config, name: &str, stream: &Stream, found: &mut Vec<Mistake>) {
+    let key = |last| ["streams", name, last];
+    let namespace = &config.namespace;
+    let mut subjects = |problem: String, help: &str| {
+        found.push(Mistake::new(&key("subjects"), problem, help));
+    };
+    if stream.subjects.is_empty() {
+        subjects("the list is empty".into(), "list what the stream stores, such as [\"orders.>\"]");
+    }
+    if let Some(problem) = overlapping_pair(&stream.subjects) {
+        subjects(problem, "keep the wider one");
+    }
+    let own = namespace.own_subjects();
+    if let Some(own) = own.iter().find(|own| subject::any_overlap(&stream.subjects, &[own])) {
+        subjects(
+            format!(
+                "the stream would swallow `{own}`, which Caddis needs for dead letters and status"
+            ),
+            "narrow the subjects, or set another `namespace`",
+        );
+    }
+    let mut earlier = config.streams.iter().take_while(|(other, _)| &***other != name);
+    if let Some((other, _)) =
+        earlier.find(|(_, s)| subject::any_overlap(&s.subjects, &stream.subjects))
+    {
+        subjects(
+            format!("they overlap those of stream {other}"),
+            "a subject belongs to one stream",
+        );
+    }
+    if [namespace.dead_letter_stream(), namespace.parts_stream()].iter().any(|own| own == name) {
+        found.push(Mistake::new(
+            &["streams", name],
+            "Caddis makes this stream itself",
+            "set its limits under [dlq]",
+        ));
+    }
+    found.extend(too_short(&key("max_age"), stream.max_age, SHORTEST_AGE));
+    found.extend(too_short(&key("duplicate_window"), stream.duplicate_window, SHORTEST_AGE));
+    if let Some((window, age)) = stream.duplicate_window.zip(stream.max_age)
+        && window > age
+    {
+        let problem = format!("{window} is longer than max_age");
+        found.push(Mistake::new(
+            &key("duplicate_window"),
+            problem,
+            format!("write \"{age}\" or less"),
+        ));
+    }
+}
+
+struct PipelineCheck<'a> {
+    config: &'a Config,
+    name: &'a str,
+    pipeline: &'a Pipeline,
+    found: &'a mut Vec<Mistake>,
+}
+
+impl PipelineCheck<'_> {
+    fn at(&mut self, key: &str, problem: impl AsRef<str>, help: impl AsRef<str>) {
+        let key: Vec<&str> = ["pipelines", self.name].into_iter().chain(key.split('.')).collect();
+        self.found.push(Mistake::new(&key, problem.as_ref(), help.as_ref()));
+    }
+
+    fn ranges(&mut self) {
+        let Pipeline { limits, retry, .. } = self.pipeline;
+        const LATER: &str = "this version of Caddis does not support that choice yet";
+        if self.pipeline.mode != Mode::Durable {
+            self.at("mode", LATER, "write \"durable\"");
+        }
+        if self.pipeline.ack != Ack::Explicit {
+            self.at("ack", LATER, "write \"explicit\"");
+        }
+        for (key, value, least_ms) in [
+            (&["ack_wait"][..], self.pipeline.ack_wait, 100),
+            (&["limits", "timeout"], limits.timeout, 1),
+            (&["limits", "http_timeout"], limits.http_timeout, 1),
+        ] {
+            let key = [&["pipelines", self.name], key].concat();
+            self.found.extend(too_short(
+                &key,
+                Some(value),
+                Period(Duration::from_millis(least_ms)),
+            ));
+        }
+        if !(1 << 16..=4 << 30).contains(&limits.memory.0) {
+            let problem = format!("{} is outside 64 KiB to 4 GiB", limits.memory);
+            self.at("limits.memory", problem, "write a size with its unit, such as \"128MiB\"");
+        }
+        if !(1.0..=1000.0).contains(&retry.factor) {
+            self.at(
+                "retry.factor",
+                "it must be from 1 to 1000",
+                "2.0 doubles each delay, and 1.0 keeps it",
+            );
+        }
+        if !(0.0..=1.0).contains(&retry.jitter) {
+            self.at(
+                "retry.jitter",
+                "it must be from 0 to 1",
+                "0.2 shortens each delay by up to 20%",
+            );
+        }
+        if retry.initial_delay > retry.max_delay {
+            let problem = format!("it is longer than max_delay, which is {}", retry.max_delay);
+            self.at("retry.initial_delay", problem, "raise `max_delay` too");
+        }
+    }
+
+    fn source(&mut self) {
+        let Pipeline { stream: name, subjects, .. } = self.pipeline;
+        if let Some(problem) = overlapping_pair(subjects) {
+            self.at("subjects", problem, "keep the wider one");
+        }
+        let Some(stream) = self.config.streams.get(name) else {
+            if let Some(meant) = self.config.streams.keys().find(|s| s.eq_ignore_ascii_case(name)) {
+                self.at(
+                    "stream",
+                    "stream names are case-sensitive",
+                    format!("did you mean `{meant}`?"),
+                );
+            }
+            return;
+        };
+        for filter in subjects.iter().filter(|f| !subject::any_overlap(&stream.subjects, &[f])) {
+            let stored: Vec<&str> = stream.subjects.iter().map(|subject| &**subject).collect();
+            let problem = format!("stream {name} stores nothing on `{filter}`");
+            self.at("subjects", problem, format!("its subjects are: {}", stored.join(", ")));
+        }
+        if stream.retention == Some(Retention::Workqueue) && self.pipeline.start != Start::All {
+            self.at("start", "a work queue is always read from its beginning", "remove `start`");
+        }
+    }
+
+    fn neighbours(&mut self) {
+        let (name, this) = (self.name, self.pipeline);
+        let stream = &this.stream;
+        let is_queue =
+            self.config.streams.get(stream).and_then(|s| s.retention) == Some(Retention::Workqueue);
+        let earlier = self.config.pipelines.iter().take_while(|(other, _)| &***other != name);
+        for (other, that) in earlier.filter(|(_, that)| that.stream == *stream) {
+            let consumer = this.consumer(name);
+            let both = format!("pipelines `{other}` and `{name}` both");
+            let whole = this.subjects.is_empty() || that.subjects.is_empty();
+            if that.consumer(other) == consumer {
+                self.at(
+                    "consumer",
+                    format!("{both} use consumer `{consumer}` of stream {stream}, and would take each other's messages"),
+                    "give each its own `consumer`",
+                );
+            } else if is_queue && (whole || subject::any_overlap(&this.subjects, &that.subjects)) {
+                self.at(
+                    "subjects",
+                    format!("{both} read the same subjects of work queue {stream}, which gives a message to one reader"),
+                    "give them separate `subjects`, or use retention = \"interest\"",
+                );
+            }
+        }
+    }
+
+    fn grants(&mut self) {
+        let allow = &self.pipeline.allow;
+        let own = self.config.namespace.own_subjects();
+        for (key, grants) in
+            [("allow.publish", &allow.publish), ("allow.publish_core", &allow.publish_core)]
+        {
+            for grant in grants.iter().filter(|grant| subject::is_reserved(grant, &own)) {
+                self.at(
+                    key,
+                    format!("`{grant}` belongs to NATS or to Caddis, and no grant reaches it"),
+                    "remove it",
+                );
+            }
+        }
+        let declared: Vec<&str> = self.config.buckets.keys().map(|name| &**name).collect();
+        for bucket in allow.kv.iter().filter(|bucket| !declared.contains(&bucket.as_ref())) {
+            let add =
+                format!("add a table [buckets.{bucket}], also for a bucket that exists already");
+            let help = closest(bucket, &declared)
+                .map_or(add.clone(), |meant| format!("did you mean `{meant}`? If not, {add}"));
+            self.at("allow.kv", format!("bucket `{bucket}` is not declared"), help);
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Everything that a host needs to load and run handlers, before it has a broker.
+
+use std::sync::Arc;
+
+use anyhow::Context as _;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::config::{Config, ConfigError, GuestConfig, Mistake};
+use crate::execute::Plan;
+use crate::outbound::{Sender, SystemResolver};
+use crate::sandbox::{Compiler, GuestRuntime};
+
+pub struct Loader {
+    pub config: Arc<Config>,
+    pub guests: Arc<GuestRuntime>,
+    pub http: Arc<Sender>,
+    compiler: Compiler,
+}
+
+impl Loader {
+    pub fn new(config: Arc<Config>) -> anyhow::Result<Self> {
+        // Each pipeline and each HTTP call takes a socket, and the usual soft limit is 1,024.
+        let files = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
+
+        let http = Sender::new(config.http_ca().as_deref(), Arc::new(SystemResolver)).map_err(
+            |error| {
+                config.explain(Mistake::new(
+                    &["http", "ca"],
+                    format!("{error:#}"),
+                    "name a PEM file, relative to the config file",
+                ))
+            },
+        )?;
+        Ok(Self {
+            compiler: compiler(&config)?,
+            guests: Arc::new(GuestRuntime::new().context("cannot start the threads for handlers")?),
+            http: Arc::new(http),
+            config,
+        })
+    }
+
+    pub async fn load(&self, pipeline: &str) -> Result<Arc<Plan>, ConfigError> {
+        self.load_with(pipeline, self.config.guest_config(pipeline)?).await
+    }
+
+    pub async fn load_with(
+        &self,
+        pipeline: &str,
+        secrets: GuestConfig,
+    ) -> Result<Arc<Plan>, ConfigError> {
+        Plan::load(&self.config, pipeline, secrets, &self.compiler, &self.guests)
+            .await
+            .map(Arc::new)
+    }
+}
+
+fn compiler(config: &Config) -> anyhow::Result<Compiler> {
+    let program = std::env::current_exe().context("cannot find the caddis program itself")?;
+    let uncached = || Compiler::new(program.clone());
+    if let Some(folder) = config.cache_dir() {
+        let mistake = |error| {
+            Mistake::new(
+                &["cache_dir"],
+                format!("cannot create it: {error}"),
+                "name a folder that this user may write",
+            )
+        };
+        return Ok(uncached()
+            .with_cache(folder)
+            .map_err(|error| config.explain(mistake(error)))?);
+    }
+    let cached =
+        dirs::cache_dir().and_then(|folder| uncached().with_cache(folder.join("caddis")).ok());
+    Ok(cached.unwrap_or_else(|| {
+        tracing::warn!(
+            "this user has no cache folder, so every start compiles the handlers; set `cache_dir`"
+        );
+        uncached()
+    }))
+}

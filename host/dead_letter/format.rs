@@ -1,0 +1,328 @@
+//! Version 1 of the stored format. What a released version wrote must always stay readable.
+
+use std::str::FromStr;
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use bytes::Bytes;
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+
+use super::DeadLetter;
+use crate::model::headers::{self, MESSAGE_ID};
+use crate::model::{Header, Id, IdBuilder, Namespace, Position, Route, Write};
+
+const VERSION: &str = "1";
+/// Parts stay small even on a broker that takes far larger messages.
+const MOST_PART_BYTES: usize = 512 << 10;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unreadable(pub(super) String);
+
+/// A field that is stored in parts when the letter would be too large with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Bulky {
+    Subject,
+    Code,
+    Reason,
+    Backtrace,
+    GuestOutput,
+    Headers,
+    Payload,
+}
+
+/// Where the parts of one field are: on `<parts subject>.<key>.<0 to count - 1>`.
+pub(super) struct Parts {
+    pub field: Bulky,
+    pub key: String,
+    pub count: usize,
+}
+
+impl Bulky {
+    const IN_HEADERS: [Self; 6] = [
+        Self::Subject,
+        Self::Code,
+        Self::Reason,
+        Self::Backtrace,
+        Self::GuestOutput,
+        Self::Headers,
+    ];
+
+    fn header(self) -> &'static str {
+        match self {
+            Self::Subject => "Caddis-Subject",
+            Self::Code => "Caddis-Code",
+            Self::Reason => "Caddis-Reason",
+            Self::Backtrace => "Caddis-Backtrace",
+            Self::GuestOutput => "Caddis-Guest-Output",
+            Self::Headers => "Caddis-Headers",
+            Self::Payload => "Caddis-Payload",
+        }
+    }
+
+    fn parts_header(self) -> String {
+        format!("{}-Parts", self.header())
+    }
+
+    fn of(self, letter: &DeadLetter) -> Bytes {
+        match self {
+            Self::Subject => letter.subject.clone(),
+            Self::Code => letter.code.clone().into(),
+            Self::Reason => letter.reason.clone().into(),
+            Self::Backtrace => letter.backtrace.clone().into(),
+            Self::GuestOutput => letter.guest_output.clone().into(),
+            Self::Headers => letter.header_block.clone(),
+            Self::Payload => letter.payload.clone(),
+        }
+    }
+
+    pub fn set(self, letter: &mut DeadLetter, bytes: Bytes) {
+        let text = || String::from_utf8_lossy(&bytes).into_owned();
+        match self {
+            Self::Subject => letter.subject = bytes,
+            Self::Code => letter.code = text(),
+            Self::Reason => letter.reason = text(),
+            Self::Backtrace => letter.backtrace = text(),
+            Self::GuestOutput => letter.guest_output = text(),
+            Self::Headers => letter.header_block = bytes,
+            Self::Payload => letter.payload = bytes,
+        }
+    }
+
+    fn encode(self, bytes: &[u8]) -> String {
+        if self == Self::Headers { BASE64_STANDARD.encode(bytes) } else { escape(bytes) }
+    }
+
+    fn decode(self, value: &str) -> Result<Bytes, Unreadable> {
+        if self == Self::Headers {
+            BASE64_STANDARD.decode(value).map(Bytes::from).map_err(|_| invalid(self.header()))
+        } else {
+            Ok(percent_decode_str(value).collect())
+        }
+    }
+}
+
+impl Parts {
+    /// The key ends in a hash of the content. A second try at one letter may tell another story,
+    /// and must not overwrite the parts of the first.
+    pub fn hash(content: &[u8]) -> Id {
+        IdBuilder::default().bytes(content).finish()
+    }
+}
+
+/// Percent-encodes what a header cannot hold, and spaces at the ends, which readers trim.
+fn escape(bytes: &[u8]) -> String {
+    const UNSAFE: &AsciiSet = &CONTROLS.add(b'%');
+    let mut value = percent_encode(bytes, UNSAFE).to_string();
+    if value.ends_with(' ') {
+        value.replace_range(value.len() - 1.., "%20");
+    }
+    if value.starts_with(' ') {
+        value.replace_range(..1, "%20");
+    }
+    value
+}
+
+fn invalid(header: &str) -> Unreadable {
+    Unreadable(format!("its header {header} is missing or invalid"))
+}
+
+impl DeadLetter {
+    /// The letter's own id. It names the delivery, so that settling it twice stores one letter.
+    pub fn delivery_id(consumer: &str, delivered: &Position) -> Id {
+        IdBuilder::default().bytes(consumer).id(delivered.id()).finish()
+    }
+
+    /// The writes that store the letter, in order: any parts, then the letter itself.
+    pub fn encode(&self, namespace: &Namespace, delivery: Id, max_payload: usize) -> Vec<Write> {
+        let stored =
+            |subject, headers, payload| Write { subject, headers, payload, route: Route::Stored };
+        let mut headers = Vec::from(
+            [
+                (MESSAGE_ID, delivery.to_string()),
+                ("Caddis-Version", VERSION.into()),
+                ("Caddis-Pipeline", self.pipeline.clone()),
+                ("Caddis-Cause", self.cause.clone()),
+                ("Caddis-Attempts", self.attempts.to_string()),
+                ("Caddis-Replays", self.replays.to_string()),
+                ("Caddis-Failed-At", self.failed_at.to_string()),
+                ("Caddis-Handler", self.handler_digest.clone()),
+                ("Caddis-Id", self.id.clone()),
+                ("Caddis-Stream", escape(self.position.stream.as_bytes())),
+                ("Caddis-Sequence", self.position.sequence.to_string()),
+                ("Caddis-Stored-At-Ns", self.position.stored_at_ns.to_string()),
+            ]
+            .map(|(name, value)| Header::new(name, value)),
+        );
+        let mut writes = Vec::new();
+        let mut set_apart = |field: Bulky| {
+            let content = field.of(self);
+            let key = format!("{delivery}.{}", Parts::hash(&content));
+            let chunks = content.chunks(max_payload.clamp(1, MOST_PART_BYTES));
+            let reference = Header::new(field.parts_header(), format!("{key} {}", chunks.len()));
+            for (index, chunk) in chunks.enumerate() {
+                writes.push(stored(
+                    namespace.parts_subject(&format!("{key}.{index}")),
+                    Vec::new(),
+                    content.slice_ref(chunk),
+                ));
+            }
+            reference
+        };
+
+        let mut bulky: Vec<(Bulky, Header)> = Bulky::IN_HEADERS
+            .into_iter()
+            .map(|field| (field, Header::new(field.header(), field.encode(&field.of(self)))))
+            .filter(|(_, header)| !header.value.is_empty())
+            .collect();
+        bulky.sort_by_key(|(_, header)| header.value.len());
+        // The payload stays in place, for any client to read, unless it leaves no room for the rest.
+        const REFERENCE_BYTES: usize = 100;
+        let line = |header: &Header| header.name.len() + header.value.len() + 4;
+        let least = |rest: &[(Bulky, Header)]| {
+            rest.iter().map(|(_, h)| line(h).min(REFERENCE_BYTES)).sum::<usize>()
+        };
+        let mut payload = self.payload.clone();
+        if headers::block_len(&headers) + least(&bulky) + payload.len() > max_payload {
+            headers.push(set_apart(Bulky::Payload));
+            payload.clear();
+        }
+        let room = headers::MAX_BLOCK_BYTES.min(max_payload.saturating_sub(payload.len()));
+        for (index, (field, header)) in bulky.iter().enumerate() {
+            let fits =
+                headers::block_len(&headers) + line(header) + least(&bulky[index + 1..]) <= room;
+            headers.push(if fits || line(header) <= REFERENCE_BYTES {
+                header.clone()
+            } else {
+                set_apart(*field)
+            });
+        }
+        writes.push(stored(namespace.dead_letter_subject(&self.pipeline), headers, payload));
+        writes
+    }
+
+    /// The letter, with empty fields where parts are still to be fetched.
+    pub(super) fn decode(
+        header_block: &[u8],
+        payload: Bytes,
+    ) -> Result<(Self, Vec<Parts>), Unreadable> {
+        fn field<T: FromStr>(headers: &[Header], name: &str) -> Result<T, Unreadable> {
+            let value = headers::find(headers, name)
+                .map(|value| percent_decode_str(value).decode_utf8_lossy());
+            value.and_then(|value| value.parse().ok()).ok_or_else(|| invalid(name))
+        }
+        let headers =
+            &headers::parse(header_block).map_err(|problem| Unreadable(problem.into()))?;
+        match headers::find(headers, "Caddis-Version") {
+            Some(VERSION) => {}
+            Some(other) => {
+                return Err(Unreadable(format!(
+                    "it has format version {other}; upgrade Caddis to read it"
+                )));
+            }
+            None => return Err(Unreadable("Caddis did not write it".into())),
+        }
+        let mut letter = Self {
+            pipeline: field(headers, "Caddis-Pipeline")?,
+            cause: field(headers, "Caddis-Cause")?,
+            attempts: field(headers, "Caddis-Attempts")?,
+            replays: field(headers, "Caddis-Replays")?,
+            failed_at: field(headers, "Caddis-Failed-At")?,
+            handler_digest: field(headers, "Caddis-Handler")?,
+            id: field(headers, "Caddis-Id")?,
+            position: Position {
+                stream: field::<String>(headers, "Caddis-Stream")?.into(),
+                sequence: field(headers, "Caddis-Sequence")?,
+                stored_at_ns: field(headers, "Caddis-Stored-At-Ns")?,
+            },
+            payload,
+            code: String::new(),
+            reason: String::new(),
+            backtrace: String::new(),
+            guest_output: String::new(),
+            subject: Bytes::new(),
+            header_block: Bytes::new(),
+        };
+        for field in Bulky::IN_HEADERS {
+            field.set(
+                &mut letter,
+                field.decode(headers::find(headers, field.header()).unwrap_or_default())?,
+            );
+        }
+        let mut parts = Vec::new();
+        for field in Bulky::IN_HEADERS.into_iter().chain([Bulky::Payload]) {
+            let name = field.parts_header();
+            let Some(reference) = headers::find(headers, &name) else { continue };
+            let (key, count) = reference.split_once(' ').ok_or_else(|| invalid(&name))?;
+            parts.push(Parts {
+                field,
+                key: key.into(),
+                count: count.parse().map_err(|_| invalid(&name))?,
+            });
+        }
+        Ok((letter, parts))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Cause, Failure, Message};
+
+    fn random_letter(random: &mut fastrand::Rng, max_payload: usize) -> DeadLetter {
+        let mut bytes = |most: usize| -> Vec<u8> {
+            let length = [0, 1, random.usize(..=most), most - random.usize(..most.min(900)), most]
+                [random.usize(..5)];
+            (0..length).map(|_| *random.choice(b" %a\r\n\xff\xc3\xa9").unwrap()).collect()
+        };
+        let mut text = |most| String::from_utf8_lossy(&bytes(most)).into_owned();
+        let failure = Failure {
+            backtrace: text(4_000),
+            guest_output: text(4_000),
+            ..Failure::new(Cause::Trap, text(128), text(2_000))
+        };
+        let position =
+            Position { stream: "IN é".into(), sequence: u64::MAX, stored_at_ns: u64::MAX };
+        let message = Message::decode(
+            position,
+            3,
+            &bytes(4_000),
+            bytes(max_payload.min(65_535)).into(),
+            bytes(max_payload).into(),
+        );
+        DeadLetter::new("p", &"d".repeat(64), &message, &failure, jiff::Timestamp::UNIX_EPOCH)
+    }
+
+    #[test]
+    fn any_message_is_stored_within_the_limits_and_comes_back_whole() {
+        let (mut random, namespace) = (fastrand::Rng::with_seed(11), Namespace::default());
+        for max_payload in [2_048, 8_192, 100_000].into_iter().flat_map(|size| [size; 60]) {
+            let letter = random_letter(&mut random, max_payload);
+            let mut writes = letter.encode(
+                &namespace,
+                DeadLetter::delivery_id("c", &letter.position),
+                max_payload,
+            );
+            assert!(writes.iter().all(|write| write.size() <= max_payload));
+            let last = writes.pop().unwrap();
+            let lines: String =
+                last.headers.iter().map(|h| format!("{}: {}\r\n", h.name, h.value)).collect();
+            let block = format!("NATS/1.0\r\n{lines}\r\n");
+            assert!(block.len() <= headers::MAX_BLOCK_BYTES);
+
+            let (mut read, parts) = DeadLetter::decode(block.as_bytes(), last.payload).unwrap();
+            for Parts { field, key, count } in parts {
+                let part = |index| {
+                    writes
+                        .iter()
+                        .find(|w| w.subject == format!("caddis.parts.{key}.{index}"))
+                        .unwrap()
+                };
+                field.set(
+                    &mut read,
+                    (0..count).flat_map(|index| part(index).payload.clone()).collect(),
+                );
+            }
+            assert_eq!(read, letter);
+        }
+    }
+}

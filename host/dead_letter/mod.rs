@@ -1,0 +1,66 @@
+//! Dead letters: their stored format, which `docs/dead-letters.md` describes, and reading them back.
+
+mod format;
+mod store;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+
+pub use format::Unreadable;
+pub use store::{Detail, ReadError, Store};
+
+use crate::model::{Failure, Message, Position};
+
+/// A failed message, whole, with the story of its failure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeadLetter {
+    pub pipeline: String,
+    /// Text, so that causes which a later version adds can still be listed.
+    pub cause: String,
+    pub code: String,
+    pub reason: String,
+    pub attempts: u32,
+    pub replays: u32,
+    pub failed_at: Timestamp,
+    pub handler_digest: String,
+    pub backtrace: String,
+    pub guest_output: String,
+    pub id: String,
+    pub position: Position,
+    /// Bytes, since a malformed message's subject may not be text.
+    pub subject: Bytes,
+    pub header_block: Bytes,
+    pub payload: Bytes,
+}
+
+impl DeadLetter {
+    pub fn new(
+        pipeline: &str,
+        handler_digest: &str,
+        message: &Message,
+        failure: &Failure,
+        failed_at: Timestamp,
+    ) -> Self {
+        Self {
+            pipeline: pipeline.into(),
+            cause: failure.cause.to_string(),
+            code: failure.code.clone(),
+            reason: failure.reason.clone(),
+            attempts: message.attempt,
+            replays: message.replays,
+            failed_at,
+            handler_digest: handler_digest.into(),
+            backtrace: failure.backtrace.clone(),
+            guest_output: failure.guest_output.clone(),
+            id: message.id.to_string(),
+            position: message.position.clone(),
+            subject: Bytes::copy_from_slice(message.raw_subject()),
+            header_block: message.header_block.clone(),
+            payload: message.payload.clone(),
+        }
+    }
+
+    pub fn subject_text(&self) -> String {
+        String::from_utf8_lossy(&self.subject).into_owned()
+    }
+}

@@ -1,0 +1,110 @@
+//! NATS headers: what is valid, and how a block of them reads.
+
+use serde::Serialize;
+
+/// The largest block that JetStream stores.
+pub const MAX_BLOCK_BYTES: usize = 65_535;
+/// A stream stores one message for each value of this header within its duplicate window.
+pub const MESSAGE_ID: &str = "Nats-Msg-Id";
+/// How many pipelines a message has passed through.
+pub const HOPS: &str = "Caddis-Hops";
+
+const VERSION_LINE: &str = "NATS/1.0";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Header {
+    pub name: String,
+    pub value: String,
+}
+
+impl Header {
+    pub fn new(name: impl Into<String>, value: impl Into<String>) -> Self {
+        Self { name: name.into(), value: value.into() }
+    }
+
+    pub fn validate(&self) -> Result<(), &'static str> {
+        let allowed = |byte: u8| byte.is_ascii_graphic() && byte != b':';
+        if self.name.is_empty() || !self.name.bytes().all(allowed) {
+            return Err("a header name must be visible ASCII, with no space or colon");
+        }
+        if self.value.contains(['\r', '\n']) {
+            return Err("a header value holds a carriage return or a line feed");
+        }
+        Ok(())
+    }
+}
+
+/// The first value with this name, in any case.
+pub fn find<'a>(headers: &'a [Header], name: &str) -> Option<&'a str> {
+    headers
+        .iter()
+        .find(|header| header.name.eq_ignore_ascii_case(name))
+        .map(|header| header.value.as_str())
+}
+
+/// The size of these headers on the wire.
+pub fn block_len(headers: &[Header]) -> usize {
+    if headers.is_empty() {
+        return 0;
+    }
+    let line = |header: &Header| header.name.len() + ": ".len() + header.value.len() + 2;
+    VERSION_LINE.len() + 2 + headers.iter().map(line).sum::<usize>() + 2
+}
+
+/// Their size in memory.
+pub fn weight(headers: &[Header]) -> usize {
+    block_len(headers) + size_of_val(headers)
+}
+
+/// Reads a block in its order. A status on the first line is ignored.
+pub fn parse(block: &[u8]) -> Result<Vec<Header>, &'static str> {
+    let mut headers: Vec<Header> = Vec::new();
+    let mut lines = str::from_utf8(block).map_err(|_| "the headers are not UTF-8")?.lines();
+    if lines.next().is_some_and(|l| !l.starts_with(VERSION_LINE)) {
+        return Err("the headers do not begin with NATS/1.0");
+    }
+    for line in lines.filter(|line| !line.is_empty()) {
+        match headers.last_mut() {
+            Some(folded) if line.starts_with([' ', '\t']) => folded.value.push_str(line),
+            _ => {
+                let (name, value) = line.split_once(':').ok_or("a header line has no colon")?;
+                headers.push(Header::new(name, value.trim_matches([' ', '\t'])));
+            }
+        }
+    }
+    headers.iter().try_for_each(Header::validate)?;
+    Ok(headers)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_order_repeats_and_folded_lines() {
+        let block = b"NATS/1.0 409 Consumer Deleted\r\nB: 1\r\nA:2 \r\nB: x:\r\n y\r\n\r\n";
+        let expected = [("B", "1"), ("A", "2"), ("B", "x: y")].map(|(n, v)| Header::new(n, v));
+        assert_eq!(parse(block).unwrap(), expected);
+        assert_eq!(parse(b"").unwrap(), []);
+    }
+
+    #[test]
+    fn names_each_flaw() {
+        let cases: [(&[u8], &str); 5] = [
+            (b"NATS/1.0\r\nA: caf\xe9\r\n\r\n", "not UTF-8"),
+            (b"A: 1\r\n\r\n", "do not begin"),
+            (b"NATS/1.0\r\nA\r\n\r\n", "no colon"),
+            (b"NATS/1.0\r\nA B: 1\r\n\r\n", "header name"),
+            (b"NATS/1.0\r\nA: 1\r2\r\n\r\n", "carriage return"),
+        ];
+        for (block, reason) in cases {
+            assert!(parse(block).unwrap_err().contains(reason), "{reason}");
+        }
+    }
+
+    #[test]
+    fn measures_the_wire_form() {
+        let block = b"NATS/1.0\r\nA: 1\r\nBb: 22\r\n\r\n";
+        assert_eq!(block_len(&parse(block).unwrap()), block.len());
+    }
+}

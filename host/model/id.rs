@@ -1,0 +1,40 @@
+//! Identifiers derived by hashing. They are stored, so the recipe never changes.
+
+use std::fmt;
+
+use sha2::{Digest, Sha256};
+
+/// 128 bits, shown as 32 hex digits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Id([u8; 16]);
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+/// SHA-256 over length-prefixed fields, so that no two lists of fields collide.
+#[derive(Clone, Default)]
+pub struct IdBuilder(Sha256);
+
+impl IdBuilder {
+    pub fn bytes(self, field: impl AsRef<[u8]>) -> Self {
+        let field = field.as_ref();
+        Self(self.number(field.len() as u64).0.chain_update(field))
+    }
+
+    pub fn number(self, field: u64) -> Self {
+        Self(self.0.chain_update(field.to_be_bytes()))
+    }
+
+    pub fn id(self, field: Id) -> Self {
+        Self(self.0.chain_update(field.0))
+    }
+
+    pub fn finish(self) -> Id {
+        let mut id = [0; 16];
+        id.copy_from_slice(&self.0.finalize()[..16]);
+        Id(id)
+    }
+}

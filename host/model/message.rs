@@ -1,0 +1,119 @@
+//! What a handler receives and returns.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Header, Id, IdBuilder, headers};
+
+/// Where JetStream keeps a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Position {
+    pub stream: Arc<str>,
+    pub sequence: u64,
+    pub stored_at_ns: u64,
+}
+
+impl Position {
+    /// The time is part of the id because sequences restart when a stream is made again.
+    pub fn id(&self) -> Id {
+        IdBuilder::default()
+            .bytes(&*self.stream)
+            .number(self.sequence)
+            .number(self.stored_at_ns)
+            .finish()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub id: Id,
+    pub subject: String,
+    pub headers: Vec<Header>,
+    /// The headers as the broker sent them, which is what a dead letter keeps.
+    pub header_block: Bytes,
+    pub payload: Bytes,
+    pub position: Position,
+    pub attempt: u32,
+    pub replays: u32,
+    /// Present when the message cannot be shown to a handler.
+    pub flaw: Option<Box<Flaw>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Flaw {
+    pub reason: &'static str,
+    pub raw_subject: Vec<u8>,
+}
+
+impl Message {
+    /// Accepts any bytes: what does not decode is kept, with a [`Flaw`].
+    pub fn decode(
+        position: Position,
+        attempt: u32,
+        subject: &[u8],
+        header_block: Bytes,
+        payload: Bytes,
+    ) -> Self {
+        let decoded = str::from_utf8(subject)
+            .map_err(|_| "the subject is not UTF-8")
+            .and_then(|_| headers::parse(&header_block));
+        let flaw = decoded
+            .as_ref()
+            .err()
+            .map(|reason| Box::new(Flaw { reason, raw_subject: subject.to_vec() }));
+        Self {
+            id: position.id(),
+            subject: String::from_utf8_lossy(subject).into_owned(),
+            headers: decoded.unwrap_or_default(),
+            header_block,
+            payload,
+            position,
+            attempt,
+            replays: 0,
+            flaw,
+        }
+    }
+
+    /// The first header with this name, in any case.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        headers::find(&self.headers, name)
+    }
+
+    pub fn raw_subject(&self) -> &[u8] {
+        self.flaw.as_ref().map_or(self.subject.as_bytes(), |flaw| &flaw.raw_subject)
+    }
+
+    /// The memory that holding this message takes.
+    pub fn weight(&self) -> usize {
+        size_of::<Self>()
+            + self.subject.len()
+            + self.header_block.len()
+            + headers::weight(&self.headers)
+            + self.payload.len()
+    }
+}
+
+/// A message that a handler asks to publish, before any check.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Output {
+    pub subject: String,
+    pub headers: Vec<Header>,
+    pub payload: Vec<u8>,
+    pub dedupe_id: Option<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_id_recipe_is_fixed() {
+        let position = Position {
+            stream: "ORDERS".into(),
+            sequence: 7,
+            stored_at_ns: 1_700_000_000_000_000_000,
+        };
+        assert_eq!(position.id().to_string(), "88772bec79f6513942904ce12e894192");
+    }
+}

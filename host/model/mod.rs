@@ -1,0 +1,29 @@
+//! Plain data that every other module shares.
+
+mod blocker;
+mod capability;
+mod delivery;
+pub mod headers;
+mod id;
+mod message;
+mod namespace;
+mod outcome;
+mod secret;
+mod status;
+pub mod subject;
+pub mod text;
+mod write;
+
+pub use blocker::{Blocker, BlockerKind};
+pub use capability::{
+    CapabilityError, Http, HttpRequest, HttpResponse, KeyValue, KvEntry, KvExpect, Reach,
+};
+pub use delivery::{Amount, Delivery, Receipt, Settlement, Signal, Ticket};
+pub use headers::Header;
+pub use id::{Id, IdBuilder};
+pub use message::{Flaw, Message, Output, Position};
+pub use namespace::Namespace;
+pub use outcome::{Cause, Failure, HostFault, Outcome};
+pub use secret::{Mask, Secret};
+pub use status::{HostStatus, State};
+pub use write::{Refusal, Route, SizeLimits, StreamLimit, Write, WriteId};

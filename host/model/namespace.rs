@@ -1,0 +1,70 @@
+//! The names of the product's own streams and subjects.
+
+use std::fmt;
+
+use serde::Deserialize;
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Namespace(String);
+
+impl Default for Namespace {
+    fn default() -> Self {
+        Self("caddis".into())
+    }
+}
+
+impl TryFrom<String> for Namespace {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        // Streams take the upper-case form, so two namespaces must differ in more than case.
+        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c);
+        if (1..=64).contains(&name.len()) && name.chars().all(allowed) {
+            Ok(Self(name))
+        } else {
+            Err("a namespace is 1 to 64 lower-case letters, digits, `-` or `_`")
+        }
+    }
+}
+
+impl fmt::Display for Namespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Namespace {
+    const BRANCHES: [&str; 5] = ["dlq", "parts", "replay", "status", "control"];
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn dead_letter_stream(&self) -> String {
+        format!("{}_DLQ", self.0.to_ascii_uppercase())
+    }
+
+    /// `pipeline` may be a wildcard.
+    pub fn dead_letter_subject(&self, pipeline: &str) -> String {
+        format!("{self}.dlq.{pipeline}")
+    }
+
+    /// Holds what does not fit in a dead letter.
+    pub fn parts_stream(&self) -> String {
+        format!("{}_PARTS", self.dead_letter_stream())
+    }
+
+    pub fn parts_subject(&self, rest: &str) -> String {
+        format!("{self}.parts.{rest}")
+    }
+
+    pub fn status_subject(&self, rest: &str) -> String {
+        format!("{self}.status.{rest}")
+    }
+
+    /// Filters for every subject that the product keeps to itself.
+    pub fn own_subjects(&self) -> Vec<String> {
+        Self::BRANCHES.map(|branch| format!("{self}.{branch}.>")).into()
+    }
+}

@@ -1,0 +1,111 @@
+//! How a call ended.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::Write;
+
+#[derive(Debug)]
+pub enum Outcome {
+    /// Checked outputs, with their ids.
+    Outputs(Vec<Write>),
+    Failed(Box<Failure>),
+    /// Something that the handler needs is down.
+    Unavailable(Box<Failure>),
+    HostFault(HostFault),
+}
+
+/// Why a message failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(into = "&str")]
+pub enum Cause {
+    Retry,
+    Reject,
+    Trap,
+    Fuel,
+    Memory,
+    Timeout,
+    Output,
+    Malformed,
+}
+
+impl Cause {
+    pub const ALL: [Self; 8] = [
+        Self::Retry,
+        Self::Reject,
+        Self::Trap,
+        Self::Fuel,
+        Self::Memory,
+        Self::Timeout,
+        Self::Output,
+        Self::Malformed,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Retry => "retry",
+            Self::Reject => "reject",
+            Self::Trap => "trap",
+            Self::Fuel => "fuel",
+            Self::Memory => "memory",
+            Self::Timeout => "timeout",
+            Self::Output => "output",
+            Self::Malformed => "malformed",
+        }
+    }
+}
+
+impl From<Cause> for &str {
+    fn from(cause: Cause) -> Self {
+        cause.name()
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Cause {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        Self::ALL
+            .into_iter()
+            .find(|cause| cause.name() == name)
+            .ok_or_else(|| format!("the causes are {}", Self::ALL.map(Self::name).join(", ")))
+    }
+}
+
+/// A failure that is the message's or the handler's own. Its texts are bounded and hold no secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub cause: Cause,
+    pub code: String,
+    pub reason: String,
+    pub retry_after: Option<Duration>,
+    pub backtrace: String,
+    pub guest_output: String,
+}
+
+impl Failure {
+    pub fn new(cause: Cause, code: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self {
+            cause,
+            code: code.into(),
+            reason: reason.into(),
+            retry_after: None,
+            backtrace: String::new(),
+            guest_output: String::new(),
+        }
+    }
+}
+
+/// The host could not run the call. It has no [`Cause`], so it cannot become a dead letter.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct HostFault(pub String);

@@ -1,0 +1,124 @@
+//! NATS subjects and their wildcards.
+
+/// The server closes a connection whose protocol line passes 4 KiB; the rest of the line needs room.
+pub const MAX_BYTES: usize = 3_800;
+
+/// Checks a subject that may hold `*` and `>`.
+pub fn validate_filter(filter: &str) -> Result<(), &'static str> {
+    if filter.len() > MAX_BYTES {
+        return Err("it is longer than 3,800 bytes");
+    }
+    if filter.contains(|c: char| c.is_whitespace() || c.is_control()) {
+        return Err("it holds a space or a control character");
+    }
+    if filter.split('.').any(str::is_empty) {
+        return Err("it has an empty token: check the dots");
+    }
+    if filter.rsplit('.').skip(1).any(|token| token == ">") {
+        return Err("`>` may only be the last token");
+    }
+    Ok(())
+}
+
+/// Checks a subject to publish on.
+pub fn validate(subject: &str) -> Result<(), &'static str> {
+    validate_filter(subject)?;
+    if subject.split('.').any(|token| matches!(token, "*" | ">")) {
+        return Err("it holds a wildcard");
+    }
+    Ok(())
+}
+
+/// Whether every subject that `inner` matches is matched by `filter`.
+pub fn covers(filter: &str, inner: &str) -> bool {
+    let mut inner = inner.split('.');
+    for token in filter.split('.') {
+        match (token, inner.next()) {
+            (">", Some(_)) => return true,
+            (_, None | Some(">")) => return false,
+            (token, Some(other)) if token != "*" && token != other => return false,
+            _ => {}
+        }
+    }
+    inner.next().is_none()
+}
+
+pub fn any_covers(filters: &[impl AsRef<str>], inner: &str) -> bool {
+    filters.iter().any(|filter| covers(filter.as_ref(), inner))
+}
+
+/// Whether a subject is the system's, an inbox or one of `own`, which no handler may publish on.
+pub fn is_reserved(subject: &str, own: &[String]) -> bool {
+    subject.starts_with('$') || subject.starts_with("_INBOX") || any_covers(own, subject)
+}
+
+/// The filter for the subjects that both match, if there are any.
+pub fn intersection(a: &str, b: &str) -> Option<String> {
+    let (mut a, mut b) = (a.split('.'), b.split('.'));
+    let mut shared = Vec::new();
+    loop {
+        match (a.next(), b.next()) {
+            (None, None) => break,
+            (Some(">"), Some(token)) => shared.extend([token].into_iter().chain(&mut b)),
+            (Some(token), Some(">")) => shared.extend([token].into_iter().chain(&mut a)),
+            (Some("*"), Some(token)) | (Some(token), Some("*")) => shared.push(token),
+            (Some(token), Some(other)) if token == other => shared.push(token),
+            _ => return None,
+        }
+    }
+    Some(shared.join("."))
+}
+
+pub fn overlap(a: &str, b: &str) -> bool {
+    intersection(a, b).is_some()
+}
+
+pub fn any_overlap(these: &[impl AsRef<str>], those: &[impl AsRef<str>]) -> bool {
+    these.iter().any(|a| those.iter().any(|b| overlap(a.as_ref(), b.as_ref())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn all_of(tokens: &[&str], depth: usize) -> Vec<String> {
+        let mut all: Vec<String> = tokens.iter().map(ToString::to_string).collect();
+        if depth > 1 {
+            for rest in all_of(tokens, depth - 1) {
+                all.extend(tokens.iter().map(|token| format!("{token}.{rest}")));
+            }
+        }
+        all.retain(|filter| validate_filter(filter).is_ok());
+        all
+    }
+
+    #[test]
+    fn matches_literal_subjects() {
+        assert!(covers("a.*.c", "a.b.c") && covers("a.>", "a.b.c") && covers("a", "a"));
+        assert!(!covers("a.>", "a") && !covers("a.*", "a.b.c") && !covers("a.b", "a"));
+    }
+
+    #[test]
+    fn filters_relate_as_their_sets_of_subjects_do() {
+        let filters = all_of(&["a", "b", "*", ">"], 3);
+        let subjects = all_of(&["a", "b", "c"], 4);
+        for (x, y) in filters.iter().flat_map(|x| filters.iter().map(move |y| (x, y))) {
+            let shared = intersection(x, y);
+            for s in &subjects {
+                let in_shared = shared.as_ref().is_some_and(|shared| covers(shared, s));
+                assert_eq!(in_shared, covers(x, s) && covers(y, s), "{x} {y} {s}");
+            }
+            let subset = subjects.iter().all(|s| covers(x, s) || !covers(y, s));
+            assert_eq!(covers(x, y), subset, "{x} {y}");
+        }
+    }
+
+    #[test]
+    fn refuses_what_would_break_the_protocol() {
+        for bad in ["", "a..b", ".a", "a b", "a\r\nPUB", "a\u{a0}b", "a.*", "a.>"] {
+            assert!(validate(bad).is_err(), "{bad:?}");
+        }
+        assert!(validate(&"a".repeat(MAX_BYTES + 1)).is_err());
+        assert!(validate("café.a*b").is_ok());
+    }
+}

@@ -1,0 +1,57 @@
+//! Showing text that others wrote, and amounts.
+
+use std::fmt::{self, Write as _};
+use std::time::Duration;
+
+/// Shows text on one line, with nothing in it that a terminal or a log reader would act on.
+pub struct Line<'a>(pub &'a str);
+
+impl fmt::Display for Line<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| {
+            if is_active(c) { write!(f, "{}", c.escape_default()) } else { f.write_char(c) }
+        })
+    }
+}
+
+/// Control characters, line separators and changes of writing direction.
+pub fn is_active(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// At most `max_bytes` of the text, and an ellipsis if there was more.
+pub fn clip(text: &str, max_bytes: usize) -> String {
+    let kept = &text[..text.floor_char_boundary(max_bytes)];
+    let mark = if kept.len() < text.len() { "…" } else { "" };
+    format!("{kept}{mark}")
+}
+
+/// A duration as the config would spell it, to the millisecond.
+pub fn duration(duration: Duration) -> impl fmt::Display {
+    let millis = duration.subsec_millis() * 1_000_000;
+    humantime::format_duration(Duration::new(duration.as_secs(), millis))
+}
+
+/// "1 message", "2 messages".
+pub fn count(number: impl fmt::Display, noun: &str) -> String {
+    let number = number.to_string();
+    let plural = if number == "1" { "" } else { "s" };
+    format!("{number} {noun}{plural}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_has_no_breaks_or_escape_codes() {
+        let shown = Line("é\n\x1b[2J\u{9b}\u{202e}\"").to_string();
+        assert_eq!(shown, r#"é\n\u{1b}[2J\u{9b}\u{202e}""#);
+    }
+
+    #[test]
+    fn clips_between_characters() {
+        assert_eq!(clip("aéb", 2), "a…");
+        assert_eq!(clip("aéb", 4), "aéb");
+    }
+}

@@ -1,0 +1,100 @@
+//! Messages on their way to the broker.
+
+use bytes::Bytes;
+
+use super::{Blocker, Header, headers, subject};
+
+/// Names a write in every try, so that a late confirmation still counts.
+pub type WriteId = u64;
+
+/// An output, a dead letter or a part of one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Write {
+    pub subject: String,
+    pub headers: Vec<Header>,
+    pub payload: Bytes,
+    pub route: Route,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Route {
+    /// A stream must confirm it.
+    Stored,
+    /// Core NATS: sent and forgotten.
+    Core,
+}
+
+impl Write {
+    /// What the broker's size limits count.
+    pub fn size(&self) -> usize {
+        headers::block_len(&self.headers) + self.payload.len()
+    }
+
+    /// The memory that holding it takes.
+    pub fn weight(&self) -> usize {
+        size_of::<Self>() + self.subject.len() + headers::weight(&self.headers) + self.payload.len()
+    }
+}
+
+/// Why a write was not stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    ForNow(Blocker),
+    /// No wait would help; the text says why.
+    Never(String),
+}
+
+/// The sizes past which a write can never be stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SizeLimits {
+    pub max_payload: usize,
+    pub streams: Vec<StreamLimit>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StreamLimit {
+    pub stream: String,
+    pub subjects: Vec<String>,
+    pub max_message_bytes: Option<usize>,
+    pub max_bytes: Option<usize>,
+}
+
+impl Default for SizeLimits {
+    /// Those of a server with default settings.
+    fn default() -> Self {
+        Self { max_payload: 1 << 20, streams: Vec::new() }
+    }
+}
+
+impl SizeLimits {
+    /// What a file store adds to each message.
+    const RECORD_OVERHEAD: usize = 34;
+
+    pub fn check(&self, write: &Write) -> Result<(), String> {
+        let (size, block) = (write.size(), headers::block_len(&write.headers));
+        if block > headers::MAX_BLOCK_BYTES {
+            let most = headers::MAX_BLOCK_BYTES;
+            return Err(format!("its headers take {block} bytes, and NATS stores at most {most}"));
+        }
+        let over = |limit: String| Err(format!("it takes {size} bytes with its headers, {limit}"));
+        if size > self.max_payload {
+            return over(format!("and the broker's max_payload is {}", self.max_payload));
+        }
+        let stores = |limit: &&StreamLimit| {
+            write.route == Route::Stored && subject::any_covers(&limit.subjects, &write.subject)
+        };
+        let Some(limit) = self.streams.iter().find(stores) else {
+            return Ok(());
+        };
+        let record = size + write.subject.len() + Self::RECORD_OVERHEAD;
+        match (limit.max_message_bytes, limit.max_bytes) {
+            (Some(most), _) if size > most => {
+                over(format!("and stream {} has a max_msg_size of {most}", limit.stream))
+            }
+            (_, Some(most)) if record >= most => {
+                over(format!("and all of stream {} holds only {most}", limit.stream))
+            }
+            _ => Ok(()),
+        }
+    }
+}

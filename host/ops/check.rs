@@ -1,0 +1,246 @@
+//! Finds what would go wrong if a config ran, and changes nothing.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::broker::provision::{Provisioner, Step};
+use crate::broker::{Broker, StreamInfo};
+use crate::config::{Config, Pipeline, Retention};
+use crate::model::{Blocker, BlockerKind, subject};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Finding {
+    pub level: Level,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    Note,
+    Warning,
+    Error,
+}
+
+impl Level {
+    pub fn says(self, message: impl Into<String>) -> Finding {
+        Finding { level: self, message: message.into() }
+    }
+}
+
+/// What a file would do to a broker, and the broker to it.
+pub struct Survey {
+    config: Arc<Config>,
+    /// The subjects of each stream: the file's where it declares one, otherwise the broker's.
+    streams: BTreeMap<String, Vec<String>>,
+    pub findings: Vec<Finding>,
+    /// Streams made elsewhere that store outputs.
+    pub foreign_outputs: Vec<String>,
+}
+
+impl Survey {
+    pub fn new(config: Arc<Config>) -> Self {
+        let declared = config.streams.iter();
+        let streams = declared.map(|(name, stream)| {
+            (name.to_string(), stream.subjects.iter().map(ToString::to_string).collect())
+        });
+        Self {
+            streams: streams.collect(),
+            config,
+            findings: Vec::new(),
+            foreign_outputs: Vec::new(),
+        }
+    }
+
+    fn add(&mut self, level: Level, message: impl Into<String>) {
+        let finding = level.says(message);
+        if !self.findings.contains(&finding) {
+            self.findings.push(finding);
+        }
+    }
+
+    /// Reports a denial, and passes on a broker that is down.
+    fn allowed<T: Default>(&mut self, result: Result<T, Blocker>) -> Result<T, Blocker> {
+        match result {
+            Err(blocker) if blocker.kind != BlockerKind::Broker => {
+                self.add(Level::Error, blocker.detail);
+                Ok(T::default())
+            }
+            result => result,
+        }
+    }
+
+    pub async fn ask(&mut self, broker: &Broker) -> Result<(), Blocker> {
+        let config = self.config.clone();
+        for step in Provisioner::new(broker.clone(), config.clone()).preview().await? {
+            match self.allowed(step.map(Some))? {
+                None | Some(Step::Nothing) => {}
+                Some(Step::Create { what, .. }) if config.provision => {
+                    self.add(Level::Note, format!("will create {what}"))
+                }
+                Some(Step::Create { what, .. }) => {
+                    self.add(Level::Error, format!("{what} does not exist, and provision = false"))
+                }
+                Some(Step::Update { what, changes, .. }) => {
+                    self.add(Level::Note, format!("will update {what}: {}", changes.join(", ")))
+                }
+                Some(Step::Leave { what, changes }) => {
+                    self.add(
+                        Level::Warning,
+                        format!(
+                            "{what} keeps its own settings; the file would change {}",
+                            changes.join(", ")
+                        ),
+                    );
+                }
+            }
+        }
+        self.find_overlaps(broker).await?;
+        for (name, pipeline) in &config.pipelines {
+            if let Some(source) = self.allowed(broker.stream(&pipeline.stream).await)? {
+                self.check_source(name, pipeline, source);
+            }
+            for grant in &pipeline.allow.publish {
+                if let Some(stores) = self.allowed(broker.streams_storing(grant).await.map(Some))? {
+                    self.check_grant(name, grant, stores);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A subject belongs to one stream, so one made elsewhere can stand in the way of ours.
+    async fn find_overlaps(&mut self, broker: &Broker) -> Result<(), Blocker> {
+        let namespace = self.config.namespace.clone();
+        let own = [namespace.dead_letter_stream(), namespace.parts_stream()];
+        for filter in namespace.own_subjects() {
+            for other in self
+                .allowed(broker.stream_names(&filter).await)?
+                .iter()
+                .filter(|name| !own.contains(name))
+            {
+                let problem = format!(
+                    "stream {other} would swallow `{filter}`, which Caddis needs for dead letters and status"
+                );
+                self.add(
+                    Level::Error,
+                    format!("{problem}; narrow its subjects, or set another `namespace`"),
+                );
+            }
+        }
+        for (name, filters) in self.streams.clone() {
+            for filter in filters {
+                for other in self
+                    .allowed(broker.stream_names(&filter).await)?
+                    .iter()
+                    .filter(|other| **other != name)
+                {
+                    self.add(Level::Error, format!("stream {name} cannot have `{filter}`, since stream {other} stores such subjects"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_source(&mut self, name: &str, pipeline: &Pipeline, source: StreamInfo) {
+        let stream = &pipeline.stream;
+        let is_fed_by_streams = ["sources", "mirror", "subject_transform"]
+            .iter()
+            .any(|key| source.config.rest.contains_key(*key));
+        let stored =
+            self.streams.entry(stream.to_string()).or_insert(source.config.subjects).clone();
+        for filter in pipeline
+            .subjects
+            .iter()
+            .filter(|filter| !is_fed_by_streams && !subject::any_overlap(&stored, &[filter]))
+        {
+            self.add(
+                Level::Error,
+                format!(
+                    "pipeline `{name}` reads `{filter}`, but stream {stream} stores only {}",
+                    stored.join(", ")
+                ),
+            );
+        }
+    }
+
+    fn check_grant(&mut self, name: &str, grant: &str, stores: Vec<StreamInfo>) {
+        for StreamInfo { config: live, state, .. } in stores {
+            let has_reader = state.consumer_count > 0
+                || self.config.pipelines.values().any(|reader| *reader.stream == live.name);
+            if live.retention == Retention::Interest && !has_reader {
+                self.add(
+                    Level::Warning,
+                    format!(
+                        "interest stream {} has no consumer, so it confirms outputs and keeps none",
+                        live.name
+                    ),
+                );
+            }
+            if !self.config.streams.contains_key(&*live.name) {
+                self.foreign_outputs.push(live.name.clone());
+                self.streams.insert(live.name, live.subjects);
+            }
+        }
+        if !self.streams.values().any(|stored| subject::any_overlap(stored, &[grant])) {
+            let problem = format!(
+                "pipeline `{name}` may publish on `{grant}`, but no stream stores that, so it would block"
+            );
+            self.add(
+                Level::Error,
+                format!("{problem}; declare a stream for it, or move it to `publish_core`"),
+            );
+        }
+    }
+
+    /// Reports each pipeline whose outputs can come back to it, by the shortest way.
+    pub fn find_loops(&mut self) {
+        let config = self.config.clone();
+        let mut reported = BTreeSet::new();
+        for start in config.pipelines.keys().map(|name| &**name) {
+            let Some(way) = self.way_back(&config, start).filter(|_| !reported.contains(start))
+            else {
+                continue;
+            };
+            let problem =
+                format!("pipeline `{start}` can feed itself ({} -> {start})", way.join(" -> "));
+            self.add(
+                Level::Warning,
+                format!("{problem}; unless that is meant, narrow `subjects` or `allow.publish`"),
+            );
+            reported.extend(way);
+        }
+    }
+
+    fn way_back<'a>(&self, config: &'a Config, start: &'a str) -> Option<Vec<&'a str>> {
+        let (mut ways, mut seen) = (VecDeque::from([vec![start]]), BTreeSet::new());
+        while let Some(way) = ways.pop_front() {
+            let writer = config.pipelines.get(*way.last()?)?;
+            for (name, _) in
+                config.pipelines.iter().filter(|(_, reader)| self.feeds(writer, reader))
+            {
+                if &**name == start {
+                    return Some(way);
+                }
+                if seen.insert(name) {
+                    ways.push_back([&way[..], &[name]].concat());
+                }
+            }
+        }
+        None
+    }
+
+    fn feeds(&self, writer: &Pipeline, reader: &Pipeline) -> bool {
+        let stored = self.streams.get(&*reader.stream).map(Vec::as_slice).unwrap_or_default();
+        let grants = writer.allow.publish.iter().chain(&writer.allow.publish_core);
+        let mut landing = grants.flat_map(|grant| {
+            stored.iter().filter_map(move |stored| subject::intersection(grant, stored))
+        });
+        landing.any(|filter| {
+            reader.subjects.is_empty() || subject::any_overlap(&reader.subjects, &[filter])
+        })
+    }
+}

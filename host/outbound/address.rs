@@ -1,0 +1,99 @@
+//! Which addresses a request may connect to.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::{Arc, LazyLock};
+
+use async_trait::async_trait;
+use ipnet::IpNet;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+
+use crate::model::Reach;
+
+#[async_trait]
+pub trait Resolver: Send + Sync {
+    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>>;
+}
+
+pub struct SystemResolver;
+
+#[async_trait]
+impl Resolver for SystemResolver {
+    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        Ok(tokio::net::lookup_host((name, 0)).await?.map(|address| address.ip()).collect())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("a wildcard reaches only public addresses")]
+pub struct NotPublic;
+
+/// The client connects to exactly what this returns, so a name cannot change after its check.
+pub struct CheckedResolver {
+    pub names: Arc<dyn Resolver>,
+    pub reach: Reach,
+}
+
+impl Resolve for CheckedResolver {
+    fn resolve(&self, name: Name) -> Resolving {
+        let (names, reach) = (self.names.clone(), self.reach);
+        Box::pin(async move {
+            let mut addresses = names.resolve(name.as_str()).await?;
+            addresses.retain(|address| is_within(reach, *address));
+            if addresses.is_empty() {
+                return Err(NotPublic.into());
+            }
+            Ok(Box::new(addresses.into_iter().map(|address| SocketAddr::new(address, 0))) as Addrs)
+        })
+    }
+}
+
+/// The special-purpose ranges of IPv4, and those inside the part of IPv6 that is routed globally.
+static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
+    "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/24 \
+     192.0.2.0/24 192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 \
+     224.0.0.0/3 2001::/23 2001:db8::/32 2002::/16 3fff::/20"
+        .split_whitespace()
+        .filter_map(|range| range.parse().ok())
+        .collect()
+});
+
+pub fn is_within(reach: Reach, address: IpAddr) -> bool {
+    reach == Reach::Anywhere || is_public(address)
+}
+
+fn is_public(address: IpAddr) -> bool {
+    let address = address.to_canonical();
+    if let IpAddr::V6(v6) = address {
+        match v6.segments() {
+            // NAT64 carries an IPv4 address in its last 32 bits.
+            [0x64, 0xff9b, 0, 0, 0, 0, ..] => {
+                return is_public(Ipv4Addr::from_bits(v6.to_bits() as u32).into());
+            }
+            [0x2000..=0x3fff, ..] => {}
+            _ => return false,
+        }
+    }
+    !NOT_PUBLIC.iter().any(|range| range.contains(&address))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tells_public_addresses_from_the_rest() {
+        assert_eq!(NOT_PUBLIC.len(), 18, "a range does not parse");
+        let inner = "0.0.0.0 127.9.9.9 10.1.1.1 172.31.0.1 192.168.0.1 169.254.0.7 100.64.0.1 \
+                     255.255.255.255 :: ::1 fe80::1 fd00::1 ff02::1 ::ffff:127.0.0.1 ::10.0.0.1 \
+                     64:ff9b::10.0.0.1 2002:7f00:1::";
+        for address in inner.split_whitespace() {
+            assert!(!is_public(address.parse().unwrap()), "{address}");
+        }
+        for address in
+            ["172.32.0.1", "100.128.0.1", "::ffff:11.0.0.1", "64:ff9b::11.0.0.1", "2600::1"]
+        {
+            assert!(is_public(address.parse().unwrap()), "{address}");
+        }
+    }
+}

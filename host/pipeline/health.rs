@@ -1,0 +1,120 @@
+//! How a pipeline is, for the log and for `caddis status`.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::model::text::{self, Line};
+use crate::model::{Blocker, BlockerKind, HostStatus, State};
+
+/// A lasting blocker is logged again this often.
+const REMINDER: Duration = Duration::from_secs(60);
+/// A blocker that comes and goes is logged at most this often.
+const FLAPPING: Duration = Duration::from_secs(10);
+
+/// Who raised a blocker. If several have, the first explains the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Concern {
+    Setup,
+    Consumer,
+    Acks,
+    Ledger,
+    Pulls,
+    AckPending,
+}
+
+pub struct Health {
+    pipeline: String,
+    inner: Mutex<Inner>,
+}
+
+struct Inner {
+    state: State,
+    blockers: BTreeMap<Concern, Blocker>,
+    logged_at: BTreeMap<BlockerKind, Instant>,
+    /// The log has said "blocked" and not yet "resumed".
+    is_announced: bool,
+    digest: Option<String>,
+    held: usize,
+    deleted_by_stream: u64,
+}
+
+impl Health {
+    pub(super) fn new(pipeline: &str) -> Self {
+        let inner = Inner {
+            state: State::Starting,
+            blockers: BTreeMap::new(),
+            logged_at: BTreeMap::new(),
+            is_announced: false,
+            digest: None,
+            held: 0,
+            deleted_by_stream: 0,
+        };
+        Self { pipeline: pipeline.into(), inner: Mutex::new(inner) }
+    }
+
+    pub fn status(&self, host: &str) -> HostStatus {
+        let inner = self.inner.lock();
+        let blocker = inner.blockers.values().next().cloned();
+        HostStatus {
+            host: host.into(),
+            state: if blocker.is_some() { State::Blocked } else { inner.state },
+            blocker,
+            handler_digest: inner.digest.clone(),
+            held: inner.held,
+            deleted_by_stream: inner.deleted_by_stream,
+        }
+    }
+
+    /// Says why the pipeline cannot even begin.
+    pub fn cannot_start(&self, blocker: &Blocker) {
+        self.update(&[(Concern::Setup, Some(blocker))]);
+    }
+
+    pub(super) fn loaded(&self, digest: &str) {
+        self.inner.lock().digest = Some(digest.into());
+        self.update(&[(Concern::Setup, None)]);
+    }
+
+    pub(super) fn set_state(&self, state: State) {
+        self.inner.lock().state = state;
+    }
+
+    pub(super) fn set_held(&self, held: usize) {
+        self.inner.lock().held = held;
+    }
+
+    pub(super) fn count_deleted(&self, count: u64, which: &str) {
+        let mut inner = self.inner.lock();
+        inner.deleted_by_stream += count;
+        let (count, total) = (text::count(count, "message"), inner.deleted_by_stream);
+        tracing::warn!(
+            pipeline = self.pipeline,
+            "the stream deleted {count} {which} ({total} so far); if its limits did this, raise them or set discard = \"new\""
+        );
+    }
+
+    pub(super) fn update(&self, concerns: &[(Concern, Option<&Blocker>)]) {
+        let inner = &mut *self.inner.lock();
+        for (concern, blocker) in concerns {
+            match blocker {
+                Some(blocker) if inner.blockers.get(concern) == Some(blocker) => None,
+                Some(blocker) => inner.blockers.insert(*concern, (*blocker).clone()),
+                None => inner.blockers.remove(concern),
+            };
+        }
+        let Some(blocker) = inner.blockers.values().next() else {
+            if std::mem::take(&mut inner.is_announced) {
+                tracing::info!(pipeline = self.pipeline, "resumed");
+            }
+            return;
+        };
+        let pause = if inner.is_announced { REMINDER } else { FLAPPING };
+        if inner.logged_at.get(&blocker.kind).is_none_or(|at| at.elapsed() >= pause) {
+            inner.logged_at.insert(blocker.kind, Instant::now());
+            inner.is_announced = true;
+            tracing::warn!(pipeline = self.pipeline, "blocked: {}", Line(&blocker.detail));
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The generated glue for `wit/handler.wit`, and conversions to and from the model.
+
+use crate::model;
+
+wasmtime::component::bindgen!({
+    path: "wit",
+    world: "plugin",
+    imports: { "caddis:handler/kv": async, "caddis:handler/http": async },
+    exports: { default: async },
+});
+
+pub use caddis::handler::{config, http, kv, log, types};
+
+pub fn headers_in(headers: Vec<model::Header>) -> Vec<types::Header> {
+    headers.into_iter().map(|model::Header { name, value }| types::Header { name, value }).collect()
+}
+
+pub fn headers_out(headers: Vec<types::Header>) -> Vec<model::Header> {
+    headers.into_iter().map(|types::Header { name, value }| model::Header { name, value }).collect()
+}
+
+impl From<&model::Message> for types::Message {
+    fn from(message: &model::Message) -> Self {
+        let position = &message.position;
+        Self {
+            id: message.id.to_string(),
+            subject: message.subject.clone(),
+            headers: headers_in(message.headers.clone()),
+            payload: message.payload.to_vec(),
+            position: Some(types::Position {
+                stream_name: position.stream.to_string(),
+                sequence: position.sequence,
+                stored_at_ns: position.stored_at_ns,
+            }),
+            reply_to: None,
+            attempt: message.attempt,
+            replays: message.replays,
+        }
+    }
+}
+
+impl From<types::Output> for model::Output {
+    fn from(types::Output { subject, headers, payload, dedupe_id }: types::Output) -> Self {
+        Self { subject, headers: headers_out(headers), payload, dedupe_id }
+    }
+}
+
+impl From<model::CapabilityError> for kv::Error {
+    fn from(error: model::CapabilityError) -> Self {
+        match error {
+            model::CapabilityError::Denied(text) => Self::Denied(text),
+            model::CapabilityError::Conflict => Self::Conflict,
+            model::CapabilityError::Invalid(text) => Self::Invalid(text),
+            model::CapabilityError::Unavailable(text) => Self::Unavailable(text),
+            model::CapabilityError::Other(text) => Self::Other(text),
+        }
+    }
+}
+
+impl From<model::CapabilityError> for http::Error {
+    fn from(error: model::CapabilityError) -> Self {
+        match error {
+            model::CapabilityError::Denied(text) => Self::Denied(text),
+            model::CapabilityError::Invalid(text) => Self::Invalid(text),
+            model::CapabilityError::Unavailable(text) => Self::Unavailable(text),
+            other => Self::Other(other.to_string()),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Engine settings. Each pipeline has an engine of its own, with a pool that no other can empty.
+
+use rustix::process::{Resource, getrlimit};
+use wasmtime::{Config, Enabled, Engine, PoolingAllocationConfig, ResourcesRequired};
+
+pub const MOST_MEMORIES: u32 = 4;
+pub const MOST_TABLES: u32 = 8;
+pub const MOST_CORE_INSTANCES: u32 = 64;
+pub const MOST_TABLE_ELEMENTS: usize = 100_000;
+const MOST_METADATA_BYTES: usize = 10 << 20;
+
+/// How linear memories sit in the address space. It changes the compiled code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Layout {
+    /// 4 GiB of address space for each memory, which spares the bounds checks.
+    Roomy,
+    /// Little more than each memory uses.
+    Compact,
+}
+
+impl Layout {
+    pub fn for_this_process() -> Self {
+        match getrlimit(Resource::As).current {
+            None => Self::Roomy,
+            Some(_) => Self::Compact,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Roomy => "roomy",
+            Self::Compact => "compact",
+        }
+    }
+
+    fn config(self) -> Config {
+        let mut config = Config::new();
+        config
+            .consume_fuel(true)
+            .epoch_interruption(true)
+            .concurrency_support(false)
+            .wasm_memory64(false)
+            // Python and JavaScript snapshots are large and sparse; copying them would be slow.
+            .memory_guaranteed_dense_image_size(64 << 20);
+        if self == Self::Compact {
+            config
+                .memory_reservation(0)
+                .memory_reservation_for_growth(8 << 20)
+                .memory_guard_size(64 << 10);
+        }
+        config
+    }
+
+    /// An engine that allocates each instance when it is made.
+    pub fn engine(self) -> wasmtime::Result<Engine> {
+        Engine::new(&self.config())
+    }
+}
+
+/// An engine with room for exactly `slots` instances of one component.
+pub fn pooled(
+    needs: &ResourcesRequired,
+    slots: u32,
+    memory_bytes: usize,
+) -> wasmtime::Result<Engine> {
+    let mut pool = PoolingAllocationConfig::new();
+    pool.total_component_instances(slots)
+        .total_stacks(slots)
+        .total_core_instances(slots * MOST_CORE_INSTANCES)
+        .total_memories(slots * needs.num_memories.max(1))
+        .total_tables(slots * needs.num_tables.max(1))
+        .max_core_instances_per_component(MOST_CORE_INSTANCES)
+        .max_memories_per_module(needs.num_memories.max(1))
+        .max_tables_per_module(needs.num_tables.max(1))
+        .max_component_instance_size(MOST_METADATA_BYTES)
+        .max_core_instance_size(MOST_METADATA_BYTES)
+        .table_elements(MOST_TABLE_ELEMENTS)
+        .max_memory_size(memory_bytes)
+        // Resetting only the pages that a call touched is far cheaper than faulting them in again.
+        .linear_memory_keep_resident(2 << 20)
+        .table_keep_resident(64 << 10)
+        .pagemap_scan(Enabled::Auto);
+    Engine::new(Layout::Roomy.config().allocation_strategy(pool))
+}

@@ -1,0 +1,101 @@
+//! Names the cause of a call that did not return.
+
+use std::fmt::Write as _;
+
+use wasmtime::component::ResourceTableError;
+use wasmtime::{PoolConcurrencyLimitError, Trap, WasmBacktrace};
+use wasmtime_wasi::I32Exit;
+
+use super::instance::State;
+use super::limiter::OverLimit;
+use crate::model::{Cause, Failure, HostFault};
+
+pub const CODE_BYTES: usize = 128;
+pub const REASON_BYTES: usize = 2 << 10;
+const FRAME_BYTES: usize = 200;
+
+pub fn explain(error: &wasmtime::Error, state: &State) -> Result<Failure, HostFault> {
+    if let Some(fault) = error.downcast_ref::<HostFault>() {
+        return Err(fault.clone());
+    }
+    let trace = error.downcast_ref::<WasmBacktrace>();
+    let is_system =
+        error.root_cause().is::<rustix::io::Errno>() || error.is::<wasmtime::OutOfMemory>();
+    if error.is::<PoolConcurrencyLimitError>() || (is_system && trace.is_none()) {
+        return Err(HostFault(format!("the host cannot make a sandbox: {error:#}")));
+    }
+    let mask = state.transcript.mask();
+    let (cause, code, reason) = classify(error, trace.is_some(), state);
+    let mut failure = Failure::new(cause, code, mask.head(reason, REASON_BYTES));
+    if let Some((place, _)) = state.transcript.panic() {
+        failure.backtrace = format!("panicked at {}\n", mask.head(place, FRAME_BYTES));
+    }
+    for (depth, frame) in trace.map(WasmBacktrace::frames).unwrap_or_default().iter().enumerate() {
+        let name = match frame.func_name() {
+            Some(name) => {
+                format!("{:#}", rustc_demangle::demangle(&mask.head(name, 5 * FRAME_BYTES)))
+            }
+            None => format!("<function {}>", frame.func_index()),
+        };
+        writeln!(failure.backtrace, "{depth:2}: {}", mask.head(name, FRAME_BYTES)).ok();
+    }
+    Ok(failure)
+}
+
+fn classify(
+    error: &wasmtime::Error,
+    is_inside_guest: bool,
+    state: &State,
+) -> (Cause, &'static str, String) {
+    let limits = &state.handler.settings.limits;
+    let root = error.root_cause().to_string();
+    let over_memory = |how: &str| {
+        (
+            Cause::Memory,
+            "",
+            format!("the handler went over its memory limit of {}: {how}", limits.memory),
+        )
+    };
+    if let Some(over) = error.downcast_ref::<OverLimit>() {
+        return over_memory(&over.to_string());
+    }
+    if let Some(I32Exit(status)) = error.downcast_ref() {
+        return (
+            Cause::Trap,
+            "exit",
+            format!("the handler exited with status {status} in place of returning"),
+        );
+    }
+    if matches!(error.downcast_ref(), Some(ResourceTableError::Full))
+        || root.contains("handle limit exceeded")
+    {
+        return (Cause::Memory, "handles", "the handler holds too many handles".into());
+    }
+    // wasmtime keeps this error's type private.
+    if root.contains("hostcalls has been exhausted") {
+        return match is_inside_guest {
+            true => (
+                Cause::Memory,
+                "argument",
+                "the handler passed too much data in one call to the host".into(),
+            ),
+            false => (
+                Cause::Output,
+                "too-large",
+                "the handler returned more data than one call may".into(),
+            ),
+        };
+    }
+    match (error.downcast_ref::<Trap>(), state.transcript.panic()) {
+        (Some(Trap::OutOfFuel), _) => {
+            (Cause::Fuel, "", format!("the handler used all of its {} fuel", limits.fuel))
+        }
+        (Some(Trap::Interrupt), _) => {
+            (Cause::Timeout, "", format!("the handler ran for more than {}", limits.timeout))
+        }
+        _ if state.limiter.was_refused => over_memory("a memory or table could not grow"),
+        (Some(Trap::UnreachableCodeReached), Some((_, text))) => (Cause::Trap, "panic", text),
+        (Some(Trap::StackOverflow), _) => (Cause::Trap, "stack-overflow", root),
+        _ => (Cause::Trap, "", root),
+    }
+}

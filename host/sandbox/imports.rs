@@ -1,0 +1,81 @@
+//! The host's side of `caddis:handler`.
+
+use tracing::Level;
+
+use super::bindings::{config, headers_in, headers_out, http, kv, log, types};
+use super::instance::State;
+use crate::model::KvExpect;
+
+impl types::Host for State {}
+
+impl log::Host for State {
+    fn write(&mut self, level: log::Level, text: String) {
+        let level = match level {
+            log::Level::Trace => Level::TRACE,
+            log::Level::Debug => Level::DEBUG,
+            log::Level::Info => Level::INFO,
+            log::Level::Warn => Level::WARN,
+            log::Level::Error => Level::ERROR,
+        };
+        self.transcript.log(level, &text);
+    }
+}
+
+impl config::Host for State {
+    fn get(&mut self, key: String) -> Option<String> {
+        self.handler.settings.config.get(&key).map(str::to_owned)
+    }
+}
+
+impl kv::Host for State {
+    async fn get(&mut self, bucket: String, key: String) -> Result<Option<kv::Entry>, kv::Error> {
+        let entry = self.calls.kv_get(&bucket, &key).await?;
+        Ok(entry.map(|entry| kv::Entry { value: entry.value, revision: entry.revision }))
+    }
+
+    async fn put(&mut self, bucket: String, key: String, value: Vec<u8>) -> Result<u64, kv::Error> {
+        Ok(self.calls.kv_write(&bucket, &key, Some(value), KvExpect::Anything).await?)
+    }
+
+    async fn create(
+        &mut self,
+        bucket: String,
+        key: String,
+        value: Vec<u8>,
+    ) -> Result<u64, kv::Error> {
+        Ok(self.calls.kv_write(&bucket, &key, Some(value), KvExpect::Absent).await?)
+    }
+
+    async fn update(
+        &mut self,
+        bucket: String,
+        key: String,
+        value: Vec<u8>,
+        revision: u64,
+    ) -> Result<u64, kv::Error> {
+        Ok(self.calls.kv_write(&bucket, &key, Some(value), KvExpect::Revision(revision)).await?)
+    }
+
+    async fn delete(
+        &mut self,
+        bucket: String,
+        key: String,
+        revision: Option<u64>,
+    ) -> Result<(), kv::Error> {
+        let expect = revision.map_or(KvExpect::Anything, KvExpect::Revision);
+        self.calls.kv_write(&bucket, &key, None, expect).await?;
+        Ok(())
+    }
+}
+
+impl http::Host for State {
+    async fn send(&mut self, request: http::Request) -> Result<http::Response, http::Error> {
+        let http::Request { method, url, headers, body } = request;
+        let response = self.calls.http(method, &url, headers_out(headers), body.into()).await?;
+        Ok(http::Response {
+            status: response.status,
+            headers: headers_in(response.headers),
+            body: response.body,
+        })
+    }
+}

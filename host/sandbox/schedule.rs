@@ -1,0 +1,150 @@
+//! The threads that run guests, and how pipelines take turns on them.
+
+use std::io;
+use std::num::NonZero;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
+use wasmtime::{Engine, EngineWeak};
+
+/// A guest is interrupted this often.
+const SLICE: Duration = Duration::from_millis(2);
+/// The clock stops after this many slices without a call, so that an idle host sleeps.
+const IDLE_SLICES: u32 = 25;
+
+/// Guests run apart from all I/O, so that no handler can delay a lease or a heartbeat.
+pub struct GuestRuntime {
+    runtime: Option<Runtime>,
+    clock: Arc<Clock>,
+    clock_thread: Thread,
+    threads: usize,
+}
+
+#[derive(Default)]
+struct Clock {
+    engines: Mutex<Vec<EngineWeak>>,
+    slice: AtomicU64,
+    running_calls: AtomicUsize,
+    was_used: AtomicBool,
+    is_stopped: AtomicBool,
+}
+
+impl GuestRuntime {
+    pub fn new() -> io::Result<Self> {
+        let threads = thread::available_parallelism().map_or(1, NonZero::get);
+        let runtime = Builder::new_multi_thread()
+            .worker_threads(threads)
+            .thread_name("caddis-guest")
+            // One poll can take a whole slice, so look for other work and timers after each.
+            .global_queue_interval(1)
+            .event_interval(1)
+            // These resolve names for HTTP calls.
+            .max_blocking_threads(16)
+            .enable_all()
+            .build()?;
+        let clock = Arc::new(Clock::default());
+        let ticking = Arc::downgrade(&clock);
+        let clock_thread =
+            thread::Builder::new().name("caddis-epoch".into()).spawn(move || tick(&ticking))?;
+        Ok(Self {
+            runtime: Some(runtime),
+            clock,
+            clock_thread: clock_thread.thread().clone(),
+            threads,
+        })
+    }
+
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        let _inside = self.runtime.as_ref().map(Runtime::enter);
+        tokio::spawn(task)
+    }
+
+    pub(super) fn share(&self, engine: &Engine) -> Share {
+        self.clock.engines.lock().push(engine.weak());
+        Share {
+            clock: self.clock.clone(),
+            clock_thread: self.clock_thread.clone(),
+            places: Arc::new(Semaphore::new(self.threads)),
+        }
+    }
+}
+
+impl Drop for GuestRuntime {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+/// A plain thread, since a timer on a runtime full of spinning guests would never fire.
+fn tick(clock: &Weak<Clock>) {
+    let mut idle_slices = 0;
+    while let Some(clock) = clock.upgrade() {
+        thread::sleep(SLICE);
+        clock.slice.fetch_add(1, Relaxed);
+        clock
+            .engines
+            .lock()
+            .retain(|engine| engine.upgrade().inspect(Engine::increment_epoch).is_some());
+        idle_slices = if clock.was_used.swap(false, Relaxed) { 0 } else { idle_slices + 1 };
+        if idle_slices >= IDLE_SLICES {
+            idle_slices = 0;
+            clock.is_stopped.store(true, SeqCst);
+            if clock.running_calls.load(SeqCst) == 0 {
+                thread::park();
+            }
+            clock.is_stopped.store(false, SeqCst);
+        }
+    }
+}
+
+/// One pipeline's claim on the guest threads.
+pub(super) struct Share {
+    clock: Arc<Clock>,
+    clock_thread: Thread,
+    places: Arc<Semaphore>,
+}
+
+/// Keeps the clock going while it lives.
+pub(super) struct RunningCall<'a>(&'a Clock);
+
+impl Share {
+    pub fn slice(&self) -> u64 {
+        self.clock.slice.load(Relaxed)
+    }
+
+    pub fn begin_call(&self) -> RunningCall<'_> {
+        self.clock.was_used.store(true, Relaxed);
+        self.clock.running_calls.fetch_add(1, SeqCst);
+        if self.clock.is_stopped.load(SeqCst) {
+            self.clock_thread.unpark();
+        }
+        RunningCall(&self.clock)
+    }
+
+    /// Goes to the back of the line. A pipeline has only one place in it for each thread, however
+    /// many calls it runs, so time is shared between pipelines and not between calls.
+    pub fn next_turn(&self) -> impl Future<Output = ()> + Send + use<> {
+        let places = self.places.clone();
+        async move {
+            let _place = places.acquire().await;
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+impl Drop for RunningCall<'_> {
+    fn drop(&mut self) {
+        self.0.running_calls.fetch_sub(1, SeqCst);
+    }
+}

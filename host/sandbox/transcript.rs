@@ -1,0 +1,223 @@
+//! What a guest logs and prints: bounded, masked, attributed and rate-limited.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use bytes::Bytes;
+use memchr::memmem;
+use parking_lot::Mutex;
+use tokio::io::AsyncWrite;
+use tracing::Level;
+use wasmtime_wasi::cli::{IsTerminal, StdoutStream};
+use wasmtime_wasi::p2::{OutputStream, Pollable, StreamResult};
+
+use super::Handler;
+use crate::model::text::Line;
+use crate::model::{Id, Mask};
+
+const LINE_BYTES: usize = 4 << 10;
+const TAIL_BYTES: usize = 4 << 10;
+const PANIC_MARK: &str = " panicked at ";
+
+/// Lets a pipeline's guests log in bursts of 1,000 lines, and 100 a second over time.
+pub struct LogRate(Mutex<Allowance>);
+
+struct Allowance {
+    lines: f64,
+    counted_at: Instant,
+    dropped: u64,
+}
+
+impl Default for LogRate {
+    fn default() -> Self {
+        Self(Mutex::new(Allowance { lines: Self::BURST, counted_at: Instant::now(), dropped: 0 }))
+    }
+}
+
+impl LogRate {
+    const BURST: f64 = 1_000.0;
+    const PER_SECOND: f64 = 100.0;
+
+    fn admit(&self, pipeline: &str) -> bool {
+        let mut allowance = self.0.lock();
+        let since = std::mem::replace(&mut allowance.counted_at, Instant::now()).elapsed();
+        allowance.lines = Self::BURST.min(allowance.lines + since.as_secs_f64() * Self::PER_SECOND);
+        // Once lines are being dropped, wait for a second's worth, so that the notice is rare.
+        if allowance.lines < if allowance.dropped > 0 { Self::PER_SECOND } else { 1.0 } {
+            allowance.dropped += 1;
+            if allowance.dropped == 1 {
+                tracing::warn!(pipeline, "the handler logs too much; dropping lines");
+            }
+            return false;
+        }
+        if let dropped @ 1.. = std::mem::take(&mut allowance.dropped) {
+            tracing::warn!(pipeline, "dropped {dropped} of the handler's log lines");
+        }
+        allowance.lines -= 1.0;
+        true
+    }
+}
+
+/// One instance's voice. Clones share it.
+#[derive(Clone)]
+pub struct Transcript(Arc<Shared>);
+
+struct Shared {
+    handler: Arc<Handler>,
+    call: Mutex<Said>,
+}
+
+#[derive(Default)]
+struct Said {
+    message_id: Option<Id>,
+    /// The end of everything logged and printed.
+    tail: Vec<u8>,
+    /// The end of what was printed. It is logged when the call ends, since a secret may be printed
+    /// in pieces.
+    printed: Vec<u8>,
+    /// The start of Rust's last panic report.
+    panic: Option<Vec<u8>>,
+}
+
+impl Transcript {
+    pub fn new(handler: Arc<Handler>) -> Self {
+        Self(Arc::new(Shared { handler, call: Mutex::default() }))
+    }
+
+    pub fn mask(&self) -> &Mask {
+        &self.0.handler.settings.config.mask
+    }
+
+    pub fn begin_call(&self, message_id: Id) {
+        *self.0.call.lock() = Said { message_id: Some(message_id), ..Said::default() };
+    }
+
+    pub fn log(&self, level: Level, text: &str) {
+        let text = self.mask().head(text, LINE_BYTES);
+        let mut said = self.0.call.lock();
+        self.keep_end(&mut said.tail, format!("{level} {text}\n").as_bytes());
+        self.emit(level, said.message_id, &text);
+    }
+
+    fn print(&self, bytes: &[u8]) {
+        let said = &mut *self.0.call.lock();
+        self.keep_end(&mut said.tail, bytes);
+        self.keep_end(&mut said.printed, bytes);
+        let mut report = bytes;
+        if let Some(at) = memmem::rfind(bytes, PANIC_MARK.as_bytes()) {
+            (said.panic, report) = (Some(Vec::new()), &bytes[at + PANIC_MARK.len()..]);
+        }
+        if let Some(panic) = &mut said.panic {
+            let room = (LINE_BYTES + self.mask().margin()).saturating_sub(panic.len());
+            panic.extend_from_slice(&report[..report.len().min(room)]);
+        }
+    }
+
+    fn keep_end(&self, kept: &mut Vec<u8>, more: &[u8]) {
+        let most = TAIL_BYTES + self.mask().margin() + 1;
+        kept.extend_from_slice(&more[more.len().saturating_sub(most)..]);
+        if kept.len() > 2 * most {
+            kept.drain(..kept.len() - most);
+        }
+    }
+
+    /// Logs what the call printed.
+    pub fn end_call(&self) {
+        let said = self.0.call.lock();
+        if !said.printed.is_empty() {
+            let printed = self.mask().tail(&said.printed, TAIL_BYTES);
+            // A panic is reported as the failure that it is.
+            let before_panic = |line: &&str| said.panic.is_none() || !line.contains(PANIC_MARK);
+            for line in printed.lines().take_while(before_panic).filter(|line| !line.is_empty()) {
+                self.emit(Level::INFO, said.message_id, line);
+            }
+        }
+    }
+
+    pub fn tail(&self) -> String {
+        self.mask().tail(&self.0.call.lock().tail, TAIL_BYTES)
+    }
+
+    /// The place and the text of a Rust panic.
+    pub fn panic(&self) -> Option<(String, String)> {
+        let report = self.mask().head(self.0.call.lock().panic.as_ref()?, LINE_BYTES);
+        let (place, rest) = report.split_once(":\n")?;
+        let text = rest.rsplit_once("\nnote: run with").map_or(rest, |(text, _)| text);
+        Some((place.to_owned(), text.trim_end().to_owned()))
+    }
+
+    fn emit(&self, level: Level, message_id: Option<Id>, text: &str) {
+        let handler = &self.0.handler;
+        let (pipeline, id) = (&*handler.settings.pipeline, message_id.map(tracing::field::display));
+        macro_rules! emit_at {
+            ($($level:ident),*) => {$(
+                if level == Level::$level
+                    && tracing::enabled!(target: "guest", Level::$level)
+                    && handler.log_rate.admit(pipeline)
+                {
+                    tracing::event!(target: "guest", Level::$level, pipeline, id, "handler: {}", Line(text));
+                }
+            )*};
+        }
+        emit_at!(TRACE, DEBUG, INFO, WARN, ERROR);
+    }
+}
+
+impl IsTerminal for Transcript {
+    fn is_terminal(&self) -> bool {
+        false
+    }
+}
+
+impl StdoutStream for Transcript {
+    fn p2_stream(&self) -> Box<dyn OutputStream> {
+        Box::new(self.clone())
+    }
+
+    fn async_stream(&self) -> Box<dyn AsyncWrite + Send + Sync> {
+        Box::new(self.clone())
+    }
+}
+
+#[async_trait::async_trait]
+impl Pollable for Transcript {
+    async fn ready(&mut self) {}
+}
+
+impl OutputStream for Transcript {
+    fn write(&mut self, bytes: Bytes) -> StreamResult<()> {
+        self.print(&bytes);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> StreamResult<()> {
+        Ok(())
+    }
+
+    /// Also bounds `write-zeroes`.
+    fn check_write(&mut self) -> StreamResult<usize> {
+        Ok(64 << 10)
+    }
+}
+
+impl AsyncWrite for Transcript {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.print(bytes);
+        Poll::Ready(Ok(bytes.len()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}
