@@ -74,3 +74,7 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/handlers.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

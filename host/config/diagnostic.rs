@@ -152,13 +152,19 @@ impl Source {
     }
 
     /// The text with every value that could be a password starred out, byte for byte. It goes by
-    /// words, since a line with a mistake in it may not parse.
+    /// words in the line and in its table's name, since a line with a mistake may not parse.
     fn masked(&self) -> String {
-        const TELLING: [&str; 7] = ["pass", "token", "key", "cred", "secret", "auth", "@"];
-        let mut masked = String::with_capacity(self.text.len());
+        const TELLING: [&str; 10] =
+            ["nats", "admin", "config", "pass", "token", "key", "cred", "secret", "auth", "@"];
+        let is_telling =
+            |line: &str| TELLING.iter().any(|word| line.to_ascii_lowercase().contains(word));
+        let (mut masked, mut in_telling_table) = (String::with_capacity(self.text.len()), false);
         for line in self.text.split_inclusive('\n') {
-            let lower = line.to_ascii_lowercase();
-            let hide_from = (!line.starts_with('[') && TELLING.iter().any(|w| lower.contains(w)))
+            let is_header = line.trim_start().starts_with('[');
+            if is_header {
+                in_telling_table = is_telling(line);
+            }
+            let hide_from = (!is_header && (in_telling_table || is_telling(line)))
                 .then(|| line.find(['=', ':']).map_or(0, |sign| sign + 1));
             for (at, c) in line.char_indices() {
                 if hide_from.is_some_and(|from| at >= from) && !" \"'\r\n".contains(c) {

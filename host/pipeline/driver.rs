@@ -39,6 +39,8 @@ pub struct Driver {
     may_pull: bool,
     sizes: Arc<SizeLimits>,
     looked_at: Instant,
+    /// Messages have been held since the last look at the consumer.
+    was_busy: bool,
     acks_denied_at: Option<Instant>,
     /// When draining, the time to hand back what is left.
     give_up_at: Option<Instant>,
@@ -71,6 +73,7 @@ impl Driver {
             may_pull: false,
             sizes: Arc::default(),
             looked_at: Instant::now(),
+            was_busy: false,
             acks_denied_at: None,
             give_up_at: None,
             pipeline,
@@ -98,18 +101,18 @@ impl Driver {
             let now = Instant::now();
             self.ledger.set_time(now);
             self.on_pulled(&mut pulled);
-            let is_busy = self.ledger.held().messages > 0;
+            self.was_busy |= self.ledger.held().messages > 0;
             returned.drain(..).for_each(|(ticket, outcome)| self.ledger.returned(ticket, outcome));
             answers.drain(..).for_each(|(id, answer)| self.on_answer(id, answer));
             sighting.into_iter().for_each(|sighting| self.on_sighting(sighting, now));
             notice.into_iter().for_each(|notice| self.on_notice(notice, now));
-            if is_busy && now >= self.looked_at + monitor::WHEN_BUSY {
+            if self.look_at().is_some_and(|at| now >= at) {
                 self.look_soon(now);
             }
             self.reporter.advance(now);
             self.act();
 
-            let wake_at = [self.ledger.wake_at(), self.give_up_at]
+            let wake_at = [self.ledger.wake_at(), self.look_at(), self.give_up_at]
                 .into_iter()
                 .flatten()
                 .fold(now + NEVER, Instant::min);
@@ -185,8 +188,7 @@ impl Driver {
         self.ledger.set_ack_wait(consumer.ack_wait());
         self.puller.follow(&consumer);
         self.workers.set_sizes(sizes.clone());
-        (self.consumer, self.sizes, self.may_pull, self.looked_at) =
-            (Some(consumer), sizes, true, now);
+        (self.consumer, self.sizes, self.may_pull) = (Some(consumer), sizes, true);
     }
 
     /// Why the broker sends nothing new, although it answers pulls as usual.
@@ -224,8 +226,12 @@ impl Driver {
         self.monitor.nudge(false);
     }
 
+    fn look_at(&self) -> Option<Instant> {
+        self.was_busy.then(|| self.looked_at + monitor::WHEN_BUSY)
+    }
+
     fn look_soon(&mut self, now: Instant) {
-        self.looked_at = now;
+        (self.looked_at, self.was_busy) = (now, false);
         self.monitor.nudge(
             self.ledger.blocker().is_some_and(|blocker| blocker.kind != BlockerKind::Broker),
         );

@@ -1,0 +1,41 @@
+# `make demo` and `make test` need only Rust: they set up the rest.
+
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+PLUGINS := -p price -p webhook -p checkout
+GUESTS := --workspace --exclude caddis
+
+.PHONY: build setup guests demo lint test chaos webhooks
+
+build: guests
+	cargo build --locked --release
+
+setup:
+	@scripts/setup
+
+guests: setup
+	cargo build --locked --release --target wasm32-wasip2 $(PLUGINS) -p unruly
+
+demo: guests
+	cargo build --locked
+	@scripts/demo $(TARGET)/debug/caddis
+
+lint: setup
+	cargo fmt --all --check
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked $(GUESTS) --all-targets -- -D warnings
+	cargo clippy --locked $(GUESTS) --exclude caddis-sdk-macros --target wasm32-wasip2 -- -D warnings
+
+# The end-to-end tests mostly wait, so more run at once than there are cores.
+test: lint guests
+	cargo test --locked $(GUESTS)
+	cargo test --locked -- --test-threads 4
+
+# The fault suite at full size. CHAOS_SEED replays a run.
+chaos: guests
+	CHAOS_MESSAGES=$(or $(CHAOS_MESSAGES),250000) CHAOS_FAULTS=$(or $(CHAOS_FAULTS),50) \
+		cargo test --locked --release --test e2e faults::survives -- --nocapture --test-threads 2
+
+# Real GitHub events through the webhook handler. Needs npm.
+webhooks: guests
+	cargo build --locked
+	@scripts/webhooks $(TARGET)/debug/caddis

@@ -1,0 +1,25 @@
+# Sourced by scripts that take the caddis binary as their argument. Runs `caddis dev` on the root
+# config.toml until the script ends, and puts `caddis` on PATH.
+set -euo pipefail
+PATH=$(cd "$(dirname "$1")" && pwd):$PATH
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+unset NATS_URL
+scratch=$(mktemp -d)
+caddis dev >"$scratch/events" 2>"$scratch/log" &
+dev=$!
+trap 'kill "$dev" 2>/dev/null; wait "$dev" || true; rm -rf "$scratch"' EXIT
+
+# Waits until a file of the scratch folder has this many lines that match.
+await() {
+  local file=$scratch/$1 count=$2 pattern=$3
+  for _ in $(seq 1200); do
+    [ "$(grep -cE "$pattern" "$file")" -lt "$count" ] || return 0
+    kill -0 "$dev" 2>/dev/null || break
+    sleep 0.1
+  done
+  cat "$scratch/log" >&2
+  echo "Gave up waiting for: $pattern" >&2
+  return 1
+}
+
+await log 1 'ready;'

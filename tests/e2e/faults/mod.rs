@@ -1,0 +1,90 @@
+//! The fault suite: real hosts and servers under load and faults, with every input accounted for
+//! from outside. CHAOS_SEED, CHAOS_MESSAGES and CHAOS_FAULTS set each run's seed and size.
+
+mod account;
+mod site;
+
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+use site::{Fault, Site};
+
+fn setting(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// Mostly healthy; some fail once, some are rejected, and a few always trap.
+fn input(number: usize) -> (String, Vec<u8>) {
+    let script = match number % 100 {
+        0 => "panic always",
+        1..=3 => "reject always",
+        4..=8 => "retry-until 2; echo",
+        _ => "echo",
+    };
+    ("in.p".into(), format!("{script} #{number}").into())
+}
+
+/// Publishes a share of the messages around each fault, so that every fault meets work in flight.
+fn run(version: Version, nodes: usize, kinds: &[Fault], messages: usize, faults: usize) {
+    let (seed, began) = (setting("CHAOS_SEED", 1), Instant::now());
+    println!("{version:?} with {nodes} nodes: CHAOS_SEED={seed}");
+    let mut random = fastrand::Rng::with_seed((seed * 100 + nodes * 10 + version as usize) as u64);
+    let mut site = Site::start(version, nodes);
+    let (publisher, share) = (site.nats.clone(), messages.div_ceil(faults));
+    let mut schedule = Vec::new();
+    for round in 0..faults {
+        if schedule.is_empty() {
+            schedule = kinds.to_vec();
+            random.shuffle(&mut schedule);
+        }
+        let (fault, before) = (schedule.pop().unwrap(), site.nats.count("OUT"));
+        std::thread::scope(|scope| {
+            scope.spawn(|| publisher.publish_all((round * share..(round + 1) * share).map(input)));
+            wait_until("the hosts to be at work", || site.nats.count("OUT") > before);
+            std::thread::sleep(Duration::from_millis(random.u64(..30)));
+            site.strike(fault, &mut random);
+        });
+    }
+    let deliveries = site.settle();
+    let tally = account::for_every_input(&site.nats, share * faults);
+    println!(
+        "{version:?} with {nodes} nodes: {faults} faults, {deliveries} deliveries, {tally}, in {:.0?}",
+        began.elapsed()
+    );
+}
+
+fn survives(version: Version, nodes: usize) {
+    let kinds = if nodes == 1 { Fault::FOR_ONE_SERVER } else { Fault::FOR_A_CLUSTER };
+    run(
+        version,
+        nodes,
+        kinds,
+        setting("CHAOS_MESSAGES", 10_000),
+        setting("CHAOS_FAULTS", kinds.len()),
+    );
+}
+
+#[test]
+fn survives_on_the_oldest_server() {
+    survives(Version::Oldest, 1);
+}
+
+#[test]
+fn survives_on_the_newest_server() {
+    survives(Version::Newest, 1);
+}
+
+#[test]
+fn survives_on_the_oldest_cluster() {
+    survives(Version::Oldest, 3);
+}
+
+#[test]
+fn survives_on_the_newest_cluster() {
+    survives(Version::Newest, 3);
+}
+
+#[test]
+fn leader_changes_on_2_10_lose_and_double_nothing() {
+    run(Version::Oldest, 3, &[Fault::ChangeLeaders], 10_000, 5);
+}

@@ -1,0 +1,21 @@
+//! The real binary, real components and real servers. Each test starts its own.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod blockers;
+mod capabilities;
+mod commands;
+mod connections;
+mod containment;
+mod dead_letters;
+mod docs;
+mod faults;
+mod flow;
+mod limits;
+mod loading;
+mod outages;
+mod outcomes;
+mod ownership;
+mod sender;
+mod shutdown;
+mod support;

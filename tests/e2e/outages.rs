@@ -1,0 +1,86 @@
+//! A service that handlers need is down. The ledger's simulations cover the long outages.
+
+use std::time::Duration;
+
+use crate::support::*;
+
+#[test]
+fn an_outage_spends_no_attempt_and_starts_no_stampede() {
+    let mock = Mock::start();
+    let rig = Rig::new(&format!(
+        "{}retry = {{ max_attempts = 1, initial_delay = \"200ms\", jitter = 0.0 }}\nack_wait = \"2s\"",
+        mock.grant()
+    ));
+    let _host = rig.run();
+    mock.seen.lock().outage = Some((503, None));
+    rig.nats.publish_numbered("in.p", &format!("http {}/ok", mock.origin()), 300);
+    assert_has(rig.wait_until_blocked("p", "unavailable"), "503");
+    let last_gap = || match &mock.seen.lock().requests[..] {
+        [.., (before, ..), (last, ..)] => *last - *before,
+        _ => Duration::ZERO,
+    };
+    wait_until("the probes to slow down", || last_gap() > Duration::from_millis(1_500));
+    assert!(mock.calls() <= 16 + 7, "{} calls", mock.calls());
+
+    mock.seen.lock().outage = None;
+    assert_eq!(rig.nats.wait_until_settled("IN", "p"), 300);
+    assert_eq!((rig.nats.count("OUT"), rig.nats.count("CADDIS_DLQ")), (300, 0));
+}
+
+#[test]
+fn retry_after_holds_back_every_probe() {
+    let mock = Mock::start();
+    let rig = Rig::new(&format!("{}concurrency = 1\nretry.initial_delay = \"10ms\"", mock.grant()));
+    let _host = rig.run();
+    mock.seen.lock().outage = Some((429, Some(3)));
+    rig.nats.publish_numbered("in.p", &format!("http {}/ok", mock.origin()), 5);
+    wait_until("two calls", || mock.calls() >= 2);
+    let requests = &mock.seen.lock().requests;
+    assert!(requests[1].0 - requests[0].0 >= Duration::from_secs(3));
+}
+
+#[test]
+fn one_message_that_is_always_unavailable_blocks_nobody() {
+    let rig = Rig::new(
+        "concurrency = 1\nretry = { max_unavailable_attempts = 3, initial_delay = \"100ms\", max_attempts = 1 }",
+    );
+    let _host = rig.run();
+    rig.nats.publish("in.p", "unavailable");
+    let mut healthy = 0;
+    while rig.nats.count("CADDIS_DLQ") == 0 {
+        healthy += 1;
+        assert!(healthy < 2_000, "it is never dead-lettered");
+        rig.nats.publish("in.p", "sleep 10; echo");
+        rig.nats.wait_for_count("OUT", healthy);
+    }
+    let letter = rig.dead_letters(1).remove(0);
+    assert_eq!((letter["cause"].as_str(), letter["attempts"].as_u64()), (Some("retry"), Some(3)));
+}
+
+#[test]
+fn a_handlers_own_delay_replaces_the_backoff_while_others_flow() {
+    let mut mock = Mock::stopped();
+    let rig = Rig::new(&format!("{}retry.initial_delay = \"100ms\"", mock.grant()));
+    let host = rig.run();
+    rig.nats.publish("in.p", format!("mark; http-or-retry {}/ok 5000", mock.origin()));
+    host.wait_for_log("retrying in 5s");
+    mock.serve(None);
+    rig.nats.publish("in.p", "echo");
+    let echoes = rig.nats.echoes(2);
+    assert_eq!([&echoes[0]["seq"], &echoes[1]["seq"], &echoes[1]["attempt"]], [2, 1, 2]);
+    let times: Vec<f64> = host.marks().iter().map(|mark| mark["at"].as_f64().unwrap()).collect();
+    assert!(times[1] - times[0] > 4.9, "{times:?}");
+}
+
+#[test]
+fn draining_does_not_wait_out_an_outage() {
+    let rig = Rig::with_config(
+        Version::Newest,
+        &format!("drain_timeout = \"10m\"\n{STREAMS}{}", pipeline("p", "")),
+    );
+    let mut host = rig.run();
+    rig.nats.publish_numbered("in.p", "unavailable", 50);
+    rig.wait_until_blocked("p", "unavailable");
+    host.stop();
+    assert_eq!(rig.nats.count("CADDIS_DLQ"), 0);
+}

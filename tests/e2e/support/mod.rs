@@ -1,0 +1,73 @@
+//! What the tests share.
+
+mod certificates;
+mod client;
+mod mock;
+mod process;
+mod project;
+mod proxy;
+mod sandbox;
+mod server;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+pub use certificates::Certificates;
+pub use client::Client;
+pub use mock::Mock;
+pub use process::Process;
+pub use project::{Project, Rig, STREAMS, pipeline};
+pub use proxy::Proxy;
+pub use sandbox::Sandbox;
+pub use server::{Cluster, Port, Server, Version};
+
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+pub const CADDIS: &str = env!("CARGO_BIN_EXE_caddis");
+pub const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Serves the tests' own clients, proxies and mocks, so that tests read as plain code.
+pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
+    LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
+
+/// The path of a built handler: `unruly`, or one of the plugins.
+pub fn guest(name: &str) -> PathBuf {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let built = Command::new("make").args(["-s", "guests"]).current_dir(ROOT).output().unwrap();
+        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+        Path::new(SCRATCH).with_file_name("wasm32-wasip2").join("release")
+    });
+    FOLDER.join(format!("{name}.wasm"))
+}
+
+/// Polls until there is a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+#[track_caller]
+pub fn assert_has(text: impl ToString, part: &str) {
+    let text = text.to_string();
+    assert!(text.contains(part), "no {part:?} in:\n{text}");
+}
+
+#[track_caller]
+pub fn assert_lacks(text: impl ToString, part: &str) {
+    let text = text.to_string();
+    assert!(!text.contains(part), "{part:?} is in:\n{text}");
+}

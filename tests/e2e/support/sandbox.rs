@@ -1,0 +1,104 @@
+//! Runs calls on the production path, with no broker.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use caddis::config::{Config, ConfigError};
+use caddis::execute::{Plan, Runner};
+use caddis::model::{
+    CapabilityError, Failure, KeyValue, KvEntry, KvExpect, Message, Outcome, Position, SizeLimits,
+    Write,
+};
+use caddis::outbound::{Sender, SystemResolver};
+use caddis::sandbox::{Compiler, Grants, GuestRuntime};
+use serde_json::Value;
+
+use super::{CADDIS, RUNTIME, SCRATCH, pipeline};
+
+pub struct Sandbox {
+    runner: Option<Runner>,
+    guests: GuestRuntime,
+}
+
+/// Bucket `hung` never answers, and any other is down.
+struct BrokenBuckets;
+
+#[async_trait]
+impl KeyValue for BrokenBuckets {
+    async fn get(&self, bucket: &str, _: &str) -> Result<Option<KvEntry>, CapabilityError> {
+        if bucket == "hung" {
+            std::future::pending::<()>().await;
+        }
+        Err(CapabilityError::Unavailable("the bucket is down".into()))
+    }
+
+    async fn write(
+        &self,
+        bucket: &str,
+        key: &str,
+        _: Option<bytes::Bytes>,
+        _: KvExpect,
+    ) -> Result<u64, CapabilityError> {
+        self.get(bucket, key).await.map(|_| 0)
+    }
+}
+
+impl Sandbox {
+    pub fn new(settings: &str) -> Self {
+        let compiler = Compiler::new(CADDIS.into())
+            .with_cache(format!("{SCRATCH}/cache/caddis").into())
+            .unwrap();
+        Self::load(settings, &compiler).unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    pub fn load(settings: &str, compiler: &Compiler) -> Result<Self, ConfigError> {
+        let config = Config::parse(Path::new("config.toml"), &pipeline("p", settings))?;
+        let guests = GuestRuntime::new().unwrap();
+        let plan = RUNTIME.block_on(Plan::load(
+            &config,
+            "p",
+            config.guest_config("p")?,
+            compiler,
+            &guests,
+        ))?;
+        let grants = Grants {
+            kv: Arc::new(BrokenBuckets),
+            http: Arc::new(Sender::new(None, Arc::new(SystemResolver)).unwrap()),
+        };
+        Ok(Self { runner: Some(Runner::new(Arc::new(plan), grants)), guests })
+    }
+
+    pub fn run(&mut self, script: &str) -> Outcome {
+        let position = Position { stream: "IN".into(), sequence: 1, stored_at_ns: 1 };
+        let message = Message::decode(position, 1, b"in.p", "".into(), script.to_owned().into());
+        let mut runner = self.runner.take().unwrap();
+        let call = self
+            .guests
+            .spawn(async move { (runner.run(&message, &SizeLimits::default()).await, runner) });
+        let (outcome, runner) = RUNTIME.block_on(call).unwrap();
+        self.runner = Some(runner);
+        outcome
+    }
+
+    #[track_caller]
+    pub fn failure(&mut self, script: &str) -> Failure {
+        match self.run(script) {
+            Outcome::Failed(failure) => *failure,
+            other => panic!("`{script}` gave {:.600}", format!("{other:?}")),
+        }
+    }
+
+    #[track_caller]
+    pub fn outputs(&mut self, script: &str) -> Vec<Write> {
+        match self.run(script) {
+            Outcome::Outputs(writes) => writes,
+            other => panic!("`{script}` gave {other:?}"),
+        }
+    }
+
+    #[track_caller]
+    pub fn echo(&mut self, script: &str) -> Value {
+        serde_json::from_slice(&self.outputs(script)[0].payload).unwrap()
+    }
+}

@@ -1,0 +1,113 @@
+//! A handler that does what its payload says: commands separated by `;`, up to a `#`. A payload
+//! that is no command is rejected.
+
+mod abuse;
+mod world;
+
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use caddis_sdk::{Failure, Message, Output, Result, config, info};
+use serde_json::{Value, json};
+
+static CALLS: AtomicU32 = AtomicU32::new(0);
+
+#[caddis_sdk::handler]
+fn handle(message: Message) -> Result<Vec<Output>> {
+    CALLS.fetch_add(1, Relaxed);
+    let script = match config::get("script") {
+        Some(script) => script,
+        None => message.text()?.to_owned(),
+    };
+    let mut outputs = Vec::new();
+    for command in script.split('#').next().unwrap_or_default().split(';') {
+        let (verb, rest) = command.trim().split_once(' ').unwrap_or((command.trim(), ""));
+        obey(&message, verb, Words(rest), &mut outputs)?;
+    }
+    Ok(outputs)
+}
+
+/// A command's arguments.
+#[derive(Clone, Copy)]
+struct Words<'a>(&'a str);
+
+impl<'a> Words<'a> {
+    fn text(self, index: usize) -> &'a str {
+        self.0.split(' ').nth(index).unwrap_or_default()
+    }
+
+    fn number<T: FromStr>(self, index: usize) -> Option<T> {
+        self.text(index).parse().ok()
+    }
+}
+
+fn obey(message: &Message, verb: &str, words: Words<'_>, outputs: &mut Vec<Output>) -> Result<()> {
+    let delayed = |failure: Failure| match words.number(0) {
+        Some(millis) => failure.after(Duration::from_millis(millis)),
+        None => failure,
+    };
+    match verb {
+        "ok" => {}
+        "echo" => outputs.push(echo(message, Value::Null)?),
+        "mark" => info!("mark {}", describe(message, Value::Null)),
+        "retry" => return Err(delayed(Failure::retry("asked to retry").code("again"))),
+        "retry-until" if Some(message.attempt) < words.number(0) => {
+            return Err(Failure::retry("too early"));
+        }
+        "retry-until" => {}
+        "unavailable" => return Err(delayed(Failure::unavailable("asked to wait"))),
+        "reject" => return Err(Failure::reject(with_secret(words.0)).code("asked")),
+        "panic" => explode(&with_secret(words.0)),
+        "sleep" => std::thread::sleep(Duration::from_millis(words.number(0).unwrap_or(0))),
+        "log" => info!("{}", with_secret(words.0)),
+        "print" => with_secret(words.0).chars().for_each(|c| eprint!("{c}")),
+        "output" => {
+            let output =
+                Output::new(with_secret(words.text(0)), vec![b'x'; words.number(1).unwrap_or(0)]);
+            outputs.extend(std::iter::repeat_n(output, words.number(2).unwrap_or(1)));
+        }
+        "forward" => outputs.push(Output::new(words.text(0), message.payload.clone())),
+        "header" => {
+            *outputs = outputs.drain(..).map(|o| o.header(words.text(0), words.text(1))).collect()
+        }
+        "dedupe-id" => *outputs = outputs.drain(..).map(|o| o.dedupe_id(words.text(0))).collect(),
+        _ => match world::obey(verb, words)? {
+            Some(result) => outputs.push(echo(message, result)?),
+            None => abuse::obey(verb, words)?,
+        },
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn explode(text: &str) {
+    if std::hint::black_box(true) {
+        panic!("{text}");
+    }
+}
+
+fn with_secret(text: &str) -> String {
+    text.replace("SECRET", &config::get("secret").unwrap_or_default())
+}
+
+fn echo(message: &Message, result: Value) -> Result<Output> {
+    let subject = config::get("out").unwrap_or_else(|| "out.echo".into());
+    Ok(Output::json(subject, &describe(message, result))?)
+}
+
+fn describe(message: &Message, result: Value) -> Value {
+    let position = message.position.as_ref();
+    json!({
+        "id": message.id,
+        "subject": message.subject,
+        "headers": message.headers.iter().map(|h| [&h.name, &h.value]).collect::<Vec<_>>(),
+        "payload": String::from_utf8_lossy(&message.payload[..message.payload.len().min(200)]),
+        "stream": position.map(|position| &position.stream_name),
+        "seq": position.map(|position| position.sequence),
+        "attempt": message.attempt,
+        "calls": CALLS.load(Relaxed),
+        "at": SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
+        "result": result,
+    })
+}
