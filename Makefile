@@ -4,7 +4,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 PLUGINS := -p price -p webhook -p checkout
 GUESTS := --workspace --exclude caddis
 
-.PHONY: build setup guests demo lint test chaos webhooks
+.PHONY: build setup guests demo lint test chaos bench webhooks
 
 build: guests
 	cargo build --locked --release
@@ -13,7 +13,7 @@ setup:
 	@scripts/setup
 
 guests: setup
-	cargo build --locked --release --target wasm32-wasip2 $(PLUGINS) -p unruly
+	cargo build --locked --release --target wasm32-wasip2 $(PLUGINS) -p unruly -p totals
 
 demo: guests
 	cargo build --locked
@@ -34,6 +34,10 @@ test: lint guests
 chaos: guests
 	CHAOS_MESSAGES=$(or $(CHAOS_MESSAGES),250000) CHAOS_FAULTS=$(or $(CHAOS_FAULTS),50) \
 		cargo test --locked --release --test e2e faults::survives -- --nocapture --test-threads 2
+
+# SECTIONS="transform latency" runs only those.
+bench: guests
+	cargo bench --locked --bench bench -- $(SECTIONS)
 
 # Real GitHub events through the webhook handler. Needs npm.
 webhooks: guests

@@ -274,7 +274,7 @@ fn a_host_runs_with_exactly_what_check_lists() {
         assert_eq!(project.payload_of(&project.dead_letters(2)[1]).len(), (1 << 20) - 100);
         admin.api("CONSUMER.DELETE.IN.p", Value::Null);
         assert_has(project.wait_until_blocked("p", "missing"), "an administrator must create it");
-        assert_lacks(server.log(), "Violation");
+        assert_lacks(server.process().log(), "Violation");
     }
 }
 

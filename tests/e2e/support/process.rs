@@ -24,6 +24,10 @@ impl Process {
         }
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into_owned()
     }
@@ -68,10 +72,8 @@ impl Process {
     }
 
     pub fn resident_mebibytes(&self) -> u64 {
-        let listed = Command::new("ps")
-            .args(["-o", "rss=", "-p", &self.child.id().to_string()])
-            .output()
-            .unwrap();
+        let listed =
+            Command::new("ps").args(["-o", "rss=", "-p", &self.id().to_string()]).output().unwrap();
         String::from_utf8_lossy(&listed.stdout).trim().parse::<u64>().unwrap() / 1024
     }
 }

@@ -113,8 +113,8 @@ impl Server {
         self.process = None;
     }
 
-    pub fn log(&self) -> String {
-        self.process.as_ref().unwrap().log()
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().unwrap()
     }
 
     pub fn url(&self) -> String {

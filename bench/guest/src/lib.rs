@@ -1,0 +1,11 @@
+//! The benchmark's handler.
+
+mod work;
+
+use caddis_sdk::{Message, Output, Result};
+
+#[caddis_sdk::handler]
+fn handle(message: Message) -> Result<Option<Output>> {
+    let output = work::total(&message.subject, &message.payload)?;
+    Ok(output.map(|payload| Output::new(work::OUTPUT_SUBJECT, payload)))
+}

@@ -1,0 +1,42 @@
+//! How a pipeline scales with `concurrency`, and what a bad neighbour costs it.
+
+use serde_json::json;
+
+use crate::stage::{FRESH, Spread, Stage, Worker, alternate, table};
+use crate::support::*;
+
+pub fn waiting_on_http() {
+    let mock = Mock::start();
+    let script = format!("http {}/slow?50", mock.origin());
+    let stage = Stage::with("transform", 60_000, |_| script.clone().into_bytes());
+    table(
+        "A handler that waits 50 ms on HTTP",
+        &["`concurrency`", "Messages a second", "Of the ideal", "Worker µs", "Peak MiB"],
+    );
+    for concurrency in [1, 10, 100, 300, 1_000] {
+        let settings = format!(
+            "handler = {:?}\nconcurrency = {concurrency}\n{}",
+            guest("unruly"),
+            mock.grant()
+        );
+        let lap = stage.lap(Worker::Caddis("", settings.leak()), 60 * concurrency, "");
+        let ideal = lap.per_second / (20 * concurrency) as f64;
+        println!(
+            "| {concurrency} | {:.0} | {ideal:.2} | {:.0} | {:.0} |",
+            lap.per_second, lap.worker_micros, lap.peak_mebibytes
+        );
+        mock.seen.lock().requests.clear();
+    }
+}
+
+pub fn beside_spinners() {
+    let stage = Stage::new("transform", 100_000, 0);
+    stage.rig.nats.create_stream(json!({ "name": "SPIN", "subjects": ["spin"] }));
+    let spinners = pipeline("spinners", "stream = \"SPIN\"\nsubjects = []");
+    let laps = alternate(&["", &spinners], |neighbour| {
+        stage.rig.nats.publish_numbered("spin", "spin", 32);
+        stage.lap(FRESH, stage.messages, neighbour).per_second
+    });
+    let ratio = Spread::of(laps[1].iter().zip(&laps[0]).map(|(beside, alone)| beside / alone));
+    println!("\nBeside 16 spinning handlers, a pipeline keeps {ratio:.2} of its pace");
+}

@@ -1,0 +1,241 @@
+//! A server with a backlog on it, and timed runs of workers over that backlog.
+
+use std::fmt;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::native;
+use crate::support::*;
+
+pub fn rounds() -> usize {
+    std::env::var("BENCH_ROUNDS").map_or(5, |rounds| rounds.parse().unwrap())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Worker {
+    Tutorial,
+    Native,
+    /// With a name for tables, and the pipeline's settings.
+    Caddis(&'static str, &'static str),
+}
+
+pub const REUSE: Worker = Worker::Caddis("Caddis, reuse", "instance = \"reuse\"");
+pub const FRESH: Worker = Worker::Caddis("Caddis, fresh", "");
+
+impl Worker {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tutorial => "tutorial native",
+            Self::Native => "best native",
+            Self::Caddis(name, _) => name,
+        }
+    }
+}
+
+/// An order of about 260 bytes, padded with fields that the work passes over.
+pub fn order(number: usize, bytes: usize) -> Vec<u8> {
+    let mut order = format!(
+        r#"{{"id":"{number:08}","customer":"customer-{:05}","placed_at":"2026-01-31T09:00:00Z","items":[{}]"#,
+        number % 50_000,
+        [("TEA-1001", 2, 450), ("MUG-7002", 1, 1200), ("POT-3003", 3, 2999)]
+            .map(|(sku, quantity, cents)| format!(
+                r#"{{"sku":"{sku}","quantity":{quantity},"unit_cents":{cents}}}"#
+            ))
+            .join(",")
+    );
+    // Such short links are most of a GitHub event.
+    while order.len() + 80 < bytes {
+        order += &format!(
+            r#","link_{0}_url":"https://api.example.com/repos/example/shop/events/{0}""#,
+            order.len()
+        );
+    }
+    (order + "}").into_bytes()
+}
+
+pub struct Stage {
+    pub rig: Rig,
+    pub messages: usize,
+    has_outputs: bool,
+}
+
+/// One run.
+#[derive(Clone, Copy)]
+pub struct Lap {
+    pub per_second: f64,
+    pub worker_micros: f64,
+    pub broker_micros: f64,
+    pub peak_mebibytes: f64,
+}
+
+impl Stage {
+    /// `work` is `transform` or `consume`.
+    pub fn new(work: &str, messages: usize, bytes: usize) -> Self {
+        Self::with(work, messages, |number| order(number, bytes))
+    }
+
+    pub fn with(work: &str, messages: usize, payload: impl Fn(usize) -> Vec<u8>) -> Self {
+        let rig = Rig::with_config(Version::Newest, "");
+        rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"] }));
+        RUNTIME.block_on(async {
+            let jetstream = async_nats::jetstream::new(rig.nats.0.clone());
+            let mut pending = std::collections::VecDeque::new();
+            for number in 0..messages {
+                let payload = payload(number);
+                let is_full = pending.len() >= 1_000.min((8 << 20) / payload.len());
+                pending.push_back(
+                    jetstream.publish(format!("in.{work}"), payload.into()).await.unwrap(),
+                );
+                if is_full {
+                    pending.pop_front().unwrap().await.unwrap();
+                }
+            }
+            futures_util::future::try_join_all(pending.into_iter().map(IntoFuture::into_future))
+                .await
+                .unwrap();
+        });
+        Self { rig, messages, has_outputs: work == "transform" }
+    }
+
+    /// Starts a worker on the last `messages` of the backlog, with a new consumer and output stream.
+    pub fn start(&self, worker: Worker, messages: usize, more_config: &str) -> Process {
+        let (nats, first) = (&self.rig.nats, self.messages - messages + 1);
+        nats.try_api("CONSUMER.DELETE.IN.p", Value::Null);
+        nats.try_api("STREAM.DELETE.OUT", Value::Null);
+        nats.create_stream(json!({ "name": "OUT", "subjects": ["out.>"] }));
+        if let Worker::Caddis(_, settings) = worker {
+            let handler = if settings.contains("handler") {
+                String::new()
+            } else {
+                format!("handler = {:?}", guest("totals"))
+            };
+            let settings =
+                format!("{handler}\nsubjects = []\nstart = {first}\n{settings}\n{more_config}");
+            self.rig.write("config.toml", pipeline("p", &settings));
+            return self.rig.spawn("run");
+        }
+        let consumer = json!({
+            "durable_name": "p", "ack_policy": "explicit", "max_ack_pending": 20_000,
+            "deliver_policy": "by_start_sequence", "opt_start_seq": first,
+        });
+        nats.put_consumer("IN", consumer);
+        let kind = if worker == Worker::Tutorial { "tutorial" } else { "pipelined" };
+        Process::spawn(
+            self.rig
+                .command(std::env::current_exe().unwrap().to_str().unwrap())
+                .args([native::FLAG, kind]),
+        )
+    }
+
+    /// Times a worker from its first delivery to its last ack, and checks its outputs.
+    pub fn lap(&self, worker: Worker, messages: usize, more_config: &str) -> Lap {
+        let process = self.start(worker, messages, more_config);
+        let left = |pause: u64| {
+            std::thread::sleep(Duration::from_millis(pause));
+            let info = self.rig.nats.try_api("CONSUMER.INFO.IN.p", Value::Null)?;
+            let left = info["num_pending"].as_u64()? + info["num_ack_pending"].as_u64()?;
+            (info["delivered"]["consumer_seq"] != 0).then_some(left as f64)
+        };
+        let clocks =
+            || (Instant::now(), cpu_time(process.id()), cpu_time(self.rig.server.process().id()));
+        let timed = (0..30_000).find_map(|_| left(2)).expect("the worker starts");
+        let before = clocks();
+        (0..30_000).find(|_| left(10) == Some(0.0)).expect("the worker finishes");
+        let after = clocks();
+
+        assert_eq!(
+            self.rig.nats.count("OUT"),
+            if self.has_outputs { messages } else { 0 },
+            "{worker:?} lost outputs"
+        );
+        assert_eq!(
+            self.rig.nats.wait_until_settled("IN", "p"),
+            messages as u64,
+            "{worker:?} had redeliveries"
+        );
+        Lap {
+            per_second: timed / (after.0 - before.0).as_secs_f64(),
+            worker_micros: (after.1 - before.1).as_secs_f64() * 1e6 / timed,
+            broker_micros: (after.2 - before.2).as_secs_f64() * 1e6 / timed,
+            peak_mebibytes: peak_mebibytes(process.id()),
+        }
+    }
+}
+
+/// The time that the process's threads have run.
+pub fn cpu_time(process: u32) -> Duration {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).unwrap();
+    let times = threads.filter_map(|thread| {
+        fs::read_to_string(thread.ok()?.path().join("schedstat"))
+            .ok()?
+            .split(' ')
+            .next()?
+            .parse::<u64>()
+            .ok()
+    });
+    Duration::from_nanos(times.sum())
+}
+
+pub fn peak_mebibytes(process: u32) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    status
+        .split_once("VmHWM:")
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse::<f64>()
+        .unwrap()
+        / 1024.0
+}
+
+/// Shown as the median, and the least and the most in brackets.
+pub struct Spread(Vec<f64>);
+
+impl Spread {
+    pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
+        let mut values: Vec<f64> = values.into_iter().collect();
+        values.sort_by(f64::total_cmp);
+        Self(values)
+    }
+
+    pub fn quantile(&self, share: f64) -> f64 {
+        self.0[((self.0.len() - 1) as f64 * share).round() as usize]
+    }
+
+    pub fn median(&self) -> f64 {
+        self.quantile(0.5)
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digits = f.precision().unwrap_or(0);
+        write!(
+            f,
+            "{:.digits$} ({:.digits$} to {:.digits$})",
+            self.median(),
+            self.quantile(0.0),
+            self.quantile(1.0)
+        )
+    }
+}
+
+/// Prints the head of a Markdown table.
+pub fn table(title: &str, columns: &[&str]) {
+    println!("\n{title}\n\n| {} |\n{}|", columns.join(" | "), "|---".repeat(columns.len()));
+}
+
+/// Runs each case once a round, in an order that rotates, and returns each one's results.
+pub fn alternate<C: Copy, R>(cases: &[C], mut run: impl FnMut(C) -> R) -> Vec<Vec<R>> {
+    let mut results: Vec<Vec<R>> = cases.iter().map(|_| Vec::new()).collect();
+    for round in 0..rounds() {
+        for index in (0..cases.len()).map(|turn| (turn + round) % cases.len()) {
+            results[index].push(run(cases[index]));
+        }
+    }
+    results
+}
