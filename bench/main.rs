@@ -16,6 +16,10 @@ mod throughput;
 #[path = "guest/src/work.rs"]
 mod work;
 
+/// The native workers get the allocator that Caddis has.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const SECTIONS: [(&str, fn()); 9] = [
     ("transform", throughput::transform),
     ("consume", throughput::consume),
