@@ -14,3 +14,20 @@ wit_bindgen::generate!({
 
 /// The outcome for one message, as it crosses to the host.
 pub type HostResult = Result<Vec<crate::Output>, caddis::handler::types::Failure>;
+
+/// The `batch-plugin` world, on the same types and imports.
+pub mod batch {
+    wit_bindgen::generate!({
+        world: "batch-plugin",
+        with: {
+            "caddis:handler/types@0.1.0": crate::bindings::caddis::handler::types,
+            "caddis:handler/log@0.1.0": crate::bindings::caddis::handler::log,
+            "caddis:handler/config@0.1.0": crate::bindings::caddis::handler::config,
+            "caddis:handler/kv@0.1.0": crate::bindings::caddis::handler::kv,
+            "caddis:handler/http@0.1.0": crate::bindings::caddis::handler::http,
+        },
+        pub_export_macro: true,
+        export_macro_name: "export_batch_plugin",
+        default_bindings_module: "::caddis_sdk::bindings::batch",
+    });
+}

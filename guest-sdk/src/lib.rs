@@ -23,6 +23,7 @@
 
 #![warn(missing_docs)]
 
+mod batch;
 #[doc(hidden)]
 pub mod bindings;
 pub mod config;
@@ -37,7 +38,20 @@ mod output;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;
 
+pub use batch::BatchResult;
 pub use bindings::caddis::handler::types::{Header, Message, Output, Position, Problem};
+/// ```
+/// # use caddis_sdk::{Message, Result};
+/// #[caddis_sdk::batch_handler]
+/// fn handle(messages: Vec<Message>) -> Vec<Result<()>> {
+///     messages.iter().map(|message| message.text().map(|_| ()).map_err(Into::into)).collect()
+/// }
+/// # assert!(handle(vec![Message::new("a", ""), Message::new("a", [0xff])])[1].is_err());
+/// ```
+///
+/// The function returns a [`BatchResult`].
+///
+pub use caddis_sdk_macros::batch_handler;
 /// ```
 /// # use caddis_sdk::{Message, Result};
 /// #[caddis_sdk::handler]

@@ -2,7 +2,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::Deserialize;
 
-use crate::{Error, ErrorKind, Header, Message, header};
+use crate::{Error, ErrorKind, Header, Message, Output, header};
 
 /// ```
 /// use caddis_sdk::Message;
@@ -33,6 +33,11 @@ impl Message {
     pub fn with_header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.headers.push(Header::new(name, value));
         self
+    }
+
+    /// The answer to a core NATS request, or `None` if this message is not one.
+    pub fn reply(&self, payload: impl Into<Vec<u8>>) -> Option<Output> {
+        self.reply_to.as_ref().map(|subject| Output::new(subject, payload))
     }
 
     /// The first header of this name, in any case.

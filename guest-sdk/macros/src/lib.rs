@@ -1,9 +1,15 @@
-//! The `#[handler]` attribute. Use it through `caddis-sdk`.
+//! The `#[handler]` and `#[batch_handler]` attributes. Use them through `caddis-sdk`.
 
 use proc_macro2::TokenStream;
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Error, FnArg, Item, ReturnType, Signature, Type};
+
+#[derive(Clone, Copy)]
+enum World {
+    Single,
+    Batch,
+}
 
 /// Exports a function as the crate's one message handler, and leaves it callable from tests.
 #[proc_macro_attribute]
@@ -11,43 +17,80 @@ pub fn handler(
     arguments: proc_macro::TokenStream,
     item: proc_macro::TokenStream,
 ) -> proc_macro::TokenStream {
-    let item = TokenStream::from(item);
-    // The item is kept after a mistake too, so that its callers raise no further errors.
-    let export = export(arguments.into(), item.clone()).unwrap_or_else(Error::into_compile_error);
-    quote!(#item #export).into()
+    expand(World::Single, arguments.into(), item.into()).into()
 }
 
-fn export(arguments: TokenStream, item: TokenStream) -> syn::Result<TokenStream> {
+/// Exports a function as the crate's one handler of batches, and leaves it callable from tests.
+#[proc_macro_attribute]
+pub fn batch_handler(
+    arguments: proc_macro::TokenStream,
+    item: proc_macro::TokenStream,
+) -> proc_macro::TokenStream {
+    expand(World::Batch, arguments.into(), item.into()).into()
+}
+
+fn expand(world: World, arguments: TokenStream, item: TokenStream) -> TokenStream {
+    // The item is kept after a mistake too, so that its callers raise no further errors.
+    let export = export(world, arguments, item.clone()).unwrap_or_else(Error::into_compile_error);
+    quote!(#item #export)
+}
+
+fn export(world: World, arguments: TokenStream, item: TokenStream) -> syn::Result<TokenStream> {
     if !arguments.is_empty() {
-        return Err(Error::new_spanned(arguments, "`#[handler]` takes no arguments"));
+        return Err(Error::new_spanned(arguments, "this attribute takes no arguments"));
     }
     let function = match syn::parse2(item)? {
         Item::Fn(function) => function,
-        other => return Err(Error::new_spanned(other, "`#[handler]` goes on a function")),
+        other => return Err(Error::new_spanned(other, "this attribute goes on a function")),
     };
     let (parameter, returned) = parameter_and_return_types(&function.sig)?;
     let name = &function.sig.ident;
     // These spans put a type error on the author's signature and not on the attribute.
-    let message = quote_spanned!(parameter.span()=> __caddis_message);
-    let call = quote_spanned!(returned.span()=> ::caddis_sdk::HandlerResult::into_outputs(#name(#message)));
-    let interface = quote!(::caddis_sdk::bindings::exports::caddis::handler::handler);
+    let input = quote_spanned!(parameter.span()=> __caddis_input);
+    let bindings = quote!(::caddis_sdk::bindings);
+    let (interface, export, method, definition) = match world {
+        World::Single => {
+            let call = quote_spanned!(returned.span()=> ::caddis_sdk::HandlerResult::into_outputs(#name(#input)));
+            let definition = quote! {
+                (#input: ::caddis_sdk::Message) -> #bindings::HostResult {
+                    #call.map_err(::core::convert::Into::into)
+                }
+            };
+            (
+                quote!(exports::caddis::handler::handler),
+                quote!(export_plugin),
+                quote!(handle),
+                definition,
+            )
+        }
+        World::Batch => {
+            let call = quote_spanned!(returned.span()=> ::caddis_sdk::BatchResult::into_host_results(results, count));
+            let definition = quote! {
+                (#input: ::std::vec::Vec<::caddis_sdk::Message>) -> ::std::vec::Vec<#bindings::HostResult> {
+                    let count = #input.len();
+                    let results = #name(#input);
+                    #call
+                }
+            };
+            let interface = quote!(batch::exports::caddis::handler::batch_handler);
+            (interface, quote!(batch::export_batch_plugin), quote!(handle_batch), definition)
+        }
+    };
 
     Ok(quote! {
         const _: () = {
             struct __CaddisHandler;
 
-            impl #interface::Guest for __CaddisHandler {
-                fn handle(#message: ::caddis_sdk::Message) -> ::caddis_sdk::bindings::HostResult {
-                    #call.map_err(::core::convert::Into::into)
-                }
+            impl #bindings::#interface::Guest for __CaddisHandler {
+                fn #method #definition
             }
 
             // Native linkers refuse a component's export names.
             #[cfg(target_arch = "wasm32")]
-            ::caddis_sdk::bindings::export_plugin!(__CaddisHandler);
+            #bindings::#export!(__CaddisHandler);
 
             // Keeps the handler from counting as dead code in a native build.
-            let _ = <__CaddisHandler as #interface::Guest>::handle;
+            let _ = <__CaddisHandler as #bindings::#interface::Guest>::#method;
         };
     })
 }
@@ -69,7 +112,10 @@ fn parameter_and_return_types(signature: &Signature) -> syn::Result<(&Type, &Typ
         Some(FnArg::Typed(parameter)) if signature.inputs.len() == 1 => &parameter.ty,
         _ => {
             let span = signature.paren_token.span.join();
-            return Err(Error::new(span, "a handler takes one parameter: `message: Message`"));
+            return Err(Error::new(
+                span,
+                "a handler takes one parameter: a `Message`, or a `Vec` of them for a batch",
+            ));
         }
     };
     match &signature.output {
@@ -98,7 +144,8 @@ mod tests {
             ("", "fn f(m: Message, n: u8) -> Result<()> {}", "one parameter"),
             ("", "fn f(m: Message) {}", "returns a `caddis_sdk::Result`"),
         ] {
-            let error = export(arguments.parse().unwrap(), item.parse().unwrap()).unwrap_err();
+            let error = export(World::Single, arguments.parse().unwrap(), item.parse().unwrap())
+                .unwrap_err();
             assert!(error.to_string().contains(expected), "{item}: {error}");
         }
     }
