@@ -20,10 +20,12 @@ mod work;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const SECTIONS: [(&str, fn()); 9] = [
+const SECTIONS: [(&str, fn()); 11] = [
     ("transform", throughput::transform),
     ("consume", throughput::consume),
     ("large", throughput::large),
+    ("patterns", throughput::patterns),
+    ("order", scaling::keys_against_strict),
     ("latency", latency::at_a_steady_pace),
     ("memory", footprint::memory),
     ("idle", footprint::idle),

@@ -40,3 +40,22 @@ pub fn beside_spinners() {
     let ratio = Spread::of(laps[1].iter().zip(&laps[0]).map(|(beside, alone)| beside / alone));
     println!("\nBeside 16 spinning handlers, a pipeline keeps {ratio:.2} of its pace");
 }
+
+pub fn keys_against_strict() {
+    let mut stage = Stage::with("transform", 0, |_| Vec::new());
+    stage.messages = 4_000;
+    stage.rig.nats.publish_all(
+        (0..stage.messages)
+            .map(|number| (format!("in.{}", number % 100), b"sleep 10; echo".into())),
+    );
+    let worker = |order: &str| {
+        Worker::Caddis("", format!("handler = {:?}\norder = {order}", guest("unruly")).leak())
+    };
+    let cases = [(worker("\"strict\""), 200), (worker("{ key = \"subject\" }"), stage.messages)];
+    let laps = alternate(&cases, |(worker, messages)| stage.lap(worker, messages, "").per_second);
+    let ratio = Spread::of(laps[1].iter().zip(&laps[0]).map(|(keyed, strict)| keyed / strict));
+    let [strict, keyed] = [0, 1].map(|case| Spread::of(laps[case].clone()));
+    println!(
+        "\nWith a handler that waits 10 ms: strict {strict}, 100 keys {keyed} messages a second, or {ratio:.1} times"
+    );
+}

@@ -13,6 +13,18 @@ pub fn consume() {
     compare("Consume", "consume", 300_000, 0, &WORKERS);
 }
 
+pub fn patterns() {
+    let workers = [
+        Worker::Native,
+        FRESH,
+        Worker::Caddis("fresh, batches of 100", "batch.size = 100"),
+        Worker::Caddis("fresh, `ack = \"all\"`", "ack = \"all\""),
+        Worker::Caddis("fresh, both", "ack = \"all\"\nbatch.size = 100"),
+    ];
+    compare("Transform, with patterns", "transform", 100_000, 0, &workers);
+    compare("Consume, with patterns", "consume", 200_000, 0, &workers);
+}
+
 pub fn large() {
     compare("Transform, 10 KB", "transform", 40_000, 10_000, &WORKERS[1..]);
     compare("Consume, 10 KB", "consume", 40_000, 10_000, &WORKERS[1..]);
@@ -50,7 +62,7 @@ fn compare(title: &str, work: &str, messages: usize, bytes: usize, workers: &[Wo
             "| {} | {pace} | {ratio:.2} | {own:.1} | {broker:.1} | {peak:.0} |",
             worker.name()
         );
-        if bytes == 0 && WORKERS.contains(worker) {
+        if workers == WORKERS {
             chart::add(title, worker.name(), pace.median());
         }
     }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt as _};
+use jiff::Timestamp;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use super::Broker;
@@ -45,6 +45,8 @@ pub enum Lookup<'a> {
 #[derive(Clone, Debug)]
 pub struct StoredMessage {
     pub sequence: u64,
+    pub stored_at: Timestamp,
+    pub subject: String,
     pub header_block: Bytes,
     pub payload: Bytes,
 }
@@ -182,6 +184,8 @@ impl Broker {
         #[serde(default)]
         struct Encoded {
             seq: u64,
+            time: Timestamp,
+            subject: String,
             hdrs: String,
             data: String,
         }
@@ -214,35 +218,16 @@ impl Broker {
         };
         Ok(Some(StoredMessage {
             sequence: message.seq,
+            stored_at: message.time,
+            subject: message.subject,
             header_block: decode(&message.hdrs)?,
             payload: decode(&message.data)?,
         }))
     }
 
-    /// The sequences of messages that their stream deleted while they were unacked. Each is told
-    /// to one host.
-    pub async fn deletions(&self, stream: &str, consumer: &str) -> impl Stream<Item = u64> + use<> {
-        #[derive(Deserialize)]
-        struct Terminated {
-            stream_seq: u64,
-            /// The server gives one for what it deletes. Caddis gives none for a term.
-            reason: String,
-        }
-        let advisories = self
-            .0
-            .control
-            .nats
-            .queue_subscribe(deletions_subject(stream, consumer), "caddis".into())
-            .await;
-        futures_util::stream::iter(advisories).flatten().filter_map(|advisory| {
-            let terminated = serde_json::from_slice::<Terminated>(&advisory.payload).ok();
-            std::future::ready(
-                terminated.filter(|t| t.reason.contains("deleted")).map(|t| t.stream_seq),
-            )
-        })
+    pub async fn delete_consumer(&self, stream: &str, name: &str) -> Result<(), Blocker> {
+        self.call::<IgnoredAny>(&format!("CONSUMER.DELETE.{stream}.{name}"), &Value::Null)
+            .await
+            .map(drop)
     }
-}
-
-pub fn deletions_subject(stream: &str, consumer: &str) -> String {
-    format!("$JS.EVENT.ADVISORY.CONSUMER.MSG_TERMINATED.{stream}.{consumer}")
 }

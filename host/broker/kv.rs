@@ -12,6 +12,7 @@ use crate::model::{
 
 const OPERATION: &str = "KV-Operation";
 
+#[derive(Clone)]
 pub struct Buckets(pub Broker);
 
 pub fn bucket_stream(bucket: &str) -> String {

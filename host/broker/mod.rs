@@ -1,13 +1,16 @@
 //! Everything that speaks to NATS. The only code that names async-nats.
 
+mod advisories;
 mod api;
 mod client;
 mod identity;
 mod kv;
 mod link;
+mod listen;
 pub mod provision;
 mod pull;
 mod resources;
+mod session;
 mod settle;
 mod status;
 mod wire;
@@ -17,9 +20,11 @@ use std::sync::Arc;
 
 use tokio::sync::broadcast;
 
+pub use advisories::Advisory;
 pub use api::{ApiError, Lookup, StoredMessage};
 pub use client::{ConnectError, Notice};
 pub use kv::Buckets;
+pub use listen::Listener;
 pub use pull::{Pulled, Puller};
 pub use resources::{ConsumerInfo, StreamInfo};
 pub use settle::{Settler, ack_subjects};
@@ -77,8 +82,21 @@ impl Broker {
         self.0.writes.nats.max_payload()
     }
 
+    /// Where the broker is, fit to show.
+    pub fn describe(&self) -> String {
+        self.0.settings.describe()
+    }
+
     pub fn version(&self) -> String {
         self.0.control.nats.server_info().version
+    }
+
+    /// Whether JetStream is known to run on the one server that this process is connected to.
+    fn is_single_server(&self) -> bool {
+        let info = self.0.control.nats.server_info();
+        info.jetstream
+            && info.cluster.is_none()
+            && self.0.settings.api_prefix == Connection::DEFAULT_API_PREFIX
     }
 
     fn api_subject(&self, call: &str) -> String {

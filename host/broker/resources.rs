@@ -74,7 +74,12 @@ pub struct StreamState {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ConsumerConfig {
+    pub name: String,
+    /// Empty for an ephemeral consumer.
+    #[serde(skip_serializing_if = "is_default")]
     pub durable_name: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub inactive_threshold: i64,
     pub deliver_policy: String,
     #[serde(skip_serializing_if = "is_default")]
     pub opt_start_seq: u64,
@@ -117,6 +122,8 @@ impl ConsumerConfig {
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct ConsumerInfo {
+    pub stream_name: String,
+    pub name: String,
     pub config: ConsumerConfig,
     pub created: Timestamp,
     pub delivered: Progress,
@@ -147,9 +154,14 @@ impl ConsumerInfo {
         limit(self.config.max_ack_pending)
     }
 
+    pub fn max_deliver(&self) -> Option<u32> {
+        limit(self.config.max_deliver).map(|most| most.try_into().unwrap_or(u32::MAX))
+    }
+
     /// Everything up to this stream sequence is settled.
     pub fn floor(&self) -> u64 {
-        if self.unacked == 0 { self.delivered.stream_seq } else { self.ack_floor.stream_seq }
+        let settled = if self.unacked == 0 { self.delivered } else { self.ack_floor };
+        settled.stream_seq.max(self.config.opt_start_seq.saturating_sub(1))
     }
 
     /// Whether the consumer reads every one of these subjects.

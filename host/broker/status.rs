@@ -59,8 +59,15 @@ impl Broker {
         let end = Instant::now() + LONGEST_WAIT;
         let mut until = end;
         while let Ok(Some(answer)) = timeout_at(until, answers.next()).await {
-            // The broker says so when nobody listens.
-            let Ok((pipeline, status)) = serde_json::from_slice(&answer.payload) else { break };
+            if answer.status == Some(async_nats::StatusCode::NO_RESPONDERS) {
+                break;
+            }
+            let Ok((pipeline, status)) = serde_json::from_slice(&answer.payload) else {
+                tracing::warn!(
+                    "a host's answer is unreadable; it may run a newer version of Caddis"
+                );
+                continue;
+            };
             hosts.entry(pipeline).or_default().push(status);
             until = end.min(Instant::now() + PATIENCE);
         }

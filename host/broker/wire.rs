@@ -7,7 +7,7 @@
 use memchr::memchr;
 
 const MOST_LINE_BYTES: usize = 1 << 20;
-const MOST_MESSAGE_BYTES: usize = 1 << 30;
+pub const MOST_MESSAGE_BYTES: usize = 1 << 30;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame<'a> {

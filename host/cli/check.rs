@@ -26,6 +26,7 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let config = Arc::new(context.load()?);
+    config.require_pipelines()?;
     check_handlers(&config, args.json).await?;
 
     let mut survey = Survey::new(config.clone());
@@ -72,7 +73,7 @@ async fn ask_broker(context: &Context, config: &Config, survey: &mut Survey) -> 
     let broker = connect(&connection).await?;
     survey.findings.push(Level::Ok.says(format!(
         "the broker at {} is nats-server {}",
-        connection.describe(),
+        broker.describe(),
         broker.version()
     )));
     Ok(survey.ask(&broker).await?)

@@ -9,8 +9,6 @@ use super::dev;
 use crate::broker::{Broker, ConnectError};
 use crate::config::{Config, ConfigError, Connection};
 
-const DEFAULT_FILE: &str = "config.toml";
-
 #[derive(clap::Args)]
 pub struct Context {
     /// The config file [default: config.toml]
@@ -23,7 +21,7 @@ pub struct Context {
 
 impl Context {
     fn path(&self) -> &Path {
-        self.config.as_deref().unwrap_or(Path::new(DEFAULT_FILE))
+        self.config.as_deref().unwrap_or(Path::new(Config::DEFAULT_FILE))
     }
 
     pub fn url(&self) -> Option<&str> {
@@ -41,8 +39,7 @@ impl Context {
         let mut config = if needs_no_file { Config::default() } else { self.load()? };
         let private = dev::running_url(self.path())
             .filter(|private| self.url().is_none_or(|url| url == private));
-        if let Some(url) = &private {
-            tracing::debug!("using the broker of `caddis dev` at {url}");
+        if private.is_some() {
             config = config.for_private_broker();
         }
         let broker = connect(&config.connection(private.as_deref().or(self.url()))?).await?;

@@ -14,7 +14,7 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A subject that a stream stores
+    /// A subject that a stream stores, or that a core pipeline of the file listens on
     #[arg(value_parser = parse_subject)]
     subject: String,
     /// The payload, byte for byte; standard input if it is left out or `-`
@@ -58,8 +58,12 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
         send_whole(input, &mut publisher).await
     };
     let finished = publisher.finish().await;
-    let summary =
-        format!("published {} to {}", text::count(publisher.stored, "message"), args.subject);
+    let summary = format!(
+        "published {} to {} on {}",
+        text::count(publisher.stored, "message"),
+        args.subject,
+        broker.describe()
+    );
     match sent.and(finished) {
         Err(error) if publisher.stored > 0 => bail!("{error:#}; {summary}"),
         Err(error) => Err(error),
@@ -74,7 +78,12 @@ async fn open(file: Option<PathBuf>) -> Result<Input, ConfigError> {
     let Some(path) = file.filter(|path| path.as_os_str() != "-") else {
         return Ok(Box::new(BufReader::with_capacity(1 << 16, tokio::io::stdin())));
     };
-    let file = tokio::fs::File::open(&path).await.map_err(|error| {
+    let file = if path.is_dir() {
+        Err(std::io::ErrorKind::IsADirectory.into())
+    } else {
+        tokio::fs::File::open(&path).await
+    };
+    let file = file.map_err(|error| {
         ConfigError::plain(
             &format!("cannot read {}: {error}", path.display()),
             "name a file, or pipe the payload to standard input",

@@ -13,6 +13,7 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let (config, broker) = context.visit().await?;
+    config.require_pipelines()?;
     let statuses = status(&config, &broker).await?;
     if args.json {
         return Ok(statuses.iter().try_for_each(output::json)?);

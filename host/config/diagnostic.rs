@@ -1,5 +1,6 @@
 //! Shows a mistake with its file, line, key and a likely fix.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -75,6 +76,7 @@ impl Mistake {
 pub(super) struct Source {
     path: PathBuf,
     text: String,
+    places: BTreeMap<Vec<String>, Place>,
 }
 
 impl fmt::Debug for Source {
@@ -84,15 +86,17 @@ impl fmt::Debug for Source {
 }
 
 /// Where a key and its value stand in the text.
+#[derive(Clone)]
 struct Place {
-    key: Vec<String>,
     name: Range<usize>,
     value: Range<usize>,
 }
 
 impl Source {
     pub fn new(path: &Path, text: &str) -> Self {
-        Self { path: path.to_owned(), text: text.to_owned() }
+        let mut places = BTreeMap::new();
+        find_places(DeTable::parse_recoverable(text).0.get_ref(), &[], &mut places);
+        Self { path: path.to_owned(), text: text.to_owned(), places }
     }
 
     pub fn path(&self) -> &Path {
@@ -103,13 +107,25 @@ impl Source {
         &self.text
     }
 
+    pub fn states(&self, key: &[&str]) -> bool {
+        self.written(key).is_some()
+    }
+
+    /// A value as it stands in the file.
+    pub fn written(&self, key: &[&str]) -> Option<&str> {
+        self.text.get(
+            self.places
+                .get(&key.iter().map(ToString::to_string).collect::<Vec<_>>())?
+                .value
+                .clone(),
+        )
+    }
+
     pub fn explain(&self, mistakes: &[Mistake]) -> ConfigError {
-        let places = self.places();
         let shown = mistakes.iter().take(MOST_SHOWN).map(|mistake| {
-            let nearest = places
-                .iter()
-                .filter(|place| mistake.key.starts_with(&place.key))
-                .max_by_key(|place| place.key.len());
+            let nearest = (1..=mistake.key.len())
+                .rev()
+                .find_map(|depth| self.places.get(&mistake.key[..depth]));
             let problem = format!("{}: {}", mistake.key.join("."), mistake.problem);
             let place = nearest.map(|place| (self, place.name.clone()));
             ConfigError::render(&problem, place, &mistake.help)
@@ -120,35 +136,22 @@ impl Source {
     pub fn explain_toml(&self, error: &toml::de::Error) -> ConfigError {
         let span = error.span().unwrap_or_default();
         let within = |outer: &Range<usize>| outer.start <= span.start && span.end <= outer.end;
-        let places = self.places();
-        let key = places
-            .iter()
-            .filter(|place| within(&place.name) || within(&place.value))
-            .max_by_key(|place| (within(&place.name), place.key.len()))
-            .map(|place| place.key.join("."));
+        let around =
+            self.places.iter().filter(|(_, place)| within(&place.name) || within(&place.value));
+        let key = around
+            .max_by_key(|(key, place)| (within(&place.name), key.len()))
+            .map(|(key, _)| key.join("."));
         let (problem, help) = if DeTable::parse(&self.text).is_ok() {
             reword(error.message())
         } else {
-            let rest = self.text.get(span.start..).unwrap_or_default();
-            (error.message().to_owned(), syntax_help(error.message(), rest).to_owned())
+            let start = self.text[..self.text.floor_char_boundary(span.start)]
+                .rfind('\n')
+                .map_or(0, |at| at + 1);
+            let line = self.text[start..].lines().next().unwrap_or_default();
+            (error.message().to_owned(), syntax_help(error.message(), line).to_owned())
         };
         let problem = key.map_or(problem.clone(), |key| format!("{key}: {problem}"));
         ConfigError::render(&problem, Some((self, span)), &help)
-    }
-
-    fn places(&self) -> Vec<Place> {
-        fn walk(table: &DeTable<'_>, parent: &[String], places: &mut Vec<Place>) {
-            for (name, value) in table {
-                let key = [parent, &[name.get_ref().to_string()]].concat();
-                if let DeValue::Table(inner) = value.get_ref() {
-                    walk(inner, &key, places);
-                }
-                places.push(Place { key, name: name.span(), value: value.span() });
-            }
-        }
-        let mut places = Vec::new();
-        walk(DeTable::parse_recoverable(&self.text).0.get_ref(), &[], &mut places);
-        places
     }
 
     /// The text with every value that could be a password starred out, byte for byte. It goes by
@@ -159,7 +162,7 @@ impl Source {
         let is_telling =
             |line: &str| TELLING.iter().any(|word| line.to_ascii_lowercase().contains(word));
         let (mut masked, mut in_telling_table) = (String::with_capacity(self.text.len()), false);
-        for line in self.text.split_inclusive('\n') {
+        for line in self.text.split_inclusive(['\n', '\r']) {
             let is_header = line.trim_start().starts_with('[');
             if is_header {
                 in_telling_table = is_telling(line);
@@ -167,7 +170,10 @@ impl Source {
             let hide_from = (!is_header && (in_telling_table || is_telling(line)))
                 .then(|| line.find(['=', ':']).map_or(0, |sign| sign + 1));
             for (at, c) in line.char_indices() {
-                if hide_from.is_some_and(|from| at >= from) && !" \"'\r\n".contains(c) {
+                if hide_from.is_some_and(|from| at >= from)
+                    && !c.is_whitespace()
+                    && !"\"'{}[]=,".contains(c)
+                {
                     masked.extend(std::iter::repeat_n('*', c.len_utf8()));
                 } else {
                     masked.push(c);
@@ -175,6 +181,16 @@ impl Source {
             }
         }
         masked
+    }
+}
+
+fn find_places(table: &DeTable<'_>, parent: &[String], places: &mut BTreeMap<Vec<String>, Place>) {
+    for (name, value) in table {
+        let key = [parent, &[name.get_ref().to_string()]].concat();
+        if let DeValue::Table(inner) = value.get_ref() {
+            find_places(inner, &key, places);
+        }
+        places.insert(key, Place { name: name.span(), value: value.span() });
     }
 }
 
@@ -234,9 +250,13 @@ fn home_of(key: &str) -> Option<&'static str> {
     })
 }
 
-fn syntax_help(message: &str, rest: &str) -> &'static str {
-    if rest.starts_with(['“', '”', '‘', '’']) {
+fn syntax_help(message: &str, line: &str) -> &'static str {
+    if line.contains(['“', '”', '‘', '’']) {
         "replace the curly quotes with straight ones"
+    } else if line.contains('\r') {
+        "save the file with LF or CRLF line endings"
+    } else if line.contains(|c: char| !c.is_ascii() && c.is_whitespace() || c == '\u{200b}') {
+        "the line holds a non-breaking or other unusual space; type it again with plain ones"
     } else if message.contains("duplicate") {
         "a key or a table may stand only once; remove or rename one"
     } else if message.contains("escape") {

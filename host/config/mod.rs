@@ -1,8 +1,10 @@
 //! The config file, from TOML to validated types.
 
 mod allow;
+mod combinations;
 mod diagnostic;
 mod nats;
+mod patterns;
 mod pipeline;
 mod private;
 mod setting;
@@ -22,6 +24,7 @@ use serde::Deserialize;
 pub use allow::{Allow, Origin};
 pub use diagnostic::{ConfigError, Mistake};
 pub use nats::{Connection, Login, Nats, Server, Tls};
+pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate};
 pub use pipeline::{Limits, Pipeline, Retry, Start};
 pub use setting::{GuestConfig, Setting};
 pub use stream::{Bucket, DeadLetters, Discard, Retention, Storage, Stream};
@@ -72,12 +75,14 @@ impl Default for Config {
             streams: BTreeMap::new(),
             buckets: BTreeMap::new(),
             pipelines: BTreeMap::new(),
-            source: Source::default(),
+            source: Source::new(Path::new(Self::DEFAULT_FILE), ""),
         }
     }
 }
 
 impl Config {
+    pub const DEFAULT_FILE: &str = "config.toml";
+
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         let text = read_text(path).map_err(|problem| {
             ConfigError::plain(
@@ -96,9 +101,43 @@ impl Config {
             Err(error) => return Err(source.explain_toml(&error)),
         };
         match validate::mistakes(&config).as_slice() {
-            [] => Ok(config),
+            [] => Ok(config.with_implied_settings()),
             mistakes => Err(config.source.explain(mistakes)),
         }
+    }
+
+    fn with_implied_settings(mut self) -> Self {
+        for (name, pipeline) in &mut self.pipelines {
+            if pipeline.mode == Mode::Ephemeral {
+                pipeline.consumer = format!("{name}-{:016x}", fastrand::u64(..)).try_into().ok();
+            }
+            if pipeline.order == Some(Order::Strict) {
+                pipeline.max_ack_pending = 1;
+            }
+        }
+        self
+    }
+
+    /// Whether the file sets this key of a pipeline.
+    pub fn states(&self, pipeline: &str, key: &str) -> bool {
+        self.source.states(&["pipelines", pipeline, key])
+    }
+
+    /// The pipelines that read a stream.
+    pub fn consumers(&self) -> impl Iterator<Item = (&Name, &Pipeline)> + Clone {
+        self.pipelines.iter().filter(|(_, pipeline)| pipeline.mode != Mode::Core)
+    }
+
+    /// For a command that has nothing to do without one.
+    pub fn require_pipelines(&self) -> Result<(), ConfigError> {
+        if !self.pipelines.is_empty() {
+            return Ok(());
+        }
+        let problem = format!("{} has no pipeline", self.path().display());
+        Err(ConfigError::plain(
+            &problem,
+            "add a table [pipelines.NAME] with a `handler` and a `stream`",
+        ))
     }
 
     /// Shows a mistake at its line of the file.
@@ -110,7 +149,12 @@ impl Config {
         self.pipelines.get(name).ok_or_else(|| {
             let known: Vec<&str> = self.pipelines.keys().map(|name| &**name).collect();
             let problem = format!("{} has no pipeline `{name}`", self.path().display());
-            ConfigError::plain(&problem, &format!("its pipelines are: {}", known.join(", ")))
+            let likely =
+                diagnostic::closest(name, &known).map(|likely| format!("did you mean `{likely}`?"));
+            ConfigError::plain(
+                &problem,
+                &likely.unwrap_or(format!("its pipelines are: {}", known.join(", "))),
+            )
         })
     }
 

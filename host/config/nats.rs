@@ -135,7 +135,14 @@ impl Connection {
 
     /// Errors never quote the URL, which may hold a password.
     fn add_servers(&mut self, urls: &str, hidden: bool) -> Result<(), &'static str> {
-        for written in urls.split(',').map(str::trim) {
+        let pieces: Vec<&str> = urls.split(',').map(str::trim).collect();
+        let is_cut = |pair: &[&str]| {
+            !pair[0].contains('@') && pair[1].contains('@') && !pair[1].contains("://")
+        };
+        if pieces.windows(2).any(is_cut) {
+            return Err("a comma in a password or token reads as the end of the URL");
+        }
+        for written in pieces {
             let scheme = if written.contains("://") { "" } else { "nats://" };
             let url = Url::parse(&format!("{scheme}{written}"))
                 .ok()

@@ -9,24 +9,28 @@ use serde::{Deserialize, Deserializer};
 use toml::Value;
 
 use super::values::{ANY, Unsupported, between};
-use super::{Allow, Filter, Period, Setting, Size, StreamName};
+use super::{
+    Ack, Allow, Batch, Dedupe, Filter, Mode, Order, Period, Rate, Setting, Size, StreamName,
+};
 use crate::model::Cause;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table, such as [pipelines.price]")]
 pub struct Pipeline {
     pub handler: PathBuf,
+    /// Empty in core mode.
+    #[serde(default)]
     pub stream: StreamName,
     /// Empty for the whole stream.
     #[serde(default)]
     pub subjects: Vec<Filter>,
-    consumer: Option<StreamName>,
+    pub(super) consumer: Option<StreamName>,
     #[serde(default)]
-    pub(super) mode: Mode,
+    pub mode: Mode,
     #[serde(default)]
     pub start: Start,
     #[serde(default)]
-    pub(super) ack: Ack,
+    pub ack: Ack,
     #[serde(default = "seconds::<30>")]
     pub ack_wait: Period,
     #[serde(default = "number::<20_000>", deserialize_with = "between::<_, _, 1, 10_000_000>")]
@@ -35,14 +39,10 @@ pub struct Pipeline {
     pub concurrency: usize,
     #[serde(default)]
     instance: Instance,
-    #[serde(rename = "order")]
-    _order: Option<Unsupported>,
-    #[serde(rename = "dedupe")]
-    _dedupe: Option<Unsupported>,
-    #[serde(rename = "batch")]
-    _batch: Option<Unsupported>,
-    #[serde(rename = "rate_per_host")]
-    _rate_per_host: Option<Unsupported>,
+    pub order: Option<Order>,
+    pub dedupe: Option<Dedupe>,
+    pub batch: Option<Batch>,
+    pub rate_per_host: Option<Rate>,
     #[serde(rename = "redrive")]
     _redrive: Option<Unsupported>,
     #[serde(default)]
@@ -69,28 +69,29 @@ impl Pipeline {
         self.consumer.as_deref().unwrap_or(name)
     }
 
+    /// Whether a failed message can come again.
+    pub fn has_retries(&self) -> bool {
+        self.mode != Mode::Core && self.ack != Ack::None
+    }
+
+    /// Keeping order by key, or acking a prefix, is safe only for a host that holds every pending
+    /// message of its consumer.
+    pub fn needs_every_pending(&self) -> bool {
+        self.ack == Ack::All || matches!(self.order, Some(Order::By(_)))
+    }
+
+    /// Whether hosts must agree on one of them to be active.
+    pub fn has_one_active_host(&self) -> bool {
+        self.needs_every_pending() && self.mode == Mode::Durable
+    }
+
+    pub fn batch_size(&self) -> usize {
+        self.batch.map_or(1, |batch| batch.size)
+    }
+
     pub fn reuses_instances(&self) -> bool {
         self.instance == Instance::Reuse
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    #[default]
-    Durable,
-    Adopt,
-    Ephemeral,
-    Core,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Ack {
-    #[default]
-    Explicit,
-    All,
-    None,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

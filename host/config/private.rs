@@ -1,6 +1,6 @@
 //! Fits a config to the empty, single server that `caddis dev` starts.
 
-use super::{Config, Filter, Nats, Stream, StreamName};
+use super::{Config, Filter, Mode, Nats, Stream, StreamName};
 use crate::model::subject;
 
 impl Config {
@@ -10,9 +10,15 @@ impl Config {
         self.streams.values_mut().for_each(|stream| stream.replicas = None);
         self.buckets.values_mut().for_each(|bucket| bucket.replicas = None);
 
+        // There is no worker here to take over from.
+        let adopted = self.pipelines.values_mut().filter(|pipeline| pipeline.mode == Mode::Adopt);
+        adopted.for_each(|pipeline| pipeline.mode = Mode::Durable);
+
         let pipelines = self.pipelines.values();
-        let inputs =
-            pipelines.clone().filter(|pipeline| !self.streams.contains_key(&pipeline.stream));
+        let inputs = self
+            .consumers()
+            .map(|(_, pipeline)| pipeline)
+            .filter(|pipeline| !self.streams.contains_key(&pipeline.stream));
         let mut wanted: Vec<(StreamName, Filter)> = inputs
             .flat_map(|pipeline| {
                 pipeline.subjects.iter().map(|filter| (pipeline.stream.clone(), filter.clone()))

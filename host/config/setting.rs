@@ -15,6 +15,8 @@ use crate::model::{Mask, Secret};
 #[serde(try_from = "Value")]
 pub enum Setting {
     Plain(String),
+    /// A number, a date or a boolean, which means what was typed: 1.10 is not 1.1.
+    Bare(String),
     Env(String),
     File(PathBuf),
 }
@@ -32,6 +34,9 @@ impl TryFrom<Value> for Setting {
         const WRONG: &str = "this is neither text nor a secret; \
                              write \"text\", { env = \"NAME\" } or { file = \"path\" }";
         match value {
+            Value::String(text) if is_variable(&text) => {
+                Err("variables are not expanded; write { env = \"NAME\" } to read one")
+            }
             Value::String(text) => Ok(Self::Plain(text)),
             Value::Table(table) => match Vec::from_iter(table).as_slice() {
                 [(kind, Value::String(name))] if kind == "env" => Ok(Self::Env(name.clone())),
@@ -39,15 +44,22 @@ impl TryFrom<Value> for Setting {
                 _ => Err(WRONG),
             },
             Value::Array(_) => Err(WRONG),
-            Value::Datetime(time) => Ok(Self::Plain(time.to_string())),
-            scalar => Ok(Self::Plain(scalar.to_string())),
+            Value::Datetime(time) => Ok(Self::Bare(time.to_string())),
+            scalar => Ok(Self::Bare(scalar.to_string())),
         }
     }
 }
 
+fn is_variable(text: &str) -> bool {
+    let name = text.strip_prefix("${").and_then(|rest| rest.strip_suffix('}'));
+    name.is_some_and(|name| {
+        name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_')
+    })
+}
+
 impl Setting {
     pub fn is_secret(&self) -> bool {
-        !matches!(self, Self::Plain(_))
+        matches!(self, Self::Env(_) | Self::File(_))
     }
 }
 
@@ -68,8 +80,12 @@ impl Config {
     /// Secrets are read only here, so a command needs none that it does not use.
     pub(super) fn resolve(&self, key: &[&str], setting: &Setting) -> Result<Secret, ConfigError> {
         let fail = |problem: String, help: &str| self.explain(Mistake::new(key, problem, help));
-        match setting {
+        let text = match setting {
             Setting::Plain(text) => Ok(text.clone()),
+            Setting::Bare(text) if text.contains('.') => {
+                Ok(self.source.written(key).unwrap_or(text).to_owned())
+            }
+            Setting::Bare(text) => Ok(text.clone()),
             Setting::Env(name) => env::var(name).map_err(|error| {
                 let state = match error {
                     VarError::NotPresent => "not set",
@@ -86,8 +102,11 @@ impl Config {
                 })?;
                 Ok(text.trim_end_matches(['\r', '\n']).to_owned())
             }
+        }?;
+        if text.is_empty() && setting.is_secret() {
+            return Err(fail("the secret is empty".into(), "give it its value, or remove the key"));
         }
-        .map(Secret::new)
+        Ok(Secret::new(text))
     }
 
     pub fn guest_config(&self, pipeline: &str) -> Result<GuestConfig, ConfigError> {

@@ -35,10 +35,10 @@ fn reads_values_as_people_type_them() {
         assert_eq!(parse(&format!("start = {written}")).unwrap().pipelines["p"].start, start);
     }
     let config =
-        parse("retry.factor = 3\nlimits.fuel = 1e6\nconfig = { n = 3, on = true }").unwrap();
+        parse("retry.factor = 3\nlimits.fuel = 1e6\nconfig = { n = 1.10, on = true }").unwrap();
     assert_eq!(config.pipelines["p"].limits.fuel, 1_000_000);
     let guest = config.guest_config("p").unwrap();
-    assert_eq!((guest.get("n"), guest.get("on")), (Some("3"), Some("true")));
+    assert_eq!((guest.get("n"), guest.get("on")), (Some("1.10"), Some("true")));
 }
 
 #[test]
@@ -70,6 +70,13 @@ fn a_mistake_shows_file_line_key_and_fix() {
         ("allow.publish = [\"$JS.API.>\"]", "pipelines.p.allow.publish", "no grant reaches"),
         ("allow.kv = [\"stock\"]", "pipelines.p.allow.kv", "[buckets.stock]"),
         ("allow.http = [\"https://a.test/v1\"]", "pipelines.p.allow.http", "no path"),
+        ("consumer =\u{a0}\"c\"", "pipelines.p.consumer", "non-breaking"),
+        ("subjects = [\"in.a,in.b\"]", "pipelines.p.subjects", "a comma"),
+        ("config.key = \"${KEY}\"", "pipelines.p.config.key", "{ env = "),
+        ("order = \"subject\"", "pipelines.p.order", "{ key = \"subject\" }"),
+        ("dedupe.key = \"json:id\"", "pipelines.p.dedupe.key", "json:/customer/id"),
+        ("rate_per_host = 100", "pipelines.p.rate_per_host", "\"100/s\""),
+        ("rate_per_host = \"0/s\"", "pipelines.p.rate_per_host", "one a day or more"),
         ("[pipelines.q]", "pipelines.q", "add a line `handler = ...`"),
         ("[pipeline.q]", "pipeline", "did you mean `pipelines`?"),
     ] {
@@ -97,13 +104,7 @@ fn tables_must_agree() {
 
 #[test]
 fn a_feature_that_is_not_built_is_refused() {
-    for line in [
-        "redrive = { rounds = 3 }",
-        "order = \"strict\"",
-        "mode = \"core\"",
-        "ack = \"all\"",
-        "[admin]",
-    ] {
+    for line in ["redrive = { rounds = 3 }", "[admin]"] {
         assert!(parse(line).unwrap_err().to_string().contains("does not support"), "{line}");
     }
 }

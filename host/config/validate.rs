@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use super::diagnostic::closest;
-use super::pipeline::{Ack, Mode};
-use super::{Config, Filter, Mistake, Period, Pipeline, Retention, Start, Stream};
+use super::{Config, Filter, Mistake, Mode, Period, Pipeline, Retention, Stream, combinations};
 use crate::model::subject;
 
 /// The shortest age limit and duplicate window that the broker takes.
@@ -25,6 +24,7 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
         check.source();
         check.neighbours();
         check.grants();
+        found.extend(combinations::mistakes(config, name, pipeline));
     }
     found
 }
@@ -109,13 +109,8 @@ impl PipelineCheck<'_> {
 
     fn ranges(&mut self) {
         let Pipeline { limits, retry, .. } = self.pipeline;
-        const LATER: &str = "this version of Caddis does not support that choice yet";
-        if self.pipeline.mode != Mode::Durable {
-            self.at("mode", LATER, "write \"durable\"");
-        }
-        if self.pipeline.ack != Ack::Explicit {
-            self.at("ack", LATER, "write \"explicit\"");
-        }
+        let ttl = self.pipeline.dedupe.as_ref().map(|dedupe| dedupe.ttl);
+        self.found.extend(too_short(&["pipelines", self.name, "dedupe", "ttl"], ttl, SHORTEST_AGE));
         for (key, value, least_ms) in [
             (&["ack_wait"][..], self.pipeline.ack_wait, 100),
             (&["limits", "timeout"], limits.timeout, 1),
@@ -157,6 +152,26 @@ impl PipelineCheck<'_> {
         if let Some(problem) = overlapping_pair(subjects) {
             self.at("subjects", problem, "keep the wider one");
         }
+        if self.pipeline.mode == Mode::Core {
+            let own = self.config.namespace.own_subjects();
+            if subjects.is_empty() {
+                self.at("mode", "mode = \"core\" needs `subjects` to listen on", "add them");
+            } else if subject::any_overlap(subjects, &own)
+                || subject::any_overlap(subjects, &["_INBOX.>", "$JS.>"])
+            {
+                self.at(
+                    "subjects",
+                    "they take in the host's own traffic",
+                    "begin them with a token that is no wildcard",
+                );
+            }
+        } else if name.is_empty() {
+            self.at(
+                "stream",
+                "the key `stream` is missing",
+                "add a line `stream = \"NAME\"` to this table",
+            );
+        }
         let Some(stream) = self.config.streams.get(name) else {
             if let Some(meant) = self.config.streams.keys().find(|s| s.eq_ignore_ascii_case(name)) {
                 self.at(
@@ -172,9 +187,6 @@ impl PipelineCheck<'_> {
             let problem = format!("stream {name} stores nothing on `{filter}`");
             self.at("subjects", problem, format!("its subjects are: {}", stored.join(", ")));
         }
-        if stream.retention == Some(Retention::Workqueue) && self.pipeline.start != Start::All {
-            self.at("start", "a work queue is always read from its beginning", "remove `start`");
-        }
     }
 
     fn neighbours(&mut self) {
@@ -187,10 +199,17 @@ impl PipelineCheck<'_> {
             let consumer = this.consumer(name);
             let both = format!("pipelines `{other}` and `{name}` both");
             let whole = this.subjects.is_empty() || that.subjects.is_empty();
-            if that.consumer(other) == consumer {
+            let shares = if this.mode == Mode::Core {
+                subject::any_overlap(&this.subjects, &that.subjects)
+            } else {
+                true
+            };
+            if shares && that.consumer(other) == consumer {
                 self.at(
                     "consumer",
-                    format!("{both} use consumer `{consumer}` of stream {stream}, and would take each other's messages"),
+                    format!(
+                        "{both} use consumer `{consumer}`, and would take each other's messages"
+                    ),
                     "give each its own `consumer`",
                 );
             } else if is_queue && (whole || subject::any_overlap(&this.subjects, &that.subjects)) {
@@ -216,6 +235,17 @@ impl PipelineCheck<'_> {
                     "remove it",
                 );
             }
+        }
+        let namespace = &self.config.namespace;
+        let is_own = |bucket: &str| {
+            bucket == namespace.control_bucket() || bucket.starts_with(&namespace.dedupe_bucket(""))
+        };
+        for bucket in allow.kv.iter().filter(|bucket| is_own(bucket)) {
+            self.at(
+                "allow.kv",
+                format!("bucket `{bucket}` belongs to Caddis"),
+                "choose another name",
+            );
         }
         let declared: Vec<&str> = self.config.buckets.keys().map(|name| &**name).collect();
         for bucket in allow.kv.iter().filter(|bucket| !declared.contains(&bucket.as_ref())) {

@@ -116,7 +116,7 @@ pub(super) const ANY: u64 = i64::MAX as u64;
 macro_rules! checked_text {
     ($(#[$doc:meta])* $name:ident, $check:expr) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+        #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
         #[serde(try_from = "String")]
         pub struct $name(String);
 
@@ -194,6 +194,9 @@ fn check_filter(filter: &str) -> Result<(), String> {
     let partly_wild = |token: &str| token.len() > 1 && token.contains(['*', '>']);
     match subject::validate_filter(filter) {
         Ok(()) if filter.split('.').any(partly_wild) => Err("a wildcard must be a whole token"),
+        Ok(()) if filter.contains(',') => {
+            Err("it holds a comma, where a list has an entry for each subject")
+        }
         result => result,
     }
     .map_err(|problem| {

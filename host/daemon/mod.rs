@@ -40,13 +40,7 @@ struct Loaded {
 impl Daemon {
     /// Compiles the handlers. One that is broken does not stop the others, unless none is left.
     pub async fn load(config: Arc<Config>) -> anyhow::Result<Self> {
-        if config.pipelines.is_empty() {
-            let problem = format!("{} has no pipeline", config.path().display());
-            bail!(ConfigError::plain(
-                &problem,
-                "add a table [pipelines.NAME] with a `handler` and a `stream`"
-            ));
-        }
+        config.require_pipelines()?;
         let loader = Arc::new(Loader::new(config.clone())?);
         let mut pipelines = Vec::new();
         for (name, settings) in &config.pipelines {

@@ -128,8 +128,8 @@ fn invalid(header: &str) -> Unreadable {
 
 impl DeadLetter {
     /// The letter's own id. It names the delivery, so that settling it twice stores one letter.
-    pub fn delivery_id(consumer: &str, delivered: &Position) -> Id {
-        IdBuilder::default().bytes(consumer).id(delivered.id()).finish()
+    pub fn delivery_id(consumer: &str, delivered: Id) -> Id {
+        IdBuilder::default().bytes(consumer).id(delivered).finish()
     }
 
     /// The writes that store the letter, in order: any parts, then the letter itself.
@@ -147,12 +147,16 @@ impl DeadLetter {
                 ("Caddis-Failed-At", self.failed_at.to_string()),
                 ("Caddis-Handler", self.handler_digest.clone()),
                 ("Caddis-Id", self.id.clone()),
-                ("Caddis-Stream", escape(self.position.stream.as_bytes())),
-                ("Caddis-Sequence", self.position.sequence.to_string()),
-                ("Caddis-Stored-At-Ns", self.position.stored_at_ns.to_string()),
             ]
             .map(|(name, value)| Header::new(name, value)),
         );
+        if let Some(position) = &self.position {
+            headers.extend([
+                Header::new("Caddis-Stream", escape(position.stream.as_bytes())),
+                Header::new("Caddis-Sequence", position.sequence.to_string()),
+                Header::new("Caddis-Stored-At-Ns", position.stored_at_ns.to_string()),
+            ]);
+        }
         let mut writes = Vec::new();
         let mut set_apart = |field: Bulky| {
             let content = field.of(self);
@@ -221,6 +225,13 @@ impl DeadLetter {
             }
             None => return Err(Unreadable("Caddis did not write it".into())),
         }
+        let position = || {
+            Ok(Position {
+                stream: field::<String>(headers, "Caddis-Stream")?.into(),
+                sequence: field(headers, "Caddis-Sequence")?,
+                stored_at_ns: field(headers, "Caddis-Stored-At-Ns")?,
+            })
+        };
         let mut letter = Self {
             pipeline: field(headers, "Caddis-Pipeline")?,
             cause: field(headers, "Caddis-Cause")?,
@@ -229,11 +240,7 @@ impl DeadLetter {
             failed_at: field(headers, "Caddis-Failed-At")?,
             handler_digest: field(headers, "Caddis-Handler")?,
             id: field(headers, "Caddis-Id")?,
-            position: Position {
-                stream: field::<String>(headers, "Caddis-Stream")?.into(),
-                sequence: field(headers, "Caddis-Sequence")?,
-                stored_at_ns: field(headers, "Caddis-Stored-At-Ns")?,
-            },
+            position: headers::find(headers, "Caddis-Stream").map(|_| position()).transpose()?,
             payload,
             code: String::new(),
             reason: String::new(),
@@ -283,7 +290,7 @@ mod tests {
         let position =
             Position { stream: "IN é".into(), sequence: u64::MAX, stored_at_ns: u64::MAX };
         let message = Message::decode(
-            position,
+            Some(position),
             3,
             &bytes(4_000),
             bytes(max_payload.min(65_535)).into(),
@@ -299,7 +306,7 @@ mod tests {
             let letter = random_letter(&mut random, max_payload);
             let mut writes = letter.encode(
                 &namespace,
-                DeadLetter::delivery_id("c", &letter.position),
+                DeadLetter::delivery_id("c", IdBuilder::default().finish()),
                 max_payload,
             );
             assert!(writes.iter().all(|write| write.size() <= max_payload));

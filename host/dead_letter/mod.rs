@@ -26,7 +26,8 @@ pub struct DeadLetter {
     pub backtrace: String,
     pub guest_output: String,
     pub id: String,
-    pub position: Position,
+    /// Absent for a core NATS message.
+    pub position: Option<Position>,
     /// Bytes, since a malformed message's subject may not be text.
     pub subject: Bytes,
     pub header_block: Bytes,

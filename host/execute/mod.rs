@@ -9,6 +9,8 @@ use crate::model::{Message, Namespace, Outcome, SizeLimits};
 use crate::sandbox::{Compiler, Ending, Grants, GuestRuntime, Handler, Sandbox, Settings};
 use outputs::OutputRules;
 
+const MOST_KEPT_BYTES: usize = 8 << 20;
+
 /// A pipeline's immutable settings and compiled handler.
 pub struct Plan {
     pub handler: Arc<Handler>,
@@ -29,6 +31,7 @@ impl Plan {
             pipeline: name.into(),
             limits: pipeline.limits,
             concurrency: pipeline.concurrency,
+            takes_batches: pipeline.batch.is_some(),
             reuse: pipeline.reuses_instances(),
             config: secrets,
             allow: pipeline.allow.clone(),
@@ -61,13 +64,41 @@ impl Runner {
         Self { sandbox: Sandbox::new(plan.handler.clone(), grants), plan }
     }
 
-    /// Must run on the guest runtime.
-    pub async fn run(&mut self, message: &Message, sizes: &SizeLimits) -> Outcome {
-        match self.sandbox.call(message).await {
-            Ending::Returned(outputs) => match self.plan.outputs.check(message, outputs, sizes) {
-                Ok(writes) => Outcome::Outputs(writes),
-                Err(failure) => Outcome::Failed(failure),
-            },
+    /// Gives the messages' outcomes, in order. A batch that breaks as a whole is halved until the
+    /// guilty message is alone. Must run on the guest runtime.
+    ///
+    /// There are fewer outcomes than messages if the halves' outputs grow too large to keep.
+    pub async fn run(&mut self, messages: &[Arc<Message>], sizes: &SizeLimits) -> Vec<Outcome> {
+        let (mut outcomes, mut bytes) = (Vec::with_capacity(messages.len()), 0);
+        let (mut next, mut later) = (Some(messages), Vec::new());
+        while let Some(part) = next.filter(|_| bytes < MOST_KEPT_BYTES) {
+            let endings = match self.sandbox.call(part).await {
+                Ok(endings) => endings,
+                Err(Ending::Failed(_)) if part.len() > 1 => {
+                    let (first, second) = part.split_at(part.len() / 2);
+                    later.push(second);
+                    next = Some(first);
+                    continue;
+                }
+                Err(ending) => vec![ending; part.len()],
+            };
+            for (message, ending) in part.iter().zip(endings) {
+                let outcome = self.outcome(message, ending, sizes);
+                bytes += outcome.weight();
+                outcomes.push(outcome);
+            }
+            next = later.pop();
+        }
+        outcomes
+    }
+
+    fn outcome(&self, message: &Message, ending: Ending, sizes: &SizeLimits) -> Outcome {
+        match ending {
+            Ending::Returned(outputs) => self
+                .plan
+                .outputs
+                .check(message, outputs, sizes)
+                .map_or_else(Outcome::Failed, Outcome::Outputs),
             Ending::Failed(failure) => Outcome::Failed(failure),
             Ending::Unavailable(failure) => Outcome::Unavailable(failure),
             Ending::HostFault(fault) => Outcome::HostFault(fault),

@@ -57,7 +57,7 @@ impl OutputRules {
                 format!("the output on `{}` {problem}", self.show(subject))
             };
             let route = self
-                .route(&subject)
+                .route(&subject, input)
                 .map_err(|(code, problem)| fail(code, about(&subject, &problem)))?;
             headers.retain(|header| !is_hosts(&header.name));
             if let Err(problem) = headers.iter().try_for_each(Header::validate) {
@@ -67,6 +67,7 @@ impl OutputRules {
                 Header::new(MESSAGE_ID, id.to_string()),
                 Header::new(HOPS, (hops + 1).to_string()),
             ]);
+            headers.shrink_to(2 * headers.len());
             let write = Write { subject, headers, payload: payload.into(), route };
             if let Err(problem) = sizes.check(&write) {
                 return Err(fail(
@@ -80,7 +81,10 @@ impl OutputRules {
         Ok(writes)
     }
 
-    fn route(&self, subject: &str) -> Result<Route, (&'static str, String)> {
+    fn route(&self, subject: &str, input: &Message) -> Result<Route, (&'static str, String)> {
+        if input.reply_to.as_deref() == Some(subject) {
+            return Ok(Route::Core);
+        }
         let settings = &self.handler.settings;
         subject::validate(subject)
             .map_err(|problem| ("invalid", format!("has an invalid subject: {problem}")))?;
@@ -139,7 +143,7 @@ mod tests {
     fn ids(sequence: u64, replays: u32, outputs: &[(&str, &str, Option<&str>)]) -> Vec<Id> {
         let position = Position { stream: "IN".into(), sequence, stored_at_ns: 1 };
         let input =
-            Message { replays, ..Message::decode(position, 1, b"in", "".into(), "".into()) };
+            Message { replays, ..Message::decode(Some(position), 1, b"in", "".into(), "".into()) };
         let outputs = outputs.iter().map(|(subject, payload, id)| Output {
             subject: subject.to_string(),
             headers: Vec::new(),

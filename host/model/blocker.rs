@@ -31,6 +31,8 @@ pub enum BlockerKind {
     /// The host lacks the resources for a call.
     Host,
     MaxAckPending,
+    /// To keep order, the host waits for messages that were delivered elsewhere.
+    Takeover,
 }
 
 impl BlockerKind {

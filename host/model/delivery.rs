@@ -16,15 +16,25 @@ pub struct Amount {
 /// sort in stream order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket {
+    pub source: Source,
     pub sequence: u64,
     pub stored_at_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Source {
+    Stream,
+    /// An adopted consumer gave up on a message, and the delivery is the broker's note of that.
+    Advisory,
+    Core,
 }
 
 #[derive(Debug)]
 pub struct Delivery {
     pub ticket: Ticket,
     pub message: Message,
-    pub receipt: Receipt,
+    /// `None` where nothing is acknowledged.
+    pub receipt: Option<Receipt>,
 }
 
 /// The right to settle one delivery. It cannot be cloned, settling consumes it, and dropping it
@@ -32,11 +42,13 @@ pub struct Delivery {
 #[derive(Debug)]
 pub struct Receipt {
     address: Bytes,
+    /// The consumer counts its deliveries to all hosts, and this is the count at this one.
+    pub number: u64,
 }
 
 impl Receipt {
-    pub fn new(address: Bytes) -> Self {
-        Self { address }
+    pub fn new(address: Bytes, number: u64) -> Self {
+        Self { address, number }
     }
 
     pub fn renew(&self) -> Signal {

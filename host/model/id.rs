@@ -1,12 +1,21 @@
 //! Identifiers derived by hashing. They are stored, so the recipe never changes.
 
 use std::fmt;
+use std::hash::{BuildHasher as _, RandomState};
 
 use sha2::{Digest, Sha256};
 
 /// 128 bits, shown as 32 hex digits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id([u8; 16]);
+
+impl Id {
+    /// Draws on two sources, since the quick generator has only 64 bits of state.
+    pub fn random() -> Self {
+        let keyed = RandomState::new().hash_one(0);
+        IdBuilder::default().number(keyed).number(fastrand::u64(..)).finish()
+    }
+}
 
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

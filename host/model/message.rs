@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Header, Id, IdBuilder, headers};
+use super::{Cause, Failure, Header, Id, IdBuilder, headers};
 
 /// Where JetStream keeps a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,7 +33,10 @@ pub struct Message {
     /// The headers as the broker sent them, which is what a dead letter keeps.
     pub header_block: Bytes,
     pub payload: Bytes,
-    pub position: Position,
+    /// Absent for a core NATS message.
+    pub position: Option<Position>,
+    /// Present for a core NATS request.
+    pub reply_to: Option<String>,
     pub attempt: u32,
     pub replays: u32,
     /// Present when the message cannot be shown to a handler.
@@ -42,14 +45,14 @@ pub struct Message {
 
 #[derive(Clone, Debug)]
 pub struct Flaw {
-    pub reason: &'static str,
+    pub failure: Failure,
     pub raw_subject: Vec<u8>,
 }
 
 impl Message {
     /// Accepts any bytes: what does not decode is kept, with a [`Flaw`].
     pub fn decode(
-        position: Position,
+        position: Option<Position>,
         attempt: u32,
         subject: &[u8],
         header_block: Bytes,
@@ -58,17 +61,20 @@ impl Message {
         let decoded = str::from_utf8(subject)
             .map_err(|_| "the subject is not UTF-8")
             .and_then(|_| headers::parse(&header_block));
-        let flaw = decoded
-            .as_ref()
-            .err()
-            .map(|reason| Box::new(Flaw { reason, raw_subject: subject.to_vec() }));
+        let flaw = decoded.as_ref().err().map(|reason| {
+            Box::new(Flaw {
+                failure: Failure::new(Cause::Malformed, "", *reason),
+                raw_subject: subject.to_vec(),
+            })
+        });
         Self {
-            id: position.id(),
+            id: position.as_ref().map_or_else(Id::random, Position::id),
             subject: String::from_utf8_lossy(subject).into_owned(),
             headers: decoded.unwrap_or_default(),
             header_block,
             payload,
             position,
+            reply_to: None,
             attempt,
             replays: 0,
             flaw,
@@ -82,6 +88,13 @@ impl Message {
 
     pub fn raw_subject(&self) -> &[u8] {
         self.flaw.as_ref().map_or(self.subject.as_bytes(), |flaw| &flaw.raw_subject)
+    }
+
+    /// The message without its content, which its stream can supply again.
+    pub fn stub(&self) -> Self {
+        let empty =
+            Self::decode(self.position.clone(), self.attempt, b"", Bytes::new(), Bytes::new());
+        Self { id: self.id, replays: self.replays, ..empty }
     }
 
     /// The memory that holding this message takes.

@@ -18,7 +18,7 @@ pub use blocker::{Blocker, BlockerKind};
 pub use capability::{
     CapabilityError, Http, HttpRequest, HttpResponse, KeyValue, KvEntry, KvExpect, Reach,
 };
-pub use delivery::{Amount, Delivery, Receipt, Settlement, Signal, Ticket};
+pub use delivery::{Amount, Delivery, Receipt, Settlement, Signal, Source, Ticket};
 pub use headers::Header;
 pub use id::{Id, IdBuilder};
 pub use message::{Flaw, Message, Output, Position};

@@ -35,7 +35,7 @@ impl fmt::Display for Namespace {
 }
 
 impl Namespace {
-    const BRANCHES: [&str; 5] = ["dlq", "parts", "replay", "status", "control"];
+    const BRANCHES: [&str; 4] = ["dlq", "parts", "replay", "status"];
 
     pub fn as_str(&self) -> &str {
         &self.0
@@ -57,6 +57,20 @@ impl Namespace {
 
     pub fn parts_subject(&self, rest: &str) -> String {
         format!("{self}.parts.{rest}")
+    }
+
+    /// The bucket through which hosts agree with each other.
+    pub fn control_bucket(&self) -> String {
+        format!("{self}_control")
+    }
+
+    pub fn dedupe_bucket(&self, pipeline: &str) -> String {
+        format!("{self}_dedupe_{pipeline}")
+    }
+
+    /// Captures an adopted consumer's advisories.
+    pub fn advisory_stream(&self, pipeline: &str) -> String {
+        format!("{}_ADVISORIES_{pipeline}", self.0.to_ascii_uppercase())
     }
 
     pub fn status_subject(&self, rest: &str) -> String {

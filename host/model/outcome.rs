@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::Write;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Outcome {
     /// Checked outputs, with their ids.
     Outputs(Vec<Write>),
@@ -16,6 +16,17 @@ pub enum Outcome {
     /// Something that the handler needs is down.
     Unavailable(Box<Failure>),
     HostFault(HostFault),
+}
+
+impl Outcome {
+    /// The memory that its outputs take.
+    pub fn weight(&self) -> usize {
+        if let Self::Outputs(writes) = self { writes.iter().map(Write::weight).sum() } else { 0 }
+    }
+
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Unavailable(_) | Self::HostFault(_))
+    }
 }
 
 /// Why a message failed.
@@ -30,10 +41,11 @@ pub enum Cause {
     Timeout,
     Output,
     Malformed,
+    MaxDeliveries,
 }
 
 impl Cause {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Retry,
         Self::Reject,
         Self::Trap,
@@ -42,6 +54,7 @@ impl Cause {
         Self::Timeout,
         Self::Output,
         Self::Malformed,
+        Self::MaxDeliveries,
     ];
 
     pub fn name(self) -> &'static str {
@@ -54,6 +67,7 @@ impl Cause {
             Self::Timeout => "timeout",
             Self::Output => "output",
             Self::Malformed => "malformed",
+            Self::MaxDeliveries => "max-deliveries",
         }
     }
 }

@@ -39,7 +39,8 @@ impl Mask {
         let mut forms = Vec::new();
         for secret in secrets.into_iter().map(Secret::expose) {
             let quoted = format!("{secret:?}");
-            forms.push(secret.to_owned());
+            // A URL's host is shown in lower case.
+            forms.extend([secret.to_owned(), secret.to_lowercase()]);
             forms.push(quoted[1..quoted.len() - 1].to_owned());
             forms.push(utf8_percent_encode(secret, URL).to_string());
         }

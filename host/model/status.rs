@@ -14,6 +14,8 @@ pub enum State {
     Stopped,
     Draining,
     Starting,
+    /// Another host is the one that may be active.
+    Standby,
     Running,
     Blocked,
 }
@@ -34,6 +36,10 @@ pub struct HostStatus {
     pub handler_digest: Option<String>,
     /// Messages that this host holds now.
     pub held: usize,
-    /// Messages that the stream deleted before they were handled, as far as this host saw.
-    pub deleted_by_stream: u64,
+    /// Unacked messages that the stream deleted. Each is told to one host.
+    pub deleted_unacked: u64,
+    /// Messages that the stream deleted before their delivery. Every host may see the same ones.
+    pub deleted_backlog: u64,
+    /// Core messages that this host had no room for.
+    pub shed: u64,
 }

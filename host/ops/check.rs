@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::broker::provision::{Provisioner, Step};
+use crate::broker::provision::{Provisioner, Step, adoption_notes};
 use crate::broker::{Broker, StreamInfo};
-use crate::config::{Config, Pipeline, Retention};
+use crate::config::{Config, Mode, Pipeline, Retention};
 use crate::model::{Blocker, BlockerKind, subject};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -78,6 +78,9 @@ impl Survey {
         for step in Provisioner::new(broker.clone(), config.clone()).preview().await? {
             match self.allowed(step.map(Some))? {
                 None | Some(Step::Nothing) => {}
+                Some(Step::Create { what, caution: Some(caution), .. }) if config.provision => {
+                    self.add(Level::Warning, format!("will create {what}: {caution}"));
+                }
                 Some(Step::Create { what, .. }) if config.provision => {
                     self.add(Level::Note, format!("will create {what}"))
                 }
@@ -99,10 +102,20 @@ impl Survey {
             }
         }
         self.find_overlaps(broker).await?;
-        for (name, pipeline) in &config.pipelines {
+        for (name, pipeline) in config.consumers() {
             if let Some(source) = self.allowed(broker.stream(&pipeline.stream).await)? {
                 self.check_source(name, pipeline, source);
             }
+            if pipeline.mode == Mode::Adopt
+                && let Some(live) =
+                    self.allowed(broker.consumer(&pipeline.stream, pipeline.consumer(name)).await)?
+            {
+                adoption_notes(pipeline, &live)
+                    .iter()
+                    .for_each(|note| self.add(Level::Note, format!("pipeline `{name}`: {note}")));
+            }
+        }
+        for (name, pipeline) in &config.pipelines {
             for grant in &pipeline.allow.publish {
                 if let Some(stores) = self.allowed(broker.streams_storing(grant).await.map(Some))? {
                     self.check_grant(name, grant, stores);
@@ -234,7 +247,9 @@ impl Survey {
     }
 
     fn feeds(&self, writer: &Pipeline, reader: &Pipeline) -> bool {
+        let everything = [">".to_owned()];
         let stored = self.streams.get(&*reader.stream).map(Vec::as_slice).unwrap_or_default();
+        let stored = if reader.mode == Mode::Core { &everything } else { stored };
         let grants = writer.allow.publish.iter().chain(&writer.allow.publish_core);
         let mut landing = grants.flat_map(|grant| {
             stored.iter().filter_map(move |stored| subject::intersection(grant, stored))

@@ -10,7 +10,7 @@ use tokio::sync::broadcast;
 
 use crate::broker::provision::{Pass, Provisioner};
 use crate::broker::{Broker, Notice, Writer};
-use crate::config::Config;
+use crate::config::{Config, Mode, Pipeline};
 use crate::model::{Header, Refusal, Route, Write, WriteId, headers, subject};
 
 const MOST_IN_FLIGHT: usize = 1_000;
@@ -21,6 +21,7 @@ pub struct Publisher {
     writer: Writer,
     notices: broadcast::Receiver<Notice>,
     subject: String,
+    route: Route,
     headers: Vec<Header>,
     /// The size of each unconfirmed message, by the caller's number for it.
     in_flight: BTreeMap<WriteId, usize>,
@@ -50,7 +51,12 @@ impl Publisher {
                 tracing::warn!("{problem}");
             }
         }
+        let listens = |pipeline: &Pipeline| {
+            pipeline.mode == Mode::Core && subject::any_covers(&pipeline.subjects, &subject)
+        };
+        let is_core = config.pipelines.values().any(listens) && declared.is_none();
         Ok(Self {
+            route: if is_core { Route::Core } else { Route::Stored },
             notices: broker.notices(),
             writer: broker.writer().await?,
             most_payload_bytes: broker.max_payload().saturating_sub(headers::block_len(&headers)),
@@ -77,7 +83,7 @@ impl Publisher {
             subject: self.subject.clone(),
             headers: self.headers.clone(),
             payload,
-            route: Route::Stored,
+            route: self.route,
         };
         self.writer.send(vec![(number, Arc::new(write))]);
         Ok(())

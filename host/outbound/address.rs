@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock};
 use async_trait::async_trait;
 use ipnet::IpNet;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use tokio::sync::Semaphore;
 
 use crate::model::Reach;
 
@@ -30,15 +31,29 @@ pub struct NotPublic;
 
 /// The client connects to exactly what this returns, so a name cannot change after its check.
 pub struct CheckedResolver {
-    pub names: Arc<dyn Resolver>,
-    pub reach: Reach,
+    names: Arc<dyn Resolver>,
+    reach: Reach,
+    lookups: Arc<Semaphore>,
+}
+
+impl CheckedResolver {
+    /// Each reach has its own, so that slow names under a wildcard cannot hold up exact origins.
+    const LOOKUPS_AT_ONCE: usize = 16;
+
+    pub fn new(names: Arc<dyn Resolver>, reach: Reach) -> Self {
+        Self { names, reach, lookups: Arc::new(Semaphore::new(Self::LOOKUPS_AT_ONCE)) }
+    }
 }
 
 impl Resolve for CheckedResolver {
     fn resolve(&self, name: Name) -> Resolving {
-        let (names, reach) = (self.names.clone(), self.reach);
+        let (names, reach, lookups) = (self.names.clone(), self.reach, self.lookups.clone());
         Box::pin(async move {
-            let mut addresses = names.resolve(name.as_str()).await?;
+            // A lookup cannot be cancelled, so it keeps its turn even when its request has gone.
+            let turn = lookups.acquire_owned().await?;
+            let (found, _turn) =
+                tokio::spawn(async move { (names.resolve(name.as_str()).await, turn) }).await?;
+            let mut addresses = found?;
             addresses.retain(|address| is_within(reach, *address));
             if addresses.is_empty() {
                 return Err(NotPublic.into());

@@ -11,7 +11,10 @@ use std::time::Duration;
 use anyhow::{Context as _, ensure};
 use async_trait::async_trait;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
-use reqwest::{Certificate, Client};
+use reqwest::Client;
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject as _;
 use url::Host;
 
 use address::{CheckedResolver, NotPublic};
@@ -35,11 +38,11 @@ const HOST_HEADERS: [&str; 9] = [
 ];
 
 pub struct Sender {
-    authorities: Vec<Certificate>,
+    authorities: Vec<CertificateDer<'static>>,
     resolver: Arc<dyn Resolver>,
     /// A pool for each reach, so that a connection made for an exact origin never serves a wildcard.
     /// They are made on first use, which spares most hosts from loading the system's certificates.
-    clients: [OnceLock<Result<Client, String>>; 2],
+    clients: [OnceLock<reqwest::Result<Client>>; 2],
 }
 
 impl Sender {
@@ -49,34 +52,45 @@ impl Sender {
         if let Some(path) = ca {
             let pem =
                 std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-            authorities = Certificate::from_pem_bundle(&pem).unwrap_or_default();
+            authorities.extend(CertificateDer::pem_slice_iter(&pem).flatten());
             ensure!(!authorities.is_empty(), "{} holds no PEM certificate", path.display());
         }
-        // Fails only if it is installed already.
-        #[expect(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
-        )]
-        rustls::crypto::ring::default_provider().install_default().ok();
         Ok(Self { authorities, resolver, clients: Default::default() })
     }
 
     fn client(&self, reach: Reach) -> Result<&Client, CapabilityError> {
         let build = || {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(
+                rustls_native_certs::load_native_certs()
+                    .certs
+                    .into_iter()
+                    .chain(self.authorities.clone()),
+            );
+            #[expect(
+                deprecated,
+                reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
+            )]
+            let tls =
+                rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
             // Under a wildcard the guest picks the names, so its idle connections must not pile up.
             let idle = Duration::from_secs(if reach == Reach::PublicOnly { 5 } else { 60 });
             Client::builder()
                 .redirect(reqwest::redirect::Policy::none())
                 .no_proxy()
-                .dns_resolver(Arc::new(CheckedResolver { names: self.resolver.clone(), reach }))
-                .tls_certs_merge(self.authorities.clone())
+                .dns_resolver(Arc::new(CheckedResolver::new(self.resolver.clone(), reach)))
+                .tls_backend_preconfigured(tls)
                 .pool_idle_timeout(idle)
                 .user_agent(concat!("caddis/", env!("CARGO_PKG_VERSION")))
                 .build()
-                .map_err(|error| format!("the host cannot set up HTTP: {}", root_cause(&error)))
         };
-        let client = self.clients[reach as usize].get_or_init(build);
-        client.as_ref().map_err(|problem| CapabilityError::Unavailable(problem.clone()))
+        let client = self.clients[reach as usize].get_or_init(build).as_ref();
+        client.map_err(|error| {
+            CapabilityError::Unavailable(format!(
+                "the host cannot set up HTTP: {}",
+                root_cause(error)
+            ))
+        })
     }
 }
 

@@ -1,7 +1,6 @@
 //! The task that owns a pipeline's ledger. It carries events in and actions out, and never waits
 //! on any one of them.
 
-use std::mem::take;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,17 +8,19 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use tokio::time::{sleep_until, timeout};
 
+use super::errands::Errands;
 use super::health::Concern;
-use super::monitor::{self, Monitor, Sighting};
+use super::intake::Intake;
+use super::monitor::{self, Monitor, Report};
 use super::report::Reporter;
 use super::workers::Workers;
 use super::{Pipeline, Services};
 use crate::broker::provision::Pass;
-use crate::broker::{Answer, ConsumerInfo, Notice, Pulled, Puller, Settler, Writer, ack_subjects};
+use crate::broker::{Answer, Notice, Settler, Writer, ack_subjects};
 use crate::dead_letter::DeadLetter;
 use crate::execute::Plan;
-use crate::model::{Blocker, BlockerKind, Refusal, SizeLimits, State, WriteId, subject, text};
-use crate::policy::{Action, Budget, Ledger, Rules};
+use crate::model::{Blocker, BlockerKind, Refusal, SizeLimits, WriteId, subject, text};
+use crate::policy::{Action, Budget, Ledger};
 
 const NEVER: Duration = Duration::from_secs(3_600);
 
@@ -28,15 +29,13 @@ pub struct Driver {
     plan: Arc<Plan>,
     services: Arc<Services>,
     ledger: Ledger,
-    puller: Puller,
+    intake: Intake,
     workers: Workers,
+    errands: Errands,
     writer: Writer,
     settler: Settler,
     monitor: Monitor,
     reporter: Reporter,
-    /// The consumer that the held receipts belong to, as last seen.
-    consumer: Option<ConsumerInfo>,
-    may_pull: bool,
     sizes: Arc<SizeLimits>,
     looked_at: Instant,
     /// Messages have been held since the last look at the consumer.
@@ -54,23 +53,20 @@ impl Driver {
         first_pass: Pass,
     ) -> Result<Self, Blocker> {
         let (settings, broker) = (&pipeline.settings, &services.broker);
-        let puller = broker.puller(&settings.stream, pipeline.consumer());
-        let rules = Rules {
-            retry: settings.retry.clone(),
-            concurrency: settings.concurrency,
-            budget: Budget::new(settings.concurrency, puller.largest_message()),
-            ack_wait: settings.ack_wait.0,
-        };
         Ok(Self {
-            ledger: Ledger::new(rules, fastrand::u64(..), Instant::now()),
-            puller,
+            ledger: Ledger::new(
+                settings,
+                Budget::new(settings, broker.max_payload()),
+                fastrand::u64(..),
+                Instant::now(),
+            ),
+            intake: Intake::new(pipeline.clone(), services.clone()),
             workers: Workers::start(&plan, &services),
+            errands: Errands::new(&pipeline, &services),
             writer: broker.writer().await?,
             settler: broker.settler(),
             monitor: Monitor::start(&pipeline, &services, first_pass),
-            reporter: Reporter::new(&pipeline.name, services.observer.clone()),
-            consumer: None,
-            may_pull: false,
+            reporter: Reporter::new(pipeline.clone(), services.observer.clone()),
             sizes: Arc::default(),
             looked_at: Instant::now(),
             was_busy: false,
@@ -83,39 +79,40 @@ impl Driver {
     }
 
     pub async fn run(mut self) {
-        let (mut pulled, mut returned, mut answers) = (Pulled::default(), Vec::new(), Vec::new());
+        let (mut returned, mut answers, mut found) = (Vec::new(), Vec::new(), Vec::new());
         let mut notices = self.services.broker.notices();
         let mut drain = pin!(self.services.drain.clone().cancelled_owned());
         let mut timer = pin!(sleep_until(Instant::now().into()));
         while !self.has_drained() {
-            let (mut sighting, mut notice) = (None, None);
+            let (mut report, mut notice) = (None, None);
             tokio::select! {
-                () = self.puller.receive(&mut pulled) => {}
+                () = self.intake.receive() => {}
                 () = self.workers.receive(&mut returned) => {}
                 () = self.writer.receive(&mut answers) => {}
-                seen = self.monitor.next() => sighting = Some(seen),
+                () = self.errands.receive(&mut found) => {}
+                next = self.monitor.next() => report = Some(next),
                 received = notices.recv() => notice = received.ok(),
                 () = &mut drain, if self.give_up_at.is_none() => self.begin_draining(),
                 () = &mut timer => {}
             }
             let now = Instant::now();
             self.ledger.set_time(now);
-            self.on_pulled(&mut pulled);
-            self.was_busy |= self.ledger.held().messages > 0;
-            returned.drain(..).for_each(|(ticket, outcome)| self.ledger.returned(ticket, outcome));
+            self.take_in(now);
+            returned.drain(..).for_each(|(call, outcomes)| self.ledger.returned(call, outcomes));
             answers.drain(..).for_each(|(id, answer)| self.on_answer(id, answer));
-            sighting.into_iter().for_each(|sighting| self.on_sighting(sighting, now));
+            found.drain(..).for_each(|(ticket, found)| self.ledger.found(ticket, found));
+            report.into_iter().for_each(|report| self.on_report(report, now));
             notice.into_iter().for_each(|notice| self.on_notice(notice, now));
             if self.look_at().is_some_and(|at| now >= at) {
                 self.look_soon(now);
             }
             self.reporter.advance(now);
             self.act();
+            self.show_health();
 
-            let wake_at = [self.ledger.wake_at(), self.look_at(), self.give_up_at]
-                .into_iter()
-                .flatten()
-                .fold(now + NEVER, Instant::min);
+            let lease_ends = self.intake.active_until().filter(|_| self.intake.is_active());
+            let times = [self.ledger.wake_at(), self.look_at(), lease_ends, self.give_up_at];
+            let wake_at = times.into_iter().flatten().fold(now + NEVER, Instant::min);
             if timer.is_elapsed() || wake_at < timer.deadline().into_std() {
                 timer.as_mut().reset(wake_at.into());
             }
@@ -123,20 +120,16 @@ impl Driver {
         self.finish().await;
     }
 
-    fn on_pulled(&mut self, pulled: &mut Pulled) {
-        pulled.deliveries.drain(..).for_each(|delivery| self.ledger.delivered(delivery));
-        if pulled.consumer_was_deleted && self.consumer.take().is_some() {
-            tracing::warn!(
-                pipeline = self.pipeline.name,
-                "consumer `{}` or its stream was deleted",
-                self.pipeline.consumer()
-            );
-            self.ledger.void_receipts();
+    fn take_in(&mut self, now: Instant) {
+        let upshot = self.intake.deliver(&mut self.ledger, now);
+        if upshot.was_deposed {
+            self.workers.recall();
+            self.errands.clear();
         }
-        if take(&mut pulled.consumer_was_deleted) | take(&mut pulled.consumer_is_silent) {
-            self.may_pull = false;
-            self.monitor.nudge(false);
+        if upshot.needs_look {
+            self.monitor.nudge(true);
         }
+        self.was_busy |= self.ledger.held().messages > 0;
     }
 
     fn on_answer(&mut self, id: WriteId, answer: Answer) {
@@ -144,8 +137,7 @@ impl Driver {
             return self.ledger.confirmed(id, sequence);
         }
         let Some(write) = self.ledger.write(id) else { return };
-        let mask = &self.plan.handler.settings.config.mask;
-        let subject = mask.head(&write.subject, 300);
+        let subject = self.plan.handler.settings.config.mask.head(&write.subject, 300);
         // A stream gives the same answer when it is full for now and when it is too small for ever.
         let refusal = match (answer.into_result(&subject), self.sizes.check(write)) {
             (Ok(_), _) => return,
@@ -157,60 +149,39 @@ impl Driver {
         self.ledger.refused(id, refusal);
     }
 
-    fn on_sighting(&mut self, sighting: Result<Sighting, Blocker>, now: Instant) {
-        let (name, health) = (&self.pipeline.name, &self.pipeline.health);
-        let Sighting { consumer, sizes } = match sighting {
-            Ok(sighting) => sighting,
-            Err(blocker) => {
-                // Pulls may work while the API does not.
-                self.may_pull &= blocker.kind == BlockerKind::Broker;
-                return health.update(&[(Concern::Consumer, Some(&blocker))]);
+    fn on_report(&mut self, report: Report, now: Instant) {
+        let health = &self.pipeline.health;
+        match report {
+            Report::StreamDeleted(at) => {
+                self.intake.stream_deleted(at, &mut self.ledger);
+                self.monitor.nudge(true);
             }
-        };
-        let before = self.consumer.take();
-        match &before {
-            None if self.give_up_at.is_none() => health.set_state(State::Running),
-            Some(before) if before.created != consumer.created => self.ledger.void_receipts(),
-            _ => {}
+            Report::Blocked(blocker) => {
+                self.intake.could_not_see(&blocker);
+                health.update(&[(Concern::Consumer, Some(&blocker))]);
+            }
+            Report::Seen(sighting) => {
+                health.update(&[(Concern::Consumer, None)]);
+                if self
+                    .acks_denied_at
+                    .take_if(|at| now >= *at + 2 * self.pipeline.settings.ack_wait.0)
+                    .is_some()
+                {
+                    health.update(&[(Concern::Acks, None)]);
+                }
+                self.sizes = sighting.sizes.clone();
+                self.workers.set_sizes(self.sizes.clone());
+                self.intake.saw(*sighting, &mut self.ledger);
+            }
         }
-        if let Some(change) = before.as_ref().and_then(|before| describe_change(before, &consumer))
-        {
-            tracing::warn!(
-                pipeline = name,
-                "the consumer was changed elsewhere, and this host follows it: {change}"
-            );
-        }
-        let stall = self.stall(before.as_ref(), &consumer);
-        health.update(&[(Concern::Consumer, None), (Concern::AckPending, stall.as_ref())]);
-        if self.acks_denied_at.take_if(|at| now >= *at + 2 * consumer.ack_wait()).is_some() {
-            health.update(&[(Concern::Acks, None)]);
-        }
-        self.ledger.set_ack_wait(consumer.ack_wait());
-        self.puller.follow(&consumer);
-        self.workers.set_sizes(sizes.clone());
-        (self.consumer, self.sizes, self.may_pull) = (Some(consumer), sizes, true);
-    }
-
-    /// Why the broker sends nothing new, although it answers pulls as usual.
-    fn stall(&self, before: Option<&ConsumerInfo>, now: &ConsumerInfo) -> Option<Blocker> {
-        if now.paused {
-            return Some(BlockerKind::Conflict.because(
-                "the consumer is paused on the broker; `nats consumer resume` ends that",
-            ));
-        }
-        let most = now.max_ack_pending()? as u64;
-        let is_stuck = before?.delivered.stream_seq == now.delivered.stream_seq;
-        (is_stuck && now.unacked >= most && now.unacked > self.ledger.held().messages as u64).then(|| {
-            BlockerKind::MaxAckPending.because(format!(
-                "max_ack_pending ({most}) is full of messages that wait for a retry or are with other hosts; \
-                 new ones flow when those settle, or when it is raised"
-            ))
-        })
     }
 
     fn on_notice(&mut self, notice: Notice, now: Instant) {
         match notice {
-            Notice::Disconnected(blocker) => self.ledger.refuse_in_flight(|_| true, &blocker),
+            Notice::Disconnected(blocker) => {
+                self.ledger.refuse_in_flight(|_| true, &blocker);
+                self.ledger.doubt();
+            }
             Notice::Connected => self.ledger.retry_writes_now(),
             Notice::Denied { subject, blocker } => {
                 if subject::any_covers(
@@ -227,28 +198,32 @@ impl Driver {
     }
 
     fn look_at(&self) -> Option<Instant> {
-        self.was_busy.then(|| self.looked_at + monitor::WHEN_BUSY)
+        if self.ledger.is_in_doubt() && self.intake.is_active() {
+            return Some(self.looked_at + monitor::AT_MOST_EVERY);
+        }
+        (self.was_busy || self.intake.trouble().is_some())
+            .then(|| self.looked_at + monitor::WHEN_BUSY)
     }
 
+    /// Whatever blocks the pipeline may be something deleted, which a thorough look makes again.
     fn look_soon(&mut self, now: Instant) {
         (self.looked_at, self.was_busy) = (now, false);
-        self.monitor.nudge(
-            self.ledger.blocker().is_some_and(|blocker| blocker.kind != BlockerKind::Broker),
-        );
+        let blocker = self.errands.blocker().or(self.ledger.blocker());
+        let is_mendable = |blocker: &Blocker| {
+            !matches!(blocker.kind, BlockerKind::Broker | BlockerKind::Takeover)
+        };
+        self.monitor.nudge(blocker.is_some_and(is_mendable) || self.intake.trouble().is_some());
     }
 
     fn act(&mut self) {
         let (mut calls, mut writes, mut signals) = (Vec::new(), Vec::new(), Vec::new());
-        self.ledger.set_budget(Budget::new(
-            self.pipeline.settings.concurrency,
-            self.puller.largest_message(),
-        ));
         self.ledger.advance();
         while let Some(action) = self.ledger.next_action() {
             match action {
                 Action::Call(call) => calls.push(call),
                 Action::Write(id, write) => writes.push((id, write)),
                 Action::Signal(signal) => signals.push(signal),
+                Action::Errand(ticket, errand) => self.errands.start(ticket, errand),
                 Action::Report(event) => self.reporter.report(&event),
                 Action::DeadLetter(ticket, message, failure) => {
                     let Services { config, broker, .. } = &*self.services;
@@ -259,7 +234,7 @@ impl Driver {
                         &failure,
                         Timestamp::now(),
                     );
-                    let id = DeadLetter::delivery_id(self.pipeline.consumer(), &message.position);
+                    let id = DeadLetter::delivery_id(self.pipeline.consumer(), message.id);
                     self.ledger.store_dead_letter(
                         ticket,
                         letter.encode(&config.namespace, id, broker.max_payload()),
@@ -271,17 +246,19 @@ impl Driver {
         self.workers.submit(&mut calls, self.ledger.room_for_outputs());
         self.writer.send(writes);
         self.settler.send(signals);
-        if self.may_pull
-            && self.puller.can_pull()
-            && let Some(amount) = self.ledger.demand(self.puller.asked())
-        {
-            self.puller.pull(amount);
+        if self.errands.blocker().is_none() {
+            self.intake.ask(&mut self.ledger);
         }
+    }
+
+    fn show_health(&self) {
         let health = &self.pipeline.health;
-        health.set_held(self.ledger.held().messages);
+        health.set_activity(self.intake.state(), self.ledger.held().messages);
+        let blocker =
+            self.errands.blocker().or(self.ledger.blocker().filter(|_| self.intake.is_active()));
         health.update(&[
-            (Concern::Ledger, self.ledger.blocker()),
-            (Concern::Pulls, self.puller.trouble()),
+            (Concern::Ledger, blocker),
+            (Concern::Pulls, self.intake.trouble().as_ref()),
         ]);
     }
 
@@ -293,22 +270,24 @@ impl Driver {
     fn begin_draining(&mut self) {
         self.give_up_at =
             Some(Instant::now() + self.services.config.drain_timeout.0 - self.last_words_take());
-        self.pipeline.health.set_state(State::Draining);
         self.ledger.drain();
         self.ledger.retry_writes_now();
-        self.puller.close();
+        self.intake.close();
     }
 
     fn has_drained(&self) -> bool {
-        let is_empty = self.puller.is_closed() && self.ledger.held().messages == 0;
-        self.give_up_at.is_some_and(|at| is_empty || Instant::now() >= at)
+        self.give_up_at.is_some_and(|at| {
+            self.intake.has_closed() && self.ledger.held().messages == 0 || Instant::now() >= at
+        })
     }
 
     async fn finish(mut self) {
         if let left @ 1.. = self.ledger.held().messages {
+            let fate =
+                if self.pipeline.settings.has_retries() { "handing back" } else { "dropping" };
             tracing::warn!(
                 pipeline = self.pipeline.name,
-                "drain_timeout is over; handing back {}",
+                "drain_timeout is over; {fate} {}",
                 text::count(left, "message")
             );
             self.ledger.abandon();
@@ -316,39 +295,12 @@ impl Driver {
         }
         self.reporter.sum_up();
         let limit = self.last_words_take() * 3 / 4;
+        // It would make an ephemeral consumer again.
+        drop(self.monitor);
         let last_words = async {
             self.settler.close().await;
-            // The answer shows that the broker has read the acks before it.
-            self.services
-                .broker
-                .consumer(&self.pipeline.settings.stream, self.pipeline.consumer())
-                .await
+            self.intake.leave().await;
         };
         timeout(limit, last_words).await.ok();
     }
-}
-
-fn describe_change(before: &ConsumerInfo, now: &ConsumerInfo) -> Option<String> {
-    let mut changes = Vec::new();
-    if before.ack_wait() != now.ack_wait() {
-        changes.push(format!(
-            "ack_wait from {} to {}",
-            text::duration(before.ack_wait()),
-            text::duration(now.ack_wait())
-        ));
-    }
-    if before.max_ack_pending() != now.max_ack_pending() {
-        changes.push(format!(
-            "max_ack_pending from {} to {}",
-            before.config.max_ack_pending, now.config.max_ack_pending
-        ));
-    }
-    if before.config.filters() != now.config.filters() {
-        changes.push(format!(
-            "subjects from {:?} to {:?}",
-            before.config.filters(),
-            now.config.filters()
-        ));
-    }
-    (!changes.is_empty()).then(|| changes.join(", "))
 }

@@ -37,7 +37,9 @@ struct Inner {
     is_announced: bool,
     digest: Option<String>,
     held: usize,
-    deleted_by_stream: u64,
+    deleted_unacked: u64,
+    deleted_backlog: u64,
+    shed: u64,
 }
 
 impl Health {
@@ -49,7 +51,9 @@ impl Health {
             is_announced: false,
             digest: None,
             held: 0,
-            deleted_by_stream: 0,
+            deleted_unacked: 0,
+            deleted_backlog: 0,
+            shed: 0,
         };
         Self { pipeline: pipeline.into(), inner: Mutex::new(inner) }
     }
@@ -59,11 +63,17 @@ impl Health {
         let blocker = inner.blockers.values().next().cloned();
         HostStatus {
             host: host.into(),
-            state: if blocker.is_some() { State::Blocked } else { inner.state },
+            state: if blocker.is_some() && inner.state != State::Draining {
+                State::Blocked
+            } else {
+                inner.state
+            },
             blocker,
             handler_digest: inner.digest.clone(),
             held: inner.held,
-            deleted_by_stream: inner.deleted_by_stream,
+            deleted_unacked: inner.deleted_unacked,
+            deleted_backlog: inner.deleted_backlog,
+            shed: inner.shed,
         }
     }
 
@@ -77,22 +87,49 @@ impl Health {
         self.update(&[(Concern::Setup, None)]);
     }
 
-    pub(super) fn set_state(&self, state: State) {
-        self.inner.lock().state = state;
-    }
-
-    pub(super) fn set_held(&self, held: usize) {
-        self.inner.lock().held = held;
-    }
-
-    pub(super) fn count_deleted(&self, count: u64, which: &str) {
+    pub(super) fn set_activity(&self, state: State, held: usize) {
         let mut inner = self.inner.lock();
-        inner.deleted_by_stream += count;
-        let (count, total) = (text::count(count, "message"), inner.deleted_by_stream);
+        if state == State::Standby && inner.state != state {
+            tracing::info!(
+                pipeline = self.pipeline,
+                "standing by, since another host is the active one"
+            );
+        }
+        (inner.state, inner.held) = (state, held);
+    }
+
+    /// Logs it too, if the first sequence is given.
+    pub(super) fn count_deleted(&self, count: u64, first: Option<u64>) {
+        let total = &mut self.inner.lock().deleted_unacked;
+        *total += count;
+        if let Some(first) = first {
+            self.warn_of_deletion(
+                count,
+                *total,
+                &format!("awaiting an ack or a retry, from sequence {first}"),
+            );
+        }
+    }
+
+    pub(super) fn count_evicted(&self, count: u64) {
+        let total = &mut self.inner.lock().deleted_backlog;
+        *total = total.saturating_add(count);
+        self.warn_of_deletion(count, *total, "from the backlog");
+    }
+
+    fn warn_of_deletion(&self, count: u64, total: u64, which: &str) {
         tracing::warn!(
             pipeline = self.pipeline,
-            "the stream deleted {count} {which} ({total} so far); if its limits did this, raise them or set discard = \"new\""
+            "the stream deleted {} {which} ({total} so far); if its limits did this, raise them or set discard = \"new\"",
+            text::count(count, "message")
         );
+    }
+
+    /// Returns the count so far.
+    pub(super) fn count_shed(&self) -> u64 {
+        let shed = &mut self.inner.lock().shed;
+        *shed += 1;
+        *shed
     }
 
     pub(super) fn update(&self, concerns: &[(Concern, Option<&Blocker>)]) {
@@ -105,7 +142,7 @@ impl Health {
             };
         }
         let Some(blocker) = inner.blockers.values().next() else {
-            if std::mem::take(&mut inner.is_announced) {
+            if std::mem::take(&mut inner.is_announced) && inner.state != State::Draining {
                 tracing::info!(pipeline = self.pipeline, "resumed");
             }
             return;

@@ -1,7 +1,10 @@
 //! The way of a message: pull, call, decide, store, settle.
 
 mod driver;
+mod errands;
 mod health;
+mod intake;
+mod lease;
 mod monitor;
 mod report;
 mod workers;

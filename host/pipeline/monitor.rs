@@ -3,33 +3,41 @@
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt as _;
+use jiff::Timestamp;
 use tokio::sync::{Notify, mpsc};
-use tokio::time::{Instant, sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
 use super::{Pipeline, Services};
-use crate::broker::provision::Pass;
+use crate::broker::provision::{Pass, Sources};
 use crate::broker::{ConsumerInfo, StreamInfo};
-use crate::config::Retention;
+use crate::config::{Mode, Retention};
 use crate::model::{Blocker, BlockerKind, SizeLimits};
 
+pub const AT_MOST_EVERY: Duration = Duration::from_millis(200);
 pub const WHEN_BUSY: Duration = Duration::from_secs(1);
 const WHEN_IDLE: Duration = Duration::from_secs(10);
-const AT_MOST_EVERY: Duration = Duration::from_millis(200);
 const SIZES_LAST: Duration = Duration::from_secs(5);
 
+pub enum Report {
+    Seen(Box<Sighting>),
+    Blocked(Blocker),
+    StreamDeleted(Timestamp),
+}
+
 pub struct Sighting {
-    pub consumer: ConsumerInfo,
+    pub sources: Sources,
     pub sizes: Arc<SizeLimits>,
+    pub asked_at: Instant,
 }
 
 pub struct Monitor {
-    sightings: mpsc::Receiver<Result<Sighting, Blocker>>,
+    reports: mpsc::Receiver<Report>,
     requests: Arc<Requests>,
-    _tasks: [AbortOnDropHandle<()>; 2],
+    _tasks: JoinSet<()>,
 }
 
 #[derive(Default)]
@@ -40,32 +48,40 @@ struct Requests {
 
 impl Monitor {
     pub fn start(pipeline: &Arc<Pipeline>, services: &Arc<Services>, first_pass: Pass) -> Self {
-        let ((sender, sightings), requests) = (mpsc::channel(1), Arc::<Requests>::default());
+        let ((sender, reports), requests, mut tasks) =
+            (mpsc::channel(1), Arc::<Requests>::default(), JoinSet::new());
+        let reads_stream = pipeline.settings.mode != Mode::Core;
+        if reads_stream {
+            tasks.spawn(count_deleted_messages(pipeline.clone(), services.clone()));
+            tasks.spawn(report_stream_deletions(
+                pipeline.clone(),
+                services.clone(),
+                sender.clone(),
+            ));
+        }
         let watcher = Watcher {
             pipeline: pipeline.clone(),
             services: services.clone(),
             pass: first_pass,
+            known: None,
             sizes: Arc::default(),
             sizes_due: Some(Instant::now()),
-            has_backlog: true,
+            has_backlog: reads_stream,
             counted_to: 0,
         };
-        let tasks = [
-            tokio::spawn(watcher.watch(requests.clone(), sender)),
-            tokio::spawn(count_deletions(pipeline.clone(), services.clone())),
-        ];
-        Self { sightings, requests, _tasks: tasks.map(AbortOnDropHandle::new) }
+        tasks.spawn(watcher.watch(requests.clone(), sender));
+        Self { reports, requests, _tasks: tasks }
     }
 
-    /// Asks for a look soon. A thorough one covers everything that the pipeline writes to.
+    /// Asks for a look soon. A thorough one covers everything that the pipeline uses.
     pub fn nudge(&self, thorough: bool) {
         self.requests.thorough.fetch_or(thorough, Relaxed);
         self.requests.look.notify_one();
     }
 
-    pub async fn next(&mut self) -> Result<Sighting, Blocker> {
-        match self.sightings.recv().await {
-            Some(sighting) => sighting,
+    pub async fn next(&mut self) -> Report {
+        match self.reports.recv().await {
+            Some(report) => report,
             None => std::future::pending().await,
         }
     }
@@ -75,6 +91,8 @@ struct Watcher {
     pipeline: Arc<Pipeline>,
     services: Arc<Services>,
     pass: Pass,
+    /// From the last look, if it worked.
+    known: Option<Sources>,
     sizes: Arc<SizeLimits>,
     /// `None` once the account has turned out not to be allowed to ask.
     sizes_due: Option<Instant>,
@@ -84,16 +102,21 @@ struct Watcher {
 }
 
 impl Watcher {
-    async fn watch(
-        mut self,
-        requests: Arc<Requests>,
-        sightings: mpsc::Sender<Result<Sighting, Blocker>>,
-    ) {
+    async fn watch(mut self, requests: Arc<Requests>, reports: mpsc::Sender<Report>) {
         let mut is_busy = true;
         loop {
             let sighting = self.look(requests.thorough.swap(false, Relaxed), is_busy).await;
-            let is_idle = sighting.as_ref().is_ok_and(|sighting| sighting.consumer.unacked == 0);
-            if sightings.send(sighting).await.is_err() {
+            let is_idle = sighting.as_ref().is_ok_and(|seen| {
+                seen.sources.consumer.as_ref().is_none_or(|consumer| consumer.unacked == 0)
+            });
+            if reports
+                .send(
+                    sighting
+                        .map_or_else(Report::Blocked, |sighting| Report::Seen(Box::new(sighting))),
+                )
+                .await
+                .is_err()
+            {
                 return;
             }
             sleep(AT_MOST_EVERY).await;
@@ -103,28 +126,39 @@ impl Watcher {
     }
 
     async fn look(&mut self, is_thorough: bool, is_busy: bool) -> Result<Sighting, Blocker> {
+        let known = self.known.take().filter(|_| !is_thorough);
         let (Pipeline { name, settings, .. }, services) = (&*self.pipeline, &self.services);
         let source =
             if self.has_backlog { services.broker.stream(&settings.stream).await? } else { None };
-        let seen = match is_thorough || self.pass == Pass::Start {
-            true => None,
-            false => services.provisioner.observe(name, settings).await?,
-        };
-        let consumer = match seen {
-            Some(consumer) => consumer,
+        let asked_at = Instant::now();
+        let mut sources = known;
+        if let Some(before) = sources.as_mut().and_then(|sources| sources.consumer.as_mut()) {
+            // A consumer that is not the same one may be on another stream of the same name.
+            match services
+                .provisioner
+                .observe(name, settings)
+                .await?
+                .filter(|now| now.created == before.created)
+            {
+                Some(now) => *before = now,
+                None => sources = None,
+            }
+        }
+        let sources = match sources {
+            Some(sources) => sources,
             None => services.provisioner.prepare(name, settings, self.pass).await?,
         };
-        self.pass = Pass::Repair;
-        self.has_backlog = consumer.backlog > 0;
-        if let Some(source) = source {
-            self.count_evicted_backlog(&source, &consumer);
+        (self.pass, self.known) = (Pass::Repair, Some(sources.clone()));
+        self.has_backlog = sources.consumer.as_ref().is_some_and(|consumer| consumer.backlog > 0);
+        if let Some((source, consumer)) = source.as_ref().zip(sources.consumer.as_ref()) {
+            self.count_evicted_backlog(source, consumer);
         }
         // A limit that was lifted must not go on dead-lettering outputs after a quiet spell.
         let may_matter = is_busy || !self.sizes.streams.is_empty();
         if self.sizes_due.is_some_and(|due| is_thorough || may_matter && Instant::now() >= due) {
             self.refresh_sizes().await;
         }
-        Ok(Sighting { consumer, sizes: self.sizes.clone() })
+        Ok(Sighting { sources, sizes: self.sizes.clone(), asked_at })
     }
 
     async fn refresh_sizes(&mut self) {
@@ -156,20 +190,30 @@ impl Watcher {
             && consumer.reads_all(&source.config.subjects)
         {
             self.counted_to = gone_to;
-            self.pipeline.health.count_deleted(gone_to - passed, "from the backlog");
+            self.pipeline.health.count_evicted(gone_to - passed);
         }
     }
 }
 
-async fn count_deletions(pipeline: Arc<Pipeline>, services: Arc<Services>) {
-    let deletions = services.broker.deletions(&pipeline.settings.stream, pipeline.consumer()).await;
-    let mut bursts = pin!(deletions.ready_chunks(100_000));
+async fn count_deleted_messages(pipeline: Arc<Pipeline>, services: Arc<Services>) {
+    let deletions =
+        services.broker.deleted_messages(&pipeline.settings.stream, pipeline.consumer()).await;
+    let mut bursts = pin!(deletions.ready_chunks(10_000));
+    let mut next_line = Instant::now();
     while let Some(sequences) = bursts.next().await {
-        let first = sequences.iter().min().unwrap_or(&0);
-        pipeline.health.count_deleted(
-            sequences.len() as u64,
-            &format!("awaiting an ack or a retry, from sequence {first}"),
-        );
-        sleep(WHEN_BUSY).await;
+        let first = sequences.iter().min().filter(|_| Instant::now() >= next_line);
+        next_line = first.map_or(next_line, |_| Instant::now() + WHEN_BUSY);
+        pipeline.health.count_deleted(sequences.len() as u64, first.copied());
+    }
+}
+
+async fn report_stream_deletions(
+    pipeline: Arc<Pipeline>,
+    services: Arc<Services>,
+    reports: mpsc::Sender<Report>,
+) {
+    let mut deletions = pin!(services.broker.stream_deletions(&pipeline.settings.stream).await);
+    while let Some(at) = deletions.next().await {
+        reports.send(Report::StreamDeleted(at)).await.ok();
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::Pipeline;
 use crate::model::Cause;
 use crate::model::text::{self, Line};
 use crate::policy::Event;
@@ -15,31 +16,43 @@ const PERIOD: Duration = Duration::from_secs(10);
 const LINES_IN_A_PERIOD: u64 = 5;
 
 pub struct Reporter {
-    pipeline: String,
+    pipeline: Arc<Pipeline>,
     observer: Option<Observer>,
     period_began: Instant,
+    shed: u64,
     /// Events in this period, by what happened and why.
     seen: BTreeMap<(&'static str, Cause), u64>,
 }
 
 impl Reporter {
-    pub fn new(pipeline: &str, observer: Option<Observer>) -> Self {
-        Self {
-            pipeline: pipeline.into(),
-            observer,
-            period_began: Instant::now(),
-            seen: BTreeMap::new(),
-        }
+    pub fn new(pipeline: Arc<Pipeline>, observer: Option<Observer>) -> Self {
+        Self { pipeline, shed: 0, observer, period_began: Instant::now(), seen: BTreeMap::new() }
     }
 
     pub fn report(&mut self, event: &Event) {
+        let (pipeline, health) = (&self.pipeline.name, &self.pipeline.health);
+        match event {
+            Event::Vanished(sequence) => return health.count_deleted(1, Some(*sequence)),
+            Event::Shed => {
+                let total = health.count_shed();
+                self.shed += 1;
+                if self.shed == 1 {
+                    tracing::warn!(
+                        pipeline,
+                        "shedding core messages for want of room ({total} so far); add hosts, or use a stream"
+                    );
+                }
+                return;
+            }
+            _ => {}
+        }
         if let Some(observer) = &self.observer {
-            return observer(&self.pipeline, event);
+            return observer(pipeline, event);
         }
         let (what, message, failure) = match event {
-            Event::Published(_) | Event::Handled(_) => return,
             Event::Retrying { message, failure, .. } => ("retried", message, failure),
             Event::DeadLettered { message, failure, .. } => ("dead-lettered", message, failure),
+            _ => return,
         };
         let seen = self.seen.entry((what, failure.cause)).or_default();
         *seen += 1;
@@ -51,8 +64,7 @@ impl Reporter {
             Event::DeadLettered { sequence, .. } => format!("dead letter {sequence}"),
             _ => String::new(),
         };
-        let (pipeline, id, attempt, cause) =
-            (&self.pipeline, &message.id, message.attempt, failure.cause);
+        let (id, attempt, cause) = (&message.id, message.attempt, failure.cause);
         tracing::warn!(pipeline, %id, attempt, %cause, "{ending}: {}", Line(&text::clip(&failure.reason, 500)));
     }
 
@@ -65,9 +77,12 @@ impl Reporter {
     }
 
     pub fn sum_up(&mut self) {
+        if let shed @ 2.. = std::mem::take(&mut self.shed) {
+            tracing::warn!(pipeline = self.pipeline.name, "shed {} more", shed - 1);
+        }
         for ((what, cause), seen) in std::mem::take(&mut self.seen) {
             if seen > LINES_IN_A_PERIOD {
-                tracing::warn!(pipeline = self.pipeline, %cause, "{what} {} more", seen - LINES_IN_A_PERIOD);
+                tracing::warn!(pipeline = self.pipeline.name, %cause, "{what} {} more", seen - LINES_IN_A_PERIOD);
             }
         }
     }

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use futures_util::FutureExt as _;
@@ -16,15 +16,15 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Services;
 use crate::execute::{Plan, Runner};
-use crate::model::{HostFault, Outcome, SizeLimits, Ticket, Write};
+use crate::model::{HostFault, Outcome, SizeLimits};
 use crate::policy::Call;
 use crate::sandbox::Grants;
 
-/// The driver hears of finished calls at the latest when there are this many.
+/// The driver hears of finished calls at the latest when they hold this many messages.
 const REPORT_EVERY: usize = 128;
 
-/// `None` for a call that was handed back without running.
-pub type Returned = (Ticket, Option<Outcome>);
+/// A call that was handed back without running has no outcomes.
+pub type Returned = (Call, Vec<Outcome>);
 
 pub struct Workers {
     shared: Arc<Shared>,
@@ -43,10 +43,15 @@ struct Queue {
     /// Bytes of output that the budget has room for, and how many of them `returned` takes.
     room: usize,
     returned_bytes: usize,
+    returned_messages: usize,
     sizes: Arc<SizeLimits>,
 }
 
 impl Queue {
+    fn hand_back(&mut self) {
+        self.returned.extend(self.calls.drain(..).map(|call| (call, Vec::new())));
+    }
+
     fn can_start(&self) -> bool {
         !self.calls.is_empty() && self.returned_bytes < self.room
     }
@@ -59,6 +64,7 @@ impl Workers {
             returned: Vec::new(),
             room: 0,
             returned_bytes: 0,
+            returned_messages: 0,
             sizes: Arc::default(),
         };
         let shared = Arc::new(Shared {
@@ -90,30 +96,36 @@ impl Workers {
         }
     }
 
+    /// Hands back the calls that have not started.
+    pub fn recall(&self) {
+        self.shared.queue.lock().hand_back();
+        self.shared.has_returns.notify_one();
+    }
+
     /// Waits until calls have come back. It may be cancelled at any point.
     pub async fn receive(&self, returned: &mut Vec<Returned>) {
         self.shared.has_returns.notified().await;
         let mut queue = self.shared.queue.lock();
         returned.append(&mut queue.returned);
+        queue.returned_messages = 0;
         queue.room = queue.room.saturating_sub(std::mem::take(&mut queue.returned_bytes));
     }
 }
 
 impl Shared {
     /// Hands in a result and takes the next call.
-    fn exchange(&self, result: Option<(Ticket, Outcome)>) -> Option<(Call, Arc<SizeLimits>)> {
+    fn exchange(&self, result: Option<Returned>) -> Option<(Call, Arc<SizeLimits>)> {
         let queue = &mut *self.queue.lock();
-        if let Some((ticket, outcome)) = result {
-            let is_outage = matches!(outcome, Outcome::Unavailable(_) | Outcome::HostFault(_));
-            if let Outcome::Outputs(writes) = &outcome {
-                queue.returned_bytes += writes.iter().map(Write::weight).sum::<usize>();
-            }
-            queue.returned.push((ticket, Some(outcome)));
+        if let Some((call, outcomes)) = result {
             // The ledger decides what runs in an outage, and the queue must not stampede first.
+            let is_outage = outcomes.iter().any(Outcome::is_outage);
+            queue.returned_bytes += outcomes.iter().map(Outcome::weight).sum::<usize>();
+            queue.returned_messages += outcomes.len();
+            queue.returned.push((call, outcomes));
             if is_outage {
-                queue.returned.extend(queue.calls.drain(..).map(|call| (call.ticket, None)));
+                queue.hand_back();
             }
-            if !queue.can_start() || queue.returned.len() >= REPORT_EVERY {
+            if !queue.can_start() || queue.returned_messages >= REPORT_EVERY {
                 self.has_returns.notify_one();
             }
         }
@@ -121,8 +133,7 @@ impl Shared {
     }
 
     /// Runs a future, and lets nothing wait on it whenever it has to wait itself.
-    async fn without_delaying_others<T>(&self, future: impl Future<Output = T>) -> T {
-        let mut future = pin!(future);
+    async fn without_delaying_others<T>(&self, mut future: Pin<&mut impl Future<Output = T>>) -> T {
         poll_fn(|context| {
             let poll = future.as_mut().poll(context);
             if poll.is_pending() {
@@ -148,11 +159,15 @@ async fn work(shared: Arc<Shared>, plan: Arc<Plan>, grants: Grants) {
             shared.has_work.notified().await;
             continue;
         };
-        let running = AssertUnwindSafe(runner.run(&call.message, &sizes)).catch_unwind();
-        let outcome = shared.without_delaying_others(running).await;
-        let outcome = outcome.unwrap_or_else(|_| {
-            Outcome::HostFault(HostFault("a bug in the host ended a call; please report it".into()))
-        });
-        result = Some((call.ticket, outcome));
+        let outcomes = {
+            let running = pin!(AssertUnwindSafe(runner.run(&call.messages, &sizes)).catch_unwind());
+            shared.without_delaying_others(running).await
+        };
+        let bug = |_| {
+            vec![Outcome::HostFault(HostFault(
+                "a bug in the host ended a call; please report it".into(),
+            ))]
+        };
+        result = Some((call, outcomes.unwrap_or_else(bug)));
     }
 }

@@ -8,6 +8,7 @@ use super::Backoff;
 use crate::model::{Blocker, BlockerKind, Ticket, Write, WriteId};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
+const WHILE_EMPTYING: Duration = Duration::from_millis(100);
 
 pub struct Outbox {
     pending: BTreeMap<WriteId, Pending>,
@@ -74,7 +75,21 @@ impl Outbox {
     pub fn confirm(&mut self, id: WriteId, now: Instant) -> Option<(Ticket, Arc<Write>)> {
         self.latest_answered = self.latest_answered.max(id);
         self.answered_at = now;
+        // A stream that takes some of what it refused is being emptied, so keep pace with it.
+        if let Some(stall) = self
+            .stall
+            .as_mut()
+            .filter(|_| self.pending.get(&id).is_some_and(|pending| pending.was_refused))
+        {
+            (stall.rounds, stall.retry_at) = (0, stall.retry_at.min(Some(now + WHILE_EMPTYING)));
+        }
         self.remove(id)
+    }
+
+    /// Gives up every write. Ids go on counting, so that a late answer matches none of the next.
+    pub fn clear(&mut self) {
+        self.pending.clear();
+        self.stall = None;
     }
 
     /// Gives up a message's writes.
@@ -104,8 +119,16 @@ impl Outbox {
         let (rounds, retry_at) = match self.stall {
             Some(Stall { rounds, retry_at: Some(at), .. }) => (rounds, at),
             ref stall => {
+                let is_emptying = stall.as_ref().is_some_and(|stall| stall.rounds == 0);
                 let rounds = stall.as_ref().map_or(1, |stall| stall.rounds.saturating_add(1));
-                (rounds, now + backoff.probe_delay(rounds, None))
+                (
+                    rounds,
+                    now + if is_emptying {
+                        WHILE_EMPTYING
+                    } else {
+                        backoff.probe_delay(rounds, None)
+                    },
+                )
             }
         };
         self.stall = Some(Stall { blocker, refused, rounds, retry_at: Some(retry_at) });

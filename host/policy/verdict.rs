@@ -14,6 +14,8 @@ pub enum Verdict {
 /// A pipeline's retry settings, with the randomness for their jitter.
 pub struct Backoff {
     retry: Retry,
+    /// The broker delivers a message at most this often.
+    pub delivery_limit: u32,
     random: fastrand::Rng,
 }
 
@@ -22,26 +24,37 @@ impl Backoff {
     const PROBE_DELAYS: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(15));
 
     pub fn new(retry: Retry, seed: u64) -> Self {
-        Self { retry, random: fastrand::Rng::with_seed(seed) }
+        Self { retry, delivery_limit: u32::MAX, random: fastrand::Rng::with_seed(seed) }
     }
 
     pub fn verdict(&mut self, failure: &Failure, attempt: u32) -> Verdict {
-        let is_final = matches!(failure.cause, Cause::Reject | Cause::Malformed)
-            || self.retry.skip_retries_on.contains(&failure.cause);
-        let allowance = if is_final { 0 } else { self.retry.max_attempts };
-        self.within(allowance, failure, attempt)
+        let is_final =
+            matches!(failure.cause, Cause::Reject | Cause::Malformed | Cause::MaxDeliveries)
+                || self.retry.skip_retries_on.contains(&failure.cause);
+        if is_final || attempt >= self.retry.max_attempts.min(self.delivery_limit) {
+            return Verdict::DeadLetter;
+        }
+        Verdict::Retry(self.delay(attempt, failure.retry_after, Duration::MAX))
     }
 
     /// For a message that stays unavailable while others succeed.
     pub fn unavailable_verdict(&mut self, failure: &Failure, attempt: u32) -> Verdict {
-        self.within(self.retry.max_unavailable_attempts, failure, attempt)
+        match attempt >= self.retry.max_unavailable_attempts {
+            true => Verdict::DeadLetter,
+            false => self.patient_verdict(failure, attempt),
+        }
     }
 
-    fn within(&mut self, allowance: u32, failure: &Failure, attempt: u32) -> Verdict {
-        if attempt >= allowance {
+    /// Retries for as long as the broker will deliver. A short delay that the handler asks for
+    /// must not use up a day's attempts in minutes.
+    pub fn patient_verdict(&mut self, failure: &Failure, attempt: u32) -> Verdict {
+        if attempt >= self.delivery_limit {
             return Verdict::DeadLetter;
         }
-        Verdict::Retry(self.delay(attempt, failure.retry_after, Duration::MAX))
+        let usual = self.delay(attempt, None, Duration::MAX);
+        Verdict::Retry(
+            failure.retry_after.map_or(usual, |asked| asked.min(self.retry.max_delay.0).max(usual)),
+        )
     }
 
     /// The wait after `round` tries that spend no attempt.
@@ -94,6 +107,7 @@ mod tests {
             |asked| Failure { retry_after: Some(asked), ..Failure::new(Cause::Retry, "", "") };
         assert_eq!(steady().verdict(&asking(Duration::from_secs(5)), 1), seconds(5));
         assert_eq!(steady().verdict(&asking(Duration::MAX), 1), seconds(300));
+        assert_eq!(steady().unavailable_verdict(&asking(Duration::ZERO), 3), seconds(4));
         assert_eq!(steady().probe_delay(9, None), Duration::from_secs(15));
         assert_eq!(steady().probe_delay(1, Some(Duration::from_secs(60))), Duration::from_secs(60));
     }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::config::Pipeline;
 use crate::model::Amount;
 
 /// The most that one pipeline holds between pull and settlement, outputs included.
@@ -13,12 +14,16 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn new(concurrency: usize, largest_message: usize) -> Self {
-        let total = Amount {
-            messages: 4_096.max(2 * concurrency),
-            bytes: (64 << 20).max(4 * largest_message),
-        };
-        Self { total, largest_message }
+    pub fn new(pipeline: &Pipeline, largest_message: usize) -> Self {
+        const MOST: usize = 100_000;
+        let at_work = pipeline.concurrency * pipeline.batch_size();
+        // There the consumer's max_ack_pending is the bound, and most are held as stubs.
+        let messages =
+            if pipeline.needs_every_pending() { MOST } else { (2 * at_work).clamp(4_096, MOST) };
+        Self {
+            total: Amount { messages, bytes: (64 << 20).max(4 * largest_message) },
+            largest_message,
+        }
     }
 }
 
@@ -26,46 +31,47 @@ impl Budget {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub inputs: Amount,
-    /// Messages whose handler has not finished.
+    /// Messages that are in a call, or on their way to one.
     pub unfinished: usize,
     pub write_bytes: usize,
 }
 
 pub struct Window {
     pub budget: Budget,
-    concurrency: usize,
-    /// About as many calls as finished in the last [`Self::HORIZON`].
-    recent_calls: f64,
+    /// About as many messages as finished in the last [`Self::HORIZON`].
+    recent: f64,
     measured_at: Instant,
 }
 
 impl Window {
     /// The host keeps this much work waiting, and leaves the rest to other hosts.
     const HORIZON: Duration = Duration::from_millis(250);
+    const MOST_AHEAD: usize = 4_096;
 
-    pub fn new(budget: Budget, concurrency: usize, now: Instant) -> Self {
-        Self { budget, concurrency, recent_calls: 0.0, measured_at: now }
+    pub fn new(budget: Budget, now: Instant) -> Self {
+        Self { budget, recent: 0.0, measured_at: now }
     }
 
-    pub fn call_finished(&mut self) {
-        self.recent_calls += 1.0;
+    pub fn message_finished(&mut self) {
+        self.recent += 1.0;
     }
 
     pub fn advance(&mut self, now: Instant) {
         let elapsed = now.saturating_duration_since(self.measured_at);
-        self.recent_calls *= (-elapsed.div_duration_f64(Self::HORIZON)).exp();
+        self.recent *= (-elapsed.div_duration_f64(Self::HORIZON)).exp();
         self.measured_at = now;
     }
 
-    /// The next pull, given what earlier ones may still bring. It is at most half of the depth, so
-    /// that two pulls overlap, and at least a quarter, so that pulls are few.
-    pub fn demand(&self, usage: Usage, asked: Amount) -> Option<Amount> {
+    /// The next pull, given how many messages can be `at_work` at once and what earlier pulls may
+    /// still bring. It is at most half of the depth, so that two pulls overlap, and at least a
+    /// quarter, so that pulls are few.
+    pub fn demand(&self, at_work: usize, usage: Usage, asked: Amount) -> Option<Amount> {
         let most = self.budget.total.messages;
-        let ahead = (self.recent_calls as usize).min(most);
-        let messages = (self.concurrency + ahead)
+        let ahead = (self.recent as usize).min(Self::MOST_AHEAD.max(at_work));
+        let messages = (at_work + ahead)
             .saturating_sub(usage.unfinished + asked.messages)
             .min(most.saturating_sub(usage.inputs.messages + asked.messages))
-            .min(self.concurrency + ahead / 2);
+            .min(at_work + ahead / 2);
         if messages == 0 || messages < ahead / 4 {
             return None;
         }
@@ -77,18 +83,13 @@ impl Window {
     pub fn pull(&self, messages: usize, usage: Usage, asked: Amount) -> Option<Amount> {
         let Budget { total, largest_message } = self.budget;
         let inputs = usage.inputs.bytes + asked.bytes;
-        let bytes = (total.bytes / 2)
-            .saturating_sub(inputs)
-            .min(total.bytes.saturating_sub(inputs + usage.write_bytes))
-            .min(total.bytes / 4);
+        let bytes = (total.bytes / 2).saturating_sub(inputs).min(total.bytes / 4);
         let fits = usage.inputs.messages + asked.messages + messages <= total.messages;
         (fits && bytes >= largest_message).then_some(Amount { messages, bytes })
     }
 
-    /// The bytes of output that calls may still produce. While nothing is being written one call
-    /// may always run, or nothing could ever free the budget.
+    /// The bytes of output that calls may still produce: the other half.
     pub fn room_for_outputs(&self, usage: Usage) -> usize {
-        let free = self.budget.total.bytes.saturating_sub(usage.inputs.bytes + usage.write_bytes);
-        free.max(usize::from(usage.write_bytes == 0))
+        (self.budget.total.bytes / 2).saturating_sub(usage.write_bytes)
     }
 }

@@ -9,7 +9,16 @@ wasmtime::component::bindgen!({
     exports: { default: async },
 });
 
-pub use caddis::handler::{config, http, kv, log, types};
+pub use self::caddis::handler::{config, http, kv, log, types};
+
+pub mod batch {
+    wasmtime::component::bindgen!({
+        path: "wit",
+        world: "batch-plugin",
+        with: { "caddis:handler": super::caddis::handler },
+        exports: { default: async },
+    });
+}
 
 pub fn headers_in(headers: Vec<model::Header>) -> Vec<types::Header> {
     headers.into_iter().map(|model::Header { name, value }| types::Header { name, value }).collect()
@@ -21,18 +30,17 @@ pub fn headers_out(headers: Vec<types::Header>) -> Vec<model::Header> {
 
 impl From<&model::Message> for types::Message {
     fn from(message: &model::Message) -> Self {
-        let position = &message.position;
         Self {
             id: message.id.to_string(),
             subject: message.subject.clone(),
             headers: headers_in(message.headers.clone()),
             payload: message.payload.to_vec(),
-            position: Some(types::Position {
+            position: message.position.as_ref().map(|position| types::Position {
                 stream_name: position.stream.to_string(),
                 sequence: position.sequence,
                 stored_at_ns: position.stored_at_ns,
             }),
-            reply_to: None,
+            reply_to: message.reply_to.clone(),
             attempt: message.attempt,
             replays: message.replays,
         }

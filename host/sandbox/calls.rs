@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tracing::Level;
 use url::Url;
 
 use super::transcript::Transcript;
 use super::{Grants, Handler};
 use crate::config::Allow;
-use crate::model::{CapabilityError, Header, HttpRequest, HttpResponse, KvEntry, KvExpect, text};
+use crate::model::{
+    CapabilityError, Header, HttpRequest, HttpResponse, KvEntry, KvExpect, Mask, Reach,
+};
 
 const MOST_KV_CALLS: u32 = 10_000;
 const MOST_HTTP_CALLS: u32 = 1_000;
@@ -80,7 +81,7 @@ impl Calls {
         if !self.handler.settings.allow.has_bucket(bucket) {
             return Err(self.deny("bucket", "kv", bucket));
         }
-        check_key(key)?;
+        check_key(key, self.transcript.mask())?;
         spend(&mut self.spent.lock().kv_calls, MOST_KV_CALLS, "key-value calls")?;
         self.spent.lock().kv_waiting_since = Some(Instant::now());
         let result = operation.await;
@@ -92,13 +93,8 @@ impl Calls {
         result
     }
 
-    pub async fn http(
-        &self,
-        method: String,
-        url: &str,
-        headers: Vec<Header>,
-        body: Bytes,
-    ) -> Result<HttpResponse, CapabilityError> {
+    /// How far the grants let a request to this URL reach.
+    pub fn reach(&self, url: &str) -> Result<(Url, Reach), CapabilityError> {
         let invalid = |problem: String| CapabilityError::Invalid(problem);
         if url.len() > 64 << 10 {
             return Err(invalid("the URL is longer than 64 KiB".into()));
@@ -108,12 +104,25 @@ impl Calls {
         if !matches!(url.scheme(), "http" | "https") {
             return Err(invalid("the URL must begin with http:// or https://".into()));
         }
+        match self.handler.settings.allow.reach(&url) {
+            Some(reach) => Ok((url, reach)),
+            None => Err(self.deny("origin", "http", &url.origin().ascii_serialization())),
+        }
+    }
+
+    pub async fn http(
+        &self,
+        method: String,
+        url: &str,
+        headers: Vec<Header>,
+        body: Bytes,
+    ) -> Result<HttpResponse, CapabilityError> {
+        let (url, reach) = self.reach(url)?;
         let origin = url.origin().ascii_serialization();
-        let Some(reach) = self.handler.settings.allow.reach(&url) else {
-            return Err(self.deny("origin", "http", &origin));
-        };
         if body.len() > MOST_BODY_BYTES {
-            return Err(invalid("the request's body is larger than 16 MiB".into()));
+            return Err(CapabilityError::Invalid(
+                "the request's body is larger than 16 MiB".into(),
+            ));
         }
         spend(&mut self.spent.lock().http_calls, MOST_HTTP_CALLS, "HTTP requests")?;
         let request =
@@ -134,7 +143,7 @@ impl Calls {
         let value = self.transcript.mask().head(value, 300);
         let fix = Allow::how_to_grant(&self.handler.settings.pipeline, key, &value);
         let denial = format!("{what} `{value}` is denied; {fix}");
-        self.transcript.log(Level::WARN, &denial);
+        self.transcript.deny(&denial);
         CapabilityError::Denied(denial)
     }
 }
@@ -148,7 +157,7 @@ fn spend(spent: &mut u32, most: u32, what: &str) -> Result<(), CapabilityError> 
 }
 
 /// A key becomes part of a subject, so this is also what keeps it inside its bucket.
-fn check_key(key: &str) -> Result<(), CapabilityError> {
+fn check_key(key: &str, mask: &Mask) -> Result<(), CapabilityError> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-/_=".contains(c);
     if key.len() <= 1_024
         && key.split('.').all(|token| !token.is_empty() && token.chars().all(allowed))
@@ -157,6 +166,6 @@ fn check_key(key: &str) -> Result<(), CapabilityError> {
     }
     Err(CapabilityError::Invalid(format!(
         "{:?} is not a valid key: use up to 1,024 letters, digits and `- / _ = .`, with text on both sides of a dot",
-        text::clip(key, 100)
+        mask.head(key, 100)
     )))
 }

@@ -4,14 +4,16 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, ensure};
 use sha2::{Digest as _, Sha256};
 use wasmtime::component::{Component, HasSelf, Linker};
-use wasmtime::{Engine, ResourcesRequired};
+use wasmtime::{Engine, ResourcesRequired, Store};
 
+use super::bindings::batch::BatchPluginPre;
 use super::bindings::{Plugin, PluginPre};
 use super::engine::{self, MOST_MEMORIES, MOST_TABLE_ELEMENTS, MOST_TABLES};
 use super::instance::State;
+use super::limiter::{Limiter, OverLimit};
 use super::schedule::Share;
 use super::transcript::LogRate;
 use super::{Compiler, GuestRuntime, Layout};
@@ -19,7 +21,8 @@ use crate::config::{Allow, GuestConfig, Limits, Size};
 use crate::model::{Http, KeyValue};
 
 const MOST_FILE_BYTES: u64 = 128 << 20;
-const EXPORT: &str = "caddis:handler/handler@0.1.0";
+const SINGLE: &str = "caddis:handler/handler@0.1.0";
+const BATCH: &str = "caddis:handler/batch-handler@0.1.0";
 const BUILD_HELP: &str = "build it with `cargo build --release --target wasm32-wasip2`";
 
 /// How one pipeline runs its handler.
@@ -28,6 +31,7 @@ pub struct Settings {
     pub limits: Limits,
     pub concurrency: usize,
     pub reuse: bool,
+    pub takes_batches: bool,
     pub config: GuestConfig,
     pub allow: Allow,
 }
@@ -44,9 +48,17 @@ pub struct Handler {
     /// The SHA-256 of the file, in hex.
     pub digest: String,
     pub settings: Settings,
-    pub(super) linked: PluginPre<State>,
+    pub(super) engine: Engine,
+    pub(super) linked: Linked,
     pub(super) share: Share,
     pub(super) log_rate: LogRate,
+    /// Apart, so that a flood of the guest's own lines hides no denial.
+    pub(super) denial_rate: LogRate,
+}
+
+pub(super) enum Linked {
+    Single(PluginPre<State>),
+    Batch(BatchPluginPre<State>),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -75,10 +87,8 @@ impl Handler {
 
         let layout = Layout::for_this_process();
         let (mut component, artifact) = compile(layout).await.map_err(uncompiled)?;
-        check_export(&component).map_err(|error| {
-            let help = "mark a function with #[caddis_sdk::handler], or target the `plugin` world";
-            fail(format!("is not a Caddis handler: {error}"), help)
-        })?;
+        let export = choose_export(&component, settings.takes_batches)
+            .map_err(|(problem, help)| fail(problem, help))?;
         let unfit = |error| {
             let help =
                 "raise `limits.memory` if that is what it lacks, or make the component smaller";
@@ -97,12 +107,14 @@ impl Handler {
                 }
             };
         }
-        let linked = link(&component).map_err(|error| {
+        let linked = link(&component, export).map_err(|error| {
             let help = "a handler may import only caddis:handler 0.1 and WASI 0.2";
-            fail(format!("does not match the `plugin` world: {error:#}"), help)
+            fail(format!("does not match the handler interface: {error:#}"), help)
         })?;
         let share = guests.share(component.engine());
-        Ok(Self { digest, settings, linked, share, log_rate: LogRate::default() })
+        let (engine, log_rate, denial_rate) =
+            (component.engine().clone(), LogRate::default(), LogRate::default());
+        Ok(Self { digest, settings, engine, linked, share, log_rate, denial_rate })
     }
 }
 
@@ -138,15 +150,30 @@ fn deserialize(engine: &Engine, artifact: &[u8]) -> anyhow::Result<Component> {
     Ok(unsafe { Component::deserialize(engine, artifact) }?)
 }
 
-fn check_export(component: &Component) -> anyhow::Result<()> {
-    if component.get_export_index(None, EXPORT).is_some() {
-        return Ok(());
+/// A batch handler can also take one message at a time.
+fn choose_export(
+    component: &Component,
+    takes_batches: bool,
+) -> Result<&'static str, (String, &'static str)> {
+    match [SINGLE, BATCH].map(|export| component.get_export_index(None, export).is_some()) {
+        [true, _] if !takes_batches => Ok(SINGLE),
+        [_, true] => Ok(BATCH),
+        [true, false] => Err((
+            "takes one message at a time".into(),
+            "mark a function with #[caddis_sdk::batch_handler], or remove `batch`",
+        )),
+        [false, false] => {
+            let shape = component.component_type();
+            let exports: Vec<&str> =
+                shape.exports(component.engine()).map(|(name, _)| name).take(5).collect();
+            let exports = if exports.is_empty() { "nothing".into() } else { exports.join(", ") };
+            let help = "mark a function with #[caddis_sdk::handler], or target the `plugin` world";
+            Err((
+                format!("is not a Caddis handler: it exports {exports} in place of {SINGLE}"),
+                help,
+            ))
+        }
     }
-    let shape = component.component_type();
-    let exports: Vec<&str> =
-        shape.exports(component.engine()).map(|(name, _)| name).take(5).collect();
-    let exports = if exports.is_empty() { "nothing".into() } else { exports.join(", ") };
-    bail!("it exports {exports} in place of {EXPORT}")
 }
 
 fn check_needs(component: &Component, limit: Size) -> anyhow::Result<ResourcesRequired> {
@@ -161,15 +188,40 @@ fn check_needs(component: &Component, limit: Size) -> anyhow::Result<ResourcesRe
         elements <= MOST_TABLE_ELEMENTS as u64,
         "a table starts with {elements} elements, and may have {MOST_TABLE_ELEMENTS}"
     );
+    try_instance(component, limit)?;
     Ok(needs)
 }
 
+/// Finds what only adds up over a whole instance. With no fuel, none of the guest's code runs.
+fn try_instance(component: &Component, limit: Size) -> anyhow::Result<()> {
+    let mut store = Store::new(component.engine(), Limiter::new(limit.0));
+    store.limiter(|limiter| limiter);
+    let mut linker = Linker::new(component.engine());
+    match linker
+        .define_unknown_imports_as_traps(component)
+        .and_then(|()| linker.instantiate(&mut store, component))
+    {
+        Err(error)
+            if error.is::<OverLimit>()
+                || error.to_string().starts_with("resource limit exceeded") =>
+        {
+            Err(error.into())
+        }
+        _ => Ok(()),
+    }
+}
+
 /// All of WASI is linked, since language runtimes import what they never use. Calls are refused.
-fn link(component: &Component) -> wasmtime::Result<PluginPre<State>> {
+fn link(component: &Component, export: &str) -> wasmtime::Result<Linked> {
     let mut linker = Linker::new(component.engine());
     wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
-    wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
+    super::wasi_http::add_to_linker(&mut linker)?;
     Plugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
     component.initialize_copy_on_write_image()?;
-    PluginPre::new(linker.instantiate_pre(component)?)
+    let imports = linker.instantiate_pre(component)?;
+    Ok(if export == SINGLE {
+        Linked::Single(PluginPre::new(imports)?)
+    } else {
+        Linked::Batch(BatchPluginPre::new(imports)?)
+    })
 }

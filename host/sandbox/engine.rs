@@ -40,6 +40,7 @@ impl Layout {
             .epoch_interruption(true)
             .concurrency_support(false)
             .wasm_memory64(false)
+            .wasm_backtrace_max_frames(std::num::NonZero::new(40))
             // Python and JavaScript snapshots are large and sparse; copying them would be slow.
             .memory_guaranteed_dense_image_size(64 << 20);
         if self == Self::Compact {

@@ -12,6 +12,7 @@ use crate::model::{Cause, Failure, HostFault};
 
 pub const CODE_BYTES: usize = 128;
 pub const REASON_BYTES: usize = 2 << 10;
+const MOST_FRAMES: usize = 20;
 const FRAME_BYTES: usize = 200;
 
 pub fn explain(error: &wasmtime::Error, state: &State) -> Result<Failure, HostFault> {
@@ -27,16 +28,26 @@ pub fn explain(error: &wasmtime::Error, state: &State) -> Result<Failure, HostFa
     let mask = state.transcript.mask();
     let (cause, code, reason) = classify(error, trace.is_some(), state);
     let mut failure = Failure::new(cause, code, mask.head(reason, REASON_BYTES));
+    failure.guest_output = state.transcript.tail();
     if let Some((place, _)) = state.transcript.panic() {
         failure.backtrace = format!("panicked at {}\n", mask.head(place, FRAME_BYTES));
     }
-    for (depth, frame) in trace.map(WasmBacktrace::frames).unwrap_or_default().iter().enumerate() {
-        let name = match frame.func_name() {
-            Some(name) => {
-                format!("{:#}", rustc_demangle::demangle(&mask.head(name, 5 * FRAME_BYTES)))
+    let names =
+        trace.map(WasmBacktrace::frames).unwrap_or_default().iter().map(|frame| {
+            match frame.func_name() {
+                Some(name) => {
+                    format!("{:#}", rustc_demangle::demangle(&mask.head(name, 5 * FRAME_BYTES)))
+                }
+                None => format!("<function {}>", frame.func_index()),
             }
-            None => format!("<function {}>", frame.func_index()),
-        };
+        });
+    let names: Vec<String> = names.collect();
+    // The frames that report a panic say nothing about its cause.
+    let machinery = names
+        .iter()
+        .rposition(|name| name.starts_with("core::panicking::"))
+        .map_or(0, |last| last + 1);
+    for (depth, name) in names[machinery..].iter().take(MOST_FRAMES).enumerate() {
         writeln!(failure.backtrace, "{depth:2}: {}", mask.head(name, FRAME_BYTES)).ok();
     }
     Ok(failure)

@@ -8,8 +8,10 @@ use wasmtime::{Store, Trap, UpdateDeadline};
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
 use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
 
+use super::bindings::batch::BatchPlugin;
 use super::bindings::{Plugin, types};
 use super::calls::Calls;
+use super::component::Linked;
 use super::failure::{self, CODE_BYTES, REASON_BYTES};
 use super::limiter::Limiter;
 use super::transcript::Transcript;
@@ -23,11 +25,13 @@ const MOST_CROSSING_BYTES: usize = 32 << 20;
 /// A running guest is stopped at its next slice, with a backtrace. One that waits is dropped this
 /// much later.
 const TIMEOUT_GRACE: Duration = Duration::from_millis(50);
+/// Under light traffic a call starts at once, since waiting for a turn would only add latency.
+const BUSY_CALLS: u32 = 4;
 /// A reused instance is replaced once it has grown by this much, or by a quarter of its limit.
 const MOST_REUSE_GROWTH: usize = 16 << 20;
 
-/// How a call ended, before its outputs are checked.
-#[derive(Debug)]
+/// How a call ended for one message, before its outputs are checked.
+#[derive(Clone, Debug)]
 pub enum Ending {
     Returned(Vec<Output>),
     Failed(Box<Failure>),
@@ -42,13 +46,19 @@ pub struct Sandbox {
     kept: Option<Instance>,
     /// The time slice in which this sandbox last had its turn.
     slice: u64,
+    calls_in_slice: u32,
 }
 
 struct Instance {
     store: Store<State>,
     /// Made in the first call, since start functions are guest code and run under its limits.
-    plugin: Option<Plugin>,
+    exports: Option<Exports>,
     size_after_first_call: Option<usize>,
+}
+
+enum Exports {
+    Single(Plugin),
+    Batch(BatchPlugin),
 }
 
 pub(super) struct State {
@@ -65,40 +75,52 @@ pub(super) struct State {
 
 impl Sandbox {
     pub fn new(handler: Arc<Handler>, grants: Grants) -> Self {
-        Self { handler, grants, kept: None, slice: 0 }
+        Self { handler, grants, kept: None, slice: 0, calls_in_slice: 0 }
     }
 
-    /// Must run on the guest runtime.
-    pub async fn call(&mut self, message: &Message) -> Ending {
+    /// Gives an ending for each message, or one for a call that broke as a whole. Must run on the
+    /// guest runtime.
+    pub async fn call(&mut self, messages: &[Arc<Message>]) -> Result<Vec<Ending>, Ending> {
         // Short calls are seldom interrupted, so they take turns here.
         let share = &self.handler.share;
         if self.slice != share.slice() {
-            share.next_turn().await;
-            self.slice = share.slice();
-        }
-        let was_used = self.kept.is_some();
-        match self.call_once(message).await {
-            // The memory may have gone to earlier messages, so only a fresh instance can tell.
-            Ending::Failed(failure) if was_used && failure.cause == Cause::Memory => {
-                self.call_once(message).await
+            if share.is_contended() || self.calls_in_slice > BUSY_CALLS {
+                share.next_turn().await;
             }
-            ending => ending,
+            (self.slice, self.calls_in_slice) = (share.slice(), 0);
+        }
+        self.calls_in_slice += 1;
+        let mut may_be_leak = self.kept.is_some();
+        loop {
+            match self.call_once(messages).await {
+                // The memory may have gone to earlier messages, so only a fresh instance can tell.
+                Err(Ending::Failed(failure)) if failure.cause == Cause::Memory && may_be_leak => {
+                    may_be_leak = false
+                }
+                endings => return endings,
+            }
         }
     }
 
-    async fn call_once(&mut self, message: &Message) -> Ending {
+    async fn call_once(&mut self, messages: &[Arc<Message>]) -> Result<Vec<Ending>, Ending> {
         let _running = self.handler.share.begin_call();
         let mut instance =
             self.kept.take().unwrap_or_else(|| Instance::new(&self.handler, &self.grants));
         let timeout = self.handler.settings.limits.timeout.0;
-        let result = tokio::time::timeout(timeout + TIMEOUT_GRACE, instance.call(message)).await;
-        let result = result.unwrap_or_else(|_| Err(Trap::Interrupt.into()));
-        let is_poisoned = result.is_err();
-        let ending = instance.store.data().conclude(result);
-        if self.handler.settings.reuse && !is_poisoned && !instance.has_grown() {
+        let result = tokio::time::timeout(timeout + TIMEOUT_GRACE, instance.call(messages)).await;
+        let state = instance.store.data();
+        state.transcript.end_call();
+        let endings = match result.unwrap_or_else(|_| Err(Trap::Interrupt.into())) {
+            Ok(results) => results.into_iter().map(|result| state.conclude(result)).collect(),
+            Err(error) => {
+                return Err(failure::explain(&error, state)
+                    .map_or_else(Ending::HostFault, |failure| state.failed(failure)));
+            }
+        };
+        if self.handler.settings.reuse && !state.hooks.has_leftovers() && !instance.has_grown() {
             self.kept = Some(instance);
         }
-        ending
+        Ok(endings)
     }
 }
 
@@ -106,7 +128,7 @@ type Returned = Result<Vec<types::Output>, types::Failure>;
 
 impl Instance {
     fn new(handler: &Arc<Handler>, grants: &Grants) -> Self {
-        let mut store = Store::new(handler.linked.engine(), State::new(handler, grants));
+        let mut store = Store::new(&handler.engine, State::new(handler, grants));
         store.limiter(|state| &mut state.limiter);
         store.set_max_component_handles(20 * MOST_HANDLES);
         store.epoch_deadline_callback(|store| {
@@ -117,27 +139,55 @@ impl Instance {
                 UpdateDeadline::YieldCustom(1, Box::pin(state.handler.share.next_turn()))
             })
         });
-        Self { store, plugin: None, size_after_first_call: None }
+        Self { store, exports: None, size_after_first_call: None }
     }
 
-    async fn call(&mut self, message: &Message) -> wasmtime::Result<Returned> {
+    async fn call(&mut self, messages: &[Arc<Message>]) -> wasmtime::Result<Vec<Returned>> {
         let state = self.store.data_mut();
         let limits = state.handler.settings.limits;
         state.deadline = Instant::now() + limits.timeout.0;
         state.limiter.was_refused = false;
-        state.transcript.begin_call(message.id);
+        state.transcript.begin_call(messages.first().map(|message| message.id));
         state.calls.begin_call();
         self.store.set_fuel(limits.fuel)?;
         self.store.set_epoch_deadline(1);
-        self.store.set_hostcall_fuel(MOST_CROSSING_BYTES.max(2 * message.payload.len()));
-        let plugin = match &mut self.plugin {
-            Some(plugin) => plugin,
-            none => {
-                let handler = self.store.data().handler.clone();
-                none.insert(handler.linked.instantiate_async(&mut self.store).await?)
-            }
+        let input_bytes: usize = messages.iter().map(|message| message.payload.len()).sum();
+        self.store.set_hostcall_fuel(MOST_CROSSING_BYTES.max(2 * input_bytes));
+        let store = &mut self.store;
+        let exports = match &mut self.exports {
+            Some(exports) => exports,
+            none => none.insert(match &store.data().handler.clone().linked {
+                Linked::Single(linked) => {
+                    Exports::Single(linked.instantiate_async(&mut *store).await?)
+                }
+                Linked::Batch(linked) => {
+                    Exports::Batch(linked.instantiate_async(&mut *store).await?)
+                }
+            }),
         };
-        plugin.caddis_handler_handler().call_handle(&mut self.store, &message.into()).await
+        let inputs: Vec<types::Message> =
+            messages.iter().map(|message| (&**message).into()).collect();
+        let mut results = Vec::new();
+        match exports {
+            Exports::Batch(plugin) => {
+                results =
+                    plugin.caddis_handler_batch_handler().call_handle_batch(store, &inputs).await?
+            }
+            Exports::Single(plugin) => {
+                for input in &inputs {
+                    results.push(
+                        plugin.caddis_handler_handler().call_handle(&mut *store, input).await?,
+                    );
+                }
+            }
+        }
+        wasmtime::ensure!(
+            results.len() == inputs.len(),
+            "the handler returned {} results for a batch of {}",
+            results.len(),
+            inputs.len()
+        );
+        Ok(results)
     }
 
     fn has_grown(&mut self) -> bool {
@@ -180,44 +230,35 @@ impl State {
         }
     }
 
-    fn conclude(&self, result: wasmtime::Result<Returned>) -> Ending {
-        self.transcript.end_call();
-        let (failure, is_outage) = match result {
-            Ok(Ok(outputs)) => {
-                return Ending::Returned(outputs.into_iter().map(Output::from).collect());
+    fn conclude(&self, result: Returned) -> Ending {
+        match result {
+            Ok(outputs) => Ending::Returned(outputs.into_iter().map(Output::from).collect()),
+            Err(types::Failure::Retry(problem)) => self.failed(self.stated(Cause::Retry, &problem)),
+            Err(types::Failure::Reject(problem)) => {
+                self.failed(self.stated(Cause::Reject, &problem))
             }
-            Ok(Err(types::Failure::Retry(problem))) => (self.stated(Cause::Retry, &problem), false),
-            Ok(Err(types::Failure::Reject(problem))) => {
-                (self.stated(Cause::Reject, &problem), false)
-            }
-            Ok(Err(types::Failure::Unavailable(problem))) => {
-                (self.stated(Cause::Retry, &problem), true)
-            }
-            Err(error) => match failure::explain(&error, self) {
-                Ok(failure) => (failure, false),
-                Err(fault) => return Ending::HostFault(fault),
-            },
-        };
-        let failure = Box::new(Failure { guest_output: self.transcript.tail(), ..failure });
-        match self.calls.kv_outage() {
-            _ if is_outage => Ending::Unavailable(failure),
-            None => Ending::Failed(failure),
-            Some(reason) => {
-                let reason = self.transcript.mask().head(reason, REASON_BYTES);
-                let code = "kv-unavailable".into();
-                Ending::Unavailable(Box::new(Failure {
-                    cause: Cause::Retry,
-                    code,
-                    reason,
-                    ..*failure
-                }))
+            Err(types::Failure::Unavailable(problem)) => {
+                Ending::Unavailable(Box::new(self.stated(Cause::Retry, &problem)))
             }
         }
+    }
+
+    /// A failure after the host's own KV let the call down is not the message's.
+    fn failed(&self, failure: Failure) -> Ending {
+        let Some(reason) = self.calls.kv_outage() else { return Ending::Failed(Box::new(failure)) };
+        let reason = self.transcript.mask().head(reason, REASON_BYTES);
+        Ending::Unavailable(Box::new(Failure {
+            cause: Cause::Retry,
+            code: "kv-unavailable".into(),
+            reason,
+            ..failure
+        }))
     }
 
     fn stated(&self, cause: Cause, problem: &types::Problem) -> Failure {
         let mask = self.transcript.mask();
         Failure {
+            guest_output: self.transcript.tail(),
             retry_after: problem.retry_after_ms.map(Duration::from_millis),
             ..Failure::new(
                 cause,

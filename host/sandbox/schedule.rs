@@ -45,7 +45,7 @@ impl GuestRuntime {
             .global_queue_interval(1)
             .event_interval(1)
             // These resolve names for HTTP calls.
-            .max_blocking_threads(16)
+            .max_blocking_threads(32)
             .enable_all()
             .build()?;
         let clock = Arc::new(Clock::default());
@@ -121,6 +121,11 @@ pub(super) struct RunningCall<'a>(&'a Clock);
 impl Share {
     pub fn slice(&self) -> u64 {
         self.clock.slice.load(Relaxed)
+    }
+
+    /// Whether any call of any pipeline is under way.
+    pub fn is_contended(&self) -> bool {
+        self.clock.running_calls.load(Relaxed) > 0
     }
 
     pub fn begin_call(&self) -> RunningCall<'_> {

@@ -91,8 +91,9 @@ impl Transcript {
         &self.0.handler.settings.config.mask
     }
 
-    pub fn begin_call(&self, message_id: Id) {
-        *self.0.call.lock() = Said { message_id: Some(message_id), ..Said::default() };
+    /// A batch's lines carry the id of its first message.
+    pub fn begin_call(&self, message_id: Option<Id>) {
+        *self.0.call.lock() = Said { message_id, ..Said::default() };
     }
 
     pub fn log(&self, level: Level, text: &str) {
@@ -100,6 +101,17 @@ impl Transcript {
         let mut said = self.0.call.lock();
         self.keep_end(&mut said.tail, format!("{level} {text}\n").as_bytes());
         self.emit(level, said.message_id, &text);
+    }
+
+    /// A line of the host's own, which a guest cannot imitate: the guest's all begin `handler:`.
+    pub fn deny(&self, denial: &str) {
+        let (handler, mut said) = (&self.0.handler, self.0.call.lock());
+        self.keep_end(&mut said.tail, format!("{denial}\n").as_bytes());
+        let (pipeline, id) =
+            (&*handler.settings.pipeline, said.message_id.map(tracing::field::display));
+        if handler.denial_rate.admit(pipeline) {
+            tracing::warn!(pipeline, id, "{}", Line(denial));
+        }
     }
 
     fn print(&self, bytes: &[u8]) {

@@ -3,11 +3,17 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt as _, Full, Limited};
+use http_body_util::{BodyExt as _, Full};
 use tokio::sync::Semaphore;
-use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpHooks};
+use wasmtime::component::{Linker, Resource};
+use wasmtime::{StoreContextMut, ensure};
+use wasmtime_wasi_http::p2::bindings::http::types::{
+    HostOutgoingRequest as _, Method, OutgoingRequest, Scheme,
+};
+use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpHooks, WasiHttpView as _};
 
 use super::calls::{Calls, MOST_BODY_BYTES};
+use super::instance::State;
 use crate::model::{CapabilityError, Header};
 
 /// Requests that one instance may have under way; more wait for their turn.
@@ -16,6 +22,36 @@ const MOST_IN_FLIGHT: usize = 8;
 const MOST_UNREAD_BYTES: usize = 4 * MOST_BODY_BYTES;
 
 type Done = Box<dyn Future<Output = Result<(), Error>> + Send>;
+
+/// Links `wasi:http`, with a bound on the texts that its requests keep and it does not bound itself.
+pub fn add_to_linker(linker: &mut Linker<State>) -> wasmtime::Result<()> {
+    type Request = Resource<OutgoingRequest>;
+    type Store<'a> = StoreContextMut<'a, State>;
+    fn short(text: Option<&String>) -> wasmtime::Result<()> {
+        ensure!(
+            text.is_none_or(|text| text.len() <= 1 << 10),
+            "a request's method, scheme or authority is longer than 1 KiB"
+        );
+        Ok(())
+    }
+    let method = |mut store: Store<'_>, (request, method): (Request, Method)| {
+        short(if let Method::Other(text) = &method { Some(text) } else { None })?;
+        Ok((store.data_mut().http().set_method(request, method)?,))
+    };
+    let scheme = |mut store: Store<'_>, (request, scheme): (Request, Option<Scheme>)| {
+        short(if let Some(Scheme::Other(text)) = &scheme { Some(text) } else { None })?;
+        Ok((store.data_mut().http().set_scheme(request, scheme)?,))
+    };
+    let authority = |mut store: Store<'_>, (request, authority): (Request, Option<String>)| {
+        short(authority.as_ref())?;
+        Ok((store.data_mut().http().set_authority(request, authority)?,))
+    };
+    wasmtime_wasi_http::p2::add_only_http_to_linker_async(linker)?;
+    let mut types = linker.allow_shadowing(true).instance("wasi:http/types@0.2.12")?;
+    types.func_wrap("[method]outgoing-request.set-method", method)?;
+    types.func_wrap("[method]outgoing-request.set-scheme", scheme)?;
+    types.func_wrap("[method]outgoing-request.set-authority", authority)
+}
 
 pub struct Hooks {
     calls: Calls,
@@ -32,6 +68,11 @@ struct Bounds {
 impl Hooks {
     pub fn new(calls: Calls) -> Self {
         Self { calls, bounds: None }
+    }
+
+    /// Whether a request or a response is left over, which the next call would pay for.
+    pub fn has_leftovers(&self) -> bool {
+        self.bounds.as_ref().is_some_and(|bounds| Arc::strong_count(&bounds.unread) > 1)
     }
 }
 
@@ -67,20 +108,25 @@ async fn send(
     bounds: Bounds,
     request: http::Request<WasiBody>,
 ) -> Result<http::Response<WasiBody>, Error> {
+    let (head, mut frames) = request.into_parts();
+    let url = head.uri.to_string();
+    calls.reach(&url).map_err(wasi_error)?;
     let _turn = bounds.in_flight.acquire().await;
-    let (head, body) = request.into_parts();
-    let body = Limited::new(body, MOST_BODY_BYTES).collect().await;
-    let body = body.map_err(|_| Error::HttpRequestBodySize(None))?.to_bytes();
+    // One buffer, since a frame for each of a guest's writes would take far more than their bytes.
+    let mut body = Vec::new();
+    while let Some(frame) = frames.frame().await {
+        body.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        if body.len() > MOST_BODY_BYTES {
+            return Err(Error::HttpRequestBodySize(None));
+        }
+    }
     let headers = head.headers.iter();
     let headers = headers
         .map(|(name, value)| Header::new(name.as_str(), String::from_utf8_lossy(value.as_bytes())));
-    let answer =
-        calls.http(head.method.to_string(), &head.uri.to_string(), headers.collect(), body).await;
-    let answer = answer.map_err(|error| match error {
-        CapabilityError::Denied(_) => Error::HttpRequestDenied,
-        CapabilityError::Unavailable(_) => Error::DestinationUnavailable,
-        other => Error::InternalError(Some(other.to_string())),
-    })?;
+    let answer = calls
+        .http(head.method.to_string(), &url, headers.collect(), body.into())
+        .await
+        .map_err(wasi_error)?;
 
     let size = u32::try_from(answer.body.len()).unwrap_or(u32::MAX);
     let unread = bounds.unread.try_acquire_many_owned(size);
@@ -95,4 +141,12 @@ async fn send(
         response = response.header(name, value);
     }
     response.body(body.boxed_unsync()).map_err(|_| Error::HttpProtocolError)
+}
+
+fn wasi_error(error: CapabilityError) -> Error {
+    match error {
+        CapabilityError::Denied(_) => Error::HttpRequestDenied,
+        CapabilityError::Unavailable(_) => Error::DestinationUnavailable,
+        other => Error::InternalError(Some(other.to_string())),
+    }
 }

@@ -211,3 +211,56 @@ fn messages_that_the_stream_deletes_are_counted() {
         rig.run().wait_for_log("the stream deleted 7 messages from the backlog");
     }
 }
+
+#[test]
+fn a_broker_restart_keeps_the_receipts_of_held_messages() {
+    let mut rig = Rig::with_config(Version::Oldest, &format!("{STREAMS}{}", pipeline("p", "")));
+    let host = rig.run();
+    rig.nats.publish("in.p", "mark; sleep 5000; echo");
+    host.wait_for_log("mark");
+    rig.server.stop();
+    rig.server.resume();
+    assert_eq!((rig.nats.wait_until_settled("IN", "p"), host.marks().len()), (1, 1));
+}
+
+#[test]
+fn a_consumer_deleted_before_its_first_ack_does_not_go_back_past_its_start() {
+    let rig = Rig::with_config(
+        Version::Oldest,
+        &format!(
+            "{STREAMS}{}",
+            pipeline("p", "start = \"new\"\nmax_ack_pending = 1\nretry.initial_delay = \"5m\"")
+        ),
+    );
+    rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"] }));
+    rig.nats.publish_numbered("in.p", "echo", 20);
+    let host = rig.run();
+    rig.nats.publish("in.p", "mark; retry");
+    rig.wait_until_blocked("p", "max-ack-pending");
+    rig.nats.api("CONSUMER.DELETE.IN.p", Value::Null);
+    wait_until("the message to come again", || host.marks().len() == 2);
+    assert_eq!(rig.nats.count("OUT"), 0);
+}
+
+#[test]
+fn pulls_that_nobody_answers_are_reported() {
+    let accounts = r#"accounts {
+        JS { jetstream: enabled, users: [{ user: js, password: js }], exports: [{ service: "$JS.API.>" }] }
+        APP { users: [{ user: app, password: app }], imports: [
+            { service: { account: JS, subject: "$JS.API.STREAM.>" }, to: "API.STREAM.>" }
+            { service: { account: JS, subject: "$JS.API.CONSUMER.INFO.>" }, to: "API.CONSUMER.INFO.>" }
+            { service: { account: JS, subject: "$JS.API.CONSUMER.CREATE.>" }, to: "API.CONSUMER.CREATE.>" }
+        ] }
+    }"#;
+    let server = Server::start(Version::Newest, accounts);
+    let config = format!(
+        "nats = {{ user = \"app\", password = \"app\", api_prefix = \"API\" }}\n{STREAMS}{}",
+        pipeline("p", "")
+    );
+    let project = Project::at(&server.url(), &config);
+    let _host = project.run();
+    assert_has(
+        project.wait_until_blocked("p", "missing"),
+        "nobody answers pulls on `API.CONSUMER.MSG.NEXT.IN.p`",
+    );
+}

@@ -72,11 +72,11 @@ fn secrets_reach_the_guest_and_no_log_or_dead_letter() {
     let mut rig = Rig::new("config.secret = { env = \"KEY\" }\nretry.max_attempts = 1");
     rig.caddis("run").fails(2, &["pipelines.p.config.secret", "KEY is not set"]);
     assert_has(rig.caddis("check").text(), "warning: pipelines.p.config.secret");
-    rig.project.environment.push(("KEY".into(), "hunter2".into()));
+    rig.project.environment.push(("KEY".into(), "Hunter2".into()));
     let host = rig.run();
     rig.nats.publish("in.p", "output out.SECRET");
     rig.nats.wait_for_count("OUT", 1);
-    assert_eq!(rig.nats.read("OUT")[0].subject.as_str(), "out.hunter2");
+    assert_eq!(rig.nats.read("OUT")[0].subject.as_str(), "out.Hunter2");
 
     let scripts = [
         "log a SECRET; print b SECRET; reject c SECRET",
@@ -87,12 +87,12 @@ fn secrets_reach_the_guest_and_no_log_or_dead_letter() {
     scripts.iter().for_each(|script| rig.nats.publish("in.p", *script));
     for letter in rig.dead_letters(4) {
         assert_has(&letter["reason"], "[secret]");
-        assert_lacks(rig.whole(&letter), "hunter2");
+        assert_lacks(rig.whole(&letter), "unter2");
     }
     ["handler: a [secret]", "handler: b [secret]"]
         .iter()
         .for_each(|line| assert_has(host.log(), line));
-    assert_lacks(host.log(), "hunter2");
+    assert_lacks(host.log(), "unter2");
 }
 
 #[test]

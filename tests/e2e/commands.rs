@@ -14,7 +14,7 @@ fn publish_sends_a_file_whole_or_line_by_line() {
     rig.write("lines.txt", windows);
     assert_eq!(
         rig.caddis("publish in.p lines.txt --lines -H A:1 -H A:2").text(),
-        "published 3 messages to in.p\n"
+        format!("published 3 messages to in.p on {}\n", rig.server.url())
     );
     assert_eq!(
         rig.caddis("publish in.p lines.txt --json").json(),
@@ -105,6 +105,10 @@ fn a_config_mistake_exits_2_from_every_command() {
         STREAMS.to_owned() + &pipeline("p", "") + &pipeline("q", "consumer = \"p\""),
     );
     project.caddis("check --offline").fails(2, &["pipelines `p` and `q`"]);
+    project.write("config.toml", "");
+    ["run", "check --offline"]
+        .iter()
+        .for_each(|command| project.caddis(command).fails(2, &["has no pipeline"]));
 }
 
 #[test]
@@ -133,13 +137,14 @@ fn check_finds_what_would_block_swallow_or_loop_and_changes_nothing() {
         pipeline("lost", "stream = \"ABSENT\""),
         pipeline("deaf", "stream = \"GREEDY\""),
     ];
-    rig.write("config.toml", format!("{STREAMS}{}", pipelines.concat()));
+    rig.write("config.toml", format!("{STREAMS}replicas = 3\n{}", pipelines.concat()));
     rig.caddis("check").fails(
         2,
         &[
             "error: pipeline `p` may publish on `nowhere.>`, but no stream stores that",
             "error: stream GREEDY would swallow `caddis.dlq.>`",
             "error: stream ABSENT does not exist",
+            "error: stream OUT cannot have 3 replicas on a single server",
             "error: pipeline `deaf` reads `in.deaf`, but stream GREEDY stores only",
             "warning: pipeline `p` can feed itself (p -> q -> p)",
             "warning: pipeline `self` can feed itself",

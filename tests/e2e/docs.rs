@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use caddis::config::Config;
+use caddis::config::{Config, Mode};
+use serde_json::json;
 
 use crate::support::*;
 
@@ -60,6 +61,40 @@ fn every_link_in_the_manual_leads_somewhere() {
                 page.display()
             );
         }
+    }
+}
+
+/// The unruly guest stands in for each handler.
+#[test]
+fn every_recipe_of_the_cookbook_handles_a_message() {
+    for recipe in configs(&Path::new(ROOT).join("docs/patterns.md")) {
+        let (config, rig) = (
+            Config::parse(Path::new(""), &recipe).unwrap(),
+            Rig::with_config(Version::Newest, &recipe),
+        );
+        config.pipelines.values().for_each(|pipeline| {
+            _ = fs::copy(guest("unruly"), rig.path(pipeline.handler.to_str().unwrap())).unwrap()
+        });
+        let pipeline = config.pipelines.values().next().unwrap();
+        if pipeline.mode == Mode::Adopt {
+            rig.nats.create_stream(json!({ "name": "ORDERS", "subjects": ["orders.>"] }));
+            rig.nats.put_consumer(
+                "ORDERS",
+                json!({ "durable_name": "billing-worker", "ack_policy": "explicit" }),
+            );
+        }
+        rig.caddis("check").succeeded();
+        let host = rig.run();
+        wait_until("it to run", || {
+            rig.caddis("status --json").json().iter().all(|status| status["state"] == "running")
+        });
+        let root = if pipeline.mode == Mode::Core {
+            "quotes".into()
+        } else {
+            pipeline.stream.to_lowercase()
+        };
+        rig.caddis_with_input(&format!("publish {root}.a"), b"mark").succeeded();
+        wait_until("each pipeline to handle it", || host.marks().len() == config.pipelines.len());
     }
 }
 

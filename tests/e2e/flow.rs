@@ -249,3 +249,15 @@ fn a_slow_handler_leaves_the_backlog_to_others() {
         (&json!(3), &json!(97), &json!(3))
     );
 }
+
+#[test]
+fn a_pull_sized_for_a_burst_does_not_stay_open_for_slow_work() {
+    let rig = Rig::new("concurrency = 2");
+    let mut pulls = rig.nats.subscribe("$JS.API.CONSUMER.MSG.NEXT.IN.p");
+    let _host = rig.run();
+    rig.nats.publish_numbered("in.p", "ok", 1_500);
+    let mut next = || serde_json::from_slice::<Value>(&pulls.next().payload).unwrap();
+    let deep =
+        std::iter::repeat_with(&mut next).find(|pull| pull["batch"].as_u64() > Some(2)).unwrap();
+    assert!(deep["expires"].as_u64() <= Some(1_000_000_000), "{deep}");
+}

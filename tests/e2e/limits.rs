@@ -36,6 +36,7 @@ fn every_way_of_taking_too_much_has_its_cause() {
         ("alloc 129", Cause::Memory, "limit of 128.0 MiB"),
         ("flood-handles", Cause::Memory, "too many handles"),
         ("log-megabytes 33", Cause::Memory, "one call to the host"),
+        ("long-authority", Cause::Trap, "longer than 1 KiB"),
         ("recurse", Cause::Trap, "call stack exhausted"),
         ("random 100000", Cause::Trap, "exceeds"),
         ("output out.a 1048576", Cause::Output, "max_payload is 1048576"),
@@ -58,6 +59,7 @@ fn a_panic_keeps_the_start_of_a_long_text() {
         failure.reason
     );
     assert_has(&failure.backtrace, "panicked at tests/guest/src/lib.rs:");
+    assert_has(&failure.backtrace, " 0: unruly::explode");
 }
 
 #[test]

@@ -64,7 +64,7 @@ fn a_handler_that_cannot_run_gets_one_clear_message() {
             .unwrap(),
             "it exports wasi:cli/run@0.2.0",
         ),
-        (wat::parse_str(wrong_shape).unwrap(), "does not match the `plugin` world"),
+        (wat::parse_str(wrong_shape).unwrap(), "does not match the handler interface"),
         (
             component("", r#"(import "other:thing/api" (instance (export "f" (func))))"#),
             "other:thing/api",
@@ -73,6 +73,7 @@ fn a_handler_that_cannot_run_gets_one_clear_message() {
             component("(memory 4000)", ""),
             "starts with 250.0 MiB of memory, and limits.memory is 128.0 MiB",
         ),
+        (component("(memory 1600) (memory 1600)", ""), "can never fit"),
         (component(&"(memory 1)".repeat(50), ""), "it has 51 memories"),
         (component(&"(table 1 funcref)".repeat(50), ""), "it has 50 tables"),
         (component("(table 5000000 funcref)", ""), "5000000 elements"),

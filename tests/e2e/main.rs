@@ -16,6 +16,7 @@ mod loading;
 mod outages;
 mod outcomes;
 mod ownership;
+mod patterns;
 mod sender;
 mod shutdown;
 mod support;

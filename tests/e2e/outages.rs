@@ -28,15 +28,15 @@ fn an_outage_spends_no_attempt_and_starts_no_stampede() {
 }
 
 #[test]
-fn retry_after_holds_back_every_probe() {
+fn retry_after_holds_back_the_probes_once_a_second_message_agrees() {
     let mock = Mock::start();
     let rig = Rig::new(&format!("{}concurrency = 1\nretry.initial_delay = \"10ms\"", mock.grant()));
     let _host = rig.run();
     mock.seen.lock().outage = Some((429, Some(3)));
     rig.nats.publish_numbered("in.p", &format!("http {}/ok", mock.origin()), 5);
-    wait_until("two calls", || mock.calls() >= 2);
+    wait_until("three calls", || mock.calls() >= 3);
     let requests = &mock.seen.lock().requests;
-    assert!(requests[1].0 - requests[0].0 >= Duration::from_secs(3));
+    assert!(requests[2].0 - requests[1].0 >= Duration::from_secs(3));
 }
 
 #[test]
@@ -83,4 +83,28 @@ fn draining_does_not_wait_out_an_outage() {
     rig.wait_until_blocked("p", "unavailable");
     host.stop();
     assert_eq!(rig.nats.count("CADDIS_DLQ"), 0);
+}
+
+#[test]
+fn a_message_that_asks_for_a_long_wait_waits_alone() {
+    let rig = Rig::new("concurrency = 1");
+    let host = rig.run();
+    rig.nats.publish("in.p", "mark; unavailable 280000");
+    rig.wait_until_blocked("p", "unavailable");
+    rig.nats.publish_numbered("in.p", "echo", 20);
+    rig.nats.wait_for_count("OUT", 20);
+    assert_eq!((host.marks().len(), &rig.status("p")["state"]), (1, &"running".into()));
+}
+
+#[test]
+fn plain_http_needs_no_certificates_on_the_machine() {
+    let mock = Mock::start();
+    let mut rig = Rig::new(&mock.grant());
+    rig.write("none.pem", "");
+    rig.project.environment.extend(
+        [("SSL_CERT_FILE", "none.pem"), ("SSL_CERT_DIR", ".")].map(|(k, v)| (k.into(), v.into())),
+    );
+    let _host = rig.run();
+    rig.nats.publish("in.p", format!("http {}/ok", mock.origin()));
+    assert_eq!(rig.nats.echoes(1)[0]["result"][0], 200);
 }

@@ -165,3 +165,31 @@ fn an_interest_stream_has_its_reader_before_anything_feeds_it() {
     std::fs::copy(guest("unruly"), rig.path("later.wasm")).unwrap();
     wait_until("the reader to get everything", || host.marks().len() == 20);
 }
+
+#[test]
+fn a_wider_filter_is_refused_where_the_server_has_looked_ahead() {
+    for version in Version::BOTH {
+        let rig = Rig::with_config(version, &config("", ""));
+        let mut host = rig.run();
+        ["in.p", "in.other"].iter().for_each(|subject| rig.nats.publish(subject, "ok"));
+        rig.nats.wait_until_settled("IN", "p");
+        host.stop();
+        rig.write("config.toml", config("", "subjects = [\"in.p\", \"in.other\"]"));
+        rig.caddis("check").fails(2, &["could skip messages, such as number 2"]);
+        rig.write("config.toml", format!("{STREAMS}{}", pipeline("renamed", "")));
+        assert_has(
+            rig.caddis("check").text(),
+            "warning: will create consumer `renamed` of stream IN: it begins with the first of 2",
+        );
+    }
+}
+
+#[test]
+fn a_pipeline_that_waits_to_start_undoes_no_later_edit() {
+    let rig = Rig::with_config(Version::Newest, &config("", "stream = \"LATE\"\nsubjects = []"));
+    let _host = rig.run();
+    rig.nats.edit_stream("CADDIS_DLQ", "max_bytes", json!(1_000_000));
+    rig.nats.create_stream(json!({ "name": "LATE", "subjects": ["late"] }));
+    wait_until("it to start", || rig.status("p")["state"] == "running");
+    assert_eq!(rig.nats.stream("CADDIS_DLQ")["config"]["max_bytes"], 1_000_000);
+}

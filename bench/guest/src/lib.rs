@@ -9,3 +9,8 @@ fn handle(message: Message) -> Result<Option<Output>> {
     let output = work::total(&message.subject, &message.payload)?;
     Ok(output.map(|payload| Output::new(work::OUTPUT_SUBJECT, payload)))
 }
+
+#[caddis_sdk::batch_handler]
+fn handle_batch(messages: Vec<Message>) -> Vec<Result<Option<Output>>> {
+    messages.into_iter().map(handle).collect()
+}

@@ -1,11 +1,13 @@
 //! A pipeline's durable consumer, and which changes to it are safe.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::Step;
 use crate::broker::resources::{ConsumerConfig, OWNER, duration, nanoseconds};
-use crate::broker::{Broker, ConsumerInfo, Lookup};
-use crate::config::{Config, Pipeline, Start};
+use crate::broker::{Broker, ConsumerInfo, Lookup, StreamInfo};
+use crate::config::{Ack, Config, Mode, Order, Pipeline, Retention, Start};
 use crate::model::{Blocker, BlockerKind, subject, text};
 
 const PIPELINE: &str = "caddis.pipeline";
@@ -18,8 +20,53 @@ pub struct ConsumerSpec<'a> {
     pub pipeline: &'a Pipeline,
 }
 
+impl ConsumerConfig {
+    /// The host decides on retries, so the server has no delivery limit and no backoff.
+    pub(super) fn own(config: &Config, name: String, pipeline: &Pipeline) -> Self {
+        Self {
+            durable_name: name.clone(),
+            name,
+            deliver_policy: "all".into(),
+            ack_policy: Ack::Explicit.name().into(),
+            ack_wait: nanoseconds(pipeline.ack_wait.0),
+            max_deliver: -1,
+            max_ack_pending: pipeline.max_ack_pending as i64,
+            metadata: [(OWNER.into(), config.namespace.to_string())].into(),
+            ..Self::default()
+        }
+    }
+}
+
+pub fn creation(stream: &str, settings: &ConsumerConfig, caution: Option<String>) -> Step {
+    Step::Create {
+        what: format!("consumer `{}` of stream {stream}", settings.name),
+        call: format!("CONSUMER.CREATE.{stream}.{}", settings.name),
+        body: json!({ "stream_name": stream, "config": settings, "action": "create" }),
+        caution,
+    }
+}
+
+/// The settings that differ among those that can change without harm, each with its change.
+pub fn tuning(old: &ConsumerConfig, wanted: &ConsumerConfig) -> Vec<(&'static str, String)> {
+    if old.ack_policy == Ack::None.name() {
+        return Vec::new();
+    }
+    let time = |nanoseconds| text::duration(duration(nanoseconds)).to_string();
+    let settings = [
+        ("ack_wait", time(old.ack_wait), time(wanted.ack_wait)),
+        ("max_ack_pending", old.max_ack_pending.to_string(), wanted.max_ack_pending.to_string()),
+        ("max_deliver", old.max_deliver.to_string(), wanted.max_deliver.to_string()),
+        ("backoff", format!("{:?}", old.backoff), format!("{:?}", wanted.backoff)),
+    ];
+    settings
+        .into_iter()
+        .filter(|(_, was, now)| was != now)
+        .map(|(key, was, now)| (key, format!("{key} from {was} to {now}")))
+        .collect()
+}
+
 impl ConsumerSpec<'_> {
-    fn what(&self) -> String {
+    pub fn what(&self) -> String {
         format!(
             "consumer `{}` of stream {}",
             self.pipeline.consumer(self.name),
@@ -27,28 +74,24 @@ impl ConsumerSpec<'_> {
         )
     }
 
-    fn call(&self) -> String {
-        format!("CONSUMER.CREATE.{}.{}", self.pipeline.stream, self.pipeline.consumer(self.name))
-    }
-
-    /// The host decides on retries, so the server has no delivery limit and no backoff.
     pub fn settings(&self, start: Start) -> ConsumerConfig {
         let pipeline = self.pipeline;
-        let mut settings = ConsumerConfig {
-            durable_name: pipeline.consumer(self.name).into(),
-            ack_policy: "explicit".into(),
-            ack_wait: nanoseconds(pipeline.ack_wait.0),
-            max_deliver: -1,
-            max_ack_pending: pipeline.max_ack_pending as i64,
-            metadata: [
-                (OWNER, self.config.namespace.to_string()),
-                (PIPELINE, self.name.into()),
-                (START, pipeline.start.to_string()),
-            ]
-            .map(|(key, value)| (key.into(), value))
-            .into(),
-            ..ConsumerConfig::default()
-        };
+        let mut settings =
+            ConsumerConfig::own(self.config, pipeline.consumer(self.name).into(), pipeline);
+        settings.metadata.extend([
+            (PIPELINE.into(), self.name.into()),
+            (START.into(), pipeline.start.to_string()),
+        ]);
+        settings.ack_policy = pipeline.ack.name().into();
+        if pipeline.ack == Ack::None {
+            (settings.ack_wait, settings.max_ack_pending) = (0, 0);
+        }
+        if pipeline.mode == Mode::Ephemeral {
+            // A host that stops deletes it. This is for one that dies.
+            settings.durable_name.clear();
+            settings.inactive_threshold =
+                nanoseconds(pipeline.ack_wait.0.max(Duration::from_secs(5)));
+        }
         match (pipeline.subjects.as_slice(), start) {
             ([], Start::LastPerSubject) => settings.filter_subject = ">".into(),
             ([one], _) => settings.filter_subject = one.to_string(),
@@ -69,9 +112,21 @@ impl ConsumerSpec<'_> {
         settings
     }
 
-    pub fn creation(&self, start: Start) -> Step {
-        let body = json!({ "stream_name": &*self.pipeline.stream, "config": self.settings(start), "action": "create" });
-        Step::Create { what: self.what(), call: self.call(), body }
+    /// `source` is given where the consumer is new, and not one that is made again.
+    pub fn creation(&self, start: Start, source: Option<&StreamInfo>) -> Step {
+        let is_replay = |source: &&StreamInfo| {
+            let (state, is_kept) = (&source.state, source.config.retention == Retention::Limits);
+            is_kept
+                && start == Start::All
+                && self.pipeline.mode == Mode::Durable
+                && state.messages > 0
+                && state.consumer_count > 0
+        };
+        let caution = source.filter(is_replay).map(|source| {
+            let stored = text::count(source.state.messages, "stored message");
+            format!("it begins with the first of {stored}; a renamed pipeline needs its old name as `consumer` not to run them again")
+        });
+        creation(&self.pipeline.stream, &self.settings(start), caution)
     }
 
     pub async fn change(&self, live: &ConsumerInfo, broker: &Broker) -> Result<Step, Blocker> {
@@ -89,9 +144,15 @@ impl ConsumerSpec<'_> {
                 return refuse(format!("belongs to namespace `{owner}`"));
             }
             None if self.config.provision => {
-                return refuse("was not made by Caddis, which will not edit it".into());
+                return refuse("was not made by Caddis, which will not edit it; mode = \"adopt\" takes it as it is".into());
             }
             _ => {}
+        }
+        if old.ack_policy != wanted.ack_policy {
+            return refuse(format!(
+                "has ack = {}, and the file asks for {}, but that cannot change",
+                old.ack_policy, wanted.ack_policy
+            ));
         }
         let start_of =
             |c: &ConsumerConfig| (c.deliver_policy.clone(), c.opt_start_seq, c.opt_start_time);
@@ -122,21 +183,9 @@ impl ConsumerSpec<'_> {
             }
             changes.push(change);
         }
-        let time = |nanoseconds| text::duration(duration(nanoseconds)).to_string();
-        for (key, was, now) in [
-            ("ack_wait", time(old.ack_wait), time(wanted.ack_wait)),
-            (
-                "max_ack_pending",
-                old.max_ack_pending.to_string(),
-                wanted.max_ack_pending.to_string(),
-            ),
-            ("max_deliver", old.max_deliver.to_string(), wanted.max_deliver.to_string()),
-            ("backoff", format!("{:?}", old.backoff), format!("{:?}", wanted.backoff)),
-        ] {
-            changes.extend((was != now).then(|| format!("{key} from {was} to {now}")));
-        }
+        changes.extend(tuning(old, &wanted).into_iter().map(|(_, change)| change));
         if changes.is_empty() || !self.config.provision {
-            check_hazards(&self.pipeline.stream, old)?;
+            check_hazards(self.pipeline, live)?;
             return Ok(if changes.is_empty() {
                 Step::Nothing
             } else {
@@ -150,7 +199,8 @@ impl ConsumerSpec<'_> {
         (next.max_deliver, next.backoff) = (wanted.max_deliver, wanted.backoff);
         let body =
             json!({ "stream_name": &*self.pipeline.stream, "config": next, "action": "update" });
-        Ok(Step::Update { what: self.what(), call: self.call(), body, changes })
+        let call = format!("CONSUMER.CREATE.{}.{}", live.stream_name, live.name);
+        Ok(Step::Update { what: self.what(), call, body, changes })
     }
 
     /// A consumer never goes back for a subject that is added, and forgets what waits on one that
@@ -167,10 +217,14 @@ impl ConsumerSpec<'_> {
                 broker.stored_message(&self.pipeline.stream, Lookup::Next { filter, from }).await?;
             Ok(found.map(|message| message.sequence))
         };
+        // The server may have looked ahead as far as the next message that the old filters match.
+        let mut reached = u64::MAX;
+        for filter in from {
+            reached = reached
+                .min(first(filter, live.delivered.stream_seq + 1).await?.unwrap_or(u64::MAX));
+        }
         for added in to.iter().filter(|filter| !subject::any_covers(from, filter)) {
-            if let Some(sequence) =
-                first(added, 1).await?.filter(|found| *found <= live.delivered.stream_seq)
-            {
+            if let Some(sequence) = first(added, 1).await?.filter(|found| *found < reached) {
                 return Ok(Some(sequence));
             }
         }
@@ -184,23 +238,26 @@ impl ConsumerSpec<'_> {
 }
 
 /// Refuses settings under which pulling could lose a message.
-pub fn check_hazards(stream: &str, live: &ConsumerConfig) -> Result<(), Blocker> {
-    let hazard = if !live.deliver_subject.is_empty() {
-        "is a push consumer".into()
-    } else if live.ack_policy != "explicit" {
-        format!("has ack policy `{}` in place of `explicit`", live.ack_policy)
-    } else if live.max_deliver > 0 {
+pub fn check_hazards(pipeline: &Pipeline, live: &ConsumerInfo) -> Result<(), Blocker> {
+    let (config, ack) = (&live.config, pipeline.ack.name());
+    let hazard = if !config.deliver_subject.is_empty() {
+        "is a push consumer, and Caddis only pulls".into()
+    } else if config.ack_policy != ack {
+        format!("has ack policy `{}` in place of `{ack}`", config.ack_policy)
+    } else if config.max_deliver > 0 && pipeline.mode != Mode::Adopt {
         format!(
             "has max_deliver = {} in place of -1, so the broker would give up on messages",
-            live.max_deliver
+            config.max_deliver
         )
-    } else if live.headers_only {
+    } else if config.headers_only {
         "delivers headers only".into()
+    } else if pipeline.order == Some(Order::Strict) && config.max_ack_pending != 1 {
+        format!("has max_ack_pending = {}, and order = \"strict\" needs 1", config.max_ack_pending)
     } else {
         return Ok(());
     };
     Err(BlockerKind::Conflict.because(format!(
-        "consumer `{}` of stream {stream} {hazard}; correct it, or give the pipeline another `consumer` name",
-        live.durable_name
+        "consumer `{}` of stream {} {hazard}; correct it, or give the pipeline another `consumer` name",
+        live.name, live.stream_name
     )))
 }

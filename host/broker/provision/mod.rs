@@ -1,10 +1,12 @@
 //! Brings the broker's streams and consumers in line with the config, where that can lose nothing.
 
+mod adopt;
 mod consumer;
 mod needs;
 mod stream;
+mod stream_change;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -12,11 +14,13 @@ use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+pub use adopt::adoption_notes;
 pub use needs::{Needs, Permissions};
 
 use super::{Broker, ConsumerInfo, StreamInfo};
-use crate::config::{Config, Pipeline, Retention, Start};
+use crate::config::{Config, Mode, Pipeline, Retention, Start};
 use crate::model::{Blocker, BlockerKind, subject};
+use consumer::ConsumerSpec;
 use stream::StreamSpec;
 
 /// Another host made it first, and differently; or it is gone again.
@@ -39,6 +43,7 @@ pub enum Step {
         what: String,
         call: String,
         body: Value,
+        caution: Option<String>,
     },
     Update {
         what: String,
@@ -53,9 +58,21 @@ pub enum Step {
     },
 }
 
+/// What a pipeline pulls from.
+#[derive(Clone, Debug, Default)]
+pub struct Sources {
+    /// Absent in core mode.
+    pub consumer: Option<ConsumerInfo>,
+    pub stream_created: Timestamp,
+    /// For an adopted consumer's advisories.
+    pub advisories: Option<ConsumerInfo>,
+}
+
 pub struct Provisioner {
     broker: Broker,
     config: Arc<Config>,
+    /// Streams that the file has been applied to, which happens once.
+    started: Mutex<HashSet<String>>,
     /// How far each pipeline had come, for making its consumer again.
     progress: Mutex<HashMap<String, Progress>>,
 }
@@ -66,9 +83,16 @@ struct Progress {
     floor: u64,
 }
 
+impl Progress {
+    /// Whether a stream is the one that was seen, and not another of the same name.
+    fn is_of(&self, stream: &StreamInfo) -> bool {
+        stream.created == self.stream_created && stream.state.last_seq >= self.floor
+    }
+}
+
 impl Provisioner {
     pub fn new(broker: Broker, config: Arc<Config>) -> Self {
-        Self { broker, config, progress: Mutex::default() }
+        Self { broker, config, started: Mutex::default(), progress: Mutex::default() }
     }
 
     /// Makes all that the file names before any pipeline pulls, since a consumer that starts at
@@ -80,7 +104,9 @@ impl Provisioner {
             for spec in self.specs(None).await? {
                 keep_going(self.prepare_stream(&spec, pass).await, &mut problems)?;
             }
-            for (name, pipeline) in &self.config.pipelines {
+            for (name, pipeline) in
+                self.config.consumers().filter(|(_, pipeline)| pipeline.mode == Mode::Durable)
+            {
                 keep_going(
                     self.prepare_consumer(name, pipeline, Pass::Repair).await,
                     &mut problems,
@@ -99,24 +125,31 @@ impl Provisioner {
         name: &str,
         pipeline: &Pipeline,
         pass: Pass,
-    ) -> Result<ConsumerInfo, Blocker> {
-        for spec in self.specs(Some(pipeline)).await? {
+    ) -> Result<Sources, Blocker> {
+        for spec in self.specs(Some(name)).await? {
             self.prepare_stream(&spec, pass).await?;
         }
         // An interest stream confirms a write and keeps nothing until it has a consumer.
-        for (reader, settings) in &self.config.pipelines {
+        for (reader, settings) in self.config.consumers().filter(|(reader, _)| &***reader != name) {
             let is_fed = self.config.streams.get(&settings.stream).is_some_and(|stream| {
                 stream.retention == Some(Retention::Interest)
                     && subject::any_overlap(&stream.subjects, &pipeline.allow.publish)
             });
-            if is_fed && &**reader != name {
+            if is_fed {
                 keep_going(
                     self.prepare_consumer(reader, settings, Pass::Repair).await,
                     &mut Vec::new(),
                 )?;
             }
         }
-        self.prepare_consumer(name, pipeline, pass).await
+        if pipeline.mode == Mode::Core {
+            return Ok(Sources::default());
+        }
+        let mut sources = self.prepare_consumer(name, pipeline, pass).await?;
+        if pipeline.mode == Mode::Adopt {
+            sources.advisories = Some(self.prepare_advisories(name, pipeline).await?);
+        }
+        Ok(sources)
     }
 
     /// The pipeline's consumer as it is now, if it exists. Refuses one that could lose messages.
@@ -129,20 +162,28 @@ impl Provisioner {
         else {
             return Ok(None);
         };
-        consumer::check_hazards(&pipeline.stream, &live.config)?;
+        consumer::check_hazards(pipeline, &live)?;
         if let Some(progress) = self.progress.lock().get_mut(name) {
-            progress.floor = live.floor();
+            // 2.10 reports a floor of 0 until the first ack, wherever the consumer began.
+            progress.floor = progress.floor.max(live.floor());
         }
         Ok(Some(live))
     }
 
-    /// What [`Self::prepare_all`] would do or refuse, changing nothing.
+    /// What starting a host would do or refuse, changing nothing.
     pub async fn preview(&self) -> Result<Vec<Result<Step, Blocker>>, Blocker> {
         let mut steps = Vec::new();
         for spec in self.specs(None).await? {
-            steps.push(self.stream_step(&spec, Pass::Start).await);
+            steps.push(match spec.config.num_replicas {
+                replicas @ 2.. if self.broker.is_single_server() => Err(BlockerKind::Conflict
+                    .because(format!(
+                        "{} cannot have {replicas} replicas on a single server",
+                        spec.what
+                    ))),
+                _ => self.stream_step(&spec, Pass::Start).await,
+            });
         }
-        for (name, pipeline) in &self.config.pipelines {
+        for (name, pipeline) in self.config.consumers() {
             steps.push(match self.broker.stream(&pipeline.stream).await {
                 Ok(None) if !self.config.streams.contains_key(&pipeline.stream) => {
                     Err(no_source(pipeline))
@@ -152,19 +193,26 @@ impl Provisioner {
                 }
                 Err(blocker) => Err(blocker),
             });
+            if pipeline.mode == Mode::Adopt {
+                steps.extend(
+                    self.advisory_steps(name, pipeline)
+                        .await
+                        .map_or_else(|b| vec![Err(b)], |(_, s)| s.map(Ok).into()),
+                );
+            }
         }
         Ok(steps)
     }
 
     /// The streams that the file declares or implies, or those of them that one pipeline uses.
-    async fn specs(&self, user: Option<&Pipeline>) -> Result<Vec<StreamSpec>, Blocker> {
+    async fn specs(&self, user: Option<&str>) -> Result<Vec<StreamSpec>, Blocker> {
         let mut replicas = stream::declared_replicas(&self.config);
-        if self.config.dlq.replicas.is_none() && self.config.provision {
-            let mut sources: Vec<_> =
-                self.config.pipelines.values().map(|pipeline| &pipeline.stream).collect();
-            sources.retain(|source| user.is_none_or(|user| user.stream == **source));
-            sources.sort();
-            sources.dedup();
+        if self.config.provision {
+            let readers = self
+                .config
+                .consumers()
+                .filter(|(name, _)| user.is_none_or(|user| user == &***name));
+            let sources: HashSet<&str> = readers.map(|(_, pipeline)| &*pipeline.stream).collect();
             for source in sources {
                 let live = keep_going(self.broker.stream(source).await, &mut Vec::new())?.flatten();
                 replicas = replicas.max(live.map_or(1, |live| live.config.num_replicas));
@@ -176,13 +224,19 @@ impl Provisioner {
     async fn stream_step(&self, spec: &StreamSpec, pass: Pass) -> Result<Step, Blocker> {
         match self.broker.stream(&spec.config.name).await? {
             None => Ok(spec.creation()),
-            Some(_) if pass == Pass::Repair => Ok(Step::Nothing),
+            Some(_) if pass == Pass::Repair || self.started.lock().contains(&spec.config.name) => {
+                Ok(Step::Nothing)
+            }
             Some(live) => spec.change(&live, &self.config),
         }
     }
 
     async fn prepare_stream(&self, spec: &StreamSpec, pass: Pass) -> Result<(), Blocker> {
-        self.apply(self.stream_step(spec, pass).await?).await
+        self.apply(self.stream_step(spec, pass).await?).await?;
+        if pass == Pass::Start {
+            self.started.lock().insert(spec.config.name.clone());
+        }
+        Ok(())
     }
 
     async fn consumer_step(
@@ -192,20 +246,29 @@ impl Provisioner {
         source: Option<&StreamInfo>,
         pass: Pass,
     ) -> Result<Step, Blocker> {
-        let spec = consumer::ConsumerSpec { config: &self.config, name, pipeline };
+        if let Some((key, why)) =
+            source.and_then(|source| pipeline.unfit_for(source.config.retention))
+        {
+            return Err(BlockerKind::Conflict.because(format!(
+                "pipelines.{name}.{key} does not suit stream {}: {why}",
+                pipeline.stream
+            )));
+        }
+        let spec = ConsumerSpec { config: &self.config, name, pipeline };
         match (self.broker.consumer(&pipeline.stream, pipeline.consumer(name)).await?, source) {
             (Some(_), _) if pass == Pass::Repair => Ok(Step::Nothing),
+            (live, _) if pipeline.mode == Mode::Adopt => spec.adoption(live.as_ref()),
             (Some(live), _) => spec.change(&live, &self.broker).await,
-            (None, None) => Ok(spec.creation(pipeline.start)),
-            (None, Some(source)) => Ok(spec.creation(match self.progress.lock().get(name) {
-                None => pipeline.start,
+            (None, None) => Ok(spec.creation(pipeline.start, None)),
+            (None, Some(source)) => Ok(match self.progress.lock().get(name) {
+                None => spec.creation(pipeline.start, Some(source)),
                 Some(seen)
-                    if is_same(source, seen) && source.config.retention != Retention::Workqueue =>
+                    if seen.is_of(source) && source.config.retention != Retention::Workqueue =>
                 {
-                    Start::Sequence(seen.floor + 1)
+                    spec.creation(Start::Sequence(seen.floor + 1), None)
                 }
-                Some(_) => Start::All,
-            })),
+                Some(_) => spec.creation(Start::All, None),
+            }),
         }
     }
 
@@ -214,17 +277,19 @@ impl Provisioner {
         name: &str,
         pipeline: &Pipeline,
         pass: Pass,
-    ) -> Result<ConsumerInfo, Blocker> {
+    ) -> Result<Sources, Blocker> {
         let source =
             self.broker.stream(&pipeline.stream).await?.ok_or_else(|| no_source(pipeline))?;
         self.apply(self.consumer_step(name, pipeline, Some(&source), pass).await?).await?;
-        let live = self.observe(name, pipeline).await?;
-        let live =
-            live.ok_or_else(|| BlockerKind::Broker.because("the consumer is not ready yet"))?;
-        self.progress
-            .lock()
-            .insert(name.into(), Progress { stream_created: source.created, floor: live.floor() });
-        Ok(live)
+        let live = self.observe(name, pipeline).await?.ok_or_else(not_ready)?;
+        let mut progress = self.progress.lock();
+        if !progress.get(name).is_some_and(|seen| seen.is_of(&source)) {
+            progress.insert(
+                name.into(),
+                Progress { stream_created: source.created, floor: live.floor() },
+            );
+        }
+        Ok(Sources { consumer: Some(live), stream_created: source.created, advisories: None })
     }
 
     async fn apply(&self, step: Step) -> Result<(), Blocker> {
@@ -241,8 +306,9 @@ impl Provisioner {
                 let fix = "with provision = false an administrator must create it; `caddis check` prints its settings";
                 return Err(BlockerKind::Missing.because(format!("{what} does not exist; {fix}")));
             }
-            Step::Create { what, call, body } => {
-                (format!("create {what}"), call, body, format!("created {what}"))
+            Step::Create { what, call, body, caution } => {
+                let caution = caution.map(|caution| format!(": {caution}")).unwrap_or_default();
+                (format!("create {what}"), call, body, format!("created {what}{caution}"))
             }
             Step::Update { what, call, body, changes } => (
                 format!("update {what}"),
@@ -271,9 +337,8 @@ impl Provisioner {
     }
 }
 
-/// Whether a stream is the one that was seen, and not another of the same name.
-fn is_same(stream: &StreamInfo, seen: &Progress) -> bool {
-    stream.created == seen.stream_created && stream.state.last_seq >= seen.floor
+fn not_ready() -> Blocker {
+    BlockerKind::Broker.because("the consumer is not ready yet")
 }
 
 fn no_source(pipeline: &Pipeline) -> Blocker {

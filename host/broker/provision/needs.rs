@@ -5,15 +5,17 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::adopt::advisory_reader;
 use super::consumer::ConsumerSpec;
-use super::stream;
-use crate::broker::api::deletions_subject;
+use super::stream::{self, StreamSpec};
+use crate::broker::advisories::{stream_deleted_subject, terminated_subject};
 use crate::broker::kv::{bucket_stream, write_subject};
 use crate::broker::pull::pull_call;
+use crate::broker::resources::ConsumerConfig;
 use crate::broker::settle::ack_subjects;
-use crate::config::{Config, ConfigError};
+use crate::config::{Config, ConfigError, Mode};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Needs {
     /// As `nats stream add --config` takes them.
     pub streams: Vec<Value>,
@@ -36,49 +38,98 @@ pub struct Permissions {
 impl Needs {
     /// `outputs` are the streams made elsewhere that store the pipelines' outputs, where known.
     pub fn of(config: &Config, outputs: &[String]) -> Result<Self, ConfigError> {
-        let (api_prefix, inbox_prefix) = (&config.api_prefix()?, config.inbox_prefix()?);
-        let namespace = &config.namespace;
-        let specs = stream::specs(config, None, stream::declared_replicas(config));
-        let mut calls = vec!["STREAM.NAMES".to_owned()];
-        let sources = config.pipelines.values().map(|pipeline| &*pipeline.stream);
-        let streams = specs
+        let (api_prefix, inbox_prefix, namespace) =
+            (config.api_prefix()?, config.inbox_prefix()?, &config.namespace);
+        let mut needs = Gathering { needs: Self::default(), api_prefix };
+        needs.call("STREAM.NAMES");
+        needs.publish([namespace.parts_subject(">"), namespace.status_subject(">")]);
+        needs.subscribe([format!("{inbox_prefix}.>"), namespace.status_subject(">")]);
+        let replicas = stream::declared_replicas(config);
+        stream::specs(config, None, replicas).iter().for_each(|spec| needs.stream(spec));
+        outputs.iter().for_each(|stream| needs.call(&format!("STREAM.INFO.{stream}")));
+        [namespace.dead_letter_stream(), namespace.parts_stream()]
             .iter()
-            .map(|spec| &*spec.config.name)
-            .chain(sources)
-            .chain(outputs.iter().map(String::as_str));
-        calls.extend(streams.map(|stream| format!("STREAM.INFO.{stream}")));
-        let read = config.buckets.keys().map(|bucket| bucket_stream(bucket));
-        let read = read.chain([namespace.dead_letter_stream(), namespace.parts_stream()]);
-        calls.extend(read.map(|stream| format!("STREAM.MSG.GET.{stream}")));
+            .for_each(|stream| needs.read(stream));
 
-        let mut permissions = Permissions::default();
-        permissions.publish.extend([namespace.parts_subject(">"), namespace.status_subject(">")]);
-        permissions.subscribe.extend([format!("{inbox_prefix}.>"), namespace.status_subject(">")]);
-        let mut consumers = Vec::new();
         for (name, pipeline) in &config.pipelines {
-            let (stream, consumer, allow) =
-                (&pipeline.stream, pipeline.consumer(name), &pipeline.allow);
+            let allow = &pipeline.allow;
+            needs.publish(allow.publish.iter().chain(&allow.publish_core).map(ToString::to_string));
+            needs.publish([namespace.dead_letter_subject(name)]);
+            allow.kv.iter().for_each(|bucket| needs.bucket(bucket));
+            pipeline.dedupe.iter().for_each(|_| needs.bucket(&namespace.dedupe_bucket(name)));
+            if pipeline.has_one_active_host() {
+                needs.bucket(&namespace.control_bucket());
+            }
+            if pipeline.mode == Mode::Core {
+                needs.subscribe(pipeline.subjects.iter().map(ToString::to_string));
+                // Answers go to the requesters' inboxes.
+                needs.publish(["_INBOX.>".to_owned()]);
+                continue;
+            }
+            let stream = &pipeline.stream;
             let settings = ConsumerSpec { config, name, pipeline }.settings(pipeline.start);
-            consumers.push(ConsumerNeed { stream: stream.to_string(), config: json!(settings) });
-            calls.extend([
-                format!("CONSUMER.INFO.{stream}.{consumer}"),
-                pull_call(stream, consumer),
+            needs.call(&format!("STREAM.INFO.{stream}"));
+            needs.subscribe([
+                terminated_subject(stream, &settings.name),
+                stream_deleted_subject(stream),
             ]);
-            permissions.publish.extend(ack_subjects(stream, consumer));
-            permissions.publish.insert(namespace.dead_letter_subject(name));
-            permissions
-                .publish
-                .extend(allow.publish.iter().chain(&allow.publish_core).map(ToString::to_string));
-            permissions
-                .publish
-                .extend(allow.kv.iter().map(|bucket| write_subject(api_prefix, bucket, ">")));
-            permissions.subscribe.insert(deletions_subject(stream, consumer));
+            if pipeline.mode == Mode::Adopt {
+                let reader = advisory_reader(config, name, pipeline);
+                let spec = StreamSpec::advisories(config, name, &reader.filter_subject, replicas);
+                needs.stream(&spec);
+                needs.consumer(&spec.config.name, &reader);
+                needs.pull(stream, &settings.name);
+            } else {
+                needs.consumer(stream, &settings);
+            }
+            if pipeline.mode == Mode::Adopt || pipeline.needs_every_pending() {
+                needs.read(stream);
+            }
         }
-        permissions.publish.extend(calls.iter().map(|call| format!("{api_prefix}.{call}")));
-        Ok(Self {
-            streams: specs.iter().map(|spec| json!(spec.config)).collect(),
-            consumers,
-            permissions,
-        })
+        Ok(needs.needs)
+    }
+}
+
+struct Gathering {
+    needs: Needs,
+    api_prefix: String,
+}
+
+impl Gathering {
+    fn publish(&mut self, subjects: impl IntoIterator<Item = String>) {
+        self.needs.permissions.publish.extend(subjects);
+    }
+
+    fn subscribe(&mut self, subjects: impl IntoIterator<Item = String>) {
+        self.needs.permissions.subscribe.extend(subjects);
+    }
+
+    fn call(&mut self, call: &str) {
+        self.publish([format!("{}.{call}", self.api_prefix)]);
+    }
+
+    fn stream(&mut self, spec: &StreamSpec) {
+        self.needs.streams.push(json!(spec.config));
+        self.call(&format!("STREAM.INFO.{}", spec.config.name));
+    }
+
+    fn read(&mut self, stream: &str) {
+        self.call(&format!("STREAM.MSG.GET.{stream}"));
+    }
+
+    fn bucket(&mut self, bucket: &str) {
+        self.read(&bucket_stream(bucket));
+        self.publish([write_subject(&self.api_prefix, bucket, ">")]);
+    }
+
+    fn consumer(&mut self, stream: &str, settings: &ConsumerConfig) {
+        self.needs.consumers.push(ConsumerNeed { stream: stream.into(), config: json!(settings) });
+        self.pull(stream, &settings.name);
+    }
+
+    fn pull(&mut self, stream: &str, consumer: &str) {
+        self.call(&format!("CONSUMER.INFO.{stream}.{consumer}"));
+        self.call(&pull_call(stream, consumer));
+        self.publish(ack_subjects(stream, consumer));
     }
 }

@@ -1,15 +1,14 @@
-//! The streams that a config asks for, and which changes to them are safe.
+//! The streams that a config asks for.
 
 use std::time::Duration;
 
 use serde_json::json;
 
 use super::Step;
-use crate::broker::StreamInfo;
 use crate::broker::kv::{bucket_stream, key_subject};
-use crate::broker::resources::{OWNER, StreamConfig, duration, limit, nanoseconds};
-use crate::config::{Bucket, Config, Discard, Period, Pipeline, Retention, Size, Stream};
-use crate::model::{Blocker, BlockerKind, subject, text};
+use crate::broker::resources::{OWNER, StreamConfig, nanoseconds};
+use crate::config::{Bucket, Config, Discard, Period, Retention, Size, Stream};
+use crate::model::subject;
 
 const DEFAULT_WINDOW: Duration = Duration::from_secs(120);
 /// Long enough for a crash and a takeover between a dead letter and its term.
@@ -18,7 +17,10 @@ const DEAD_LETTER_WINDOW: Duration = Duration::from_secs(600);
 pub struct StreamSpec {
     pub config: StreamConfig,
     /// The keys that the file sets or Caddis depends on. The others have their defaults.
-    stated: Vec<&'static str>,
+    pub stated: Vec<&'static str>,
+    /// What the file calls it, and its age limit.
+    pub what: String,
+    pub age_key: &'static str,
 }
 
 /// The most replicas that the file gives a source stream.
@@ -28,29 +30,49 @@ pub fn declared_replicas(config: &Config) -> u64 {
     sources.filter_map(|stream| stream.replicas).max().unwrap_or(1)
 }
 
-/// Every stream, or those that `user` touches.
-pub fn specs(config: &Config, user: Option<&Pipeline>, source_replicas: u64) -> Vec<StreamSpec> {
-    let streams = config.streams.iter().filter(|(name, stream)| {
-        user.is_none_or(|user| {
-            user.stream == **name || subject::any_overlap(&stream.subjects, &user.allow.publish)
-        })
-    });
-    let buckets = config
-        .buckets
-        .iter()
-        .filter(|(name, _)| user.is_none_or(|user| user.allow.has_bucket(name)));
-    let mut specs: Vec<StreamSpec> =
-        streams.map(|(name, stream)| StreamSpec::declared(name, stream)).collect();
-    specs.extend(buckets.map(|(name, bucket)| StreamSpec::bucket(name, bucket)));
-    specs.extend(StreamSpec::dead_letters(config, source_replicas));
-    for spec in &mut specs {
-        spec.config.metadata.insert(OWNER.into(), config.namespace.to_string());
+/// Every stream, or those that the pipeline called `user` touches.
+pub fn specs(config: &Config, user: Option<&str>, source_replicas: u64) -> Vec<StreamSpec> {
+    let users = || {
+        config.pipelines.iter().filter(move |(name, _)| user.is_none_or(|user| user == &***name))
+    };
+    let mut specs = Vec::new();
+    for (name, stream) in &config.streams {
+        if user.is_none()
+            || users().any(|(_, p)| {
+                p.stream == *name || subject::any_overlap(&stream.subjects, &p.allow.publish)
+            })
+        {
+            specs.push(StreamSpec::declared(name, stream));
+        }
     }
-    specs
+    for (name, bucket) in &config.buckets {
+        if user.is_none() || users().any(|(_, pipeline)| pipeline.allow.has_bucket(name)) {
+            specs.push(StreamSpec::bucket(name, bucket));
+        }
+    }
+    let own_bucket = |name: String, ttl| {
+        let mut spec = StreamSpec::bucket(&name, &Bucket { ttl, history: None, replicas: None });
+        spec.config.num_replicas = source_replicas;
+        spec
+    };
+    for (name, pipeline) in users() {
+        specs.extend(
+            pipeline
+                .dedupe
+                .as_ref()
+                .map(|dedupe| own_bucket(config.namespace.dedupe_bucket(name), Some(dedupe.ttl))),
+        );
+    }
+    if users().any(|(_, pipeline)| pipeline.has_one_active_host()) {
+        specs.push(own_bucket(config.namespace.control_bucket(), None));
+    }
+    specs.extend(StreamSpec::dead_letters(config, source_replicas));
+    specs.into_iter().map(|spec| spec.marked(config)).collect()
 }
 
 impl StreamSpec {
     fn new(name: String, subjects: Vec<String>) -> Self {
+        let what = format!("stream {name}");
         let config = StreamConfig {
             name,
             subjects,
@@ -62,7 +84,20 @@ impl StreamSpec {
             duplicate_window: nanoseconds(DEFAULT_WINDOW),
             ..StreamConfig::default()
         };
-        Self { config, stated: vec!["subjects"] }
+        Self { config, stated: vec!["subjects"], what, age_key: "max_age" }
+    }
+
+    fn marked(mut self, config: &Config) -> Self {
+        self.config.metadata.insert(OWNER.into(), config.namespace.to_string());
+        self
+    }
+
+    /// Keeps an adopted consumer's advisories until a host has made dead letters of them.
+    pub fn advisories(config: &Config, pipeline: &str, subject: &str, replicas: u64) -> Self {
+        let mut spec = Self::new(config.namespace.advisory_stream(pipeline), vec![subject.into()]);
+        (spec.config.retention, spec.config.discard, spec.config.num_replicas) =
+            (Retention::Workqueue, Discard::New, replicas);
+        spec.marked(config)
     }
 
     fn state<T>(
@@ -86,7 +121,7 @@ impl StreamSpec {
         self.state("replicas", replicas, |c| &mut c.num_replicas);
         self.state("max_bytes", max_bytes.map(|size| size.0 as i64), |c| &mut c.max_bytes);
         let max_age = max_age.map(|age| nanoseconds(age.0)).filter(|age| *age > 0);
-        self.state("max_age", max_age, |c| &mut c.max_age);
+        self.state(self.age_key, max_age, |c| &mut c.max_age);
         self.config.duplicate_window =
             self.config.duplicate_window.min(max_age.unwrap_or(i64::MAX));
     }
@@ -114,6 +149,7 @@ impl StreamSpec {
 
     fn bucket(name: &str, bucket: &Bucket) -> Self {
         let mut spec = Self::new(bucket_stream(name), vec![key_subject(name, ">")]);
+        (spec.what, spec.age_key) = (format!("bucket `{name}`"), "ttl");
         (spec.config.discard, spec.config.max_msgs_per_subject) = (Discard::New, 1);
         spec.config.rest.extend(
             ["allow_rollup_hdrs", "deny_delete", "allow_direct"]
@@ -160,149 +196,10 @@ impl StreamSpec {
     pub fn creation(&self) -> Step {
         let name = &self.config.name;
         Step::Create {
-            what: format!("stream {name}"),
+            what: self.what.clone(),
+            caution: None,
             call: format!("STREAM.CREATE.{name}"),
             body: json!(self.config),
-        }
-    }
-
-    pub fn change(&self, live: &StreamInfo, file: &Config) -> Result<Step, Blocker> {
-        let (wanted, name) = (&self.config, &self.config.name);
-        let is_ours =
-            live.config.metadata.get(OWNER).is_some_and(|owner| owner == file.namespace.as_str());
-        let mut diff = Diff {
-            spec: self,
-            may_edit: is_ours && file.provision,
-            applied: Vec::new(),
-            refused: Vec::new(),
-        };
-        let (old, mut next) = (&live.config, live.config.clone());
-        let widens = |old: i64, new: i64| {
-            limit(new).is_none_or(|new| limit(old).is_some_and(|old| new >= old))
-        };
-        // A stream that refuses new messages when it is full deletes nothing to meet a limit.
-        let holds = |old, new: i64, used: u64| {
-            widens(old, new) || wanted.discard == Discard::New && used <= new as u64
-        };
-        let amount =
-            |value: &i64| limit(*value).map_or("no limit".into(), |value| value.to_string());
-        let time = |value: &i64| {
-            if *value > 0 {
-                text::duration(duration(*value)).to_string()
-            } else {
-                "no limit".into()
-            }
-        };
-
-        let mut subjects = wanted.subjects.clone();
-        next.subjects.sort();
-        subjects.sort();
-        let keeps_all = old.subjects.iter().all(|subject| subject::any_covers(&subjects, subject));
-        diff.field("subjects", &mut next.subjects, subjects, keeps_all, word);
-        diff.field("retention", &mut next.retention, wanted.retention, false, word);
-        diff.field("storage", &mut next.storage, wanted.storage, false, word);
-        diff.field(
-            "discard",
-            &mut next.discard,
-            wanted.discard,
-            wanted.discard == Discard::New,
-            word,
-        );
-        diff.field(
-            "replicas",
-            &mut next.num_replicas,
-            wanted.num_replicas,
-            wanted.num_replicas > old.num_replicas,
-            word,
-        );
-        diff.field(
-            "max_age",
-            &mut next.max_age,
-            wanted.max_age,
-            widens(old.max_age, wanted.max_age),
-            time,
-        );
-        let is_safe = holds(old.max_msgs, wanted.max_msgs, live.state.messages);
-        diff.field("max_messages", &mut next.max_msgs, wanted.max_msgs, is_safe, amount);
-        let is_safe = holds(old.max_bytes, wanted.max_bytes, live.state.bytes);
-        diff.field("max_bytes", &mut next.max_bytes, wanted.max_bytes, is_safe, amount);
-        let history = wanted.max_msgs_per_subject;
-        let is_safe = history > 0 && widens(old.max_msgs_per_subject, history);
-        diff.field("history", &mut next.max_msgs_per_subject, history, is_safe, amount);
-        let is_stated = |key| self.stated.contains(&key);
-        diff.field(
-            "duplicate_window",
-            &mut next.duplicate_window,
-            wanted.duplicate_window,
-            is_stated("duplicate_window"),
-            time,
-        );
-        diff.field(
-            "description",
-            &mut next.description,
-            wanted.description.clone(),
-            is_stated("description"),
-            word,
-        );
-
-        let what = format!("stream {name}");
-        if !diff.refused.is_empty() {
-            let why = match (file.provision, is_ours) {
-                (false, _) => "Caddis edits nothing with provision = false",
-                (_, false) => "Caddis does not edit a stream that it did not make",
-                _ => "that change could lose messages",
-            };
-            return Err(BlockerKind::Conflict.because(format!(
-                "{what} differs from the file: {}; {why}. Make the file match the stream, or change the stream \
-                 yourself, with `nats stream edit {name}` or by making a new one",
-                diff.refused.join("; ")
-            )));
-        }
-        if diff.applied.is_empty() {
-            return Ok(Step::Nothing);
-        }
-        Ok(Step::Update {
-            what,
-            call: format!("STREAM.UPDATE.{name}"),
-            body: json!(next),
-            changes: diff.applied,
-        })
-    }
-}
-
-fn word<T: serde::Serialize>(value: &T) -> String {
-    json!(value).to_string()
-}
-
-struct Diff<'a> {
-    spec: &'a StreamSpec,
-    may_edit: bool,
-    applied: Vec<String>,
-    refused: Vec<String>,
-}
-
-impl Diff<'_> {
-    /// A key that the file leaves out returns to its default if that is safe, and otherwise stays.
-    fn field<T: PartialEq>(
-        &mut self,
-        key: &str,
-        live: &mut T,
-        wanted: T,
-        is_safe: bool,
-        show: impl Fn(&T) -> String,
-    ) {
-        if *live == wanted {
-            return;
-        }
-        if is_safe && self.may_edit {
-            self.applied.push(format!("{key} from {} to {}", show(live), show(&wanted)));
-            *live = wanted;
-        } else if self.spec.stated.contains(&key) {
-            self.refused.push(format!(
-                "its {key} is {}, and the file asks for {}",
-                show(live),
-                show(&wanted)
-            ));
         }
     }
 }

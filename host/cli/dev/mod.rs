@@ -45,8 +45,10 @@ pub async fn run(context: &Context) -> anyhow::Result<()> {
 }
 
 fn describe(event: &Event) -> String {
-    let name =
-        |message: &Message| format!("{} #{}", Line(&message.subject), message.position.sequence);
+    let name = |message: &Message| {
+        let sequence = message.position.as_ref().map(|position| format!(" #{}", position.sequence));
+        format!("{}{}", Line(&message.subject), sequence.unwrap_or_default())
+    };
     let why = |failure: &Failure| {
         let code = if failure.code.is_empty() {
             String::new()
@@ -62,6 +64,9 @@ fn describe(event: &Event) -> String {
         Event::Handled(message) => {
             format!("ok      {} on attempt {}", name(message), message.attempt)
         }
+        Event::Skipped(message) => format!("skipped {}, whose dedupe key is taken", name(message)),
+        Event::Shed => "shed    a message".into(),
+        Event::Vanished(sequence) => format!("gone    #{sequence}"),
         Event::Retrying { message, failure, delay } => {
             format!("retry   {} in {}; {}", name(message), text::duration(*delay), why(failure))
         }

@@ -11,7 +11,7 @@ use super::list::Summary;
 use crate::cli::output;
 use crate::dead_letter::{DeadLetter, Store};
 use crate::model::text::{self, Line};
-use crate::model::{Header, headers};
+use crate::model::{Header, Position, headers};
 
 const SHOWN_PAYLOAD_BYTES: usize = 4_000;
 
@@ -33,9 +33,9 @@ struct Whole<'a> {
     #[serde(flatten)]
     summary: Summary<'a>,
     replays: u32,
-    stream: &'a str,
-    stream_seq: u64,
-    stored_at: Timestamp,
+    stream: Option<&'a str>,
+    stream_seq: Option<u64>,
+    stored_at: Option<Timestamp>,
     handler_digest: &'a str,
     backtrace: &'a str,
     guest_output: &'a str,
@@ -69,17 +69,17 @@ pub async fn run(store: Store<'_>, args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn stored_at(letter: &DeadLetter) -> Timestamp {
-    Timestamp::from_nanosecond(letter.position.stored_at_ns.into()).unwrap_or_default()
+fn stored_at(position: &Position) -> Timestamp {
+    Timestamp::from_nanosecond(position.stored_at_ns.into()).unwrap_or_default()
 }
 
 fn whole(sequence: u64, letter: &DeadLetter) -> Whole<'_> {
     Whole {
         summary: Summary::new(sequence, letter),
         replays: letter.replays,
-        stream: &letter.position.stream,
-        stream_seq: letter.position.sequence,
-        stored_at: stored_at(letter),
+        stream: letter.position.as_ref().map(|position| &*position.stream),
+        stream_seq: letter.position.as_ref().map(|position| position.sequence),
+        stored_at: letter.position.as_ref().map(stored_at),
         handler_digest: &letter.handler_digest,
         backtrace: &letter.backtrace,
         guest_output: &letter.guest_output,
@@ -99,7 +99,9 @@ fn escaped(bytes: &[u8]) -> String {
 }
 
 fn tell_story(sequence: u64, letter: &DeadLetter) -> io::Result<()> {
-    let position = &letter.position;
+    let place = |position: &Position| {
+        format!("{} #{} at {:.3}", position.stream, position.sequence, stored_at(position))
+    };
     output::line(format!("Dead letter {sequence}"))?;
     for (label, value) in [
         ("pipeline", letter.pipeline.clone()),
@@ -111,10 +113,7 @@ fn tell_story(sequence: u64, letter: &DeadLetter) -> io::Result<()> {
         ("failed at", format!("{:.3}", letter.failed_at)),
         ("subject", escaped(&letter.subject)),
         ("id", letter.id.clone()),
-        (
-            "stored",
-            format!("{} #{} at {:.3}", position.stream, position.sequence, stored_at(letter)),
-        ),
+        ("stored", letter.position.as_ref().map(place).unwrap_or_default()),
         ("handler", letter.handler_digest.clone()),
     ] {
         if !value.is_empty() {

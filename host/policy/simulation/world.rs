@@ -1,59 +1,36 @@
-//! A model of one consumer, its streams and a host's workers. It checks every action as it happens.
+//! A host around the ledger: its workers, its pulls and an unreliable network.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::config::{Period, Retry};
+use super::broker::{Broker, Kind, OUTPUTS};
+use crate::config::{Config, Pipeline};
 use crate::model::*;
-use crate::policy::{Action, Budget, Call, Ledger, Rules};
+use crate::policy::{Action, Budget, Call, Errand, Found, Ledger};
 
 pub const UNAVAILABLE_ATTEMPTS: u32 = 5;
-const OUTPUTS: usize = 2;
-const BUDGET: Budget =
-    Budget { total: Amount { messages: 24, bytes: 40_000 }, largest_message: 2_000 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Healthy,
-    /// Fails its first attempt.
-    Flaky,
-    Poison,
-    /// The stream refuses its second output for good.
-    Oversized,
-    /// Always unavailable.
-    Straggler,
-}
-
-pub struct Stored {
-    pub kind: Kind,
-    pub deliveries: u32,
-    pub calls: u32,
-    pub is_settled: bool,
-    pub has_dead_letter: bool,
-    has_part: bool,
-    outputs: [bool; OUTPUTS],
-    due_at: Instant,
-    was_naked: bool,
-}
+const LARGEST_MESSAGE: usize = 4_000;
 
 enum Due {
     Return(Call),
     Answer(WriteId, Result<(), Refusal>),
+    Found(Ticket, Found),
 }
 
 pub struct World {
     pub random: fastrand::Rng,
     pub ledger: Ledger,
-    pub stream: Vec<Stored>,
+    pub broker: Broker,
     pub longest_call: Duration,
-    pub streams_are_full: bool,
     pub dependency_is_down: bool,
-    pub lapsed_leases: u32,
+    pub call_times: Vec<Instant>,
+    pub fetches: u32,
     seed: u64,
     now: Instant,
-    rules: (Retry, usize, Budget, Duration),
-    /// The share of writes, answers and signals that vanish.
+    settings: Pipeline,
+    budget: Budget,
+    /// The share of deliveries, writes, answers and signals that vanish.
     loss: f64,
     asked: Amount,
     queued: VecDeque<Call>,
@@ -62,30 +39,36 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
-        let retry = Retry {
-            max_attempts: 3,
-            max_unavailable_attempts: UNAVAILABLE_ATTEMPTS,
-            initial_delay: Period(Duration::from_millis(200)),
-            ..Retry::default()
+    /// Quick retries and a small budget, with more settings as the config file would have them.
+    pub fn new(seed: u64, settings: &str) -> Self {
+        let retry = format!(
+            "max_attempts = 3, max_unavailable_attempts = {UNAVAILABLE_ATTEMPTS}, initial_delay = '200ms'"
+        );
+        let settings = parse(&format!(
+            "{settings}\nack_wait = '2s'\nconcurrency = {}\nretry = {{ {retry} }}",
+            1 + seed % 8
+        ));
+        let total = Amount {
+            messages: if settings.needs_every_pending() { 1_000 } else { 24 },
+            bytes: 60_000,
         };
-        Self::with(seed, (retry, 1 + seed as usize % 8, BUDGET, Duration::from_secs(2)))
+        Self::with(seed, settings, Budget { total, largest_message: LARGEST_MESSAGE })
     }
 
     pub fn with_default_settings(seed: u64) -> Self {
-        Self::with(seed, (Retry::default(), 16, Budget::new(16, 1 << 20), Duration::from_secs(30)))
+        Self::with(seed, parse(""), Budget::new(&parse(""), 1 << 20))
     }
 
-    fn with(seed: u64, rules: (Retry, usize, Budget, Duration)) -> Self {
+    fn with(seed: u64, settings: Pipeline, budget: Budget) -> Self {
         let now = Instant::now();
         Self {
             random: fastrand::Rng::with_seed(seed),
-            ledger: Self::new_ledger(&rules, seed, now),
-            stream: Vec::new(),
+            ledger: Ledger::new(&settings, budget, seed, now),
+            broker: Broker::new(settings.clone(), seed),
             longest_call: Duration::from_millis(100),
-            streams_are_full: false,
             dependency_is_down: false,
-            lapsed_leases: 0,
+            call_times: Vec::new(),
+            fetches: 0,
             loss: 0.0,
             asked: Amount::default(),
             queued: VecDeque::new(),
@@ -93,70 +76,43 @@ impl World {
             agenda: BTreeMap::new(),
             seed,
             now,
-            rules,
+            settings,
+            budget,
         }
     }
 
-    fn new_ledger(
-        (retry, concurrency, budget, ack_wait): &(Retry, usize, Budget, Duration),
-        seed: u64,
-        now: Instant,
-    ) -> Ledger {
-        Ledger::new(
-            Rules {
-                retry: retry.clone(),
-                concurrency: *concurrency,
-                budget: *budget,
-                ack_wait: *ack_wait,
-            },
-            seed,
-            now,
-        )
-    }
-
     pub fn publish(&mut self, kind: Kind) {
-        self.stream.push(Stored {
-            kind,
-            deliveries: 0,
-            calls: 0,
-            is_settled: false,
-            has_dead_letter: false,
-            has_part: false,
-            outputs: [false; OUTPUTS],
-            due_at: self.now,
-            was_naked: false,
-        });
+        self.broker.publish(kind, self.random.u8(..6), self.random.usize(..3_000), self.now);
     }
 
     pub fn inject_fault(&mut self) {
         match self.random.u8(..7) {
-            0 => self.streams_are_full ^= true,
+            0 => self.broker.is_full ^= true,
             1 => self.dependency_is_down ^= true,
             2 => self.loss = self.random.f64(),
-            3 => self.ledger.void_receipts(),
+            3 => self.ledger.void_receipts(Source::Stream, u64::MAX),
             4 => {
                 self.ledger.refuse_in_flight(|_| true, &BlockerKind::Broker.because("disconnected"))
             }
-            kind => {
-                if kind == 5 {
-                    self.ledger.abandon();
-                    self.act();
-                }
-                self.ledger = Self::new_ledger(&self.rules, self.random.u64(..), self.now);
-                (self.asked, self.running) = (Amount::default(), 0);
-                self.queued.clear();
-                self.agenda.clear();
+            // Calls and writes that were under way still come back.
+            5 => self.ledger.abandon(),
+            _ => {
+                self.ledger =
+                    Ledger::new(&self.settings, self.budget, self.random.u64(..), self.now);
+                (self.asked, self.running, self.queued, self.agenda) = Default::default();
             }
         }
+        self.agenda
+            .retain(|_, due| self.ledger.held().messages > 0 || !matches!(due, Due::Found(..)));
     }
 
     pub fn heal(&mut self) {
-        (self.streams_are_full, self.dependency_is_down, self.loss) = (false, false, 0.0);
+        (self.broker.is_full, self.dependency_is_down, self.loss) = (false, false, 0.0);
     }
 
     pub fn run_until_settled(&mut self) {
         let deadline = self.now + Duration::from_secs(1_000);
-        while self.stream.iter().any(|message| !message.is_settled)
+        while self.broker.stream.iter().any(|message| !message.is_settled)
             || self.ledger.held().messages > 0
         {
             assert!(
@@ -182,28 +138,39 @@ impl World {
             while let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= self.now)
             {
                 match next.remove() {
-                    Due::Return(call) => self.finish(&call),
+                    Due::Return(call) => self.finish(call),
                     Due::Answer(id, Ok(())) => self.ledger.confirmed(id, 1),
                     Due::Answer(id, Err(refusal)) => self.ledger.refused(id, refusal),
+                    Due::Found(ticket, found) => self.ledger.found(ticket, found),
                 }
             }
             self.act();
             while self.deliver() {
                 self.act();
             }
+            let reached =
+                self.broker.stream.iter().filter(|message| message.deliveries > 0).count();
+            self.ledger.counted(
+                self.now,
+                self.broker.deliveries,
+                reached as u64,
+                self.broker.pending().count() as u64,
+            );
+            self.act();
             if self.now == end {
                 return;
             }
-            let redeliveries = self
-                .stream
-                .iter()
-                .filter(|message| !message.is_settled)
-                .map(|message| message.due_at);
-            let times = redeliveries
+            let times = self
+                .broker
+                .redelivery_times()
                 .chain(self.ledger.wake_at())
                 .chain(self.agenda.keys().next().map(|key| key.0));
             self.now = times.filter(|time| *time > self.now).fold(end, Instant::min);
         }
+    }
+
+    fn is_lost(&mut self) -> bool {
+        self.random.f64() < self.loss
     }
 
     fn schedule(&mut self, within: Duration, due: Due) {
@@ -212,149 +179,126 @@ impl World {
     }
 
     fn deliver(&mut self) -> bool {
-        let is_due = |message: &Stored| !message.is_settled && message.due_at <= self.now;
-        let Some(index) = self.stream.iter().position(is_due).filter(|_| self.asked.messages > 0)
+        let Some(delivery) = (self.asked.messages > 0)
+            .then(|| self.broker.deliver(self.now, &mut self.random))
+            .flatten()
         else {
             return false;
         };
-        let stored = &mut self.stream[index];
-        self.lapsed_leases += u32::from(stored.deliveries > 0 && !stored.was_naked);
-        (stored.deliveries, stored.due_at, stored.was_naked) =
-            (stored.deliveries + 1, self.now + self.rules.3, false);
-        let ticket = Ticket { sequence: index as u64, stored_at_ns: 0 };
-        let position = Position { stream: "IN".into(), sequence: ticket.sequence, stored_at_ns: 0 };
-        let payload = vec![0; self.random.usize(..1_000)];
-        let message =
-            Message::decode(position, stored.deliveries, b"in", "".into(), payload.into());
         self.asked = Amount {
             messages: self.asked.messages - 1,
-            bytes: self.asked.bytes - message.weight(),
+            bytes: self.asked.bytes - delivery.message.weight(),
         };
-        if self.asked.messages == 0 || self.asked.bytes < BUDGET.largest_message {
+        if self.asked.messages == 0 || self.asked.bytes < LARGEST_MESSAGE {
             self.asked = Amount::default();
         }
-        self.ledger.delivered(Delivery {
-            ticket,
-            message,
-            receipt: Receipt::new(index.to_string().into()),
-        });
+        if !self.is_lost() {
+            self.ledger.delivered(delivery);
+        }
         true
     }
 
     fn act(&mut self) {
+        const ROUND_TRIP: Duration = Duration::from_millis(50);
         self.ledger.advance();
         while let Some(action) = self.ledger.next_action() {
+            let is_lost = self.is_lost();
             match action {
                 Action::Call(call) => self.queued.push_back(call),
-                Action::Write(id, write) => self.store(id, &write),
-                Action::Signal(signal) => self.signal(&signal),
-                Action::Report(_) => {}
-                Action::DeadLetter(ticket, _, failure) => {
-                    let writes = ["part", "letter"].map(|what| write(ticket, what));
-                    self.ledger.store_dead_letter(ticket, writes.into(), failure);
+                Action::Write(id, write) if !is_lost => {
+                    let answer = self.broker.store(&write);
+                    if !self.is_lost() {
+                        self.schedule(ROUND_TRIP, Due::Answer(id, answer));
+                    }
                 }
+                Action::Signal(signal) => self.broker.signal(&signal, is_lost, self.now),
+                Action::DeadLetter(ticket, message, failure) => {
+                    self.ledger.store_dead_letter(
+                        ticket,
+                        ["part", "letter"].map(|what| write(&message, what)).into(),
+                        failure,
+                    );
+                }
+                Action::Errand(ticket, errand) => {
+                    let found = self.run_errand(ticket.sequence as usize - 1, errand);
+                    self.schedule(ROUND_TRIP, Due::Found(ticket, found));
+                }
+                Action::Write(..) | Action::Report(_) => {}
             }
         }
-        while self.running < self.rules.1
+        while self.running < self.settings.concurrency
             && self.ledger.room_for_outputs() > 0
             && let Some(call) = self.queued.pop_front()
         {
             self.running += 1;
+            self.call_times.push(self.now);
             self.schedule(self.longest_call, Due::Return(call));
         }
         if self.asked.messages == 0 {
             self.asked = self.ledger.demand(self.asked).unwrap_or_default();
         }
-        let (held, total) = (self.ledger.held(), self.rules.2.total);
+        let (held, total) = (self.ledger.held(), self.budget.total);
+        let fetched = if self.fetches > 0 { total.bytes / 8 + LARGEST_MESSAGE } else { 0 };
         // Calls that are under way cannot be told that the room has gone.
-        let overshoot = self.rules.1 * OUTPUTS * 2_000;
+        let overshoot = self.settings.concurrency * self.settings.batch_size() * OUTPUTS * 2_000;
         assert!(
-            held.messages <= total.messages && held.bytes <= total.bytes + overshoot,
+            held.messages <= total.messages && held.bytes <= total.bytes + overshoot + fetched,
             "seed {}: holds {held:?}",
             self.seed
         );
     }
 
-    fn finish(&mut self, Call { ticket, message }: &Call) {
-        let stored = &mut self.stream[ticket.sequence as usize];
-        (stored.calls, self.running) = (stored.calls + 1, self.running - 1);
-        let failure = Box::new(Failure::new(Cause::Retry, "", ""));
-        let outcome = match stored.kind {
+    fn run_errand(&mut self, index: usize, errand: Errand) -> Found {
+        match errand {
+            Errand::Mark { mark, key, owner } => self.broker.mark(index, mark, key, owner),
+            Errand::Fetch(stub) => {
+                self.fetches += 1;
+                Found::Message(Box::new(self.broker.message(index, stub.attempt)))
+            }
+        }
+    }
+
+    fn finish(&mut self, call: Call) {
+        self.running -= 1;
+        let outcomes: Vec<Outcome> =
+            call.messages.iter().map(|message| self.outcome(message)).collect();
+        let is_outage = outcomes.iter().any(Outcome::is_outage);
+        self.ledger.returned(call, outcomes);
+        while is_outage && let Some(call) = self.queued.pop_front() {
+            self.ledger.returned(call, Vec::new());
+        }
+    }
+
+    fn outcome(&mut self, message: &Message) -> Outcome {
+        assert!(!message.subject.is_empty(), "seed {}: a stub reached the handler", self.seed);
+        let (stored, failure) = (
+            &mut self.broker.stream[index_of(message)],
+            Box::new(Failure::new(Cause::Retry, "", "")),
+        );
+        stored.calls += 1;
+        match stored.kind {
             kind if kind == Kind::Straggler || self.dependency_is_down => {
                 Outcome::Unavailable(failure)
             }
             Kind::Poison => Outcome::Failed(failure),
             Kind::Flaky if message.attempt == 1 => Outcome::Failed(failure),
             _ => Outcome::Outputs(
-                (0..OUTPUTS).map(|index| write(*ticket, &index.to_string())).collect(),
+                (0..OUTPUTS).map(|index| write(message, &index.to_string())).collect(),
             ),
-        };
-        let is_outage = matches!(outcome, Outcome::Unavailable(_));
-        self.ledger.returned(*ticket, Some(outcome));
-        while is_outage && let Some(call) = self.queued.pop_front() {
-            self.ledger.returned(call.ticket, None);
-        }
-    }
-
-    fn store(&mut self, id: WriteId, write: &Arc<Write>) {
-        let (index, what) = write.subject.split_once('.').unwrap();
-        let stored = &mut self.stream[index.parse::<usize>().unwrap()];
-        let answer = match what {
-            _ if self.random.f64() < self.loss => return,
-            _ if self.streams_are_full => Err(Refusal::ForNow(BlockerKind::Full.because("full"))),
-            "1" if stored.kind == Kind::Oversized => Err(Refusal::Never("too large".into())),
-            _ => {
-                match what {
-                    "part" => stored.has_part = true,
-                    "letter" => {
-                        assert!(
-                            stored.has_part,
-                            "seed {}: a letter went before its part",
-                            self.seed
-                        );
-                        assert!(
-                            !matches!(stored.kind, Kind::Healthy | Kind::Flaky),
-                            "seed {}: a healthy message died",
-                            self.seed
-                        );
-                        stored.has_dead_letter = true;
-                    }
-                    output => stored.outputs[output.parse::<usize>().unwrap()] = true,
-                }
-                Ok(())
-            }
-        };
-        if self.random.f64() >= self.loss {
-            self.schedule(Duration::from_millis(50), Due::Answer(id, answer));
-        }
-    }
-
-    fn signal(&mut self, signal: &Signal) {
-        let (seed, index) =
-            (self.seed, str::from_utf8(&signal.address).unwrap().parse::<usize>().unwrap());
-        let stored = &mut self.stream[index];
-        match signal.settlement {
-            Some(Settlement::Ack) => {
-                assert_eq!(stored.outputs, [true; OUTPUTS], "seed {seed}: acked before its outputs")
-            }
-            Some(Settlement::Term) => {
-                assert!(stored.has_dead_letter, "seed {seed}: terminated before its dead letter")
-            }
-            Some(Settlement::Nak(_)) => {}
-            None => assert!(!stored.was_naked, "seed {seed}: a renewal overwrote a delay"),
-        }
-        match signal.settlement {
-            _ if self.random.f64() < self.loss => {}
-            Some(Settlement::Ack | Settlement::Term) => stored.is_settled = true,
-            Some(Settlement::Nak(delay)) => {
-                (stored.due_at, stored.was_naked) = (self.now + delay, true)
-            }
-            None => stored.due_at = self.now + self.rules.3,
         }
     }
 }
 
-fn write(ticket: Ticket, what: &str) -> Write {
-    let subject = format!("{}.{what}", ticket.sequence);
+fn parse(settings: &str) -> Pipeline {
+    let text = format!("[pipelines.p]\nhandler = 'p.wasm'\nstream = 'IN'\n{settings}");
+    Config::parse(Path::new(""), &text).unwrap().pipelines["p"].clone()
+}
+
+fn index_of(message: &Message) -> usize {
+    message.position.as_ref().unwrap().sequence as usize - 1
+}
+
+fn write(message: &Message, what: &str) -> Write {
+    let subject = format!("{}.{what}", index_of(message));
     Write { subject, headers: Vec::new(), payload: vec![0; 1_500].into(), route: Route::Stored }
 }

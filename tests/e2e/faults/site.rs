@@ -49,7 +49,7 @@ pub struct Site {
 }
 
 impl Site {
-    pub fn start(version: Version, nodes: usize) -> Self {
+    pub fn start(version: Version, nodes: usize, settings: &str) -> Self {
         let cluster = Cluster::start(version, nodes);
         let proxies: Vec<Proxy> =
             cluster.servers.iter().map(|server| Proxy::to(server.port.number)).collect();
@@ -58,7 +58,7 @@ impl Site {
             pipeline(
                 "p",
                 &format!(
-                    "ack_wait = \"{ACK_WAIT:?}\"\nretry = {{ max_attempts = 2, initial_delay = \"100ms\" }}"
+                    "{settings}\nsubjects = []\nack_wait = \"{ACK_WAIT:?}\"\nretry = {{ max_attempts = 2, initial_delay = \"100ms\" }}"
                 )
             )
         );

@@ -20,7 +20,11 @@ pub fn pipeline(name: &str, settings: &str) -> String {
     };
     let defaults = [
         unless_set("handler", format!("handler = {:?}\n", guest("unruly"))),
-        unless_set("stream", "stream = \"IN\"\n".into()),
+        if settings.contains("\"core\"") {
+            String::new()
+        } else {
+            unless_set("stream", "stream = \"IN\"\n".into())
+        },
         unless_set("subjects", format!("subjects = [\"in.{name}\"]\n")),
         unless_set("allow.publish ", "allow.publish = [\"out.>\"]\n".into()),
     ];

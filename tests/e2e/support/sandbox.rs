@@ -7,8 +7,7 @@ use async_trait::async_trait;
 use caddis::config::{Config, ConfigError};
 use caddis::execute::{Plan, Runner};
 use caddis::model::{
-    CapabilityError, Failure, KeyValue, KvEntry, KvExpect, Message, Outcome, Position, SizeLimits,
-    Write,
+    CapabilityError, Failure, KeyValue, KvEntry, KvExpect, Message, Outcome, SizeLimits, Write,
 };
 use caddis::outbound::{Sender, SystemResolver};
 use caddis::sandbox::{Compiler, Grants, GuestRuntime};
@@ -69,16 +68,22 @@ impl Sandbox {
         Ok(Self { runner: Some(Runner::new(Arc::new(plan), grants)), guests })
     }
 
-    pub fn run(&mut self, script: &str) -> Outcome {
-        let position = Position { stream: "IN".into(), sequence: 1, stored_at_ns: 1 };
-        let message = Message::decode(position, 1, b"in.p", "".into(), script.to_owned().into());
-        let mut runner = self.runner.take().unwrap();
+    pub fn run_batch(&mut self, scripts: &[&str]) -> Vec<Outcome> {
+        let message = |script: &&str| {
+            Arc::new(Message::decode(None, 1, b"in.p", "".into(), script.to_string().into()))
+        };
+        let (messages, mut runner) =
+            (scripts.iter().map(message).collect::<Vec<_>>(), self.runner.take().unwrap());
         let call = self
             .guests
-            .spawn(async move { (runner.run(&message, &SizeLimits::default()).await, runner) });
-        let (outcome, runner) = RUNTIME.block_on(call).unwrap();
+            .spawn(async move { (runner.run(&messages, &SizeLimits::default()).await, runner) });
+        let (outcomes, runner) = RUNTIME.block_on(call).unwrap();
         self.runner = Some(runner);
-        outcome
+        outcomes
+    }
+
+    pub fn run(&mut self, script: &str) -> Outcome {
+        self.run_batch(&[script]).remove(0)
     }
 
     #[track_caller]

@@ -31,6 +31,11 @@ pub fn obey(verb: &str, words: Words<'_>) -> Result<()> {
         "flood-handles" => loop {
             std::mem::forget(monotonic_clock::subscribe_duration(1));
         },
+        "long-authority" => {
+            let request =
+                wasip2::http::types::OutgoingRequest::new(wasip2::http::types::Fields::new());
+            request.set_authority(Some(&"a".repeat(1 << 20))).ok();
+        }
         "log-megabytes" => info!("{}", "x".repeat(words.number(0).unwrap_or(1_usize) << 20)),
         _ => return Err(Failure::reject("that is no command").code("unknown")),
     }

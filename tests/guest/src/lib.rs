@@ -5,13 +5,20 @@ mod abuse;
 mod world;
 
 use std::str::FromStr;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use caddis_sdk::{Failure, Message, Output, Result, config, info};
 use serde_json::{Value, json};
 
-static CALLS: AtomicU32 = AtomicU32::new(0);
+static CALLS: AtomicUsize = AtomicUsize::new(0);
+static BATCH: AtomicUsize = AtomicUsize::new(0);
+
+#[caddis_sdk::batch_handler]
+fn handle_batch(messages: Vec<Message>) -> Vec<Result<Vec<Output>>> {
+    BATCH.store(messages.len(), Relaxed);
+    messages.into_iter().filter(|message| message.payload != b"no-result").map(handle).collect()
+}
 
 #[caddis_sdk::handler]
 fn handle(message: Message) -> Result<Vec<Output>> {
@@ -67,6 +74,7 @@ fn obey(message: &Message, verb: &str, words: Words<'_>, outputs: &mut Vec<Outpu
                 Output::new(with_secret(words.text(0)), vec![b'x'; words.number(1).unwrap_or(0)]);
             outputs.extend(std::iter::repeat_n(output, words.number(2).unwrap_or(1)));
         }
+        "reply" => outputs.extend(message.reply(words.0)),
         "forward" => outputs.push(Output::new(words.text(0), message.payload.clone())),
         "header" => {
             *outputs = outputs.drain(..).map(|o| o.header(words.text(0), words.text(1))).collect()
@@ -106,6 +114,7 @@ fn describe(message: &Message, result: Value) -> Value {
         "stream": position.map(|position| &position.stream_name),
         "seq": position.map(|position| position.sequence),
         "attempt": message.attempt,
+        "batch": BATCH.load(Relaxed),
         "calls": CALLS.load(Relaxed),
         "at": SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
         "result": result,

@@ -1,0 +1,172 @@
+//! The settings of the consumer patterns: order, dedupe, batches and rates.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use toml::Value;
+
+use super::Period;
+use super::values::between;
+use crate::model::Header;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Durable,
+    Adopt,
+    Ephemeral,
+    Core,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ack {
+    #[default]
+    Explicit,
+    All,
+    None,
+}
+
+impl Ack {
+    /// As both the file and the broker spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Explicit => "explicit",
+            Self::All => "all",
+            Self::None => "none",
+        }
+    }
+}
+
+/// The part of a message that groups it with others.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Key {
+    Id,
+    Subject,
+    /// Counted from 0.
+    Token(usize),
+    Header(String),
+    /// The steps of a JSON pointer.
+    Json(Vec<String>),
+}
+
+impl TryFrom<String> for Key {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        let step = |escaped: &str| escaped.replace("~1", "/").replace("~0", "~");
+        let key = match written.split_once(':').map(|(kind, rest)| (kind, rest.trim())) {
+            None if written == "id" => Some(Self::Id),
+            None if written == "subject" => Some(Self::Subject),
+            Some(("subject", token)) => {
+                token.parse().ok().and_then(|n: usize| n.checked_sub(1)).map(Self::Token)
+            }
+            Some(("header", name)) => {
+                Header::new(name, "").validate().ok().map(|()| Self::Header(name.into()))
+            }
+            Some(("json", pointer)) => pointer
+                .strip_prefix('/')
+                .map(|path| Self::Json(path.split('/').map(step).collect())),
+            _ => None,
+        };
+        key.ok_or(format!(
+            "{written:?} is not a key; write \"id\", \"subject\", \"subject:2\" for the second token, \
+             \"header:Name\" or \"json:/customer/id\""
+        ))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Value")]
+pub enum Order {
+    Strict,
+    By(Key),
+}
+
+impl TryFrom<Value> for Order {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        match (&value, value.get("key")) {
+            (Value::String(word), _) if word == "strict" => Ok(Self::Strict),
+            (Value::Table(table), Some(Value::String(key))) if table.len() == 1 => {
+                key.clone().try_into().map(Self::By)
+            }
+            _ => Err(
+                "this is not an order; write \"strict\", or a key such as { key = \"subject\" }"
+                    .into(),
+            ),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table, such as { key = \"header:Idempotency-Key\", ttl = \"24h\" }"
+)]
+pub struct Dedupe {
+    pub key: Key,
+    #[serde(default = "a_day")]
+    pub ttl: Period,
+}
+
+fn a_day() -> Period {
+    Period::from_secs(86_400)
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a table, such as { size = 100, wait = \"50ms\" }"
+)]
+pub struct Batch {
+    #[serde(deserialize_with = "between::<_, _, 1, 10_000>")]
+    pub size: usize,
+    pub wait: Period,
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        Self { size: 100, wait: Period(Duration::from_millis(50)) }
+    }
+}
+
+/// So many messages in so much time, such as "100/s" or "5/10m".
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Rate {
+    /// The time from one message to the next.
+    pub interval: Duration,
+}
+
+impl Rate {
+    pub fn parse(written: &str) -> Result<Self, String> {
+        let interval = || {
+            let (count, span) = written.split_once('/')?;
+            let (count, span) = (count.trim().replace('_', "").parse::<f64>().ok()?, span.trim());
+            let one = if span.starts_with(|c: char| c.is_ascii_digit()) { "" } else { "1" };
+            let span = Period::try_from(Value::from(format!("{one}{span}"))).ok()?;
+            Duration::try_from_secs_f64(span.0.as_secs_f64() / count).ok()
+        };
+        let interval =
+            interval().filter(|interval| (Duration::from_nanos(1)..=a_day().0).contains(interval));
+        let wrong = || {
+            format!(
+                "{written:?} is not a rate of one a day or more; write one such as \"100/s\", \"20/min\" or \"5/10s\""
+            )
+        };
+        interval.map(|interval| Self { interval }).ok_or_else(wrong)
+    }
+}
+
+impl TryFrom<Value> for Rate {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        Self::parse(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+    }
+}
