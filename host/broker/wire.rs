@@ -91,8 +91,12 @@ fn take_last<'a>(arguments: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(last)
 }
 
-pub fn number<T: std::str::FromStr>(digits: &[u8]) -> Option<T> {
-    str::from_utf8(digits).ok()?.parse().ok()
+/// Seven are read for each delivery, so this skips the detour through text.
+pub fn number<T: TryFrom<u64>>(digits: &[u8]) -> Option<T> {
+    let append = |number: u64, digit: &u8| {
+        number.checked_mul(10)?.checked_add(char::from(*digit).to_digit(10)?.into())
+    };
+    digits.iter().try_fold(0, append).filter(|_| !digits.is_empty())?.try_into().ok()
 }
 
 #[cfg(test)]

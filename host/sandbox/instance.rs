@@ -67,7 +67,8 @@ pub(super) struct State {
     pub calls: Calls,
     pub limiter: Limiter,
     deadline: Instant,
-    wasi: WasiCtx,
+    /// Made on first use: it seeds random generators, and most calls need none of it.
+    wasi: Option<WasiCtx>,
     http: WasiHttpCtx,
     hooks: Hooks,
     table: ResourceTable,
@@ -204,15 +205,6 @@ impl State {
     fn new(handler: &Arc<Handler>, grants: &Grants) -> Self {
         let transcript = Transcript::new(handler.clone());
         let calls = Calls::new(handler.clone(), grants.clone(), transcript.clone());
-        // No files, environment or arguments are given, and sockets are refused.
-        let wasi = WasiCtx::builder()
-            .stdout(transcript.clone())
-            .stderr(transcript.clone())
-            .allow_tcp(false)
-            .allow_udp(false)
-            .allow_ip_name_lookup(false)
-            .max_random_size(64 << 10)
-            .build();
         let mut http = WasiHttpCtx::new();
         http.set_field_size_limit(64 << 10);
         let mut table = ResourceTable::new();
@@ -224,7 +216,7 @@ impl State {
             deadline: Instant::now(),
             transcript,
             calls,
-            wasi,
+            wasi: None,
             http,
             table,
         }
@@ -271,7 +263,18 @@ impl State {
 
 impl WasiView for State {
     fn ctx(&mut self) -> WasiCtxView<'_> {
-        WasiCtxView { ctx: &mut self.wasi, table: &mut self.table }
+        // No files, environment or arguments are given, and sockets are refused.
+        let ctx = self.wasi.get_or_insert_with(|| {
+            WasiCtx::builder()
+                .stdout(self.transcript.clone())
+                .stderr(self.transcript.clone())
+                .allow_tcp(false)
+                .allow_udp(false)
+                .allow_ip_name_lookup(false)
+                .max_random_size(64 << 10)
+                .build()
+        });
+        WasiCtxView { ctx, table: &mut self.table }
     }
 }
 
