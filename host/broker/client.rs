@@ -13,8 +13,8 @@ use tokio::sync::broadcast::{self, error::RecvError};
 
 use super::{Identity, unreachable};
 use crate::config::Connection;
-use crate::model::headers::MESSAGE_ID;
-use crate::model::{Blocker, BlockerKind, Header};
+use crate::model::headers::{HOPS, MESSAGE_ID};
+use crate::model::{Blocker, BlockerKind, Header, Stamp};
 
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 
@@ -108,7 +108,7 @@ impl Client {
         let inbox = self.nats.new_inbox();
         let request = Request::new()
             .inbox(inbox.clone())
-            .headers(header_map(headers))
+            .headers(header_map(headers, None))
             .payload(payload)
             .timeout(None);
         let failure = async {
@@ -191,9 +191,13 @@ fn explain(error: &async_nats::ConnectError, settings: &Connection) -> ConnectEr
 }
 
 /// Skips what is not a valid header; callers have refused those already.
-pub fn header_map(headers: &[Header]) -> HeaderMap {
+pub fn header_map(headers: &[Header], stamp: Option<Stamp>) -> HeaderMap {
     let build = || {
         let mut map = HeaderMap::new();
+        if let Some(Stamp { id, hops }) = stamp {
+            map.insert(async_nats::header::NATS_MESSAGE_ID, id.to_string());
+            map.insert(HeaderName::from_static(HOPS), hops.to_string());
+        }
         for Header { name, value } in headers {
             if let (Ok(name), Ok(value)) =
                 (name.parse::<HeaderName>(), value.parse::<HeaderValue>())

@@ -164,8 +164,11 @@ async fn send_all(
                 answers.send((id, Answer::Unsent(trouble.clone()))).ok();
                 continue;
             }
-            let (subject, headers, payload) =
-                (write.subject.clone(), header_map(&write.headers), write.payload.clone());
+            let (subject, headers, payload) = (
+                write.subject.clone(),
+                header_map(&write.headers, write.stamp),
+                write.payload.clone(),
+            );
             let sent = match write.route {
                 Route::Stored => {
                     client

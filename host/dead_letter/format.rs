@@ -135,7 +135,7 @@ impl DeadLetter {
     /// The writes that store the letter, in order: any parts, then the letter itself.
     pub fn encode(&self, namespace: &Namespace, delivery: Id, max_payload: usize) -> Vec<Write> {
         let stored =
-            |subject, headers, payload| Write { subject, headers, payload, route: Route::Stored };
+            |subject, headers, payload| Write::new(subject, headers, payload, Route::Stored);
         let mut headers = Vec::from(
             [
                 (MESSAGE_ID, delivery.to_string()),

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::config::Allow;
-use crate::model::headers::{HOPS, MESSAGE_ID};
+use crate::model::headers::HOPS;
 use crate::model::{
-    Cause, Failure, Header, Id, IdBuilder, Message, Namespace, Output, Route, SizeLimits, Write,
-    subject,
+    Cause, Failure, Header, Id, IdBuilder, Message, Namespace, Output, Route, SizeLimits, Stamp,
+    Write, subject,
 };
 use crate::sandbox::Handler;
 
@@ -63,12 +63,14 @@ impl OutputRules {
             if let Err(problem) = headers.iter().try_for_each(Header::validate) {
                 return Err(fail("invalid", about(&subject, &format!("is invalid: {problem}"))));
             }
-            headers.extend([
-                Header::new(MESSAGE_ID, id.to_string()),
-                Header::new(HOPS, (hops + 1).to_string()),
-            ]);
             headers.shrink_to(2 * headers.len());
-            let write = Write { subject, headers, payload: payload.into(), route };
+            let write = Write {
+                subject,
+                headers,
+                stamp: Some(Stamp { id, hops: hops + 1 }),
+                payload: payload.into(),
+                route,
+            };
             if let Err(problem) = sizes.check(&write) {
                 return Err(fail(
                     "too-large",

@@ -44,11 +44,15 @@ pub fn find<'a>(headers: &'a [Header], name: &str) -> Option<&'a str> {
 
 /// The size of these headers on the wire.
 pub fn block_len(headers: &[Header]) -> usize {
-    if headers.is_empty() {
-        return 0;
+    wire_len(headers.iter().map(|header| (&*header.name, header.value.len())))
+}
+
+/// The same, from each header's name and the length of its value.
+pub(super) fn wire_len<'a>(lines: impl Iterator<Item = (&'a str, usize)>) -> usize {
+    match lines.map(|(name, value)| name.len() + ": \r\n".len() + value).sum() {
+        0 => 0,
+        lines => VERSION_LINE.len() + "\r\n\r\n".len() + lines,
     }
-    let line = |header: &Header| header.name.len() + ": ".len() + header.value.len() + 2;
-    VERSION_LINE.len() + 2 + headers.iter().map(line).sum::<usize>() + 2
 }
 
 /// Their size in memory.

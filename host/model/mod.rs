@@ -26,4 +26,4 @@ pub use namespace::Namespace;
 pub use outcome::{Cause, Failure, HostFault, Outcome};
 pub use secret::{Mask, Secret};
 pub use status::{HostStatus, State};
-pub use write::{Refusal, Route, SizeLimits, StreamLimit, Write, WriteId};
+pub use write::{Refusal, Route, SizeLimits, Stamp, StreamLimit, Write, WriteId};

@@ -22,6 +22,14 @@ pub fn validate_filter(filter: &str) -> Result<(), &'static str> {
 
 /// Checks a subject to publish on.
 pub fn validate(subject: &str) -> Result<(), &'static str> {
+    // Each output comes through here, and nearly all pass this one quick scan.
+    let is_plain = |token: &[u8]| {
+        !token.is_empty()
+            && token.iter().all(|byte| byte.is_ascii_graphic() && !b"*>".contains(byte))
+    };
+    if subject.len() <= MAX_BYTES && subject.as_bytes().split(|byte| *byte == b'.').all(is_plain) {
+        return Ok(());
+    }
     validate_filter(subject)?;
     if subject.split('.').any(|token| matches!(token, "*" | ">")) {
         return Err("it holds a wildcard");
@@ -31,12 +39,12 @@ pub fn validate(subject: &str) -> Result<(), &'static str> {
 
 /// Whether every subject that `inner` matches is matched by `filter`.
 pub fn covers(filter: &str, inner: &str) -> bool {
-    let mut inner = inner.split('.');
-    for token in filter.split('.') {
+    let mut inner = inner.as_bytes().split(|byte| *byte == b'.');
+    for token in filter.as_bytes().split(|byte| *byte == b'.') {
         match (token, inner.next()) {
-            (">", Some(_)) => return true,
-            (_, None | Some(">")) => return false,
-            (token, Some(other)) if token != "*" && token != other => return false,
+            (b">", Some(_)) => return true,
+            (_, None | Some(b">")) => return false,
+            (token, Some(other)) if token != b"*" && token != other => return false,
             _ => {}
         }
     }

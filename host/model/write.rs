@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Blocker, Header, headers, subject};
+use super::{Blocker, Header, Id, headers, subject};
 
 /// Names a write in every try, so that a late confirmation still counts.
 pub type WriteId = u64;
@@ -12,8 +12,17 @@ pub type WriteId = u64;
 pub struct Write {
     pub subject: String,
     pub headers: Vec<Header>,
+    /// Not yet text, which would cost each output five more allocations.
+    pub stamp: Option<Stamp>,
     pub payload: Bytes,
     pub route: Route,
+}
+
+/// The headers that the host adds to an output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    pub id: Id,
+    pub hops: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,9 +34,22 @@ pub enum Route {
 }
 
 impl Write {
+    pub fn new(subject: String, headers: Vec<Header>, payload: Bytes, route: Route) -> Self {
+        Self { subject, headers, stamp: None, payload, route }
+    }
+
+    /// The size of its headers on the wire.
+    fn block_len(&self) -> usize {
+        let stamped = |stamp: Stamp| {
+            [(headers::MESSAGE_ID, 32), (headers::HOPS, stamp.hops.max(1).ilog10() as usize + 1)]
+        };
+        let own = self.headers.iter().map(|header| (&*header.name, header.value.len()));
+        headers::wire_len(own.chain(self.stamp.map(stamped).into_iter().flatten()))
+    }
+
     /// What the broker's size limits count.
     pub fn size(&self) -> usize {
-        headers::block_len(&self.headers) + self.payload.len()
+        self.block_len() + self.payload.len()
     }
 
     /// The memory that holding it takes.
@@ -71,7 +93,7 @@ impl SizeLimits {
     const RECORD_OVERHEAD: usize = 34;
 
     pub fn check(&self, write: &Write) -> Result<(), String> {
-        let (size, block) = (write.size(), headers::block_len(&write.headers));
+        let (size, block) = (write.size(), write.block_len());
         if block > headers::MAX_BLOCK_BYTES {
             let most = headers::MAX_BLOCK_BYTES;
             return Err(format!("its headers take {block} bytes, and NATS stores at most {most}"));

@@ -79,12 +79,7 @@ impl Publisher {
         }
         self.in_flight.insert(number, payload.len());
         self.bytes_in_flight += payload.len();
-        let write = Write {
-            subject: self.subject.clone(),
-            headers: self.headers.clone(),
-            payload,
-            route: self.route,
-        };
+        let write = Write::new(self.subject.clone(), self.headers.clone(), payload, self.route);
         self.writer.send(vec![(number, Arc::new(write))]);
         Ok(())
     }

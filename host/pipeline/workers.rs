@@ -21,7 +21,7 @@ use crate::policy::Call;
 use crate::sandbox::Grants;
 
 /// The driver hears of finished calls at the latest when they hold this many messages.
-const REPORT_EVERY: usize = 128;
+const REPORT_EVERY: usize = 256;
 
 /// A call that was handed back without running has no outcomes.
 pub type Returned = (Call, Vec<Outcome>);

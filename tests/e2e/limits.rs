@@ -39,7 +39,7 @@ fn every_way_of_taking_too_much_has_its_cause() {
         ("long-authority", Cause::Trap, "longer than 1 KiB"),
         ("recurse", Cause::Trap, "call stack exhausted"),
         ("random 100000", Cause::Trap, "exceeds"),
-        ("output out.a 1048576", Cause::Output, "max_payload is 1048576"),
+        ("output out.a 1048502", Cause::Output, "takes 1048577 bytes"),
         ("output out.a 1000000 40", Cause::Output, "more data than one call may"),
         ("output out.a 0 10001", Cause::Output, "10001 outputs"),
     ] {
@@ -100,7 +100,7 @@ fn the_host_alone_sets_steering_headers() {
         [Route::Stored, Route::Core]
     );
     let names: Vec<&str> = writes[0].headers.iter().map(|header| &*header.name).collect();
-    assert_eq!(names, ["Mine", "Nats-Msg-Id", "Caddis-Hops"]);
+    assert_eq!((names, writes[0].stamp.unwrap().hops), (vec!["Mine"], 1));
 }
 
 #[test]

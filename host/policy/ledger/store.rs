@@ -197,5 +197,5 @@ fn error_reply(subject: String, failure: &Failure) -> Write {
         Header::new("Nats-Service-Error", reason),
         Header::new("Nats-Service-Error-Code", code),
     ];
-    Write { subject, headers, payload: bytes::Bytes::new(), route: Route::Core }
+    Write::new(subject, headers, bytes::Bytes::new(), Route::Core)
 }

@@ -300,5 +300,5 @@ fn index_of(message: &Message) -> usize {
 
 fn write(message: &Message, what: &str) -> Write {
     let subject = format!("{}.{what}", index_of(message));
-    Write { subject, headers: Vec::new(), payload: vec![0; 1_500].into(), route: Route::Stored }
+    Write::new(subject, Vec::new(), vec![0; 1_500].into(), Route::Stored)
 }
