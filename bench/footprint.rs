@@ -38,7 +38,10 @@ pub fn idle() {
     let before = cpu_time(host.id());
     std::thread::sleep(SPAN);
     let share = (cpu_time(host.id()) - before).div_duration_f64(SPAN) * 100.0;
-    println!("\n100 idle pipelines: {share:.2}% of a core, {:.0} MiB", peak_mebibytes(host.id()));
+    println!(
+        "\n100 idle pipelines: {share:.2}% of a core, {:.0} MiB",
+        peak_mebibytes(host.id()).unwrap()
+    );
 }
 
 pub fn start() {

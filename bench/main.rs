@@ -6,6 +6,7 @@
 mod chart;
 mod footprint;
 mod latency;
+mod letters;
 mod native;
 mod scaling;
 mod stage;
@@ -20,7 +21,7 @@ mod work;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const SECTIONS: [(&str, fn()); 11] = [
+const SECTIONS: [(&str, fn()); 12] = [
     ("transform", throughput::transform),
     ("consume", throughput::consume),
     ("large", throughput::large),
@@ -32,6 +33,7 @@ const SECTIONS: [(&str, fn()); 11] = [
     ("start", footprint::start),
     ("http", scaling::waiting_on_http),
     ("neighbour", scaling::beside_spinners),
+    ("letters", letters::a_million),
 ];
 
 fn main() {

@@ -32,11 +32,14 @@ pub fn waiting_on_http() {
 pub fn beside_spinners() {
     let stage = Stage::new("transform", 100_000, 0);
     stage.rig.nats.create_stream(json!({ "name": "SPIN", "subjects": ["spin"] }));
+    stage.rig.nats.publish_numbered("spin", "spin", 10_000);
     let spinners = pipeline("spinners", "stream = \"SPIN\"\nsubjects = []");
     let laps = alternate(&["", &spinners], |neighbour| {
-        stage.rig.nats.publish_numbered("spin", "spin", 32);
         stage.lap(FRESH, stage.messages, neighbour).per_second
     });
+    let spun = stage.rig.nats.consumer("SPIN", "spinners");
+    assert!(spun["delivered"]["stream_seq"].as_u64() >= Some(16), "nothing spun");
+    assert!(spun["num_pending"].as_u64() > Some(0), "the spinners ran out of work");
     let ratio = Spread::of(laps[1].iter().zip(&laps[0]).map(|(beside, alone)| beside / alone));
     println!("\nBeside 16 spinning handlers, a pipeline keeps {ratio:.2} of its pace");
 }

@@ -131,7 +131,7 @@ impl Stage {
 
     /// Times a worker from its first delivery to its last ack, and checks its outputs.
     pub fn lap(&self, worker: Worker, messages: usize, more_config: &str) -> Lap {
-        let process = self.start(worker, messages, more_config);
+        let mut process = self.start(worker, messages, more_config);
         let left = |pause: u64| {
             std::thread::sleep(Duration::from_millis(pause));
             let info = self.rig.nats.try_api("CONSUMER.INFO.IN.p", Value::Null)?;
@@ -155,41 +155,32 @@ impl Stage {
             messages as u64,
             "{worker:?} had redeliveries"
         );
+        let peak_mebibytes = peak_mebibytes(process.id()).unwrap();
+        if matches!(worker, Worker::Caddis(..)) && more_config.is_empty() {
+            // It gives up its lease, for which the next lap would otherwise wait.
+            process.stop();
+        }
         Lap {
             per_second: timed / (after.0 - before.0).as_secs_f64(),
             worker_micros: (after.1 - before.1).as_secs_f64() * 1e6 / timed,
             broker_micros: (after.2 - before.2).as_secs_f64() * 1e6 / timed,
-            peak_mebibytes: peak_mebibytes(process.id()),
+            peak_mebibytes,
         }
     }
 }
 
-/// The time that the process's threads have run.
+/// User and system time, threads that have ended included. Linux counts it in hundredths of a second.
 pub fn cpu_time(process: u32) -> Duration {
-    let threads = fs::read_dir(format!("/proc/{process}/task")).unwrap();
-    let times = threads.filter_map(|thread| {
-        fs::read_to_string(thread.ok()?.path().join("schedstat"))
-            .ok()?
-            .split(' ')
-            .next()?
-            .parse::<u64>()
-            .ok()
-    });
-    Duration::from_nanos(times.sum())
+    let stat = fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
+    let times = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+    Duration::from_millis(10 * times.map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>())
 }
 
-pub fn peak_mebibytes(process: u32) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    status
-        .split_once("VmHWM:")
-        .unwrap()
-        .1
-        .split_whitespace()
-        .next()
-        .unwrap()
-        .parse::<f64>()
-        .unwrap()
-        / 1024.0
+/// `None` once the process has ended.
+pub fn peak_mebibytes(process: u32) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    let kibibytes = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
+    Some(kibibytes.parse::<f64>().ok()? / 1024.0)
 }
 
 /// Shown as the median, and the least and the most in brackets.

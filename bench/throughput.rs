@@ -13,6 +13,7 @@ pub fn consume() {
     compare("Consume", "consume", 300_000, 0, &WORKERS);
 }
 
+/// The native worker acks every message here too, so these ratios credit the setting, not the host.
 pub fn patterns() {
     let workers = [
         Worker::Native,

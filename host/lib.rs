@@ -3,6 +3,7 @@
 //! This library is the inside of the `caddis` binary, and has no stable interface.
 //! `docs/architecture.md` describes its layers.
 
+pub mod admin;
 pub mod broker;
 pub mod cli;
 pub mod config;
@@ -15,3 +16,4 @@ pub mod outbound;
 pub mod pipeline;
 pub mod policy;
 pub mod sandbox;
+pub mod telemetry;

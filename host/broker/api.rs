@@ -225,6 +225,34 @@ impl Broker {
         }))
     }
 
+    /// A message that is gone already is no error.
+    pub async fn delete_message(&self, stream: &str, sequence: u64) -> Result<(), Blocker> {
+        let refusal = self
+            .call_raw::<IgnoredAny>(
+                &format!("STREAM.MSG.DELETE.{stream}"),
+                &json!({ "seq": sequence, "no_erase": true }),
+            )
+            .await?;
+        // Versions differ in how they say that, so look.
+        match refusal {
+            Err(error)
+                if self.stored_message(stream, Lookup::Sequence(sequence)).await?.is_some() =>
+            {
+                Err(BlockerKind::Conflict.because(format!(
+                    "cannot delete message {sequence} of stream {stream}: {}",
+                    error.description
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn purge(&self, stream: &str, filter: &str) -> Result<(), Blocker> {
+        self.call::<IgnoredAny>(&format!("STREAM.PURGE.{stream}"), &json!({ "filter": filter }))
+            .await
+            .map(drop)
+    }
+
     pub async fn delete_consumer(&self, stream: &str, name: &str) -> Result<(), Blocker> {
         self.call::<IgnoredAny>(&format!("CONSUMER.DELETE.{stream}.{name}"), &Value::Null)
             .await

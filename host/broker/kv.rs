@@ -3,11 +3,10 @@
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::client::Unanswered;
 use super::{Answer, Broker, Lookup, StoredMessage};
 use crate::config::Connection;
 use crate::model::{
-    Blocker, CapabilityError, Header, KeyValue, KvEntry, KvExpect, Refusal, headers,
+    Blocker, CapabilityError, Header, KeyValue, KvEntry, KvExpect, Refusal, Route, Write, headers,
 };
 
 const OPERATION: &str = "KV-Operation";
@@ -36,23 +35,24 @@ fn unavailable(blocker: Blocker) -> CapabilityError {
 }
 
 /// A deleted or expired key leaves a marker.
-fn is_marker(message: &StoredMessage) -> bool {
+pub fn is_marker(message: &StoredMessage) -> bool {
     let headers = headers::parse(&message.header_block).unwrap_or_default();
     matches!(headers::find(&headers, OPERATION), Some("DEL" | "PURGE"))
         || headers::find(&headers, "Nats-Marker-Reason").is_some()
 }
 
 impl Buckets {
-    async fn last(
+    pub(super) async fn last(
         &self,
         bucket: &str,
         key: &str,
-    ) -> Result<Option<StoredMessage>, CapabilityError> {
-        let subject = &key_subject(bucket, key);
+    ) -> Result<Option<StoredMessage>, Blocker> {
         self.0
-            .stored_message(&bucket_stream(bucket), Lookup::Last { subject })
+            .stored_message(
+                &bucket_stream(bucket),
+                Lookup::Last { subject: &key_subject(bucket, key) },
+            )
             .await
-            .map_err(unavailable)
     }
 
     async fn publish(
@@ -64,9 +64,11 @@ impl Buckets {
     ) -> Result<u64, CapabilityError> {
         let mut headers = Vec::new();
         headers.extend(value.is_none().then(|| Header::new(OPERATION, "DEL")));
-        headers.extend(after.map(|revision| {
-            Header::new("Nats-Expected-Last-Subject-Sequence", revision.to_string())
-        }));
+        headers.extend(
+            after.map(|revision| {
+                Header::new(headers::EXPECTED_LAST_ON_SUBJECT, revision.to_string())
+            }),
+        );
         let value = value.unwrap_or_default();
         let most = self.0.max_payload().saturating_sub(headers::block_len(&headers));
         if value.len() > most {
@@ -76,11 +78,7 @@ impl Buckets {
             )));
         }
         let subject = write_subject(&self.0.0.settings.api_prefix, bucket, key);
-        let answer = match self.0.0.writes.request(subject, &headers, value).await {
-            Ok(reply) => Answer::read(&reply),
-            Err(Unanswered::NoResponders) => Answer::NoStream,
-            Err(Unanswered::Because(blocker)) => Answer::Unsent(blocker),
-        };
+        let answer = self.0.store(&Write::new(subject, headers, value, Route::Stored)).await;
         if matches!(answer, Answer::Conflict) {
             return Err(CapabilityError::Conflict);
         }
@@ -94,7 +92,11 @@ impl Buckets {
 #[async_trait]
 impl KeyValue for Buckets {
     async fn get(&self, bucket: &str, key: &str) -> Result<Option<KvEntry>, CapabilityError> {
-        let live = self.last(bucket, key).await?.filter(|message| !is_marker(message));
+        let live = self
+            .last(bucket, key)
+            .await
+            .map_err(unavailable)?
+            .filter(|message| !is_marker(message));
         Ok(live
             .map(|message| KvEntry { value: message.payload.into(), revision: message.sequence }))
     }
@@ -110,18 +112,20 @@ impl KeyValue for Buckets {
             KvExpect::Anything => self.publish(bucket, key, value, None).await,
             KvExpect::Revision(revision) => self.publish(bucket, key, value, Some(revision)).await,
             KvExpect::Absent => match self.publish(bucket, key, value.clone(), Some(0)).await {
-                Err(CapabilityError::Conflict) => match self.last(bucket, key).await? {
-                    Some(found) if !is_marker(&found) => Err(CapabilityError::Conflict),
-                    marker => {
-                        self.publish(
-                            bucket,
-                            key,
-                            value,
-                            Some(marker.map_or(0, |marker| marker.sequence)),
-                        )
-                        .await
+                Err(CapabilityError::Conflict) => {
+                    match self.last(bucket, key).await.map_err(unavailable)? {
+                        Some(found) if !is_marker(&found) => Err(CapabilityError::Conflict),
+                        marker => {
+                            self.publish(
+                                bucket,
+                                key,
+                                value,
+                                Some(marker.map_or(0, |marker| marker.sequence)),
+                            )
+                            .await
+                        }
                     }
-                },
+                }
                 result => result,
             },
         }

@@ -3,6 +3,7 @@
 mod advisories;
 mod api;
 mod client;
+mod control;
 mod identity;
 mod kv;
 mod link;
@@ -75,6 +76,11 @@ impl Broker {
 
     pub fn notices(&self) -> broadcast::Receiver<Notice> {
         self.0.notices.subscribe()
+    }
+
+    /// Why the broker cannot be reached now, if that is so.
+    pub fn trouble(&self) -> Option<Blocker> {
+        self.0.control.trouble().or_else(|| self.0.writes.trouble())
     }
 
     /// The most bytes of headers and payload in one message.

@@ -10,7 +10,7 @@ use tokio::task::coop::unconstrained;
 
 use super::Broker;
 use super::api::ApiError;
-use super::client::header_map;
+use super::client::{Unanswered, header_map};
 use crate::model::{Blocker, BlockerKind, Refusal, Route, Write, WriteId};
 
 const MESSAGE_TOO_LARGE: u32 = 10054;
@@ -109,6 +109,20 @@ pub struct Writer {
 }
 
 impl Broker {
+    /// Stores one write and waits for the answer.
+    pub async fn store(&self, write: &Write) -> Answer {
+        match self
+            .0
+            .writes
+            .request(write.subject.clone(), &write.headers, write.payload.clone())
+            .await
+        {
+            Ok(reply) => Answer::read(&reply),
+            Err(Unanswered::NoResponders) => Answer::NoStream,
+            Err(Unanswered::Because(blocker)) => Answer::Unsent(blocker),
+        }
+    }
+
     pub async fn writer(&self) -> Result<Writer, Blocker> {
         let nats = &self.0.writes.nats;
         let inbox = format!("{}.", nats.new_inbox());

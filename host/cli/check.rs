@@ -27,6 +27,7 @@ pub struct Args {
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let config = Arc::new(context.load()?);
     config.require_pipelines()?;
+    config.admin_address()?;
     check_handlers(&config, args.json).await?;
 
     let mut survey = Survey::new(config.clone());

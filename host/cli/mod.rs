@@ -5,6 +5,7 @@ mod context;
 mod dev;
 mod dlq;
 mod output;
+mod pause;
 mod publish;
 mod run;
 mod status;
@@ -30,8 +31,17 @@ use context::Context;
 struct Cli {
     #[command(flatten)]
     context: Context,
+    /// How log lines look
+    #[arg(long, global = true, env = "CADDIS_LOG_FORMAT", default_value = "text")]
+    log_format: LogFormat,
     #[command(subcommand)]
     command: Command,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
@@ -46,7 +56,11 @@ enum Command {
     Publish(publish::Args),
     /// Show each pipeline's state and counts
     Status(status::Args),
-    /// Read dead letters
+    /// Stop a pipeline on every host, until it is resumed
+    Pause(pause::Args),
+    /// End a pause
+    Resume(pause::Args),
+    /// Read, replay and drop dead letters
     #[command(subcommand)]
     Dlq(dlq::Command),
     #[command(name = sandbox::COMPILE_COMMAND, hide = true)]
@@ -70,11 +84,11 @@ pub fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn start(Cli { context, command }: Cli) -> anyhow::Result<()> {
+fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
     if let Command::Compile { layout } = command {
         return sandbox::compile_from_stdin(layout);
     }
-    start_logging()?;
+    start_logging(log_format)?;
     // Guests have threads of their own, and the broker often shares the machine.
     let threads =
         std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(8));
@@ -90,6 +104,8 @@ fn start(Cli { context, command }: Cli) -> anyhow::Result<()> {
             Command::Check(args) => check::run(&context, args).await,
             Command::Publish(args) => publish::run(&context, args).await,
             Command::Status(args) => status::run(&context, args).await,
+            Command::Pause(args) => pause::run(&context, args, true).await,
+            Command::Resume(args) => pause::run(&context, args, false).await,
             Command::Dlq(command) => dlq::run(&context, command).await,
             Command::Compile { .. } => Ok(()),
         }
@@ -100,7 +116,7 @@ fn start(Cli { context, command }: Cli) -> anyhow::Result<()> {
 }
 
 /// Only Caddis and its guests log. Libraries' own logs can hold credentials.
-fn start_logging() -> Result<(), ConfigError> {
+fn start_logging(format: LogFormat) -> Result<(), ConfigError> {
     let level = std::env::var("CADDIS_LOG").unwrap_or_else(|_| "info".into());
     let level: tracing::Level = level.parse().map_err(|_| {
         ConfigError::plain(
@@ -108,12 +124,17 @@ fn start_logging() -> Result<(), ConfigError> {
             "set it to error, warn, info, debug or trace",
         )
     })?;
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(format!("off,caddis={level},guest={level}")))
+    let filter = EnvFilter::new(format!("off,caddis={level},guest={level}"));
+    let logger = tracing_subscriber::fmt()
+        .with_env_filter(filter)
         .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
         .with_target(false)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    match format {
+        LogFormat::Text => logger
+            .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+            .init(),
+        LogFormat::Json => logger.json().flatten_event(true).init(),
+    }
     Ok(())
 }

@@ -25,13 +25,16 @@ pub fn json(value: &impl Serialize) -> io::Result<()> {
 }
 
 /// Aligns the columns. Cells may hold any text.
-pub fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
+pub fn table(
+    header: &[&str],
+    rows: impl IntoIterator<Item = impl AsRef<[String]>>,
 ) -> io::Result<()> {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| Line(&cell).to_string())));
+    table.add_rows(
+        rows.into_iter()
+            .map(|row| Vec::from_iter(row.as_ref().iter().map(|cell| Line(cell).to_string()))),
+    );
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     line(table.trim_fmt())
 }

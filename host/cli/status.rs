@@ -1,35 +1,80 @@
 //! `caddis status`
 
+use std::io::{self, IsTerminal as _};
+use std::time::{Duration, Instant};
+
 use super::{Context, output};
-use crate::model::text::Line;
-use crate::ops::status::status;
+use crate::model::text::{self, Line};
+use crate::ops::status::{PipelineStatus, status};
+
+const WATCH_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Print one JSON object for each pipeline
     #[arg(long)]
     json: bool,
+    /// Go on, and show rates and the time left to drain
+    #[arg(long)]
+    watch: bool,
 }
 
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let (config, broker) = context.visit().await?;
     config.require_pipelines()?;
-    let statuses = status(&config, &broker).await?;
-    if args.json {
-        return Ok(statuses.iter().try_for_each(output::json)?);
+    let mut before: Option<(Instant, Vec<PipelineStatus>)> = None;
+    loop {
+        let now = Instant::now();
+        match status(&config, &broker).await {
+            Err(blocker) if !args.watch => return Err(blocker.into()),
+            Err(blocker) => tracing::warn!("{blocker}"),
+            Ok(mut statuses) => {
+                if let Some((then, earlier)) = &before {
+                    statuses
+                        .iter_mut()
+                        .zip(earlier)
+                        .for_each(|(status, earlier)| status.measure_since(earlier, now - *then));
+                }
+                if args.json {
+                    statuses.iter().try_for_each(output::json)
+                } else {
+                    show(&statuses, args.watch)
+                }?;
+                before = Some((now, statuses));
+            }
+        }
+        if !args.watch {
+            return Ok(());
+        }
+        tokio::time::sleep_until((now + WATCH_EVERY).into()).await;
     }
-    let known = |count: Option<u64>| count.map_or("-".into(), |count| count.to_string());
-    let rows = statuses.iter().map(|s| {
-        [
-            s.pipeline.clone(),
-            s.state.to_string(),
-            known(s.backlog),
-            known(s.unacked),
-            s.dead.to_string(),
-            s.hosts.len().to_string(),
-        ]
+}
+
+fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
+    let known = |value: Option<String>| value.unwrap_or("-".into());
+    let mut header = vec!["PIPELINE", "STATE", "BACKLOG", "UNACKED", "DEAD", "HOSTS"];
+    if is_watching {
+        header.extend(["IN/S", "OUT/S", "DRAINS IN"]);
+        output::line(if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" })?;
+    }
+    let rows = statuses.iter().map(|status| {
+        let mut row = vec![status.pipeline.clone(), status.state.to_string()];
+        let counts =
+            [status.backlog, status.unacked, Some(status.dead), Some(status.hosts.len() as u64)];
+        row.extend(counts.map(|count| known(count.map(|count| count.to_string()))));
+        if is_watching {
+            let pace = status.pace.as_ref();
+            row.extend(
+                [pace.map(|pace| pace.in_per_second), pace.map(|pace| pace.out_per_second)]
+                    .map(|rate| known(rate.map(|rate| format!("{rate:.1}")))),
+            );
+            row.push(known(pace.and_then(|pace| {
+                Some(text::duration(Duration::from_secs(pace.drain_seconds?)).to_string())
+            })));
+        }
+        row
     });
-    output::table(["PIPELINE", "STATE", "BACKLOG", "UNACKED", "DEAD", "HOSTS"], rows)?;
+    output::table(&header, rows)?;
     for status in statuses.iter().filter(|status| !status.detail.is_empty()) {
         output::line(format!("\n{}: {}", status.pipeline, Line(&status.detail)))?;
     }
@@ -39,20 +84,20 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let rows = hosts.map(|(status, host)| {
         let digest = host.handler_digest.as_deref().unwrap_or("-").chars().take(12).collect();
         let blocker =
-            host.blocker.as_ref().map(|blocker| crate::model::text::clip(&blocker.detail, 60));
+            host.blocker.as_ref().map(|blocker| blocker.kind.to_string()).unwrap_or_default();
         [
             status.pipeline.clone(),
             host.host.clone(),
             host.state.to_string(),
             host.held.to_string(),
             digest,
-            blocker.unwrap_or_default(),
+            blocker,
         ]
     });
     let rows: Vec<_> = rows.collect();
     if !rows.is_empty() {
         output::line("")?;
-        output::table(["PIPELINE", "HOST", "STATE", "HELD", "HANDLER", "BLOCKER"], rows)?;
+        output::table(&["PIPELINE", "HOST", "STATE", "HELD", "HANDLER", "BLOCKER"], rows)?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use super::{Ack, Config, Mistake, Mode, Order, Pipeline, Retention};
 
 /// One active host must be able to hold the position of every pending message.
-const MOST_PENDING_FOR_ONE_HOST: usize = 50_000;
+pub const MOST_PENDING_FOR_ONE_HOST: usize = 50_000;
 
 const RETRY_KEYS: [&str; 3] =
     ["retry.max_attempts", "retry.max_unavailable_attempts", "retry.skip_retries_on"];

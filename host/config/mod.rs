@@ -17,14 +17,16 @@ mod values;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read as _;
+use std::net::{SocketAddr, ToSocketAddrs as _};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 pub use allow::{Allow, Origin};
+pub use combinations::MOST_PENDING_FOR_ONE_HOST;
 pub use diagnostic::{ConfigError, Mistake};
 pub use nats::{Connection, Login, Nats, Server, Tls};
-pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate};
+pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate, Redrive};
 pub use pipeline::{Limits, Pipeline, Retry, Start};
 pub use setting::{GuestConfig, Setting};
 pub use stream::{Bucket, DeadLetters, Discard, Retention, Storage, Stream};
@@ -45,8 +47,7 @@ pub struct Config {
     cache_dir: Option<PathBuf>,
     nats: Nats,
     http: HttpClient,
-    #[serde(rename = "admin")]
-    _admin: Option<Unsupported>,
+    admin: Option<Admin>,
     pub dlq: DeadLetters,
     pub streams: BTreeMap<StreamName, Stream>,
     pub buckets: BTreeMap<Name, Bucket>,
@@ -61,6 +62,15 @@ struct HttpClient {
     ca: Option<PathBuf>,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+struct Admin {
+    listen: Option<Setting>,
+    /// For the console.
+    #[serde(rename = "token")]
+    _token: Option<Unsupported>,
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -70,7 +80,7 @@ impl Default for Config {
             cache_dir: None,
             nats: Nats::default(),
             http: HttpClient::default(),
-            _admin: None,
+            admin: None,
             dlq: DeadLetters::default(),
             streams: BTreeMap::new(),
             buckets: BTreeMap::new(),
@@ -169,6 +179,26 @@ impl Config {
 
     pub fn cache_dir(&self) -> Option<PathBuf> {
         self.cache_dir.as_ref().map(|dir| self.locate(dir))
+    }
+
+    /// Where to serve health and metrics, if anywhere.
+    pub fn admin_address(&self) -> Result<Option<SocketAddr>, ConfigError> {
+        const KEY: &[&str] = &["admin", "listen"];
+        let Some(admin) = &self.admin else { return Ok(None) };
+        let written = self.resolve(
+            KEY,
+            admin.listen.as_ref().unwrap_or(&Setting::Plain("127.0.0.1:9464".into())),
+        )?;
+        let address =
+            written.expose().to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+        let help = "write one such as \"127.0.0.1:9464\", or \"0.0.0.0:9464\" for every interface";
+        address.map(Some).ok_or_else(|| {
+            self.explain(Mistake::new(KEY, "this is not an address and a port", help))
+        })
+    }
+
+    pub fn has_admin(&self) -> bool {
+        self.admin.is_some()
     }
 
     /// More certificate authorities for handlers' HTTPS calls.

@@ -1,13 +1,13 @@
-//! The settings of the consumer patterns: order, dedupe, batches and rates.
+//! The settings of the consumer patterns: order, dedupe, batches, rates and redrive.
 
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use toml::Value;
 
 use super::Period;
-use super::values::between;
-use crate::model::Header;
+use super::values::{between, causes_among};
+use crate::model::{Cause, Header};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -133,6 +133,38 @@ impl Default for Batch {
     fn default() -> Self {
         Self { size: 100, wait: Period(Duration::from_millis(50)) }
     }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a table, such as { rounds = 3, initial_delay = \"1h\" }"
+)]
+pub struct Redrive {
+    #[serde(deserialize_with = "between::<_, _, 1, 20>")]
+    pub rounds: usize,
+    /// Each later round waits twice as long as the one before.
+    pub initial_delay: Period,
+    #[serde(deserialize_with = "redrivable_causes")]
+    pub causes: Vec<Cause>,
+}
+
+impl Default for Redrive {
+    fn default() -> Self {
+        Self {
+            rounds: 3,
+            initial_delay: Period::from_secs(3_600),
+            causes: vec![Cause::Retry, Cause::Timeout],
+        }
+    }
+}
+
+fn redrivable_causes<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Cause>, D::Error> {
+    causes_among(
+        from,
+        &["retry", "reject", "trap", "fuel", "memory", "timeout", "output", "max-deliveries"],
+    )
 }
 
 /// So many messages in so much time, such as "100/s" or "5/10m".

@@ -8,9 +8,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer};
 use toml::Value;
 
-use super::values::{ANY, Unsupported, between};
+use super::values::{ANY, between, causes_among};
 use super::{
-    Ack, Allow, Batch, Dedupe, Filter, Mode, Order, Period, Rate, Setting, Size, StreamName,
+    Ack, Allow, Batch, Dedupe, Filter, Mode, Order, Period, Rate, Redrive, Setting, Size,
+    StreamName,
 };
 use crate::model::Cause;
 
@@ -43,8 +44,7 @@ pub struct Pipeline {
     pub dedupe: Option<Dedupe>,
     pub batch: Option<Batch>,
     pub rate_per_host: Option<Rate>,
-    #[serde(rename = "redrive")]
-    _redrive: Option<Unsupported>,
+    pub redrive: Option<Redrive>,
     #[serde(default)]
     pub limits: Limits,
     #[serde(default)]
@@ -209,10 +209,5 @@ impl Default for Retry {
 }
 
 fn skippable_causes<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Cause>, D::Error> {
-    const CHOICES: &[&str] = &["trap", "fuel", "memory", "timeout", "output"];
-    let read = |name: String| {
-        let cause = name.parse().ok().filter(|_| CHOICES.contains(&&*name));
-        cause.ok_or_else(|| serde::de::Error::unknown_variant(&name, CHOICES))
-    };
-    Vec::deserialize(from)?.into_iter().map(read).collect()
+    causes_among(from, &["trap", "fuel", "memory", "timeout", "output"])
 }

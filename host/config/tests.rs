@@ -104,9 +104,7 @@ fn tables_must_agree() {
 
 #[test]
 fn a_feature_that_is_not_built_is_refused() {
-    for line in ["redrive = { rounds = 3 }", "[admin]"] {
-        assert!(parse(line).unwrap_err().to_string().contains("does not support"), "{line}");
-    }
+    assert!(parse("[admin]\ntoken = \"t\"").unwrap_err().to_string().contains("does not support"));
 }
 
 #[test]

@@ -73,7 +73,7 @@ fn check_stream(config: &Config, name: &str, stream: &Stream, found: &mut Vec<Mi
             "a subject belongs to one stream",
         );
     }
-    if [namespace.dead_letter_stream(), namespace.parts_stream()].iter().any(|own| own == name) {
+    if namespace.own_streams().iter().any(|own| own == name) {
         found.push(Mistake::new(
             &["streams", name],
             "Caddis makes this stream itself",
@@ -109,6 +109,20 @@ impl PipelineCheck<'_> {
 
     fn ranges(&mut self) {
         let Pipeline { limits, retry, .. } = self.pipeline;
+        if let Some(redrive) = &self.pipeline.redrive {
+            let key = ["pipelines", self.name, "redrive", "initial_delay"];
+            self.found.extend(too_short(&key, Some(redrive.initial_delay), SHORTEST_AGE));
+            let longest = Period(redrive.initial_delay.0.saturating_mul(1 << (redrive.rounds - 1)));
+            if self.config.dlq.max_age.is_some_and(|age| age <= longest) {
+                self.at(
+                    "redrive",
+                    format!(
+                        "its last round waits {longest}, by when dlq.max_age has deleted the letter"
+                    ),
+                    "shorten it",
+                );
+            }
+        }
         let ttl = self.pipeline.dedupe.as_ref().map(|dedupe| dedupe.ttl);
         self.found.extend(too_short(&["pipelines", self.name, "dedupe", "ttl"], ttl, SHORTEST_AGE));
         for (key, value, least_ms) in [

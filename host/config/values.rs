@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::{Deserializer, Error as _};
 use toml::Value;
 
-use crate::model::{subject, text};
+use crate::model::{Cause, subject, text};
 
 /// A length of time, such as "30s" or "1m 30s".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -107,6 +107,17 @@ where
     D: Deserializer<'de>,
 {
     between::<D, u64, LEAST, MOST>(from).map(Some)
+}
+
+pub(super) fn causes_among<'de, D: Deserializer<'de>>(
+    from: D,
+    choices: &'static [&'static str],
+) -> Result<Vec<Cause>, D::Error> {
+    let read = |name: String| {
+        let cause = name.parse().ok().filter(|_| choices.contains(&&*name));
+        cause.ok_or_else(|| D::Error::unknown_variant(&name, choices))
+    };
+    Vec::deserialize(from)?.into_iter().map(read).collect()
 }
 
 /// The largest number that TOML and the broker hold.

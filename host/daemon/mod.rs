@@ -7,28 +7,36 @@ mod supervise;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{Context as _, bail};
 use futures_util::future::join_all;
+use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 pub use loader::Loader;
 pub use signals::Signals;
 
+use crate::admin::Admin;
 use crate::broker::provision::{Pass, Provisioner};
 use crate::broker::{Broker, Buckets, ConnectError};
 use crate::config::{Config, ConfigError, Connection};
+use crate::dead_letter::Store;
 use crate::execute::Plan;
 use crate::model::{Blocker, BlockerKind, text};
-use crate::pipeline::{Observer, Pipeline, Services};
+use crate::ops::redrive::keep_redriving;
+use crate::pipeline::{Metrics, Observer, Pipeline, Services};
 use crate::sandbox::Grants;
+use crate::telemetry::Tracer;
 
 const RETRY_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Daemon {
     loader: Arc<Loader>,
     pipelines: Vec<Loaded>,
+    metrics: Metrics,
+    tracer: Option<Tracer>,
     pub observer: Option<Observer>,
 }
 
@@ -42,15 +50,20 @@ impl Daemon {
     pub async fn load(config: Arc<Config>) -> anyhow::Result<Self> {
         config.require_pipelines()?;
         let loader = Arc::new(Loader::new(config.clone())?);
-        let mut pipelines = Vec::new();
+        let (mut pipelines, metrics, tracer) =
+            (Vec::new(), Metrics::default(), Tracer::from_environment()?);
         for (name, settings) in &config.pipelines {
             pipelines.push(Loaded {
-                pipeline: Arc::new(Pipeline::new(name, settings.clone())),
+                pipeline: Arc::new(Pipeline::new(
+                    name,
+                    settings.clone(),
+                    config.has_admin().then(|| metrics.for_pipeline(name)),
+                )),
                 plan: loader.load(name).await,
             });
         }
         refuse_if_all_broken(pipelines.iter().map(|loaded| loaded.plan.as_ref().err().cloned()))?;
-        Ok(Self { loader, pipelines, observer: None })
+        Ok(Self { loader, pipelines, metrics, tracer, observer: None })
     }
 
     /// Returns once a signal has come and the pipelines have drained. `on_ready` is called when
@@ -63,10 +76,13 @@ impl Daemon {
     ) -> anyhow::Result<()> {
         let pipelines: Vec<Arc<Pipeline>> =
             self.pipelines.iter().map(|loaded| loaded.pipeline.clone()).collect();
+        let admin = Arc::new(Admin::new(pipelines.clone(), self.metrics.clone()));
+        let _serving = serve_admin(&self.loader.config, &admin).await?;
         let (services, mut tasks) = tokio::select! {
             started = self.start(connection) => started?,
             () = signals.stop() => return Ok(()),
         };
+        admin.services.get_or_init(|| services.clone());
         tracing::info!(
             "running {} on {}",
             text::count(pipelines.len(), "pipeline"),
@@ -97,6 +113,7 @@ impl Daemon {
                 () = async { while tasks.join_next().await.is_some() {} } => tracing::info!("stopped"),
                 () = signals.stop() => bail!("stopped without draining; unsettled messages come again after ack_wait"),
             }
+            services.tracer.iter().for_each(Tracer::flush);
             Ok(())
         };
         tokio::select! {
@@ -115,6 +132,7 @@ impl Daemon {
                 http: self.loader.http.clone(),
             },
             observer: self.observer,
+            tracer: self.tracer,
             drain: CancellationToken::new(),
             config,
             broker,
@@ -143,6 +161,7 @@ impl Daemon {
             }
         }
         for (Loaded { pipeline, plan }, blocker) in self.pipelines.into_iter().zip(blockers) {
+            tasks.spawn(redrive(pipeline.clone(), services.clone()));
             let pass = if blocker.is_some() { Pass::Start } else { Pass::Repair };
             tasks.spawn(supervise::keep_running(
                 pipeline,
@@ -160,6 +179,26 @@ fn refuse_if_all_broken(
     problems: impl Iterator<Item = Option<ConfigError>>,
 ) -> Result<(), ConfigError> {
     problems.collect::<Option<Vec<_>>>().and_then(ConfigError::join).map_or(Ok(()), Err)
+}
+
+/// Starts before the broker is there, so that a host which waits for it is seen to be alive.
+async fn serve_admin(
+    config: &Config,
+    admin: &Arc<Admin>,
+) -> anyhow::Result<Option<AbortOnDropHandle<()>>> {
+    let Some(address) = config.admin_address()? else { return Ok(None) };
+    let listener = TcpListener::bind(address).await.with_context(|| {
+        format!("cannot listen on {address}; choose another `listen` under [admin]")
+    })?;
+    tracing::info!("serving /healthz, /readyz and /metrics on http://{}", listener.local_addr()?);
+    Ok(Some(AbortOnDropHandle::new(tokio::spawn(admin.clone().serve(listener)))))
+}
+
+async fn redrive(pipeline: Arc<Pipeline>, services: Arc<Services>) {
+    if let Some(redrive) = &pipeline.settings.redrive {
+        let store = Store { broker: &services.broker, namespace: &services.config.namespace };
+        services.drain.run_until_cancelled(keep_redriving(store, &pipeline.name, redrive)).await;
+    }
 }
 
 async fn wait_for_broker(connection: &Connection) -> Result<Broker, ConnectError> {

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
 use super::DeadLetter;
+use crate::config::Name;
 use crate::model::headers::{self, MESSAGE_ID};
 use crate::model::{Header, Id, IdBuilder, Namespace, Position, Route, Write};
 
@@ -26,6 +27,7 @@ pub(super) enum Bulky {
     Reason,
     Backtrace,
     GuestOutput,
+    History,
     Headers,
     Payload,
 }
@@ -37,13 +39,21 @@ pub(super) struct Parts {
     pub count: usize,
 }
 
+/// Where a letter is stored: with the dead letters, or as a replay.
+pub(super) struct Envelope {
+    pub subject: String,
+    pub id: String,
+    pub headers: Vec<Header>,
+}
+
 impl Bulky {
-    const IN_HEADERS: [Self; 6] = [
+    const IN_HEADERS: [Self; 7] = [
         Self::Subject,
         Self::Code,
         Self::Reason,
         Self::Backtrace,
         Self::GuestOutput,
+        Self::History,
         Self::Headers,
     ];
 
@@ -54,6 +64,7 @@ impl Bulky {
             Self::Reason => "Caddis-Reason",
             Self::Backtrace => "Caddis-Backtrace",
             Self::GuestOutput => "Caddis-Guest-Output",
+            Self::History => "Caddis-History",
             Self::Headers => "Caddis-Headers",
             Self::Payload => "Caddis-Payload",
         }
@@ -70,6 +81,8 @@ impl Bulky {
             Self::Reason => letter.reason.clone().into(),
             Self::Backtrace => letter.backtrace.clone().into(),
             Self::GuestOutput => letter.guest_output.clone().into(),
+            Self::History if letter.history.is_empty() => Bytes::new(),
+            Self::History => serde_json::to_vec(&letter.history).unwrap_or_default().into(),
             Self::Headers => letter.header_block.clone(),
             Self::Payload => letter.payload.clone(),
         }
@@ -83,6 +96,7 @@ impl Bulky {
             Self::Reason => letter.reason = text(),
             Self::Backtrace => letter.backtrace = text(),
             Self::GuestOutput => letter.guest_output = text(),
+            Self::History => letter.history = serde_json::from_slice(&bytes).unwrap_or_default(),
             Self::Headers => letter.header_block = bytes,
             Self::Payload => letter.payload = bytes,
         }
@@ -127,18 +141,27 @@ fn invalid(header: &str) -> Unreadable {
 }
 
 impl DeadLetter {
-    /// The letter's own id. It names the delivery, so that settling it twice stores one letter.
-    pub fn delivery_id(consumer: &str, delivered: Id) -> Id {
-        IdBuilder::default().bytes(consumer).id(delivered).finish()
+    /// The writes that store the letter, in order: any parts, then the letter itself.
+    pub fn encode(&self, namespace: &Namespace, max_payload: usize) -> Vec<Write> {
+        let envelope = Envelope {
+            subject: namespace.dead_letter_subject(&self.pipeline),
+            id: self.key.clone(),
+            headers: Vec::new(),
+        };
+        self.encode_as(envelope, namespace, max_payload)
     }
 
-    /// The writes that store the letter, in order: any parts, then the letter itself.
-    pub fn encode(&self, namespace: &Namespace, delivery: Id, max_payload: usize) -> Vec<Write> {
+    pub(super) fn encode_as(
+        &self,
+        envelope: Envelope,
+        namespace: &Namespace,
+        max_payload: usize,
+    ) -> Vec<Write> {
         let stored =
             |subject, headers, payload| Write::new(subject, headers, payload, Route::Stored);
         let mut headers = Vec::from(
             [
-                (MESSAGE_ID, delivery.to_string()),
+                (MESSAGE_ID, envelope.id),
                 ("Caddis-Version", VERSION.into()),
                 ("Caddis-Pipeline", self.pipeline.clone()),
                 ("Caddis-Cause", self.cause.clone()),
@@ -150,6 +173,7 @@ impl DeadLetter {
             ]
             .map(|(name, value)| Header::new(name, value)),
         );
+        headers.extend(envelope.headers);
         if let Some(position) = &self.position {
             headers.extend([
                 Header::new("Caddis-Stream", escape(position.stream.as_bytes())),
@@ -160,7 +184,7 @@ impl DeadLetter {
         let mut writes = Vec::new();
         let mut set_apart = |field: Bulky| {
             let content = field.of(self);
-            let key = format!("{delivery}.{}", Parts::hash(&content));
+            let key = format!("{}.{}", self.key, Parts::hash(&content));
             let chunks = content.chunks(max_payload.clamp(1, MOST_PART_BYTES));
             let reference = Header::new(field.parts_header(), format!("{key} {}", chunks.len()));
             for (index, chunk) in chunks.enumerate() {
@@ -200,7 +224,7 @@ impl DeadLetter {
                 set_apart(*field)
             });
         }
-        writes.push(stored(namespace.dead_letter_subject(&self.pipeline), headers, payload));
+        writes.push(stored(envelope.subject, headers, payload));
         writes
     }
 
@@ -233,7 +257,12 @@ impl DeadLetter {
             })
         };
         let mut letter = Self {
-            pipeline: field(headers, "Caddis-Pipeline")?,
+            key: field::<Id>(headers, MESSAGE_ID)?.to_string(),
+            has_parts: false,
+            history: Vec::new(),
+            pipeline: Name::try_from(field::<String>(headers, "Caddis-Pipeline")?)
+                .map_err(|_| invalid("Caddis-Pipeline"))?
+                .to_string(),
             cause: field(headers, "Caddis-Cause")?,
             attempts: field(headers, "Caddis-Attempts")?,
             replays: field(headers, "Caddis-Replays")?,
@@ -266,6 +295,7 @@ impl DeadLetter {
                 count: count.parse().map_err(|_| invalid(&name))?,
             });
         }
+        letter.has_parts = !parts.is_empty();
         Ok((letter, parts))
     }
 }
@@ -296,7 +326,7 @@ mod tests {
             bytes(max_payload.min(65_535)).into(),
             bytes(max_payload).into(),
         );
-        DeadLetter::new("p", &"d".repeat(64), &message, &failure, jiff::Timestamp::UNIX_EPOCH)
+        DeadLetter::new("p", "c", &"d".repeat(64), &message, &failure, jiff::Timestamp::UNIX_EPOCH)
     }
 
     #[test]
@@ -304,11 +334,7 @@ mod tests {
         let (mut random, namespace) = (fastrand::Rng::with_seed(11), Namespace::default());
         for max_payload in [2_048, 8_192, 100_000].into_iter().flat_map(|size| [size; 60]) {
             let letter = random_letter(&mut random, max_payload);
-            let mut writes = letter.encode(
-                &namespace,
-                DeadLetter::delivery_id("c", IdBuilder::default().finish()),
-                max_payload,
-            );
+            let mut writes = letter.encode(&namespace, max_payload);
             assert!(writes.iter().all(|write| write.size() <= max_payload));
             let last = writes.pop().unwrap();
             let lines: String =
@@ -329,7 +355,7 @@ mod tests {
                     (0..count).flat_map(|index| part(index).payload.clone()).collect(),
                 );
             }
-            assert_eq!(read, letter);
+            assert_eq!(read, DeadLetter { has_parts: !writes.is_empty(), ..letter });
         }
     }
 }

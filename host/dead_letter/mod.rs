@@ -1,6 +1,7 @@
 //! Dead letters: their stored format, which `docs/dead-letters.md` describes, and reading them back.
 
 mod format;
+mod replay;
 mod store;
 
 use bytes::Bytes;
@@ -9,11 +10,16 @@ use jiff::Timestamp;
 pub use format::Unreadable;
 pub use store::{Detail, ReadError, Store};
 
-use crate::model::{Failure, Message, Position};
+use crate::model::{Failure, IdBuilder, Message, PastFailure, Position};
 
 /// A failed message, whole, with the story of its failure.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeadLetter {
+    /// Its own id. It names the delivery, so that settling that twice stores one letter.
+    pub key: String,
+    pub has_parts: bool,
+    /// Earlier dead letters of this message, oldest first.
+    pub history: Vec<PastFailure>,
     pub pipeline: String,
     /// Text, so that causes which a later version adds can still be listed.
     pub cause: String,
@@ -37,12 +43,21 @@ pub struct DeadLetter {
 impl DeadLetter {
     pub fn new(
         pipeline: &str,
+        consumer: &str,
         handler_digest: &str,
         message: &Message,
         failure: &Failure,
         failed_at: Timestamp,
     ) -> Self {
+        let replayed = message.replayed.as_deref();
         Self {
+            key: IdBuilder::default()
+                .bytes(consumer)
+                .id(replayed.map_or(message.id, |replay| replay.delivery))
+                .finish()
+                .to_string(),
+            has_parts: false,
+            history: replayed.map(|replay| replay.history.clone()).unwrap_or_default(),
             pipeline: pipeline.into(),
             cause: failure.cause.to_string(),
             code: failure.code.clone(),

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
+
 use super::format::{Bulky, Parts};
 use super::{DeadLetter, Unreadable};
 use crate::broker::{Broker, Lookup, StoredMessage};
 use crate::model::{Blocker, BlockerKind, Namespace};
 
+#[derive(Clone, Copy)]
 pub struct Store<'a> {
     pub broker: &'a Broker,
     pub namespace: &'a Namespace,
@@ -26,6 +29,8 @@ pub enum ReadError {
     Broker(#[from] Blocker),
     #[error("dead letter {0} cannot be read: {1}")]
     Unreadable(u64, Unreadable),
+    #[error("dead letter {0} cannot be read: its stored parts are gone or altered")]
+    PartsGone(u64),
 }
 
 impl Store<'_> {
@@ -40,66 +45,101 @@ impl Store<'_> {
             .collect())
     }
 
-    pub async fn get(&self, sequence: u64) -> Result<Option<DeadLetter>, ReadError> {
+    /// The sequences of the oldest letter and of the latest.
+    pub async fn range(&self) -> Result<(u64, u64), Blocker> {
+        let stream = self.broker.stream(&self.namespace.dead_letter_stream()).await?;
+        Ok(stream.map_or((1, 0), |stream| (stream.state.first_seq.max(1), stream.state.last_seq)))
+    }
+
+    pub async fn get(
+        &self,
+        sequence: u64,
+        detail: Detail,
+    ) -> Result<Option<DeadLetter>, ReadError> {
         match self.fetch(Lookup::Sequence(sequence)).await? {
-            Some(stored) => self.open(stored, Detail::Whole).await.map(Some),
+            Some(stored) => self.read(stored, detail).await.map(Some),
             None => Ok(None),
         }
     }
 
-    /// The first letter at or after a sequence, of one pipeline or of any.
+    /// The first letter at or after a sequence, of one pipeline or of any, still to be read.
     pub async fn next(
         &self,
         from: u64,
         pipeline: Option<&str>,
+    ) -> Result<Option<StoredMessage>, Blocker> {
+        self.fetch(Lookup::Next {
+            filter: &self.namespace.dead_letter_subject(pipeline.unwrap_or("*")),
+            from,
+        })
+        .await
+    }
+
+    pub async fn read(
+        &self,
+        stored: StoredMessage,
         detail: Detail,
-    ) -> Result<Option<(u64, DeadLetter)>, ReadError> {
-        let filter = &self.namespace.dead_letter_subject(pipeline.unwrap_or("*"));
-        match self.fetch(Lookup::Next { filter, from }).await? {
-            Some(stored) => Ok(Some((stored.sequence, self.open(stored, detail).await?))),
-            None => Ok(None),
-        }
+    ) -> Result<DeadLetter, ReadError> {
+        self.open(stored.sequence, &stored.header_block, stored.payload, detail).await
     }
 
-    async fn fetch(&self, lookup: Lookup<'_>) -> Result<Option<StoredMessage>, Blocker> {
-        match self.broker.stored_message(&self.namespace.dead_letter_stream(), lookup).await {
-            // No host has run yet.
-            Err(blocker) if blocker.kind == BlockerKind::Missing => Ok(None),
-            result => result,
-        }
+    pub(super) async fn fetch(&self, lookup: Lookup<'_>) -> Result<Option<StoredMessage>, Blocker> {
+        absent_if_missing(
+            self.broker.stored_message(&self.namespace.dead_letter_stream(), lookup).await,
+        )
     }
 
-    async fn open(&self, stored: StoredMessage, detail: Detail) -> Result<DeadLetter, ReadError> {
-        let unreadable = |problem| ReadError::Unreadable(stored.sequence, problem);
-        let (mut letter, parts) =
-            DeadLetter::decode(&stored.header_block, stored.payload).map_err(unreadable)?;
+    pub(super) async fn part(&self, subject: &str) -> Result<Option<StoredMessage>, Blocker> {
+        absent_if_missing(
+            self.broker
+                .stored_message(&self.namespace.parts_stream(), Lookup::Last { subject })
+                .await,
+        )
+    }
+
+    pub(super) async fn open(
+        &self,
+        sequence: u64,
+        header_block: &[u8],
+        payload: Bytes,
+        detail: Detail,
+    ) -> Result<DeadLetter, ReadError> {
+        let (mut letter, parts) = DeadLetter::decode(header_block, payload)
+            .map_err(|problem| ReadError::Unreadable(sequence, problem))?;
         for parts in parts {
             if detail == Detail::Whole
-                || matches!(parts.field, Bulky::Subject | Bulky::Code | Bulky::Reason)
+                || matches!(
+                    parts.field,
+                    Bulky::Subject | Bulky::Code | Bulky::Reason | Bulky::History
+                )
             {
-                let content = self.join(&parts).await?;
-                let gone = || {
-                    Unreadable(format!(
-                        "its parts in stream {} are gone or altered",
-                        self.namespace.parts_stream()
-                    ))
-                };
-                parts.field.set(&mut letter, content.ok_or_else(gone).map_err(unreadable)?.into());
+                parts.field.set(
+                    &mut letter,
+                    self.join(&parts).await?.ok_or(ReadError::PartsGone(sequence))?.into(),
+                );
             }
         }
         Ok(letter)
     }
 
     async fn join(&self, parts: &Parts) -> Result<Option<Vec<u8>>, Blocker> {
-        let (stream, mut content) = (self.namespace.parts_stream(), Vec::new());
+        let mut content = Vec::new();
         for index in 0..parts.count {
-            let subject = &self.namespace.parts_subject(&format!("{}.{index}", parts.key));
-            let Some(part) = self.broker.stored_message(&stream, Lookup::Last { subject }).await?
+            let Some(part) =
+                self.part(&self.namespace.parts_subject(&format!("{}.{index}", parts.key))).await?
             else {
                 return Ok(None);
             };
             content.extend_from_slice(&part.payload);
         }
         Ok(parts.key.ends_with(&Parts::hash(&content).to_string()).then_some(content))
+    }
+}
+
+/// A stream that does not exist yet holds nothing.
+fn absent_if_missing<T>(result: Result<Option<T>, Blocker>) -> Result<Option<T>, Blocker> {
+    match result {
+        Err(blocker) if blocker.kind == BlockerKind::Missing => Ok(None),
+        result => result,
     }
 }

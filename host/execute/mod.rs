@@ -5,8 +5,9 @@ mod outputs;
 use std::sync::Arc;
 
 use crate::config::{Config, ConfigError, GuestConfig, Mistake};
-use crate::model::{Message, Namespace, Outcome, SizeLimits};
+use crate::model::{Cause, Cost, Message, Namespace, Outcome, SizeLimits, headers};
 use crate::sandbox::{Compiler, Ending, Grants, GuestRuntime, Handler, Sandbox, Settings};
+use crate::telemetry::{Span, Tracer};
 use outputs::OutputRules;
 
 const MOST_KEPT_BYTES: usize = 8 << 20;
@@ -57,22 +58,37 @@ impl Plan {
 pub struct Runner {
     plan: Arc<Plan>,
     sandbox: Sandbox,
+    tracer: Option<Tracer>,
 }
 
 impl Runner {
-    pub fn new(plan: Arc<Plan>, grants: Grants) -> Self {
-        Self { sandbox: Sandbox::new(plan.handler.clone(), grants), plan }
+    pub fn new(plan: Arc<Plan>, grants: Grants, tracer: Option<Tracer>) -> Self {
+        Self { sandbox: Sandbox::new(plan.handler.clone(), grants), plan, tracer }
+    }
+
+    /// What calls have used since this was last asked.
+    pub fn take_cost(&mut self) -> Cost {
+        std::mem::take(&mut self.sandbox.cost)
     }
 
     /// Gives the messages' outcomes, in order. A batch that breaks as a whole is halved until the
     /// guilty message is alone. Must run on the guest runtime.
     ///
-    /// There are fewer outcomes than messages if the halves' outputs grow too large to keep.
+    /// There are fewer outcomes than messages if the halves' outputs grow too large to keep, or
+    /// once a message has timed out.
     pub async fn run(&mut self, messages: &[Arc<Message>], sizes: &SizeLimits) -> Vec<Outcome> {
         let (mut outcomes, mut bytes) = (Vec::with_capacity(messages.len()), 0);
         let (mut next, mut later) = (Some(messages), Vec::new());
+        let pipeline = &self.plan.handler.settings.pipeline;
+        let spans: Vec<Span> = self
+            .tracer
+            .iter()
+            .flat_map(|tracer| messages.iter().map(|message| tracer.attempt(pipeline, message)))
+            .collect();
         while let Some(part) = next.filter(|_| bytes < MOST_KEPT_BYTES) {
-            let endings = match self.sandbox.call(part).await {
+            let trace =
+                |index: usize| spans.get(index).map(|span| &span.headers[..]).unwrap_or_default();
+            let endings = match self.sandbox.call(part, trace(outcomes.len())).await {
                 Ok(endings) => endings,
                 Err(Ending::Failed(_)) if part.len() > 1 => {
                     let (first, second) = part.split_at(part.len() / 2);
@@ -82,12 +98,20 @@ impl Runner {
                 }
                 Err(ending) => vec![ending; part.len()],
             };
-            for (message, ending) in part.iter().zip(endings) {
+            for (message, mut ending) in part.iter().zip(endings) {
+                if let Ending::Returned(outputs) = &mut ending {
+                    outputs.iter_mut().for_each(|output| {
+                        headers::add_trace(&mut output.headers, trace(outcomes.len()))
+                    });
+                }
                 let outcome = self.outcome(message, ending, sizes);
+                spans.get(outcomes.len()).into_iter().for_each(|span| span.end(&outcome));
                 bytes += outcome.weight();
                 outcomes.push(outcome);
             }
-            next = later.pop();
+            // If every half hangs, the rest would take many timeouts with nothing to show.
+            let has_hung = matches!(outcomes.last(), Some(Outcome::Failed(failure)) if failure.cause == Cause::Timeout);
+            next = later.pop().filter(|_| !has_hung);
         }
         outcomes
     }

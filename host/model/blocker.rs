@@ -35,7 +35,26 @@ pub enum BlockerKind {
     Takeover,
 }
 
+impl fmt::Display for BlockerKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
 impl BlockerKind {
+    pub const ALL: [Self; 10] = [
+        Self::Handler,
+        Self::Broker,
+        Self::Denied,
+        Self::Conflict,
+        Self::Missing,
+        Self::Full,
+        Self::Unavailable,
+        Self::Host,
+        Self::MaxAckPending,
+        Self::Takeover,
+    ];
+
     pub fn because(self, detail: impl Into<String>) -> Blocker {
         Blocker { kind: self, detail: detail.into() }
     }

@@ -24,6 +24,7 @@ pub struct Ticket {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Source {
     Stream,
+    Replay,
     /// An adopted consumer gave up on a message, and the delivery is the broker's note of that.
     Advisory,
     Core,

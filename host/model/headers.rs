@@ -6,6 +6,8 @@ use serde::Serialize;
 pub const MAX_BLOCK_BYTES: usize = 65_535;
 /// A stream stores one message for each value of this header within its duplicate window.
 pub const MESSAGE_ID: &str = "Nats-Msg-Id";
+/// A stream refuses a write unless this is the last sequence on its subject.
+pub const EXPECTED_LAST_ON_SUBJECT: &str = "Nats-Expected-Last-Subject-Sequence";
 /// How many pipelines a message has passed through.
 pub const HOPS: &str = "Caddis-Hops";
 
@@ -40,6 +42,13 @@ pub fn find<'a>(headers: &'a [Header], name: &str) -> Option<&'a str> {
         .iter()
         .find(|header| header.name.eq_ignore_ascii_case(name))
         .map(|header| header.value.as_str())
+}
+
+/// Adds a trace's headers, unless the guest has set its own.
+pub fn add_trace(headers: &mut Vec<Header>, trace: &[Header]) {
+    if trace.first().is_some_and(|first| find(headers, &first.name).is_none()) {
+        headers.extend_from_slice(trace);
+    }
 }
 
 /// The size of these headers on the wire.

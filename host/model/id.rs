@@ -17,6 +17,14 @@ impl Id {
     }
 }
 
+impl std::str::FromStr for Id {
+    type Err = hex::FromHexError;
+
+    fn from_str(digits: &str) -> Result<Self, Self::Err> {
+        hex::FromHex::from_hex(digits).map(Self)
+    }
+}
+
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut digits = [0; 32];

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::{Cause, Failure, Header, Id, IdBuilder, headers};
 
@@ -41,6 +43,30 @@ pub struct Message {
     pub replays: u32,
     /// Present when the message cannot be shown to a handler.
     pub flaw: Option<Box<Flaw>>,
+    pub replayed: Option<Arc<Replayed>>,
+}
+
+/// What a message brings back from the dead-letter stream.
+#[derive(Debug)]
+pub struct Replayed {
+    /// The id of the replay itself, which a new dead letter's id derives from.
+    pub delivery: Id,
+    pub history: Vec<PastFailure>,
+    /// The key of stored parts to free once the replay is settled.
+    pub parts: Option<String>,
+}
+
+/// An earlier dead letter of the same message.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PastFailure {
+    pub seq: u64,
+    pub cause: String,
+    pub code: String,
+    pub reason: String,
+    pub attempts: u32,
+    pub failed_at: Timestamp,
+    /// Names the command that replayed it.
+    pub replay_run: String,
 }
 
 #[derive(Clone, Debug)]
@@ -78,6 +104,15 @@ impl Message {
             attempt,
             replays: 0,
             flaw,
+            replayed: None,
+        }
+    }
+
+    /// Marks it for the dead-letter stream, without a call.
+    pub fn with_flaw(self, failure: Failure) -> Self {
+        Self {
+            flaw: Some(Box::new(Flaw { failure, raw_subject: self.raw_subject().to_vec() })),
+            ..self
         }
     }
 

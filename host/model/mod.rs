@@ -21,9 +21,9 @@ pub use capability::{
 pub use delivery::{Amount, Delivery, Receipt, Settlement, Signal, Source, Ticket};
 pub use headers::Header;
 pub use id::{Id, IdBuilder};
-pub use message::{Flaw, Message, Output, Position};
+pub use message::{Flaw, Message, Output, PastFailure, Position, Replayed};
 pub use namespace::Namespace;
-pub use outcome::{Cause, Failure, HostFault, Outcome};
+pub use outcome::{Cause, Cost, Failure, HostFault, Outcome};
 pub use secret::{Mask, Secret};
 pub use status::{HostStatus, State};
 pub use write::{Refusal, Route, SizeLimits, Stamp, StreamLimit, Write, WriteId};

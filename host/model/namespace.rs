@@ -59,6 +59,19 @@ impl Namespace {
         format!("{self}.parts.{rest}")
     }
 
+    pub fn replay_stream(&self) -> String {
+        format!("{}_REPLAY", self.0.to_ascii_uppercase())
+    }
+
+    /// Each letter has a subject of its own, so that it can wait only once.
+    pub fn replay_subject(&self, pipeline: &str, letter: &str) -> String {
+        format!("{self}.replay.{pipeline}.{letter}")
+    }
+
+    pub fn own_streams(&self) -> [String; 3] {
+        [self.dead_letter_stream(), self.parts_stream(), self.replay_stream()]
+    }
+
     /// The bucket through which hosts agree with each other.
     pub fn control_bucket(&self) -> String {
         format!("{self}_control")

@@ -29,6 +29,13 @@ impl Outcome {
     }
 }
 
+/// What a call used.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    pub fuel: u64,
+    pub memory_bytes: usize,
+}
+
 /// Why a message failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(into = "&str")]

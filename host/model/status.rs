@@ -18,6 +18,7 @@ pub enum State {
     Standby,
     Running,
     Blocked,
+    Paused,
 }
 
 impl fmt::Display for State {
@@ -36,6 +37,8 @@ pub struct HostStatus {
     pub handler_digest: Option<String>,
     /// Messages that this host holds now.
     pub held: usize,
+    /// Messages that it has finished with since it started.
+    pub settled: u64,
     /// Unacked messages that the stream deleted. Each is told to one host.
     pub deleted_unacked: u64,
     /// Messages that the stream deleted before their delivery. Every host may see the same ones.

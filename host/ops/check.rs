@@ -128,7 +128,7 @@ impl Survey {
     /// A subject belongs to one stream, so one made elsewhere can stand in the way of ours.
     async fn find_overlaps(&mut self, broker: &Broker) -> Result<(), Blocker> {
         let namespace = self.config.namespace.clone();
-        let own = [namespace.dead_letter_stream(), namespace.parts_stream()];
+        let own = namespace.own_streams();
         for filter in namespace.own_subjects() {
             for other in self
                 .allowed(broker.stream_names(&filter).await)?

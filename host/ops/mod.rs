@@ -2,5 +2,8 @@
 
 pub mod check;
 pub mod dead_letters;
+pub mod pause;
 pub mod publish;
+pub mod redrive;
+pub mod replay;
 pub mod status;

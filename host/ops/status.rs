@@ -1,5 +1,7 @@
 //! The broker's counts and the hosts' own word, for each pipeline of a file.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use crate::broker::Broker;
@@ -18,6 +20,43 @@ pub struct PipelineStatus {
     pub unacked: Option<u64>,
     pub dead: u64,
     pub hosts: Vec<HostStatus>,
+    #[serde(flatten)]
+    pub pace: Option<Pace>,
+}
+
+/// What two readings tell.
+#[derive(Debug, Serialize)]
+pub struct Pace {
+    pub in_per_second: f64,
+    pub out_per_second: f64,
+    /// Absent while what waits is not shrinking.
+    pub drain_seconds: Option<u64>,
+}
+
+impl PipelineStatus {
+    pub fn measure_since(&mut self, earlier: &Self, elapsed: Duration) {
+        let waiting =
+            |status: &Self| (status.backlog.unwrap_or(0) + status.unacked.unwrap_or(0)) as f64;
+        let since =
+            |host: &HostStatus| {
+                Some(host.settled.saturating_sub(
+                    earlier.hosts.iter().find(|then| then.host == host.host)?.settled,
+                ))
+            };
+        let out_per_second =
+            self.hosts.iter().filter_map(since).sum::<u64>() as f64 / elapsed.as_secs_f64();
+        let shrinking = (waiting(earlier) - waiting(self)) / elapsed.as_secs_f64();
+        let drain_seconds = if waiting(self) == 0.0 {
+            Some(0)
+        } else {
+            (shrinking > 0.0).then(|| (waiting(self) / shrinking).ceil() as u64)
+        };
+        self.pace = Some(Pace {
+            in_per_second: (out_per_second - shrinking).max(0.0),
+            out_per_second,
+            drain_seconds,
+        });
+    }
 }
 
 pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStatus>, Blocker> {
@@ -34,7 +73,9 @@ pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStat
             Ok(None)
         };
 
-        let mut notes = Vec::new();
+        let is_paused = broker.is_paused(&config.namespace, name).await.unwrap_or(false);
+        let mut notes =
+            Vec::from_iter(is_paused.then(|| format!("`caddis resume {name}` ends the pause")));
         notes.extend(hosts.iter().find_map(|host| Some(host.blocker.as_ref()?.detail.clone())));
         notes.extend(hosts.is_empty().then(|| "no host is running it".into()));
         match &consumer {
@@ -63,7 +104,13 @@ pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStat
         let consumer = consumer.ok().flatten();
         statuses.push(PipelineStatus {
             pipeline: name.to_string(),
-            state: hosts.iter().map(|host| host.state).max().unwrap_or(State::Stopped),
+            state: hosts
+                .iter()
+                .map(|host| host.state)
+                .chain(is_paused.then_some(State::Paused))
+                .max()
+                .unwrap_or(State::Stopped),
+            pace: None,
             detail: notes.join("; "),
             backlog: consumer.as_ref().map(|consumer| consumer.backlog),
             unacked: if is_shared {

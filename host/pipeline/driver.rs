@@ -61,7 +61,7 @@ impl Driver {
                 Instant::now(),
             ),
             intake: Intake::new(pipeline.clone(), services.clone()),
-            workers: Workers::start(&plan, &services),
+            workers: Workers::start(&pipeline, &plan, &services),
             errands: Errands::new(&pipeline, &services),
             writer: broker.writer().await?,
             settler: broker.settler(),
@@ -227,17 +227,19 @@ impl Driver {
                 Action::Report(event) => self.reporter.report(&event),
                 Action::DeadLetter(ticket, message, failure) => {
                     let Services { config, broker, .. } = &*self.services;
+                    let (name, consumer, digest) =
+                        (&self.pipeline.name, self.pipeline.consumer(), &self.plan.handler.digest);
                     let letter = DeadLetter::new(
-                        &self.pipeline.name,
-                        &self.plan.handler.digest,
+                        name,
+                        consumer,
+                        digest,
                         &message,
                         &failure,
                         Timestamp::now(),
                     );
-                    let id = DeadLetter::delivery_id(self.pipeline.consumer(), message.id);
                     self.ledger.store_dead_letter(
                         ticket,
-                        letter.encode(&config.namespace, id, broker.max_payload()),
+                        letter.encode(&config.namespace, broker.max_payload()),
                         failure,
                     );
                 }
@@ -253,7 +255,11 @@ impl Driver {
 
     fn show_health(&self) {
         let health = &self.pipeline.health;
-        health.set_activity(self.intake.state(), self.ledger.held().messages);
+        health.set_activity(
+            self.intake.state(),
+            self.ledger.held().messages,
+            self.reporter.settled,
+        );
         let blocker =
             self.errands.blocker().or(self.ledger.blocker().filter(|_| self.intake.is_active()));
         health.update(&[
@@ -270,7 +276,7 @@ impl Driver {
     fn begin_draining(&mut self) {
         self.give_up_at =
             Some(Instant::now() + self.services.config.drain_timeout.0 - self.last_words_take());
-        self.ledger.drain();
+        self.ledger.set_draining(true);
         self.ledger.retry_writes_now();
         self.intake.close();
     }

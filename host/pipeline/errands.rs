@@ -10,9 +10,10 @@ use futures_util::{FutureExt as _, StreamExt as _};
 
 use super::{Pipeline, Services};
 use crate::broker::{Advisory, Buckets, Lookup, StoredMessage};
+use crate::dead_letter::Store;
 use crate::model::{
-    Blocker, BlockerKind, CapabilityError, Cause, Failure, Flaw, Id, KeyValue as _, KvExpect,
-    Message, Position, Source, Ticket,
+    Blocker, BlockerKind, CapabilityError, Cause, Failure, Id, KeyValue as _, KvExpect, Message,
+    Namespace, Position, Source, Ticket,
 };
 use crate::policy::{Backoff, Errand, Found, Mark};
 
@@ -34,17 +35,16 @@ pub struct Errands {
 struct Context {
     pipeline: Arc<Pipeline>,
     buckets: Buckets,
-    table: String,
+    namespace: Namespace,
 }
 
 impl Errands {
     pub fn new(pipeline: &Arc<Pipeline>, services: &Services) -> Self {
-        let table = services.config.namespace.dedupe_bucket(&pipeline.name);
         Self {
             context: Arc::new(Context {
                 pipeline: pipeline.clone(),
                 buckets: Buckets(services.broker.clone()),
-                table,
+                namespace: services.config.namespace.clone(),
             }),
             running: FuturesUnordered::new(),
             backoff: Backoff::new(pipeline.settings.retry.clone(), fastrand::u64(..)),
@@ -75,6 +75,12 @@ impl Errands {
             let result = match &attempt.errand {
                 Errand::Fetch(advisory) if attempt.ticket.source == Source::Advisory => {
                     context.given_up(advisory).await
+                }
+                Errand::Fetch(replay) if attempt.ticket.source == Source::Replay => {
+                    context.store().take_up(replay).await.map(found)
+                }
+                Errand::FreeParts(key) => {
+                    context.store().free_parts(key).await.map(|()| Found::Marked)
                 }
                 Errand::Fetch(stub) => context.whole(stub).await,
                 Errand::Mark { mark, key, owner } => {
@@ -111,17 +117,20 @@ impl Errands {
     }
 }
 
+fn found(message: Option<Message>) -> Found {
+    message.map_or(Found::Nothing, |message| Found::Message(Box::new(message)))
+}
+
 impl Context {
+    fn store(&self) -> Store<'_> {
+        Store { broker: &self.buckets.0, namespace: &self.namespace }
+    }
+
     async fn stored(&self, sequence: u64) -> Result<Option<StoredMessage>, Blocker> {
-        match self
-            .buckets
+        self.buckets
             .0
             .stored_message(&self.pipeline.settings.stream, Lookup::Sequence(sequence))
             .await
-        {
-            Err(blocker) if blocker.kind == BlockerKind::Missing => Ok(None),
-            result => result,
-        }
     }
 
     fn decode(&self, stored: StoredMessage, attempt: u32) -> Message {
@@ -146,7 +155,7 @@ impl Context {
         let whole = stored
             .map(|stored| self.decode(stored, stub.attempt))
             .filter(|whole| whole.id == stub.id);
-        Ok(whole.map_or(Found::Nothing, |whole| Found::Message(Box::new(whole))))
+        Ok(found(whole))
     }
 
     /// The message that an advisory is about, marked for the dead-letter stream.
@@ -187,7 +196,8 @@ impl Context {
 
     /// A key's value is its owner's id, with " done" after it once the outputs are stored.
     async fn mark(&self, mark: Mark, key: &str, owner: Id) -> Result<Found, CapabilityError> {
-        let (table, owner) = (&self.table, owner.to_string());
+        let (table, owner) =
+            (&self.namespace.dedupe_bucket(&self.pipeline.name), owner.to_string());
         let write = async |value: Option<String>, expect| match self
             .buckets
             .write(table, key, value.map(Bytes::from), expect)
@@ -223,9 +233,5 @@ impl Context {
 }
 
 fn flawed(message: Message, code: &str, reason: String) -> Message {
-    let flaw = Flaw {
-        failure: Failure::new(Cause::MaxDeliveries, code, reason),
-        raw_subject: message.raw_subject().to_vec(),
-    };
-    Message { flaw: Some(Box::new(flaw)), ..message }
+    message.with_flaw(Failure::new(Cause::MaxDeliveries, code, reason))
 }

@@ -37,6 +37,7 @@ struct Inner {
     is_announced: bool,
     digest: Option<String>,
     held: usize,
+    settled: u64,
     deleted_unacked: u64,
     deleted_backlog: u64,
     shed: u64,
@@ -51,6 +52,7 @@ impl Health {
             is_announced: false,
             digest: None,
             held: 0,
+            settled: 0,
             deleted_unacked: 0,
             deleted_backlog: 0,
             shed: 0,
@@ -63,7 +65,7 @@ impl Health {
         let blocker = inner.blockers.values().next().cloned();
         HostStatus {
             host: host.into(),
-            state: if blocker.is_some() && inner.state != State::Draining {
+            state: if blocker.is_some() && !matches!(inner.state, State::Draining | State::Paused) {
                 State::Blocked
             } else {
                 inner.state
@@ -71,6 +73,7 @@ impl Health {
             blocker,
             handler_digest: inner.digest.clone(),
             held: inner.held,
+            settled: inner.settled,
             deleted_unacked: inner.deleted_unacked,
             deleted_backlog: inner.deleted_backlog,
             shed: inner.shed,
@@ -87,7 +90,7 @@ impl Health {
         self.update(&[(Concern::Setup, None)]);
     }
 
-    pub(super) fn set_activity(&self, state: State, held: usize) {
+    pub(super) fn set_activity(&self, state: State, held: usize, settled: u64) {
         let mut inner = self.inner.lock();
         if state == State::Standby && inner.state != state {
             tracing::info!(
@@ -95,7 +98,7 @@ impl Health {
                 "standing by, since another host is the active one"
             );
         }
-        (inner.state, inner.held) = (state, held);
+        (inner.state, inner.held, inner.settled) = (state, held, settled);
     }
 
     /// Logs it too, if the first sequence is given.
@@ -142,7 +145,9 @@ impl Health {
             };
         }
         let Some(blocker) = inner.blockers.values().next() else {
-            if std::mem::take(&mut inner.is_announced) && inner.state != State::Draining {
+            if std::mem::take(&mut inner.is_announced)
+                && !matches!(inner.state, State::Draining | State::Paused)
+            {
                 tracing::info!(pipeline = self.pipeline, "resumed");
             }
             return;

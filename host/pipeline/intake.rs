@@ -13,7 +13,7 @@ use super::monitor::Sighting;
 use super::{Pipeline, Services};
 use crate::broker::{ConsumerInfo, Listener, Pulled, Puller};
 use crate::config::{Mode, Order};
-use crate::model::{Blocker, BlockerKind, Delivery, Source, State, text};
+use crate::model::{Amount, Blocker, BlockerKind, Delivery, Source, State, text};
 use crate::policy::Ledger;
 
 /// One consumer, and the connection that pulls from it.
@@ -30,6 +30,7 @@ pub struct Intake {
     pipeline: Arc<Pipeline>,
     services: Arc<Services>,
     stream: Feed,
+    replays: Feed,
     advisories: Feed,
     stream_created: Option<Timestamp>,
     listener: Option<Listener>,
@@ -38,6 +39,7 @@ pub struct Intake {
     lease: Option<Lease>,
     is_active: bool,
     is_prepared: bool,
+    is_paused: bool,
     is_closed: bool,
 }
 
@@ -98,6 +100,7 @@ impl Intake {
     pub fn new(pipeline: Arc<Pipeline>, services: Arc<Services>) -> Self {
         Self {
             stream: Feed::new(Source::Stream),
+            replays: Feed::new(Source::Replay),
             advisories: Feed::new(Source::Advisory),
             stream_created: None,
             listener: None,
@@ -108,6 +111,7 @@ impl Intake {
                 .then(|| Lease::seek(&pipeline, &services)),
             is_active: !pipeline.settings.has_one_active_host(),
             is_prepared: false,
+            is_paused: false,
             is_closed: false,
             pipeline,
             services,
@@ -121,6 +125,7 @@ impl Intake {
         let leasing: OptionFuture<_> = self.lease.as_mut().map(Lease::changed).into();
         tokio::select! {
             () = self.stream.receive() => {}
+            () = self.replays.receive() => {}
             () = self.advisories.receive() => {}
             Some(()) = listening => {}
             Some(()) = leasing => {}
@@ -132,7 +137,9 @@ impl Intake {
         self.heard.drain(..).for_each(|delivery| ledger.delivered(delivery));
         let name = &self.pipeline.name;
         let mut upshot = Upshot {
-            needs_look: self.stream.deliver(ledger, name) | self.advisories.deliver(ledger, name),
+            needs_look: self.stream.deliver(ledger, name)
+                | self.replays.deliver(ledger, name)
+                | self.advisories.deliver(ledger, name),
             ..Upshot::default()
         };
         if self.lease.is_some()
@@ -149,7 +156,7 @@ impl Intake {
                 );
                 ledger.void_receipts(Source::Stream, u64::MAX);
                 ledger.abandon();
-                (self.stream.puller, upshot.was_deposed) = (None, true);
+                (self.stream.puller, self.replays.puller, upshot.was_deposed) = (None, None, true);
             }
         }
         upshot
@@ -166,8 +173,41 @@ impl Intake {
         self.is_active
     }
 
-    pub fn saw(&mut self, Sighting { sources, asked_at, .. }: Sighting, ledger: &mut Ledger) {
+    pub fn saw(
+        &mut self,
+        Sighting { sources, asked_at, is_paused, .. }: Sighting,
+        ledger: &mut Ledger,
+    ) {
         self.is_prepared = true;
+        if self.is_paused != is_paused && !self.is_closed {
+            tracing::info!(
+                pipeline = self.pipeline.name,
+                "{}",
+                if is_paused { "paused" } else { "no longer paused" }
+            );
+            self.is_paused = is_paused;
+            ledger.set_draining(is_paused);
+            match is_paused {
+                true => self.stop_taking(),
+                false => {
+                    (
+                        self.stream.puller,
+                        self.replays.puller,
+                        self.advisories.puller,
+                        self.listener,
+                    ) = Default::default()
+                }
+            }
+        }
+        // One sweep renews every lease, so it follows the shortest.
+        let others = sources.replays.iter().chain(&sources.advisories).map(ConsumerInfo::ack_wait);
+        let main = sources.consumer.as_ref().filter(|_| self.pipeline.settings.has_retries());
+        let ack_wait = others
+            .chain(main.map(ConsumerInfo::ack_wait))
+            .min()
+            .unwrap_or(self.pipeline.settings.ack_wait.0);
+        ledger.follow_consumer(ack_wait, main.and_then(ConsumerInfo::max_deliver));
+        sources.replays.into_iter().for_each(|consumer| self.replays.follow(consumer));
         if self
             .stream_created
             .replace(sources.stream_created)
@@ -178,6 +218,12 @@ impl Intake {
         sources.advisories.into_iter().for_each(|consumer| self.advisories.follow(consumer));
         let Some(consumer) = sources.consumer else { return };
         let before = self.stream.consumer.as_ref();
+        // A server's restart shifts the time of creation by a moment.
+        if before
+            .is_some_and(|before| consumer.created.duration_since(before.created).as_secs() > 0)
+        {
+            ledger.void_receipts(Source::Stream, u64::MAX);
+        }
         if let Some(change) = before.and_then(|before| describe_change(before, &consumer)) {
             tracing::warn!(
                 pipeline = self.pipeline.name,
@@ -187,13 +233,10 @@ impl Intake {
         self.pipeline
             .health
             .update(&[(Concern::AckPending, self.stall(before, &consumer, ledger).as_ref())]);
-        if self.pipeline.settings.has_retries() {
-            ledger.follow_consumer(consumer.ack_wait(), consumer.max_deliver());
-        }
         ledger.counted(
             asked_at,
             consumer.delivered.consumer_seq,
-            consumer.delivered.stream_seq,
+            consumer.floor().saturating_add(1)..=consumer.delivered.stream_seq,
             consumer.unacked,
         );
         self.stream.follow(consumer);
@@ -220,7 +263,7 @@ impl Intake {
                 "the consumer is paused on the broker; `nats consumer resume` ends that",
             ));
         }
-        let most = now.max_ack_pending().filter(|_| self.is_active)? as u64;
+        let most = now.max_ack_pending().filter(|_| self.is_active && !self.is_paused)? as u64;
         let is_stuck = before?.delivered.stream_seq == now.delivered.stream_seq;
         (is_stuck && now.unacked >= most && !ledger.is_at_work()).then(|| {
             BlockerKind::MaxAckPending.because(match self.pipeline.settings.order {
@@ -235,7 +278,7 @@ impl Intake {
 
     /// Asks for as much as the ledger has room for.
     pub fn ask(&mut self, ledger: &mut Ledger) {
-        if self.is_closed || !self.is_active || !self.is_prepared {
+        if self.is_closed || self.is_paused || !self.is_active || !self.is_prepared {
             return;
         }
         let (settings, services) = (&self.pipeline.settings, &self.services);
@@ -253,18 +296,22 @@ impl Intake {
                 .into_iter()
                 .for_each(|amount| puller.pull(amount, ledger.at_work()));
         }
-        if let Some(puller) =
-            self.advisories.ready(services).filter(|puller| puller.asked().messages == 0)
-        {
-            ledger
-                .demand_aside()
-                .into_iter()
-                .for_each(|amount| puller.pull(amount, amount.messages));
+        for feed in [&mut self.replays, &mut self.advisories] {
+            let source = feed.source;
+            if let Some(puller) = feed.ready(services).filter(|puller| puller.asked().messages == 0)
+            {
+                let largest = puller.largest_message();
+                ledger.demand_aside(source).into_iter().for_each(|messages| {
+                    puller.pull(Amount { messages, bytes: largest }, messages)
+                });
+            }
         }
     }
 
     fn pullers(&self) -> impl Iterator<Item = &Puller> {
-        self.stream.puller.iter().chain(&self.advisories.puller)
+        [&self.stream, &self.replays, &self.advisories]
+            .into_iter()
+            .filter_map(|feed| feed.puller.as_ref())
     }
 
     pub fn trouble(&self) -> Option<Blocker> {
@@ -282,16 +329,23 @@ impl Intake {
             || self.listener.as_ref().is_some_and(Listener::is_open);
         match self.lease.as_ref().map(Lease::standing) {
             _ if self.is_closed => State::Draining,
+            _ if self.is_paused => State::Paused,
             Some(Standing::Standby) => State::Standby,
             _ if self.is_prepared && self.is_active && is_listening => State::Running,
             _ => State::Starting,
         }
     }
 
-    /// Stops taking messages, apart from those already on their way.
     pub fn close(&mut self) {
         self.is_closed = true;
-        self.stream.puller.iter_mut().chain(&mut self.advisories.puller).for_each(Puller::close);
+        self.stop_taking();
+    }
+
+    /// Messages that are already on their way still arrive.
+    fn stop_taking(&mut self) {
+        for feed in [&mut self.stream, &mut self.replays, &mut self.advisories] {
+            feed.puller.iter_mut().for_each(Puller::close);
+        }
         self.listener.iter_mut().for_each(Listener::close);
     }
 

@@ -5,6 +5,7 @@ mod errands;
 mod health;
 mod intake;
 mod lease;
+mod metrics;
 mod monitor;
 mod report;
 mod workers;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 pub use health::Health;
+pub use metrics::{Labels, Meters, Metrics};
 pub use report::Observer;
 
 use crate::broker::Broker;
@@ -22,6 +24,7 @@ use crate::config::{self, Config};
 use crate::execute::Plan;
 use crate::model::Blocker;
 use crate::sandbox::{Grants, GuestRuntime};
+use crate::telemetry::Tracer;
 
 /// What all the pipelines of a host share.
 pub struct Services {
@@ -31,6 +34,7 @@ pub struct Services {
     pub guests: Arc<GuestRuntime>,
     pub grants: Grants,
     pub observer: Option<Observer>,
+    pub tracer: Option<Tracer>,
     /// Once cancelled, pipelines finish what they hold.
     pub drain: CancellationToken,
 }
@@ -39,14 +43,16 @@ pub struct Pipeline {
     pub name: String,
     pub settings: config::Pipeline,
     pub health: Health,
+    /// Absent where nothing would read them.
+    meters: Option<Meters>,
 }
 
 impl Pipeline {
-    pub fn new(name: &str, settings: config::Pipeline) -> Self {
-        Self { name: name.into(), settings, health: Health::new(name) }
+    pub fn new(name: &str, settings: config::Pipeline, meters: Option<Meters>) -> Self {
+        Self { name: name.into(), settings, health: Health::new(name), meters }
     }
 
-    fn consumer(&self) -> &str {
+    pub fn consumer(&self) -> &str {
         self.settings.consumer(&self.name)
     }
 

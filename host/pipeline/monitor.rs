@@ -32,6 +32,7 @@ pub struct Sighting {
     pub sources: Sources,
     pub sizes: Arc<SizeLimits>,
     pub asked_at: Instant,
+    pub is_paused: bool,
 }
 
 pub struct Monitor {
@@ -59,6 +60,7 @@ impl Monitor {
                 sender.clone(),
             ));
         }
+        tasks.spawn(hear_of_pauses(pipeline.clone(), services.clone(), requests.clone()));
         let watcher = Watcher {
             pipeline: pipeline.clone(),
             services: services.clone(),
@@ -148,7 +150,9 @@ impl Watcher {
             Some(sources) => sources,
             None => services.provisioner.prepare(name, settings, self.pass).await?,
         };
-        (self.pass, self.known) = (Pass::Repair, Some(sources.clone()));
+        self.pass = Pass::Repair;
+        let is_paused = services.broker.is_paused(&services.config.namespace, name).await?;
+        self.known = Some(sources.clone());
         self.has_backlog = sources.consumer.as_ref().is_some_and(|consumer| consumer.backlog > 0);
         if let Some((source, consumer)) = source.as_ref().zip(sources.consumer.as_ref()) {
             self.count_evicted_backlog(source, consumer);
@@ -158,7 +162,7 @@ impl Watcher {
         if self.sizes_due.is_some_and(|due| is_thorough || may_matter && Instant::now() >= due) {
             self.refresh_sizes().await;
         }
-        Ok(Sighting { sources, sizes: self.sizes.clone(), asked_at })
+        Ok(Sighting { sources, sizes: self.sizes.clone(), asked_at, is_paused })
     }
 
     async fn refresh_sizes(&mut self) {
@@ -215,5 +219,13 @@ async fn report_stream_deletions(
     let mut deletions = pin!(services.broker.stream_deletions(&pipeline.settings.stream).await);
     while let Some(at) = deletions.next().await {
         reports.send(Report::StreamDeleted(at)).await.ok();
+    }
+}
+
+async fn hear_of_pauses(pipeline: Arc<Pipeline>, services: Arc<Services>, requests: Arc<Requests>) {
+    let mut changes =
+        pin!(services.broker.pause_changes(&services.config.namespace, &pipeline.name).await);
+    while changes.next().await.is_some() {
+        requests.look.notify_one();
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Pipeline;
-use crate::model::Cause;
 use crate::model::text::{self, Line};
+use crate::model::{Cause, Source, Ticket};
 use crate::policy::Event;
 
 /// Is shown every event of every pipeline, in place of the log.
@@ -20,19 +20,35 @@ pub struct Reporter {
     observer: Option<Observer>,
     period_began: Instant,
     shed: u64,
+    pub settled: u64,
     /// Events in this period, by what happened and why.
     seen: BTreeMap<(&'static str, Cause), u64>,
 }
 
 impl Reporter {
     pub fn new(pipeline: Arc<Pipeline>, observer: Option<Observer>) -> Self {
-        Self { pipeline, shed: 0, observer, period_began: Instant::now(), seen: BTreeMap::new() }
+        Self {
+            pipeline,
+            shed: 0,
+            settled: 0,
+            observer,
+            period_began: Instant::now(),
+            seen: BTreeMap::new(),
+        }
     }
 
     pub fn report(&mut self, event: &Event) {
         let (pipeline, health) = (&self.pipeline.name, &self.pipeline.health);
+        self.pipeline.meters.iter().for_each(|meters| meters.count(event));
         match event {
-            Event::Vanished(sequence) => return health.count_deleted(1, Some(*sequence)),
+            Event::Handled(_) | Event::Skipped(_) | Event::DeadLettered { .. } => self.settled += 1,
+            Event::Vanished(Ticket { source: Source::Replay, .. }) => {
+                return tracing::warn!(
+                    pipeline,
+                    "a replay's stored parts are gone: it was handled already, or they expired"
+                );
+            }
+            Event::Vanished(ticket) => return health.count_deleted(1, Some(ticket.sequence)),
             Event::Shed => {
                 let total = health.count_shed();
                 self.shed += 1;

@@ -8,17 +8,17 @@ use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::FutureExt as _;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Services;
+use super::{Pipeline, Services};
 use crate::execute::{Plan, Runner};
 use crate::model::{HostFault, Outcome, SizeLimits};
 use crate::policy::Call;
-use crate::sandbox::Grants;
 
 /// The driver hears of finished calls at the latest when they hold this many messages.
 const REPORT_EVERY: usize = 256;
@@ -58,7 +58,7 @@ impl Queue {
 }
 
 impl Workers {
-    pub fn start(plan: &Arc<Plan>, services: &Services) -> Self {
+    pub fn start(pipeline: &Arc<Pipeline>, plan: &Arc<Plan>, services: &Services) -> Self {
         let queue = Queue {
             calls: VecDeque::new(),
             returned: Vec::new(),
@@ -73,10 +73,12 @@ impl Workers {
             has_returns: Notify::new(),
         });
         let start = |_| {
+            let runner =
+                Runner::new(plan.clone(), services.grants.clone(), services.tracer.clone());
             AbortOnDropHandle::new(services.guests.spawn(work(
                 shared.clone(),
-                plan.clone(),
-                services.grants.clone(),
+                pipeline.clone(),
+                runner,
             )))
         };
         Self { _tasks: (0..plan.handler.settings.concurrency).map(start).collect(), shared }
@@ -151,18 +153,25 @@ impl Shared {
     }
 }
 
-async fn work(shared: Arc<Shared>, plan: Arc<Plan>, grants: Grants) {
-    let mut runner = Runner::new(plan, grants);
+async fn work(shared: Arc<Shared>, pipeline: Arc<Pipeline>, mut runner: Runner) {
     let mut result = None;
     loop {
         let Some((call, sizes)) = shared.exchange(result.take()) else {
             shared.has_work.notified().await;
             continue;
         };
+        let metered = pipeline.meters.as_ref().map(|meters| (meters, Instant::now()));
         let outcomes = {
             let running = pin!(AssertUnwindSafe(runner.run(&call.messages, &sizes)).catch_unwind());
             shared.without_delaying_others(running).await
         };
+        if let Some((meters, began)) = metered {
+            meters.time(
+                began.saturating_duration_since(call.ready_at),
+                began.elapsed(),
+                runner.take_cost(),
+            );
+        }
         let bug = |_| {
             vec![Outcome::HostFault(HostFault(
                 "a bug in the host ended a call; please report it".into(),

@@ -1,7 +1,7 @@
 //! What the ledger asks its driver to do.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::outage::CallNumber;
 use crate::model::{Failure, Id, Message, Signal, Ticket, Write, WriteId};
@@ -24,12 +24,16 @@ pub struct Call {
     pub(super) number: CallNumber,
     pub(super) tickets: Vec<Ticket>,
     pub messages: Vec<Arc<Message>>,
+    /// Since when the first of them has been ready.
+    pub ready_at: Instant,
 }
 
 #[derive(Debug)]
 pub enum Errand {
-    /// Get the whole message that this stub or advisory stands for.
+    /// Get the whole message that this stub, replay or advisory stands for.
     Fetch(Arc<Message>),
+    /// Delete the parts of the dead letter with this key.
+    FreeParts(String),
     /// Change the table of processed keys on behalf of the message with id `owner`.
     Mark { mark: Mark, key: Id, owner: Id },
 }
@@ -70,6 +74,6 @@ pub enum Event {
     },
     /// A core message for which there was no room.
     Shed,
-    /// The stream deleted a message while only its position was held.
-    Vanished(u64),
+    /// What a stub or a replay stood for is no longer stored.
+    Vanished(Ticket),
 }

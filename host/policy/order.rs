@@ -1,7 +1,7 @@
 //! What one active host needs to keep order: a line for each key, and proof that nothing is missing.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::model::{Id, Ticket};
 
@@ -55,6 +55,8 @@ impl Lines {
 pub struct Completeness {
     doubt: Option<Doubt>,
     last_delivery: Option<u64>,
+    /// When a delivery that was lost will have come again.
+    lost_until: Option<Instant>,
 }
 
 struct Doubt {
@@ -65,7 +67,11 @@ struct Doubt {
 
 impl Completeness {
     pub fn in_doubt(now: Instant) -> Self {
-        Self { doubt: Some(Doubt { began: now, renewed: now }), last_delivery: None }
+        Self {
+            doubt: Some(Doubt { began: now, renewed: now }),
+            last_delivery: None,
+            lost_until: None,
+        }
     }
 
     pub fn doubted_since(&self) -> Option<Instant> {
@@ -76,9 +82,20 @@ impl Completeness {
         self.doubt = Some(Doubt { began: self.doubted_since().unwrap_or(now), renewed: now });
     }
 
-    /// A gap in the consumer's numbers is a delivery that went elsewhere, or nowhere.
-    pub fn delivered(&mut self, number: u64, now: Instant) {
-        if self.last_delivery.replace(number).is_none_or(|last| last + 1 != number) {
+    /// The host has handed everything back, so deliveries that it misses from now on are not lost.
+    pub fn start_over(&mut self, now: Instant) {
+        (self.last_delivery, self.lost_until) = (None, None);
+        self.doubt(now);
+    }
+
+    /// A gap in the consumer's numbers is a delivery that went elsewhere, or nowhere. A count alone
+    /// would miss it if the broker has meanwhile deleted a message that the host holds.
+    pub fn delivered(&mut self, number: u64, ack_wait: Duration, now: Instant) {
+        let last = self.last_delivery.replace(number);
+        if last.is_some_and(|last| number.saturating_sub(last) > 1) {
+            self.lost_until = Some(now + ack_wait + ack_wait / 4);
+        }
+        if last.is_none_or(|last| last.saturating_add(1) != number) {
             self.doubt(now);
         }
     }
@@ -91,8 +108,29 @@ impl Completeness {
         deliveries: u64,
         is_all_held: impl FnOnce() -> bool,
     ) {
-        if self.doubt.take_if(|doubt| asked_at >= doubt.renewed && is_all_held()).is_some() {
+        let is_late_enough =
+            |doubt: &Doubt| Some(asked_at) >= self.lost_until.max(Some(doubt.renewed));
+        if self.doubt.take_if(|doubt| is_late_enough(doubt) && is_all_held()).is_some() {
             self.last_delivery.get_or_insert(deliveries);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_count_that_adds_up_does_not_excuse_a_skipped_delivery() {
+        let (start, ack_wait) = (Instant::now(), Duration::from_secs(30));
+        let mut completeness = Completeness::in_doubt(start);
+        completeness.counted(start, 8, || true);
+        assert_eq!(completeness.doubted_since(), None);
+
+        completeness.delivered(10, ack_wait, start);
+        completeness.counted(start + ack_wait / 2, 10, || true);
+        assert_eq!(completeness.doubted_since(), Some(start));
+        completeness.counted(start + 2 * ack_wait, 11, || true);
+        assert_eq!(completeness.doubted_since(), None);
     }
 }

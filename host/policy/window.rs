@@ -17,13 +17,14 @@ impl Budget {
     pub fn new(pipeline: &Pipeline, largest_message: usize) -> Self {
         const MOST: usize = 100_000;
         let at_work = pipeline.concurrency * pipeline.batch_size();
-        // There the consumer's max_ack_pending is the bound, and most are held as stubs.
-        let messages =
-            if pipeline.needs_every_pending() { MOST } else { (2 * at_work).clamp(4_096, MOST) };
-        Self {
-            total: Amount { messages, bytes: (64 << 20).max(4 * largest_message) },
-            largest_message,
-        }
+        let (messages, bytes) = if pipeline.needs_every_pending() {
+            // The consumer's max_ack_pending is the bound, and most are held as stubs. Whole
+            // messages may fill a quarter, and a pull must still fit beside them and the stubs.
+            (MOST, (64 << 20) + 8 * largest_message)
+        } else {
+            ((2 * at_work).clamp(4_096, MOST), (64 << 20).max(4 * largest_message))
+        };
+        Self { total: Amount { messages, bytes }, largest_message }
     }
 }
 

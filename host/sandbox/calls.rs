@@ -29,6 +29,7 @@ pub struct Calls {
 
 #[derive(Default)]
 struct Spent {
+    trace: Vec<Header>,
     kv_calls: u32,
     http_calls: u32,
     kv_waiting_since: Option<Instant>,
@@ -40,8 +41,8 @@ impl Calls {
         Self { handler, grants, transcript, spent: Arc::default() }
     }
 
-    pub fn begin_call(&self) {
-        *self.spent.lock() = Spent::default();
+    pub fn begin_call(&self, trace: &[Header]) {
+        *self.spent.lock() = Spent { trace: trace.to_vec(), ..Spent::default() };
     }
 
     /// Why the host's own KV let this call down, if it did: it failed, or the call's time ran out
@@ -114,10 +115,11 @@ impl Calls {
         &self,
         method: String,
         url: &str,
-        headers: Vec<Header>,
+        mut headers: Vec<Header>,
         body: Bytes,
     ) -> Result<HttpResponse, CapabilityError> {
         let (url, reach) = self.reach(url)?;
+        crate::model::headers::add_trace(&mut headers, &self.spent.lock().trace);
         let origin = url.origin().ascii_serialization();
         if body.len() > MOST_BODY_BYTES {
             return Err(CapabilityError::Invalid(

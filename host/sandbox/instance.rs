@@ -17,7 +17,7 @@ use super::limiter::Limiter;
 use super::transcript::Transcript;
 use super::wasi_http::Hooks;
 use super::{Grants, Handler};
-use crate::model::{Cause, Failure, HostFault, Message, Output};
+use crate::model::{Cause, Cost, Failure, Header, HostFault, Message, Output};
 
 const MOST_HANDLES: usize = 512;
 /// The most data in one crossing from guest to host, unless the message itself is near that.
@@ -47,6 +47,8 @@ pub struct Sandbox {
     /// The time slice in which this sandbox last had its turn.
     slice: u64,
     calls_in_slice: u32,
+    /// What calls have used since this was last taken.
+    pub cost: Cost,
 }
 
 struct Instance {
@@ -76,12 +78,16 @@ pub(super) struct State {
 
 impl Sandbox {
     pub fn new(handler: Arc<Handler>, grants: Grants) -> Self {
-        Self { handler, grants, kept: None, slice: 0, calls_in_slice: 0 }
+        Self { handler, grants, kept: None, slice: 0, calls_in_slice: 0, cost: Cost::default() }
     }
 
-    /// Gives an ending for each message, or one for a call that broke as a whole. Must run on the
-    /// guest runtime.
-    pub async fn call(&mut self, messages: &[Arc<Message>]) -> Result<Vec<Ending>, Ending> {
+    /// Gives an ending for each message, or one for a call that broke as a whole. `trace` goes on its
+    /// HTTP requests. Must run on the guest runtime.
+    pub async fn call(
+        &mut self,
+        messages: &[Arc<Message>],
+        trace: &[Header],
+    ) -> Result<Vec<Ending>, Ending> {
         // Short calls are seldom interrupted, so they take turns here.
         let share = &self.handler.share;
         if self.slice != share.slice() {
@@ -93,7 +99,7 @@ impl Sandbox {
         self.calls_in_slice += 1;
         let mut may_be_leak = self.kept.is_some();
         loop {
-            match self.call_once(messages).await {
+            match self.call_once(messages, trace).await {
                 // The memory may have gone to earlier messages, so only a fresh instance can tell.
                 Err(Ending::Failed(failure)) if failure.cause == Cause::Memory && may_be_leak => {
                     may_be_leak = false
@@ -103,14 +109,29 @@ impl Sandbox {
         }
     }
 
-    async fn call_once(&mut self, messages: &[Arc<Message>]) -> Result<Vec<Ending>, Ending> {
+    async fn call_once(
+        &mut self,
+        messages: &[Arc<Message>],
+        trace: &[Header],
+    ) -> Result<Vec<Ending>, Ending> {
         let _running = self.handler.share.begin_call();
         let mut instance =
             self.kept.take().unwrap_or_else(|| Instance::new(&self.handler, &self.grants));
+        instance.store.data().calls.begin_call(trace);
         let timeout = self.handler.settings.limits.timeout.0;
         let result = tokio::time::timeout(timeout + TIMEOUT_GRACE, instance.call(messages)).await;
         let state = instance.store.data();
         state.transcript.end_call();
+        let fuel = self
+            .handler
+            .settings
+            .limits
+            .fuel
+            .saturating_sub(instance.store.get_fuel().unwrap_or(0));
+        self.cost = Cost {
+            fuel: self.cost.fuel.saturating_add(fuel),
+            memory_bytes: self.cost.memory_bytes.max(state.limiter.used),
+        };
         let endings = match result.unwrap_or_else(|_| Err(Trap::Interrupt.into())) {
             Ok(results) => results.into_iter().map(|result| state.conclude(result)).collect(),
             Err(error) => {
@@ -149,7 +170,6 @@ impl Instance {
         state.deadline = Instant::now() + limits.timeout.0;
         state.limiter.was_refused = false;
         state.transcript.begin_call(messages.first().map(|message| message.id));
-        state.calls.begin_call();
         self.store.set_fuel(limits.fuel)?;
         self.store.set_epoch_deadline(1);
         let input_bytes: usize = messages.iter().map(|message| message.payload.len()).sum();

@@ -47,7 +47,8 @@ fn abuse_ends_with_its_cause_while_a_neighbour_flows_and_memory_stays_bounded() 
     }
     assert_eq!(rig.nats.wait_until_settled("IN", "healthy"), healthy as u64);
     assert!(host.is_running() && most_resident < 250, "{most_resident} MiB");
-    assert_has(host.log(), "the handler logs too much");
+    rig.nats.publish("in.p", ["log flood"; 3_000].join(";"));
+    host.wait_for_log("the handler logs too much");
     assert!(host.log().lines().count() < 1_000 + 100 * 60);
 }
 

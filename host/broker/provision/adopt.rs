@@ -1,8 +1,8 @@
 //! Takes a consumer that was made elsewhere as it is, and reads its MAX_DELIVERIES advisories.
 
-use super::consumer::{ConsumerSpec, check_hazards, creation};
+use super::consumer::{ConsumerSpec, check_hazards};
 use super::stream::StreamSpec;
-use super::{Pass, Provisioner, Step, not_ready};
+use super::{Pass, Provisioner, Step};
 use crate::broker::ConsumerInfo;
 use crate::broker::advisories::max_deliveries_subject;
 use crate::broker::resources::{ConsumerConfig, duration};
@@ -97,10 +97,7 @@ impl Provisioner {
                 (spec.config.name.clone(), self.stream_step(&spec, Pass::Repair).await?)
             }
         };
-        let second = match self.broker.consumer(&stream, &reader.durable_name).await? {
-            Some(_) => Step::Nothing,
-            None => creation(&stream, &reader, None),
-        };
+        let second = self.reader_step(&stream, &reader).await?;
         Ok((stream, [first, second]))
     }
 
@@ -109,13 +106,8 @@ impl Provisioner {
         name: &str,
         pipeline: &Pipeline,
     ) -> Result<ConsumerInfo, Blocker> {
-        let (stream, steps) = self.advisory_steps(name, pipeline).await?;
-        for step in steps {
-            self.apply(step).await?;
-        }
-        self.broker
-            .consumer(&stream, &advisory_reader(&self.config, name, pipeline).durable_name)
-            .await?
-            .ok_or_else(not_ready)
+        let (stream, [first, _]) = self.advisory_steps(name, pipeline).await?;
+        self.apply(first).await?;
+        self.prepare_reader(&stream, &advisory_reader(&self.config, name, pipeline)).await
     }
 }

@@ -7,7 +7,9 @@ use serde_json::json;
 use super::Step;
 use crate::broker::resources::{ConsumerConfig, OWNER, duration, nanoseconds};
 use crate::broker::{Broker, ConsumerInfo, Lookup, StreamInfo};
-use crate::config::{Ack, Config, Mode, Order, Pipeline, Retention, Start};
+use crate::config::{
+    Ack, Config, MOST_PENDING_FOR_ONE_HOST, Mode, Order, Pipeline, Retention, Start,
+};
 use crate::model::{Blocker, BlockerKind, subject, text};
 
 const PIPELINE: &str = "caddis.pipeline";
@@ -34,6 +36,16 @@ impl ConsumerConfig {
             metadata: [(OWNER.into(), config.namespace.to_string())].into(),
             ..Self::default()
         }
+    }
+}
+
+/// The consumer through which hosts share a pipeline's replays.
+pub fn replay_reader(config: &Config, name: &str, pipeline: &Pipeline) -> ConsumerConfig {
+    let own = ConsumerConfig::own(config, name.into(), pipeline);
+    ConsumerConfig {
+        filter_subject: config.namespace.replay_subject(name, "*"),
+        max_ack_pending: -1,
+        ..own
     }
 }
 
@@ -253,6 +265,13 @@ pub fn check_hazards(pipeline: &Pipeline, live: &ConsumerInfo) -> Result<(), Blo
         "delivers headers only".into()
     } else if pipeline.order == Some(Order::Strict) && config.max_ack_pending != 1 {
         format!("has max_ack_pending = {}, and order = \"strict\" needs 1", config.max_ack_pending)
+    } else if pipeline.needs_every_pending()
+        && live.max_ack_pending().is_none_or(|most| most > MOST_PENDING_FOR_ONE_HOST)
+    {
+        format!(
+            "has max_ack_pending = {}, and an order key or ack = \"all\" needs 1 to {MOST_PENDING_FOR_ONE_HOST}",
+            config.max_ack_pending
+        )
     } else {
         return Ok(());
     };

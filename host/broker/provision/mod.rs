@@ -17,6 +17,7 @@ use serde_json::Value;
 pub use adopt::adoption_notes;
 pub use needs::{Needs, Permissions};
 
+use super::resources::ConsumerConfig;
 use super::{Broker, ConsumerInfo, StreamInfo};
 use crate::config::{Config, Mode, Pipeline, Retention, Start};
 use crate::model::{Blocker, BlockerKind, subject};
@@ -64,6 +65,7 @@ pub struct Sources {
     /// Absent in core mode.
     pub consumer: Option<ConsumerInfo>,
     pub stream_created: Timestamp,
+    pub replays: Option<ConsumerInfo>,
     /// For an adopted consumer's advisories.
     pub advisories: Option<ConsumerInfo>,
 }
@@ -142,10 +144,15 @@ impl Provisioner {
                 )?;
             }
         }
-        if pipeline.mode == Mode::Core {
-            return Ok(Sources::default());
-        }
-        let mut sources = self.prepare_consumer(name, pipeline, pass).await?;
+        let mut sources = match pipeline.mode {
+            Mode::Core => Sources::default(),
+            _ => self.prepare_consumer(name, pipeline, pass).await?,
+        };
+        let replays = self.config.namespace.replay_stream();
+        sources.replays = Some(
+            self.prepare_reader(&replays, &consumer::replay_reader(&self.config, name, pipeline))
+                .await?,
+        );
         if pipeline.mode == Mode::Adopt {
             sources.advisories = Some(self.prepare_advisories(name, pipeline).await?);
         }
@@ -200,6 +207,15 @@ impl Provisioner {
                         .map_or_else(|b| vec![Err(b)], |(_, s)| s.map(Ok).into()),
                 );
             }
+        }
+        for (name, pipeline) in &self.config.pipelines {
+            steps.push(
+                self.reader_step(
+                    &self.config.namespace.replay_stream(),
+                    &consumer::replay_reader(&self.config, name, pipeline),
+                )
+                .await,
+            );
         }
         Ok(steps)
     }
@@ -262,6 +278,13 @@ impl Provisioner {
             (None, None) => Ok(spec.creation(pipeline.start, None)),
             (None, Some(source)) => Ok(match self.progress.lock().get(name) {
                 None => spec.creation(pipeline.start, Some(source)),
+                // A sequence would bring every value that was superseded since.
+                Some(_)
+                    if pipeline.mode == Mode::Ephemeral
+                        && pipeline.start == Start::LastPerSubject =>
+                {
+                    spec.creation(pipeline.start, Some(source))
+                }
                 Some(seen)
                     if seen.is_of(source) && source.config.retention != Retention::Workqueue =>
                 {
@@ -289,7 +312,25 @@ impl Provisioner {
                 Progress { stream_created: source.created, floor: live.floor() },
             );
         }
-        Ok(Sources { consumer: Some(live), stream_created: source.created, advisories: None })
+        Ok(Sources { consumer: Some(live), stream_created: source.created, ..Sources::default() })
+    }
+
+    /// For the product's own consumers, which are made once and never changed.
+    async fn reader_step(&self, stream: &str, reader: &ConsumerConfig) -> Result<Step, Blocker> {
+        Ok(self
+            .broker
+            .consumer(stream, &reader.name)
+            .await?
+            .map_or_else(|| consumer::creation(stream, reader, None), |_| Step::Nothing))
+    }
+
+    async fn prepare_reader(
+        &self,
+        stream: &str,
+        reader: &ConsumerConfig,
+    ) -> Result<ConsumerInfo, Blocker> {
+        self.apply(self.reader_step(stream, reader).await?).await?;
+        self.broker.consumer(stream, &reader.name).await?.ok_or_else(not_ready)
     }
 
     async fn apply(&self, step: Step) -> Result<(), Blocker> {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::adopt::advisory_reader;
-use super::consumer::ConsumerSpec;
+use super::consumer::{ConsumerSpec, replay_reader};
 use super::stream::{self, StreamSpec};
 use crate::broker::advisories::{stream_deleted_subject, terminated_subject};
 use crate::broker::kv::{bucket_stream, write_subject};
@@ -47,19 +47,21 @@ impl Needs {
         let replicas = stream::declared_replicas(config);
         stream::specs(config, None, replicas).iter().for_each(|spec| needs.stream(spec));
         outputs.iter().for_each(|stream| needs.call(&format!("STREAM.INFO.{stream}")));
-        [namespace.dead_letter_stream(), namespace.parts_stream()]
-            .iter()
-            .for_each(|stream| needs.read(stream));
+        namespace.own_streams().iter().for_each(|stream| needs.read(stream));
+        needs.call(&format!("STREAM.MSG.DELETE.{}", namespace.dead_letter_stream()));
+        needs.call(&format!("STREAM.PURGE.{}", namespace.parts_stream()));
+        needs.bucket(&namespace.control_bucket());
 
         for (name, pipeline) in &config.pipelines {
             let allow = &pipeline.allow;
             needs.publish(allow.publish.iter().chain(&allow.publish_core).map(ToString::to_string));
-            needs.publish([namespace.dead_letter_subject(name)]);
+            needs.publish([
+                namespace.dead_letter_subject(name),
+                namespace.replay_subject(name, "*"),
+            ]);
             allow.kv.iter().for_each(|bucket| needs.bucket(bucket));
             pipeline.dedupe.iter().for_each(|_| needs.bucket(&namespace.dedupe_bucket(name)));
-            if pipeline.has_one_active_host() {
-                needs.bucket(&namespace.control_bucket());
-            }
+            needs.consumer(&namespace.replay_stream(), &replay_reader(config, name, pipeline));
             if pipeline.mode == Mode::Core {
                 needs.subscribe(pipeline.subjects.iter().map(ToString::to_string));
                 // Answers go to the requesters' inboxes.
@@ -82,7 +84,8 @@ impl Needs {
             } else {
                 needs.consumer(stream, &settings);
             }
-            if pipeline.mode == Mode::Adopt || pipeline.needs_every_pending() {
+            if pipeline.mode == Mode::Adopt || pipeline.needs_every_pending() || config.has_admin()
+            {
                 needs.read(stream);
             }
         }

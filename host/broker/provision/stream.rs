@@ -63,9 +63,7 @@ pub fn specs(config: &Config, user: Option<&str>, source_replicas: u64) -> Vec<S
                 .map(|dedupe| own_bucket(config.namespace.dedupe_bucket(name), Some(dedupe.ttl))),
         );
     }
-    if users().any(|(_, pipeline)| pipeline.has_one_active_host()) {
-        specs.push(own_bucket(config.namespace.control_bucket(), None));
-    }
+    specs.push(own_bucket(config.namespace.control_bucket(), None));
     specs.extend(StreamSpec::dead_letters(config, source_replicas));
     specs.into_iter().map(|spec| spec.marked(config)).collect()
 }
@@ -162,7 +160,7 @@ impl StreamSpec {
         spec
     }
 
-    fn dead_letters(config: &Config, source_replicas: u64) -> [Self; 2] {
+    fn dead_letters(config: &Config, source_replicas: u64) -> [Self; 3] {
         let (namespace, dlq) = (&config.namespace, &config.dlq);
         let own = |name: String, subjects: String, description: &str, max_age: Option<Period>| {
             let mut spec = Self::new(name, vec![subjects]);
@@ -190,7 +188,14 @@ impl StreamSpec {
         );
         // A part that is written again replaces itself.
         parts.config.max_msgs_per_subject = 1;
-        [letters, parts]
+        let mut replays =
+            Self::new(namespace.replay_stream(), vec![namespace.replay_subject("*", "*")]);
+        replays.config.description = "Caddis dead letters on their way back".into();
+        (replays.config.num_replicas, replays.config.duplicate_window) =
+            (letters.config.num_replicas, nanoseconds(DEAD_LETTER_WINDOW));
+        replays.state("retention", Some(Retention::Workqueue), |c| &mut c.retention);
+        replays.state("discard", Some(Discard::New), |c| &mut c.discard);
+        [letters, parts, replays]
     }
 
     pub fn creation(&self) -> Step {

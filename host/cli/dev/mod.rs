@@ -66,7 +66,7 @@ fn describe(event: &Event) -> String {
         }
         Event::Skipped(message) => format!("skipped {}, whose dedupe key is taken", name(message)),
         Event::Shed => "shed    a message".into(),
-        Event::Vanished(sequence) => format!("gone    #{sequence}"),
+        Event::Vanished(ticket) => format!("gone    #{}", ticket.sequence),
         Event::Retrying { message, failure, delay } => {
             format!("retry   {} in {}; {}", name(message), text::duration(*delay), why(failure))
         }

@@ -1,14 +1,51 @@
 //! The options that choose dead letters.
 
+use anyhow::bail;
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 
-use crate::config::{Filter, Name, Period};
+use super::Letters;
+use crate::config::{ConfigError, Filter, Name, Period};
+use crate::dead_letter::Detail;
 use crate::model::Cause;
-use crate::ops::dead_letters::Selection;
+use crate::ops::dead_letters::{Listing, Selection};
 
+/// The letters that a command acts on. It never means all of them by omission.
 #[derive(clap::Args)]
+pub struct Choice {
+    /// The numbers that `dlq list` shows
+    #[arg(value_name = "SEQ", value_parser = clap::value_parser!(u64).range(1..))]
+    pub sequences: Vec<u64>,
+    /// Every dead letter that passes the filters, up to the latest one now
+    #[arg(long, conflicts_with = "sequences")]
+    all: bool,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+impl Choice {
+    pub async fn select<'a>(&self, letters: Letters<'a>) -> anyhow::Result<Listing<'a>> {
+        if !self.all && self.sequences.is_empty() {
+            bail!(ConfigError::plain(
+                "no dead letter is named",
+                "give their numbers, or --all for every one that passes the filters"
+            ));
+        }
+        for sequence in &self.sequences {
+            if let Ok(None) = letters.store.get(*sequence, Detail::Summary).await {
+                bail!(
+                    "there is no dead letter {sequence}; `caddis dlq list` shows those there are"
+                );
+            }
+        }
+        letters
+            .select(Selection { sequences: self.sequences.clone(), ..self.filters.clone().into() })
+            .await
+    }
+}
+
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub struct Filters {
     /// Only this pipeline's
@@ -51,6 +88,6 @@ impl From<Filters> for Selection {
     fn from(Filters { pipeline, cause, code, subject, since, until, limit }: Filters) -> Self {
         let (pipeline, subject) =
             (pipeline.map(|name| name.to_string()), subject.map(|filter| filter.to_string()));
-        Self { pipeline, cause, code, subject, since, until, limit }
+        Self { sequences: Vec::new(), pipeline, cause, code, subject, since, until, limit }
     }
 }

@@ -3,11 +3,11 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::Letters;
 use super::filters::Filters;
 use crate::cli::output;
-use crate::dead_letter::{DeadLetter, Store};
+use crate::dead_letter::{DeadLetter, Detail};
 use crate::model::text;
-use crate::ops::dead_letters::Listing;
 
 /// A long list is printed as several tables, so that memory stays small.
 const ROWS_IN_A_TABLE: usize = 1_000;
@@ -64,24 +64,24 @@ impl<'a> Summary<'a> {
     }
 }
 
-pub async fn run(store: Store<'_>, args: Args) -> anyhow::Result<()> {
+pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
     const HEADER: [&str; 8] =
         ["SEQ", "FAILED", "PIPELINE", "CAUSE", "CODE", "ATTEMPTS", "SUBJECT", "REASON"];
-    let mut listing = Listing::new(store, args.filters.into());
+    let mut listing = letters.select(args.filters.into()).await?;
     let mut rows = Vec::new();
-    while let Some((sequence, letter)) = listing.next().await? {
+    while let Some((sequence, letter)) = listing.next(Detail::Summary).await? {
         let summary = Summary::new(sequence, &letter);
         if args.json {
             output::json(&summary)?;
             continue;
         }
         if rows.len() == ROWS_IN_A_TABLE {
-            output::table(HEADER, rows.drain(..))?;
+            output::table(&HEADER, rows.drain(..))?;
         }
         rows.push(summary.row());
     }
     if !rows.is_empty() {
-        output::table(HEADER, rows)?;
+        output::table(&HEADER, rows)?;
     } else if !args.json {
         eprintln!("No dead letters found.");
     }

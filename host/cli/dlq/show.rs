@@ -9,9 +9,9 @@ use serde::Serialize;
 
 use super::list::Summary;
 use crate::cli::output;
-use crate::dead_letter::{DeadLetter, Store};
+use crate::dead_letter::{DeadLetter, Detail, Store};
 use crate::model::text::{self, Line};
-use crate::model::{Header, Position, headers};
+use crate::model::{Header, PastFailure, Position, headers};
 
 const SHOWN_PAYLOAD_BYTES: usize = 4_000;
 
@@ -29,10 +29,11 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Whole<'a> {
+pub struct Whole<'a> {
     #[serde(flatten)]
     summary: Summary<'a>,
     replays: u32,
+    history: &'a [PastFailure],
     stream: Option<&'a str>,
     stream_seq: Option<u64>,
     stored_at: Option<Timestamp>,
@@ -48,7 +49,7 @@ struct Whole<'a> {
 
 pub async fn run(store: Store<'_>, args: Args) -> anyhow::Result<()> {
     let sequence = args.sequence;
-    let letter = store.get(sequence).await?;
+    let letter = store.get(sequence, Detail::Whole).await?;
     let letter = letter.with_context(|| {
         format!("there is no dead letter {sequence}; `caddis dlq list` shows those there are")
     })?;
@@ -73,10 +74,11 @@ fn stored_at(position: &Position) -> Timestamp {
     Timestamp::from_nanosecond(position.stored_at_ns.into()).unwrap_or_default()
 }
 
-fn whole(sequence: u64, letter: &DeadLetter) -> Whole<'_> {
+pub fn whole(sequence: u64, letter: &DeadLetter) -> Whole<'_> {
     Whole {
         summary: Summary::new(sequence, letter),
         replays: letter.replays,
+        history: &letter.history,
         stream: letter.position.as_ref().map(|position| &*position.stream),
         stream_seq: letter.position.as_ref().map(|position| position.sequence),
         stored_at: letter.position.as_ref().map(stored_at),
@@ -121,6 +123,18 @@ fn tell_story(sequence: u64, letter: &DeadLetter) -> io::Result<()> {
         }
     }
     let block = letter.header_block.strip_prefix(b"NATS/1.0\r\n").unwrap_or(&letter.header_block);
+    let past = letter.history.iter().map(|past| {
+        let attempts = text::count(past.attempts, "attempt");
+        format!(
+            "#{} at {:.0}, after {attempts}: {} {} {}\n",
+            past.seq,
+            past.failed_at,
+            past.cause,
+            Line(&past.code),
+            Line(&past.reason)
+        )
+    });
+    section("Earlier dead letters", past.collect::<String>().as_bytes())?;
     section("Headers", block)?;
     section("Backtrace", letter.backtrace.as_bytes())?;
     section("Handler output", letter.guest_output.as_bytes())?;

@@ -1,5 +1,6 @@
 //! From a delivery to a message that is ready for its call.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -13,7 +14,7 @@ impl Ledger {
         if let (Some(completeness), Some(receipt), Source::Stream) =
             (&mut self.completeness, &receipt, ticket.source)
         {
-            completeness.delivered(receipt.number, self.now);
+            completeness.delivered(receipt.number, self.ack_wait, self.now);
             // A consumer that was made again counts from the start.
             self.last_prefix_ack = self.last_prefix_ack.min(receipt.number.saturating_sub(1));
         }
@@ -36,7 +37,8 @@ impl Ledger {
             }
             _ => None,
         };
-        let whole_bytes = (ticket.source == Source::Advisory).then_some(budget.largest_message);
+        let whole_bytes = matches!(ticket.source, Source::Replay | Source::Advisory)
+            .then_some(budget.largest_message);
         let (message, stage) = (Arc::new(message), Stage::Parked);
         self.entries.insert(
             ticket,
@@ -48,6 +50,7 @@ impl Ledger {
                 renewed_at: self.now,
                 line,
                 claim: None,
+                has_freed_parts: false,
                 stage,
             },
         );
@@ -67,7 +70,7 @@ impl Ledger {
                 self.prepare(ticket);
             }
             (Stage::Preparing, Found::Nothing) => {
-                self.complete(ticket, Settlement::Ack, Event::Vanished(ticket.sequence))
+                self.mark(ticket, Mark::Release, Settlement::Ack, Event::Vanished(ticket))
             }
             (Stage::Preparing, Found::Marked) => self.make_ready(ticket),
             (Stage::Preparing, Found::Taken) => {
@@ -97,12 +100,18 @@ impl Ledger {
         }
     }
 
-    /// At some time after `asked_at`, the consumer had made `deliveries`, up to stream sequence
-    /// `reached`, and `pending` of those messages were unsettled.
-    pub fn counted(&mut self, asked_at: Instant, deliveries: u64, reached: u64, pending: u64) {
+    /// At some time after `asked_at`, the consumer had made `deliveries`, and `pending` messages
+    /// were unsettled, all of them among these stream `sequences`.
+    pub fn counted(
+        &mut self,
+        asked_at: Instant,
+        deliveries: u64,
+        sequences: RangeInclusive<u64>,
+        pending: u64,
+    ) {
         let Some(completeness) = &mut self.completeness else { return };
-        let delivered_then = self.entries.iter().take_while(|(ticket, _)| {
-            ticket.source == Source::Stream && ticket.sequence <= reached
+        let delivered_then = self.entries.iter().filter(|(ticket, _)| {
+            ticket.source == Source::Stream && sequences.contains(&ticket.sequence)
         });
         completeness.counted(asked_at, deliveries, || {
             delivered_then.filter(|(_, entry)| entry.receipt.is_some()).count() as u64 >= pending
@@ -110,9 +119,13 @@ impl Ledger {
         self.takeover.take_if(|_| completeness.doubted_since().is_none());
     }
 
+    pub(super) fn admits_waiting(&self) -> bool {
+        !self.draining || self.completeness.is_none()
+    }
+
     /// Starts on the messages whose turn has come.
     pub(super) fn admit_waiting(&mut self) {
-        if self.draining && self.completeness.is_some() {
+        if !self.admits_waiting() {
             return;
         }
         while let Some(&(_, ticket)) = self.delayed.first().filter(|(at, _)| *at <= self.now) {
@@ -146,6 +159,10 @@ impl Ledger {
         if entry.whole_bytes.is_some() {
             self.unfetched.insert(ticket);
         } else if let Some(flaw) = &message.flaw {
+            if ticket.source == Source::Advisory {
+                // An earlier delivery may have claimed its key.
+                entry.claim = unclaimed();
+            }
             let failure = flaw.failure.clone();
             return self.fail(ticket, failure, Backoff::verdict);
         } else if let Some(key) = unclaimed() {

@@ -143,12 +143,18 @@ impl Ledger {
         }
         match (settings.batch, &self.entries.get(first)?.stage) {
             (Some(batch), Stage::Ready { since })
-                if self.ready.len() < batch.size && !self.draining =>
+                if self.ready.len() < batch.size && !self.draining && !self.has_batch_bytes() =>
             {
                 Some(*since + batch.wait.0)
             }
             _ => Some(self.now),
         }
+    }
+
+    fn has_batch_bytes(&self) -> bool {
+        let ready = self.ready.iter().filter_map(|ticket| self.entries.get(ticket));
+        self.usage.inputs.bytes >= MOST_BATCH_BYTES
+            && ready.map(|entry| entry.bytes).sum::<usize>() >= MOST_BATCH_BYTES
     }
 
     pub(super) fn make_calls(&mut self) {
@@ -176,6 +182,10 @@ impl Ledger {
     fn call(&mut self, tickets: Vec<Ticket>) {
         self.calls += 1;
         let number = self.calls;
+        let ready_at = match tickets.first().and_then(|first| self.entries.get(first)) {
+            Some(super::Entry { stage: Stage::Ready { since }, .. }) => *since,
+            _ => self.now,
+        };
         let running = |ticket: &Ticket| {
             Some(self.set_stage(*ticket, Stage::Running(number))?.message.clone())
         };
@@ -189,6 +199,6 @@ impl Ledger {
             };
             self.next_call_at = from + rate.interval * tickets.len() as u32;
         }
-        self.actions.push_back(Action::Call(Call { number, tickets, messages }));
+        self.actions.push_back(Action::Call(Call { number, tickets, messages, ready_at }));
     }
 }

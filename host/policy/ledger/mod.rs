@@ -33,6 +33,7 @@ struct Entry {
     line: Option<LineKey>,
     /// The dedupe key that it has claimed, or is claiming.
     claim: Option<Id>,
+    has_freed_parts: bool,
     stage: Stage,
 }
 
@@ -46,7 +47,7 @@ enum Stage {
     },
     Running(CallNumber),
     Storing(Box<Storing>),
-    /// Its dedupe key is being marked.
+    /// Its dedupe key is being marked, or the parts of its replay freed.
     Marking(Box<(Settlement, Event)>),
     /// With `ack = "all"`, it waits for every earlier message.
     Done,
@@ -154,9 +155,9 @@ impl Ledger {
         self.doubt();
     }
 
-    /// Stops asking for messages.
-    pub fn drain(&mut self) {
-        self.draining = true;
+    /// While draining, for a shutdown or a pause, it asks for no messages.
+    pub fn set_draining(&mut self, is_draining: bool) {
+        self.draining = is_draining;
     }
 
     /// Hands everything back, so that another host need not wait for the leases to lapse.
@@ -167,7 +168,7 @@ impl Ledger {
         (self.lines, self.delayed, self.unfetched, self.ready) = Default::default();
         self.outages.release();
         self.outbox.clear();
-        self.doubt();
+        self.completeness.iter_mut().for_each(|completeness| completeness.start_over(self.now));
     }
 
     /// Does whatever the events and the time now allow. Call it before taking actions.
@@ -192,7 +193,7 @@ impl Ledger {
     /// When [`Self::advance`] has work even if nothing happens.
     pub fn wake_at(&self) -> Option<Instant> {
         let sweep = (!self.entries.is_empty() || self.is_in_doubt()).then(|| self.sweep_at());
-        let delay = self.delayed.first().map(|(at, _)| *at);
+        let delay = self.delayed.first().filter(|_| self.admits_waiting()).map(|(at, _)| *at);
         [sweep, delay, self.outbox.retry_at(), self.call_at()].into_iter().flatten().min()
     }
 
@@ -214,16 +215,19 @@ impl Ledger {
         }
     }
 
-    /// A small pull for a source beside the stream, which must not starve behind a backlog.
-    pub fn demand_aside(&self) -> Option<Amount> {
-        const AT_ONCE: usize = 64;
-        let first = Ticket { source: Source::Advisory, sequence: 0, stored_at_ns: 0 };
-        let held = self.entries.range(first..).take(AT_ONCE).count();
-        let is_open = !self.draining && self.outbox.blocker().is_none() && held <= AT_ONCE / 2;
-        is_open.then_some(Amount {
-            messages: AT_ONCE - held,
-            bytes: self.window.budget.largest_message,
-        })
+    /// How many messages to pull from a source beside the stream, which must not starve behind a backlog.
+    pub fn demand_aside(&self, source: Source) -> Option<usize> {
+        const AT_ONCE: usize = 256;
+        let (first, budget) = (Ticket { source, sequence: 0, stored_at_ns: 0 }, self.window.budget);
+        let held = self.entries.range(first..).take_while(|(ticket, _)| ticket.source == source);
+        let (count, bytes) = held
+            .filter(|(_, entry)| !matches!(entry.stage, Stage::Parked))
+            .fold((0, 0), |sum, (_, entry)| (sum.0 + 1, sum.1 + entry.bytes));
+        let most = self.at_work().min(AT_ONCE);
+        let has_room = count <= most / 2
+            && bytes < budget.total.bytes / 4
+            && self.usage.inputs.messages < 2 * budget.total.messages;
+        (has_room && !self.draining && self.outbox.blocker().is_none()).then(|| most - count)
     }
 
     pub fn room_for_outputs(&self) -> usize {

@@ -125,7 +125,7 @@ impl Ledger {
         if storing.unconfirmed > 0 {
             return;
         }
-        let (message, owner) = (entry.message.clone(), entry.message.id);
+        let message = entry.message.clone();
         let (settlement, mark, event) = match storing.failure.take() {
             None => (Settlement::Ack, Mark::Done, Event::Handled(message)),
             Some(failure) => (
@@ -134,9 +134,20 @@ impl Ledger {
                 Event::DeadLettered { message, failure, sequence: storing.sequence },
             ),
         };
-        match entry.claim {
+        self.mark(ticket, mark, settlement, event);
+    }
+
+    /// Marks the message's dedupe key, if it has one, and then completes it.
+    pub(super) fn mark(
+        &mut self,
+        ticket: Ticket,
+        mark: Mark,
+        settlement: Settlement,
+        event: Event,
+    ) {
+        match self.entries.get(&ticket).and_then(|entry| Some((entry.claim?, entry.message.id))) {
             None => self.complete(ticket, settlement, event),
-            Some(key) => {
+            Some((key, owner)) => {
                 self.set_stage(ticket, Stage::Marking(Box::new((settlement, event))));
                 self.actions.push_back(Action::Errand(ticket, Errand::Mark { mark, key, owner }));
             }
@@ -145,6 +156,17 @@ impl Ledger {
 
     /// Everything that the message leaves behind is stored.
     pub(super) fn complete(&mut self, ticket: Ticket, settlement: Settlement, event: Event) {
+        if ticket.source == Source::Replay
+            && let Some(entry) =
+                self.entries.get_mut(&ticket).filter(|entry| !entry.has_freed_parts)
+            && let Some(key) =
+                entry.message.replayed.as_ref().and_then(|replay| replay.parts.clone())
+        {
+            // Before the ack, so that a crash leaks nothing. A replay without its parts counts as done.
+            entry.has_freed_parts = true;
+            self.set_stage(ticket, Stage::Marking(Box::new((settlement, event))));
+            return self.actions.push_back(Action::Errand(ticket, Errand::FreeParts(key)));
+        }
         if self.completeness.is_some()
             && let Some(key) = self.entries.get(&ticket).and_then(|entry| entry.line)
         {

@@ -153,7 +153,7 @@ impl World {
             self.ledger.counted(
                 self.now,
                 self.broker.deliveries,
-                reached as u64,
+                0..=reached as u64,
                 self.broker.pending().count() as u64,
             );
             self.act();
@@ -251,6 +251,7 @@ impl World {
     fn run_errand(&mut self, index: usize, errand: Errand) -> Found {
         match errand {
             Errand::Mark { mark, key, owner } => self.broker.mark(index, mark, key, owner),
+            Errand::FreeParts(_) => Found::Marked,
             Errand::Fetch(stub) => {
                 self.fetches += 1;
                 Found::Message(Box::new(self.broker.message(index, stub.attempt)))

@@ -161,3 +161,18 @@ fn a_push_consumer_or_none_is_refused() {
     rig.nats.api("CONSUMER.DELETE.IN.old", Value::Null);
     rig.caddis("check").fails(2, &["nothing to adopt"]);
 }
+
+#[test]
+fn a_message_that_the_broker_gives_up_on_frees_its_dedupe_key() {
+    let consumer = json!({ "max_deliver": 1, "ack_wait": SECOND });
+    let rig = with_old_consumer(Version::Newest, "limits", consumer, "dedupe.key = \"subject\"");
+    let mut host = rig.run();
+    rig.nats.publish("in.p", "mark; sleep 15000");
+    host.wait_for_log("mark");
+    host.kill();
+    let _host = rig.run();
+    assert_eq!(rig.dead_letters(1)[0]["cause"], "max-deliveries");
+    wait_until("the advisory to be settled", || rig.status("p")["hosts"][0]["held"] == 0);
+    rig.nats.publish("in.p", "echo");
+    rig.nats.wait_for_count("OUT", 1);
+}

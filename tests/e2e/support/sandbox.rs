@@ -65,7 +65,7 @@ impl Sandbox {
             kv: Arc::new(BrokenBuckets),
             http: Arc::new(Sender::new(None, Arc::new(SystemResolver)).unwrap()),
         };
-        Ok(Self { runner: Some(Runner::new(Arc::new(plan), grants)), guests })
+        Ok(Self { runner: Some(Runner::new(Arc::new(plan), grants, None)), guests })
     }
 
     pub fn run_batch(&mut self, scripts: &[&str]) -> Vec<Outcome> {

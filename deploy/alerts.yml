@@ -1,0 +1,24 @@
+# Every host reports the same counts from the broker, hence max and not sum.
+groups:
+  - name: caddis
+    rules:
+      - alert: CaddisLagGrowing
+        expr: |
+          max by (pipeline) (deriv(caddis_backlog_messages[10m]) + deriv(caddis_unacked_messages[10m])) > 0
+          and max by (pipeline) (caddis_oldest_message_age_seconds) > 300
+          unless max by (pipeline) (caddis_paused) == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.pipeline }} is falling behind; see caddis status --watch"
+      - alert: CaddisBlocked
+        expr: max by (pipeline, kind) (caddis_blocked) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.pipeline }} is blocked ({{ $labels.kind }}); see caddis status"
+      - alert: CaddisNewDeadLetters
+        expr: sum by (pipeline) (increase(caddis_messages_total{outcome="dead_lettered"}[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.pipeline }} has new dead letters; see caddis dlq summary"

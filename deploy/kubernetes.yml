@@ -1,0 +1,66 @@
+# Needs KEDA, a Prometheus that scrapes the pods, and the config with its handler:
+#   kubectl create configmap caddis --from-file=config.toml --from-file=price.wasm
+# The config must have admin.listen = "0.0.0.0:9464". A ConfigMap holds 1 MiB; put larger handlers
+# in the image.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: caddis
+spec:
+  selector:
+    matchLabels: { app: caddis }
+  template:
+    metadata:
+      labels: { app: caddis }
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9464" }
+    spec:
+      # Longer than drain_timeout.
+      terminationGracePeriodSeconds: 35
+      automountServiceAccountToken: false
+      containers:
+        - name: caddis
+          image: caddis
+          imagePullPolicy: IfNotPresent
+          env:
+            - { name: NATS_URL, value: "nats://nats:4222" }
+            - { name: CADDIS_LOG_FORMAT, value: json }
+          ports:
+            - { name: admin, containerPort: 9464 }
+          # The port opens once the handlers are compiled.
+          startupProbe:
+            httpGet: { path: /healthz, port: admin }
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: { path: /healthz, port: admin }
+          readinessProbe:
+            httpGet: { path: /readyz, port: admin }
+          resources:
+            requests: { cpu: "1", memory: 256Mi }
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: config, mountPath: /etc/caddis, readOnly: true }
+            - { name: cache, mountPath: /var/cache }
+      volumes:
+        - { name: config, configMap: { name: caddis } }
+        - { name: cache, emptyDir: {} }
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: caddis
+spec:
+  scaleTargetRef: { name: caddis }
+  # The hosts report the metrics, so one must run.
+  minReplicaCount: 1
+  maxReplicaCount: 10
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus:9090
+        query: sum(max by (pipeline) (caddis_backlog_messages + caddis_unacked_messages))
+        threshold: "10000"

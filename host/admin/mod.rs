@@ -1,0 +1,98 @@
+//! Serves health and metrics at the `[admin]` address.
+
+mod scrape;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+use tokio::sync::{Mutex, Semaphore};
+
+use crate::model::{BlockerKind, State as Doing};
+use crate::pipeline::{Metrics, Pipeline, Services};
+
+const MOST_CONNECTIONS: usize = 256;
+const LONGEST_REQUEST: Duration = Duration::from_secs(10);
+
+pub struct Admin {
+    pipelines: Vec<Arc<Pipeline>>,
+    metrics: Metrics,
+    /// Set once the host has its broker.
+    pub services: OnceLock<Arc<Services>>,
+    counts: Mutex<Option<scrape::Counts>>,
+}
+
+impl Admin {
+    pub fn new(pipelines: Vec<Arc<Pipeline>>, metrics: Metrics) -> Self {
+        Self { pipelines, metrics, services: OnceLock::new(), counts: Mutex::default() }
+    }
+
+    /// Never returns.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let routes = Router::new()
+            .route("/healthz", get("ok\n"))
+            .route("/readyz", get(ready))
+            .route("/metrics", get(metrics));
+        let (service, places) = (
+            TowerToHyperService::new(routes.with_state(self)),
+            Arc::new(Semaphore::new(MOST_CONNECTIONS)),
+        );
+        while let Ok(place) = places.clone().acquire_owned().await {
+            let Ok((socket, _)) = listener.accept().await else {
+                // Out of file descriptors, most likely.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let serving = http1::Builder::new()
+                .keep_alive(false)
+                .max_buf_size(32 << 10)
+                .serve_connection(TokioIo::new(socket), service.clone());
+            tokio::spawn(
+                async move { (tokio::time::timeout(LONGEST_REQUEST, serving).await, place) },
+            );
+        }
+    }
+
+    /// Another host would do no better against a full stream or a service that is down, so only
+    /// the broker counts.
+    fn why_not_ready(&self) -> Option<String> {
+        let Some(services) = self.services.get() else {
+            return Some("waiting for the broker".into());
+        };
+        if services.drain.is_cancelled() {
+            return Some("draining".into());
+        }
+        services.broker.trouble().map(|blocker| blocker.detail).or_else(|| {
+            self.pipelines.iter().find_map(|pipeline| match pipeline.health.status("") {
+                status if status.state == Doing::Starting => {
+                    Some(format!("pipeline `{}` is starting", pipeline.name))
+                }
+                status => status
+                    .blocker
+                    .filter(|blocker| blocker.kind == BlockerKind::Broker)
+                    .map(|blocker| blocker.detail),
+            })
+        })
+    }
+}
+
+async fn ready(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
+    admin.why_not_ready().map_or((StatusCode::OK, "ok\n".into()), |why| {
+        (StatusCode::SERVICE_UNAVAILABLE, why + "\n")
+    })
+}
+
+async fn metrics(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
+    (
+        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        admin.scrape().await,
+    )
+}

@@ -1,0 +1,147 @@
+//! One scrape: the host's own counts, and the broker's as they are now.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use tokio::time::timeout;
+
+use super::Admin;
+use crate::broker::Lookup;
+use crate::config::Mode;
+use crate::dead_letter::Store;
+use crate::model::{BlockerKind, State};
+use crate::pipeline::{Labels, Pipeline, Services};
+
+/// However many scrape, the broker is asked at most this often.
+const COUNTS_LAST: Duration = Duration::from_millis(500);
+const BROKER_MAY_TAKE: Duration = Duration::from_secs(3);
+
+type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
+
+/// What the broker did not say is left out, since a zero would read as good news.
+pub struct Counts {
+    taken_at: Instant,
+    consumers: Vec<Option<Waiting>>,
+    dead: Option<BTreeMap<String, u64>>,
+}
+
+struct Waiting {
+    backlog: u64,
+    unacked: u64,
+    oldest_age: Option<f64>,
+}
+
+impl Admin {
+    pub(super) async fn scrape(&self) -> String {
+        let mut registry = Registry::with_prefix("caddis");
+        self.metrics.register(&mut registry);
+        let mut gauges = |name: &str, help: &str| {
+            let family = Gauges::default();
+            registry.register(name, help, family.clone());
+            move |labels: &Labels, value: Option<f64>| {
+                _ = value.map(|value| family.get_or_create(labels).set(value))
+            }
+        };
+        let backlog = gauges("backlog_messages", "Messages never delivered, over all hosts");
+        let unacked =
+            gauges("unacked_messages", "Messages delivered and not settled, over all hosts");
+        let age = gauges(
+            "oldest_message_age_seconds",
+            "The age of the oldest message that is not settled",
+        );
+        let dead = gauges("dead_letters", "Dead letters in the stream");
+        let held = gauges("held_messages", "Messages that this host holds");
+        let blocked = gauges("blocked", "1 while this kind of blocker stops the pipeline");
+        let paused = gauges("paused", "1 while the pipeline is paused");
+        let connected = gauges("broker_connected", "1 while this host has its broker");
+        let deleted = Family::<Labels, Counter>::default();
+        registry.register(
+            "deleted_messages",
+            "Messages that the stream deleted before they were handled",
+            deleted.clone(),
+        );
+
+        let flag = |is_so: bool| Some(f64::from(u8::from(is_so)));
+        let services = self.services.get().filter(|services| services.broker.trouble().is_none());
+        connected(&Labels::new(), flag(services.is_some()));
+        let mut counts = self.counts.lock().await;
+        if counts.as_ref().is_none_or(|counts| counts.taken_at.elapsed() >= COUNTS_LAST) {
+            *counts = futures_util::future::OptionFuture::from(
+                services.map(|services| self.count(services)),
+            )
+            .await;
+        }
+        for (index, pipeline) in self.pipelines.iter().enumerate() {
+            let (labels, status) =
+                (&vec![("pipeline", pipeline.name.clone())], pipeline.health.status(""));
+            let with = |name, value: &str| [&labels[..], &[(name, value.to_owned())]].concat();
+            let waiting = counts.as_ref().and_then(|counts| counts.consumers[index].as_ref());
+            backlog(labels, waiting.map(|waiting| waiting.backlog as f64));
+            unacked(labels, waiting.map(|waiting| waiting.unacked as f64));
+            age(labels, waiting.and_then(|waiting| waiting.oldest_age));
+            let letters = counts.as_ref().and_then(|counts| counts.dead.as_ref());
+            dead(
+                labels,
+                letters.map(|letters| letters.get(&pipeline.name).copied().unwrap_or(0) as f64),
+            );
+            held(labels, Some(status.held as f64));
+            paused(labels, flag(status.state == State::Paused));
+            let blocker = if self.services.get().is_none() {
+                Some(BlockerKind::Broker)
+            } else {
+                status.blocker.map(|blocker| blocker.kind)
+            };
+            BlockerKind::ALL.into_iter().for_each(|kind| {
+                blocked(&with("kind", &kind.to_string()), flag(blocker == Some(kind)))
+            });
+            for (stage, count) in
+                [("backlog", status.deleted_backlog), ("unacked", status.deleted_unacked)]
+            {
+                deleted.get_or_create(&with("stage", stage)).inc_by(count);
+            }
+        }
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry).ok();
+        text
+    }
+
+    async fn count(&self, services: &Services) -> Counts {
+        let store = Store { broker: &services.broker, namespace: &services.config.namespace };
+        let consumers = join_all(self.pipelines.iter().map(async |pipeline| {
+            timeout(BROKER_MAY_TAKE, waiting(pipeline, services)).await.ok()?
+        }));
+        let (consumers, dead) = tokio::join!(consumers, timeout(BROKER_MAY_TAKE, store.counts()));
+        Counts { taken_at: Instant::now(), consumers, dead: dead.ok().and_then(Result::ok) }
+    }
+}
+
+async fn waiting(pipeline: &Pipeline, services: &Services) -> Option<Waiting> {
+    let (settings, broker) = (
+        Some(&pipeline.settings).filter(|settings| settings.mode != Mode::Core)?,
+        &services.broker,
+    );
+    let consumer = broker.consumer(&settings.stream, pipeline.consumer()).await.ok()??;
+    let mut oldest_age = Some(0.0);
+    for filter in
+        consumer.config.filters().iter().filter(|_| consumer.backlog + consumer.unacked > 0)
+    {
+        let oldest = broker
+            .stored_message(&settings.stream, Lookup::Next { filter, from: consumer.floor() + 1 })
+            .await
+            .ok();
+        let age = oldest.map(|oldest| {
+            oldest.map_or(0.0, |oldest| {
+                Timestamp::now().duration_since(oldest.stored_at).as_secs_f64()
+            })
+        });
+        oldest_age = oldest_age.zip(age).map(|(most, age)| f64::max(most, age));
+    }
+    Some(Waiting { backlog: consumer.backlog, unacked: consumer.unacked, oldest_age })
+}

@@ -1,0 +1,50 @@
+//! The switch that pauses a pipeline: a key that outlives hosts, and a word that makes them read it.
+
+use futures_util::{Stream, StreamExt as _};
+
+use super::kv::is_marker;
+use super::{Broker, Buckets};
+use crate::model::{Blocker, BlockerKind, KeyValue as _, KvExpect, Namespace};
+
+fn key(pipeline: &str) -> String {
+    format!("paused.{pipeline}")
+}
+
+fn changed_subject(namespace: &Namespace, pipeline: &str) -> String {
+    namespace.status_subject(&format!("changed.{pipeline}"))
+}
+
+impl Broker {
+    pub async fn is_paused(&self, namespace: &Namespace, pipeline: &str) -> Result<bool, Blocker> {
+        let last = Buckets(self.clone()).last(&namespace.control_bucket(), &key(pipeline)).await?;
+        Ok(last.is_some_and(|entry| !is_marker(&entry)))
+    }
+
+    pub async fn set_paused(
+        &self,
+        namespace: &Namespace,
+        pipeline: &str,
+        is_paused: bool,
+    ) -> Result<(), Blocker> {
+        let since = is_paused.then(|| jiff::Timestamp::now().to_string().into());
+        let written = Buckets(self.clone())
+            .write(&namespace.control_bucket(), &key(pipeline), since, KvExpect::Anything)
+            .await;
+        written.map_err(|error| BlockerKind::Broker.because(error.to_string()))?;
+        // A host that misses this reads the key at its next look.
+        self.0.control.nats.publish(changed_subject(namespace, pipeline), "".into()).await.ok();
+        Ok(())
+    }
+
+    pub async fn pause_changes(
+        &self,
+        namespace: &Namespace,
+        pipeline: &str,
+    ) -> impl Stream<Item = ()> + use<> {
+        futures_util::stream::iter(
+            self.0.control.nats.subscribe(changed_subject(namespace, pipeline)).await,
+        )
+        .flatten()
+        .map(drop)
+    }
+}

@@ -1,0 +1,43 @@
+//! `caddis dlq export`
+
+use anyhow::ensure;
+
+use super::filters::Choice;
+use super::{Letters, show};
+use crate::cli::output;
+use crate::dead_letter::Detail;
+use crate::model::text;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    choice: Choice,
+    /// Only count them
+    #[arg(long)]
+    dry_run: bool,
+    /// Changes nothing: an export asks no question
+    #[arg(short, long)]
+    yes: bool,
+    /// Changes nothing: an export is always JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
+    let (mut listing, mut count) = (args.choice.select(letters).await?, 0);
+    while let Some((sequence, letter)) = listing.next(Detail::Whole).await? {
+        count += 1;
+        if !args.dry_run {
+            output::json(&show::whole(sequence, &letter))?;
+        }
+    }
+    if args.dry_run {
+        output::line(format!("would export {}", text::count(count, "dead letter")))?;
+    }
+    ensure!(
+        listing.unreadable == 0,
+        "the export lacks {} that could not be read",
+        text::count(listing.unreadable, "dead letter")
+    );
+    Ok(())
+}

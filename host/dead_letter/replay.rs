@@ -1,0 +1,159 @@
+//! Replays: a dead letter's way back to its own pipeline, through a work queue.
+
+use std::sync::Arc;
+
+use super::format::Envelope;
+use super::{DeadLetter, Detail, ReadError, Store};
+use crate::broker::{Answer, Lookup};
+use crate::model::headers::{self, EXPECTED_LAST_ON_SUBJECT};
+use crate::model::{
+    Blocker, BlockerKind, Cause, Failure, Header, IdBuilder, Message, PastFailure, Refusal,
+    Replayed, text,
+};
+
+/// Where the dead letter is, until someone deletes it.
+const LETTER: &str = "Caddis-Letter";
+/// The letter's own id, which also names its parts.
+const KEY: &str = "Caddis-Key";
+/// A corrected payload may leave the letter's parts with nothing that refers to them.
+const HAD_PARTS: &str = "Caddis-Had-Parts";
+const RUN: &str = "Caddis-Run";
+const HISTORY_KEPT: usize = 10;
+
+impl Store<'_> {
+    fn replay_subject(&self, letter: &DeadLetter) -> String {
+        self.namespace.replay_subject(&letter.pipeline, &letter.key)
+    }
+
+    /// Queues a whole letter for its pipeline, then deletes it. Doing this twice, at any time or
+    /// from two places, queues it once. `run` lets whoever asked recognise new failures.
+    pub async fn replay(
+        &self,
+        sequence: u64,
+        letter: &DeadLetter,
+        run: &str,
+    ) -> Result<(), Blocker> {
+        let envelope = Envelope {
+            subject: self.replay_subject(letter),
+            id: IdBuilder::default().bytes(&letter.key).number(sequence).finish().to_string(),
+            headers: vec![
+                Header::new(EXPECTED_LAST_ON_SUBJECT, "0"),
+                Header::new(LETTER, sequence.to_string()),
+                Header::new(KEY, &letter.key),
+                Header::new(RUN, run),
+                Header::new(HAD_PARTS, letter.has_parts.to_string()),
+            ],
+        };
+        for write in letter.encode_as(envelope, self.namespace, self.broker.max_payload()) {
+            // Its parts are mostly there already, in a stream that may be full.
+            let is_part = write.headers.is_empty();
+            if is_part && self.part(&write.subject).await?.is_some() {
+                continue;
+            }
+            match self.broker.store(&write).await {
+                // It is still waiting from an earlier try.
+                Answer::Conflict => {}
+                answer => match answer.into_result(&write.subject) {
+                    Ok(_) => {}
+                    Err(Refusal::ForNow(blocker)) => return Err(blocker),
+                    Err(Refusal::Never(reason)) => return Err(BlockerKind::Full.because(reason)),
+                },
+            }
+        }
+        self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await
+    }
+
+    /// Deletes a letter, and its parts unless a replay that was cut short still needs them.
+    pub async fn drop(&self, sequence: u64, letter: Option<&DeadLetter>) -> Result<(), Blocker> {
+        self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await?;
+        let Some(letter) = letter.filter(|letter| letter.has_parts) else { return Ok(()) };
+        let subject = &self.replay_subject(letter);
+        match self
+            .broker
+            .stored_message(&self.namespace.replay_stream(), Lookup::Last { subject })
+            .await?
+        {
+            Some(_) => Ok(()),
+            None => self.free_parts(&letter.key).await,
+        }
+    }
+
+    pub async fn free_parts(&self, key: &str) -> Result<(), Blocker> {
+        self.broker
+            .purge(
+                &self.namespace.parts_stream(),
+                &self.namespace.parts_subject(&format!("{key}.>")),
+            )
+            .await
+    }
+
+    /// The original message of a delivered replay. `None` if its parts are gone, which happens when
+    /// it has been handled already and only its ack was lost.
+    pub async fn take_up(&self, replay: &Message) -> Result<Option<Message>, Blocker> {
+        let mut letter =
+            match self.open(0, &replay.header_block, replay.payload.clone(), Detail::Whole).await {
+                Ok(letter) => letter,
+                Err(ReadError::Broker(blocker)) => return Err(blocker),
+                Err(ReadError::PartsGone(_)) => return Ok(None),
+                Err(ReadError::Unreadable(_, problem)) => {
+                    let failure = Failure::new(
+                        Cause::Malformed,
+                        "unreadable-replay",
+                        format!("the replay cannot be read: {problem}"),
+                    );
+                    return Ok(Some(replay.clone().with_flaw(failure)));
+                }
+            };
+        // It becomes part of a subject to purge, so it must be nothing but an id.
+        let key =
+            &replay.header(KEY).and_then(|key| key.parse().ok()).unwrap_or(replay.id).to_string();
+        let sequence =
+            replay.header(LETTER).and_then(|sequence| sequence.parse().ok()).unwrap_or(0);
+        self.delete_if_still_there(sequence, key).await?;
+
+        letter.history.push(PastFailure {
+            seq: sequence,
+            cause: letter.cause,
+            code: letter.code,
+            reason: text::clip(&letter.reason, 200),
+            attempts: letter.attempts,
+            failed_at: letter.failed_at,
+            replay_run: replay.header(RUN).unwrap_or_default().into(),
+        });
+        letter.history.drain(..letter.history.len().saturating_sub(HISTORY_KEPT));
+        let original = Message::decode(
+            letter.position,
+            replay.attempt,
+            &letter.subject,
+            letter.header_block,
+            letter.payload,
+        );
+        let has_parts = letter.has_parts || replay.header(HAD_PARTS) == Some("true");
+        Ok(Some(Message {
+            id: letter.id.parse().unwrap_or(original.id),
+            replays: letter.replays.saturating_add(1),
+            replayed: Some(Arc::new(Replayed {
+                delivery: replay.id,
+                history: letter.history,
+                parts: has_parts.then(|| key.clone()),
+            })),
+            ..original
+        }))
+    }
+
+    /// Whoever queued the replay may have died before deleting the letter.
+    async fn delete_if_still_there(&self, sequence: u64, key: &str) -> Result<(), Blocker> {
+        let Some(stored) = self.fetch(Lookup::Sequence(sequence.max(1))).await? else {
+            return Ok(());
+        };
+        // In a stream that was made again, the sequence is another letter's.
+        if headers::find(
+            &headers::parse(&stored.header_block).unwrap_or_default(),
+            headers::MESSAGE_ID,
+        ) == Some(key)
+        {
+            self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+//! What the pipelines count and time. No label comes from a message.
+
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use crate::model::{Cause, Cost};
+use crate::policy::Event;
+
+pub type Labels = Vec<(&'static str, String)>;
+type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
+
+/// The families of one host.
+#[derive(Clone)]
+pub struct Metrics {
+    messages: Family<Labels, Counter>,
+    outputs: Family<Labels, Counter>,
+    handler_seconds: Histograms,
+    queue_seconds: Histograms,
+    fuel: Histograms,
+    memory: Histograms,
+}
+
+/// One pipeline's members of them, looked up once.
+pub struct Meters {
+    handled: Counter,
+    skipped: Counter,
+    shed: Counter,
+    retried: [Counter; Cause::ALL.len()],
+    dead_lettered: [Counter; Cause::ALL.len()],
+    outputs: Counter,
+    handler_seconds: Histogram,
+    queue_seconds: Histogram,
+    fuel: Histogram,
+    memory: Histogram,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let seconds = || Histogram::new(exponential_buckets(1e-5, 4.0, 13));
+        Self {
+            messages: Family::default(),
+            outputs: Family::default(),
+            handler_seconds: Family::new_with_constructor(seconds),
+            queue_seconds: Family::new_with_constructor(seconds),
+            fuel: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(1e4, 10.0, 8))
+            }),
+            memory: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(1_048_576.0, 2.0, 13))
+            }),
+        }
+    }
+}
+
+impl Metrics {
+    pub fn register(&self, registry: &mut Registry) {
+        let Self { messages, outputs, handler_seconds, queue_seconds, fuel, memory } = self.clone();
+        registry.register("messages", "Attempts that ended, by outcome and cause", messages);
+        registry.register("outputs", "Outputs stored or sent", outputs);
+        registry.register("handler_duration_seconds", "The time of a call", handler_seconds);
+        registry.register(
+            "queue_duration_seconds",
+            "The time that a call waited in this host",
+            queue_seconds,
+        );
+        registry.register("handler_fuel", "The fuel of a call", fuel);
+        registry.register("handler_memory_bytes", "The sandbox's memory after a call", memory);
+    }
+
+    /// Every series starts at zero, so that its first increase shows.
+    pub fn for_pipeline(&self, pipeline: &str) -> Meters {
+        let labels = vec![("pipeline", pipeline.to_owned())];
+        let count = |outcome: &str, cause: &str| {
+            self.messages.get_or_create_owned(
+                &[&labels[..], &[("outcome", outcome.into()), ("cause", cause.into())]].concat(),
+            )
+        };
+        Meters {
+            handled: count("handled", ""),
+            skipped: count("skipped", ""),
+            shed: count("shed", ""),
+            retried: Cause::ALL.map(|cause| count("retried", cause.name())),
+            dead_lettered: Cause::ALL.map(|cause| count("dead_lettered", cause.name())),
+            outputs: self.outputs.get_or_create_owned(&labels),
+            handler_seconds: self.handler_seconds.get_or_create_owned(&labels),
+            queue_seconds: self.queue_seconds.get_or_create_owned(&labels),
+            fuel: self.fuel.get_or_create_owned(&labels),
+            memory: self.memory.get_or_create_owned(&labels),
+        }
+    }
+}
+
+impl Meters {
+    pub(super) fn count(&self, event: &Event) {
+        let counter = match event {
+            Event::Published(_) => &self.outputs,
+            Event::Handled(_) => &self.handled,
+            Event::Skipped(_) => &self.skipped,
+            Event::Shed => &self.shed,
+            Event::Retrying { failure, .. } => &self.retried[failure.cause as usize],
+            Event::DeadLettered { failure, .. } => &self.dead_lettered[failure.cause as usize],
+            Event::Vanished(_) => return,
+        };
+        counter.inc();
+    }
+
+    pub(super) fn time(&self, queued: Duration, took: Duration, cost: Cost) {
+        self.queue_seconds.observe(queued.as_secs_f64());
+        self.handler_seconds.observe(took.as_secs_f64());
+        self.fuel.observe(cost.fuel as f64);
+        self.memory.observe(cost.memory_bytes as f64);
+    }
+}

@@ -1,0 +1,46 @@
+rule_files: [../../../deploy/alerts.yml]
+tests:
+  - name: only lag that is old, grows and is not paused fires
+    interval: 1m
+    input_series:
+      - { series: 'caddis_backlog_messages{pipeline="growing"}', values: 0+100x30 }
+      - { series: 'caddis_unacked_messages{pipeline="growing"}', values: 5x30 }
+      - { series: 'caddis_oldest_message_age_seconds{pipeline="growing"}', values: 0+60x30 }
+      - { series: 'caddis_backlog_messages{pipeline="draining"}', values: 9000-100x30 }
+      - { series: 'caddis_unacked_messages{pipeline="draining"}', values: 5x30 }
+      - { series: 'caddis_oldest_message_age_seconds{pipeline="draining"}', values: 900x30 }
+      - { series: 'caddis_backlog_messages{pipeline="paused"}', values: 0+100x30 }
+      - { series: 'caddis_unacked_messages{pipeline="paused"}', values: 0x30 }
+      - { series: 'caddis_oldest_message_age_seconds{pipeline="paused"}', values: 0+60x30 }
+      - { series: 'caddis_paused{pipeline="paused"}', values: 1x30 }
+    alert_rule_test:
+      - { eval_time: 10m, alertname: CaddisLagGrowing, exp_alerts: [] }
+      - eval_time: 20m
+        alertname: CaddisLagGrowing
+        exp_alerts:
+          - exp_labels: { pipeline: growing, severity: warning }
+            exp_annotations: { summary: growing is falling behind; see caddis status --watch }
+  - name: a blocker fires once it has lasted
+    interval: 1m
+    input_series:
+      - { series: 'caddis_blocked{pipeline="p",kind="full"}', values: 0 1 0 1 1 1 1 0 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: CaddisBlocked, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: CaddisBlocked
+        exp_alerts:
+          - exp_labels: { pipeline: p, kind: full, severity: critical }
+            exp_annotations: { summary: p is blocked (full); see caddis status }
+      - { eval_time: 7m, alertname: CaddisBlocked, exp_alerts: [] }
+  - name: new dead letters fire, and old ones and retries do not
+    interval: 1m
+    input_series:
+      - { series: 'caddis_messages_total{pipeline="p",outcome="dead_lettered",cause="reject"}', values: 0x4 1x20 }
+      - { series: 'caddis_messages_total{pipeline="q",outcome="retried",cause="retry"}', values: 0+9x25 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: CaddisNewDeadLetters
+        exp_alerts:
+          - exp_labels: { pipeline: p, severity: warning }
+            exp_annotations: { summary: p has new dead letters; see caddis dlq summary }
+      - { eval_time: 20m, alertname: CaddisNewDeadLetters, exp_alerts: [] }
