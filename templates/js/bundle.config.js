@@ -1,0 +1,48 @@
+// How jco bundles src/, and the packages that it imports, into the one script of a component.
+
+import { SourceMap } from "node:module";
+import { relative, resolve } from "node:path";
+
+/**
+ * jco swaps in stand-ins for globals that the engine has, such as `Error` and `TextDecoder`. Only
+ * those that it lacks are kept.
+ * @param {Record<string, any>} options
+ */
+function keepEngineGlobals(options) {
+  const { Buffer, process, setImmediate, clearImmediate } = options.transform.inject;
+  const inject = { Buffer, process, setImmediate, clearImmediate };
+  return { ...options, transform: { ...options.transform, inject } };
+}
+
+/**
+ * Appends the source file and line of each line of the bundle, for the stacks in dead letters.
+ * @param {unknown} _options
+ * @param {Record<string, any>} bundle
+ */
+function appendSourceLines(_options, bundle) {
+  for (const [name, file] of Object.entries(bundle)) {
+    if (file.type !== "chunk") {
+      // jco refuses anything beside the script.
+      if (name.endsWith(".map")) delete bundle[name];
+      continue;
+    }
+    const map = new SourceMap(JSON.parse(file.map.toString()));
+    const places = String(file.code)
+      .split("\n")
+      .map((text, line) => {
+        const entry = map.findEntry(line, text.length);
+        if (!("originalLine" in entry)) return "";
+        return `${relative(".", resolve("dist", entry.originalSource))}:${entry.originalLine + 1}`;
+      });
+    file.code += `\nglobalThis.caddisSourceLines = ${JSON.stringify(places.join("\n"))};\n`;
+  }
+}
+
+export default {
+  // The host supplies these imports.
+  external: /^caddis:/,
+  transform: { target: "es2023" },
+  // Nothing is written to `dir`: the map's paths are relative to it.
+  output: { sourcemap: "hidden", dir: resolve("dist") },
+  plugins: [{ name: "caddis", options: keepEngineGlobals, generateBundle: appendSourceLines }],
+};

@@ -1,0 +1,9 @@
+// What a Caddis handler needs: messages, outputs, failures and calls to the host.
+
+export * as config from "./config.js";
+export { Failure, Reject, Retry, Unavailable } from "./failure.js";
+export * as http from "./http.js";
+export * as kv from "./kv.js";
+export * as log from "./log.js";
+export { Message, Output } from "./message.js";
+export * as testing from "./testing.js";

@@ -1,0 +1,20 @@
+"""What a Caddis handler needs: messages, outputs, failures and calls to the host."""
+
+from . import config, http, kv, log, testing
+from ._failure import Failure, Reject, Retry, Unavailable
+from ._message import Message, Output, Position
+
+__all__ = [
+    "Failure",
+    "Message",
+    "Output",
+    "Position",
+    "Reject",
+    "Retry",
+    "Unavailable",
+    "config",
+    "http",
+    "kv",
+    "log",
+    "testing",
+]

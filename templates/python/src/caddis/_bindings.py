@@ -1,0 +1,72 @@
+"""The real host, through the bindings that componentize-py generates from wit/."""
+
+import operator
+from collections.abc import Callable
+from typing import TypeVar
+
+from componentize_py_types import Err
+from wit_world.imports import config, http, kv, log, types
+
+from ._codec import well_formed
+from ._headers import Headers
+from ._host import Entry, HostError, Level, Request
+
+T = TypeVar("T")
+
+MAX_U64 = 2**64 - 1
+
+
+class RealHost:
+    def setting(self, key: str) -> str | None:
+        return config.get(well_formed(key))
+
+    def log(self, level: Level, text: str) -> None:
+        log.write(log.Level[level.upper()], well_formed(text))
+
+    def get(self, bucket: str, key: str) -> Entry | None:
+        entry = _call_kv(kv.get, bucket, key)
+        return None if entry is None else Entry(entry.value, entry.revision)
+
+    def put(self, bucket: str, key: str, value: bytes) -> int:
+        return _call_kv(kv.put, bucket, key, value)
+
+    def create(self, bucket: str, key: str, value: bytes) -> int:
+        return _call_kv(kv.create, bucket, key, value)
+
+    def update(self, bucket: str, key: str, value: bytes, revision: int) -> int:
+        return _call_kv(kv.update, bucket, key, value, _revision(revision))
+
+    def delete(self, bucket: str, key: str, revision: int | None) -> None:
+        _call_kv(kv.delete, bucket, key, None if revision is None else _revision(revision))
+
+    def send(self, request: Request) -> tuple[int, Headers, bytes]:
+        method, url, headers, body = request
+        sent = http.Request(well_formed(method), well_formed(url), lower_headers(headers), body)
+        response = _call(http.send, sent)
+        return response.status, lift_headers(response.headers), response.body
+
+
+def lift_headers(headers: list[types.Header]) -> Headers:
+    return [(header.name, header.value) for header in headers]
+
+
+def lower_headers(headers: Headers) -> list[types.Header]:
+    return [types.Header(well_formed(name), well_formed(value)) for name, value in headers]
+
+
+def _revision(revision: int) -> int:
+    if not 0 <= operator.index(revision) <= MAX_U64:
+        raise ValueError(f"{revision} is not a revision")
+    return revision
+
+
+def _call_kv(call: Callable[..., T], bucket: str, key: str, *rest: object) -> T:
+    return _call(call, well_formed(bucket), well_formed(key), *rest)
+
+
+def _call(call: Callable[..., T], *arguments: object) -> T:
+    try:
+        return call(*arguments)
+    except Err as error:
+        kind = type(error.value).__name__.removeprefix("Error_").lower()
+        raise HostError(kind, getattr(error.value, "value", "")) from None

@@ -1,0 +1,59 @@
+"""The calls that a host answers. The component installs the real one, and a test the fake."""
+
+from typing import Literal, NamedTuple, Protocol
+
+from ._headers import Headers
+
+Level = Literal["trace", "debug", "info", "warn", "error"]
+
+
+class Entry(NamedTuple):
+    """A bucket's value, and the revision that wrote it."""
+
+    value: bytes
+    revision: int
+
+
+class Request(NamedTuple):
+    """An HTTP request, as it is sent."""
+
+    method: str
+    url: str
+    headers: Headers
+    body: bytes
+
+
+class HostError(Exception):
+    """`kind` is the case of the WIT error, such as "denied"."""
+
+    def __init__(self, kind: str, detail: str = "") -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+class Host(Protocol):
+    def setting(self, key: str) -> str | None: ...
+    def log(self, level: Level, text: str) -> None: ...
+    def get(self, bucket: str, key: str) -> Entry | None: ...
+    def put(self, bucket: str, key: str, value: bytes) -> int: ...
+    def create(self, bucket: str, key: str, value: bytes) -> int: ...
+    def update(self, bucket: str, key: str, value: bytes, revision: int) -> int: ...
+    def delete(self, bucket: str, key: str, revision: int | None) -> None: ...
+    def send(self, request: Request) -> tuple[int, Headers, bytes]: ...
+
+
+_installed: Host | None = None
+
+
+def install(host: Host | None) -> None:
+    global _installed
+    _installed = host
+
+
+def current() -> Host:
+    if _installed is None:
+        raise RuntimeError(
+            "config, log, kv and http work only inside the handler: "
+            "the top level of a module runs when it is built"
+        )
+    return _installed

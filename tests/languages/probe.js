@@ -1,0 +1,54 @@
+// Does what the payload's `do` says. probe.py behaves the same.
+
+import { Output, Reject, Retry, Unavailable, config, http, kv, log } from "./caddis/index.js";
+
+const counts = new kv.Bucket("counts");
+
+/** @param {import("./caddis/index.js").Message} message */
+export async function handle(message) {
+  const order = message.json();
+  switch (order.do) {
+    case "none":
+      return;
+    case "many":
+      return [
+        new Output("out.many", "a", { headers: { Kind: "first" } }),
+        new Output("out.many", "b"),
+      ];
+    case "retry":
+      throw new Retry("as asked", { code: "asked" });
+    case "reject":
+      throw new Reject("as asked", { code: "asked" });
+    case "unavailable":
+      throw new Unavailable("as asked", { code: "asked" });
+    case "throw":
+      throw new Error("the kettle is empty");
+    case "count": {
+      const count = counts.modify("n", (n = 0) => n + 1);
+      return Output.json("out.count", count);
+    }
+    case "conflict":
+      counts.create("once", "1");
+      counts.create("once", "2");
+      return;
+    case "fetch": {
+      const response = http.post(order.url, { json: { q: 1 } }).throwForStatus();
+      return new Output("out.fetched", response.text());
+    }
+    case "speak":
+      log.info("logged");
+      console.log("printed");
+      return;
+    case "random":
+      return new Output("out.random", String(Math.random()));
+    case "echo":
+      return Output.json("out.echo", {
+        subject: message.subject,
+        attempt: message.attempt,
+        header: message.header("x-who") ?? null,
+        greeting: config.get("greeting") ?? null,
+      });
+    default:
+      throw new Reject(`cannot do ${order.do}`, { code: "unknown-word" });
+  }
+}

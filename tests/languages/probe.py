@@ -1,0 +1,48 @@
+"""Does what the payload's `do` says. probe.js behaves the same."""
+
+import random
+
+from caddis import Message, Output, Reject, Retry, Unavailable, config, http, kv, log
+
+COUNTS = kv.Bucket("counts")
+
+
+def handle(message: Message) -> Output | list[Output] | None:
+    order = message.json()
+    match order["do"]:
+        case "none":
+            pass
+        case "many":
+            return [Output("out.many", "a", headers={"Kind": "first"}), Output("out.many", "b")]
+        case "retry":
+            raise Retry("as asked", code="asked")
+        case "reject":
+            raise Reject("as asked", code="asked")
+        case "unavailable":
+            raise Unavailable("as asked", code="asked")
+        case "throw":
+            raise RuntimeError("the kettle is empty")
+        case "count":
+            return Output.json("out.count", COUNTS.modify("n", lambda n: (n or 0) + 1))
+        case "conflict":
+            COUNTS.create("once", "1")
+            COUNTS.create("once", "2")
+        case "fetch":
+            response = http.post(order["url"], json={"q": 1}).raise_for_status()
+            return Output("out.fetched", response.text())
+        case "speak":
+            log.info("logged")
+            print("printed")
+        case "random":
+            return Output("out.random", str(random.random()))
+        case "echo":
+            seen = {
+                "subject": message.subject,
+                "attempt": message.attempt,
+                "header": message.header("x-who"),
+                "greeting": config.get("greeting"),
+            }
+            return Output.json("out.echo", seen)
+        case word:
+            raise Reject(f"cannot do {word}", code="unknown-word")
+    return None
