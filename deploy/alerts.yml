@@ -18,7 +18,16 @@ groups:
         annotations:
           summary: "{{ $labels.pipeline }} is blocked ({{ $labels.kind }}); see caddis status"
       - alert: CaddisNewDeadLetters
-        expr: sum by (pipeline) (increase(caddis_messages_total{outcome="dead_lettered"}[10m])) > 0
+        # The second half sees what a new host dead-letters before its first scrape.
+        expr: |
+          sum by (pipeline) (increase(caddis_messages_total{outcome="dead_lettered"}[10m])) > 0
+          or max by (pipeline) (caddis_dead_letters) > max by (pipeline) (caddis_dead_letters offset 10m)
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.pipeline }} has new dead letters; see caddis dlq summary"
+      - alert: CaddisAbsent
+        expr: absent(caddis_broker_connected)
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: no Caddis host answers a scrape

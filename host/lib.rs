@@ -15,5 +15,6 @@ pub mod ops;
 pub mod outbound;
 pub mod pipeline;
 pub mod policy;
+pub mod rehearse;
 pub mod sandbox;
 pub mod telemetry;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::env;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use opentelemetry::propagation::TextMapPropagator as _;
 use opentelemetry::trace::{
@@ -10,8 +10,10 @@ use opentelemetry::trace::{
 };
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
+use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter};
+use parking_lot::Mutex;
 
 use crate::config::ConfigError;
 use crate::model::{Header, Message, Outcome};
@@ -28,6 +30,29 @@ pub struct Span {
     context: Context,
     /// What carries this span to the next service.
     pub headers: Vec<Header>,
+}
+
+/// Says when spans cannot be exported. The library's own words could hold a header's secret.
+#[derive(Debug)]
+struct Exporter {
+    otlp: opentelemetry_otlp::SpanExporter,
+    warned_at: Mutex<Option<Instant>>,
+}
+
+impl SpanExporter for Exporter {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        self.otlp.export(batch).await.inspect_err(|_| {
+            let mut warned_at = self.warned_at.lock();
+            if warned_at.is_none_or(|at| at.elapsed() >= Duration::from_secs(60)) {
+                *warned_at = Some(Instant::now());
+                tracing::warn!("spans cannot be exported; check OTEL_EXPORTER_OTLP_ENDPOINT");
+            }
+        })
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.otlp.set_resource(resource);
+    }
 }
 
 impl Tracer {
@@ -60,6 +85,14 @@ impl Tracer {
         {
             return Err(wrong(&format!("the OTLP protocol is set to `{other}`")));
         }
+        let compression =
+            read("EXPORTER_OTLP_TRACES_COMPRESSION").or(read("EXPORTER_OTLP_COMPRESSION"));
+        if compression.is_some_and(|name| name != "none") {
+            return Err(ConfigError::plain(
+                "spans cannot be compressed",
+                "unset the OTLP compression",
+            ));
+        }
         // The exporter's HTTP client needs one. This fails only if it is installed already.
         #[expect(
             deprecated,
@@ -76,7 +109,7 @@ impl Tracer {
             resource = resource.with_service_name("caddis");
         }
         let provider = SdkTracerProvider::builder()
-            .with_batch_exporter(exporter)
+            .with_batch_exporter(Exporter { otlp: exporter, warned_at: Mutex::default() })
             .with_resource(resource.build())
             .build();
         Ok(Some(Self { tracer: provider.tracer("caddis"), provider }))

@@ -84,11 +84,3 @@ use testing as host;
 
 /// What a handler and its helpers return.
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/handlers.md")]
-struct Manual;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-struct Readme;

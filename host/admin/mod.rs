@@ -1,60 +1,68 @@
-//! Serves health and metrics at the `[admin]` address.
+//! Serves health, metrics and the console at the `[admin]` address.
 
+mod console;
 mod scrape;
 
-use std::sync::{Arc, OnceLock};
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, Semaphore, watch};
+use tower::Layer as _;
+
+pub use console::Console;
 
 use crate::model::{BlockerKind, State as Doing};
-use crate::pipeline::{Metrics, Pipeline, Services};
+use crate::pipeline::{Metrics, Roster};
 
 const MOST_CONNECTIONS: usize = 256;
 const LONGEST_REQUEST: Duration = Duration::from_secs(10);
 
 pub struct Admin {
-    pipelines: Vec<Arc<Pipeline>>,
+    roster: watch::Receiver<Roster>,
     metrics: Metrics,
-    /// Set once the host has its broker.
-    pub services: OnceLock<Arc<Services>>,
     counts: Mutex<Option<scrape::Counts>>,
 }
 
+/// Who sent a request.
+#[derive(Clone, Copy)]
+struct Peer(SocketAddr);
+
 impl Admin {
-    pub fn new(pipelines: Vec<Arc<Pipeline>>, metrics: Metrics) -> Self {
-        Self { pipelines, metrics, services: OnceLock::new(), counts: Mutex::default() }
+    pub fn new(roster: watch::Receiver<Roster>, metrics: Metrics) -> Self {
+        Self { roster, metrics, counts: Mutex::default() }
     }
 
     /// Never returns.
-    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+    pub async fn serve(self, listener: TcpListener, console: Console) {
+        let console = Arc::new(console);
         let routes = Router::new()
             .route("/healthz", get("ok\n"))
             .route("/readyz", get(ready))
-            .route("/metrics", get(metrics));
-        let (service, places) = (
-            TowerToHyperService::new(routes.with_state(self)),
-            Arc::new(Semaphore::new(MOST_CONNECTIONS)),
-        );
+            .route("/metrics", get(metrics))
+            .fallback(move |request: Request| async move { console.answer(request).await })
+            .with_state(Arc::new(self));
+        let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
         while let Ok(place) = places.clone().acquire_owned().await {
-            let Ok((socket, _)) = listener.accept().await else {
+            let Ok((socket, peer)) = listener.accept().await else {
                 // Out of file descriptors, most likely.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
+            let service = TowerToHyperService::new(Extension(Peer(peer)).layer(routes.clone()));
             let serving = http1::Builder::new()
                 .keep_alive(false)
                 .max_buf_size(32 << 10)
-                .serve_connection(TokioIo::new(socket), service.clone());
+                .serve_connection(TokioIo::new(socket), service);
             tokio::spawn(
                 async move { (tokio::time::timeout(LONGEST_REQUEST, serving).await, place) },
             );
@@ -64,14 +72,15 @@ impl Admin {
     /// Another host would do no better against a full stream or a service that is down, so only
     /// the broker counts.
     fn why_not_ready(&self) -> Option<String> {
-        let Some(services) = self.services.get() else {
+        let roster = self.roster.borrow();
+        let Some(services) = &roster.services else {
             return Some("waiting for the broker".into());
         };
         if services.drain.is_cancelled() {
             return Some("draining".into());
         }
         services.broker.trouble().map(|blocker| blocker.detail).or_else(|| {
-            self.pipelines.iter().find_map(|pipeline| match pipeline.health.status("") {
+            roster.pipelines.iter().find_map(|pipeline| match pipeline.health.status("") {
                 status if status.state == Doing::Starting => {
                     Some(format!("pipeline `{}` is starting", pipeline.name))
                 }

@@ -1,6 +1,7 @@
 //! One scrape: the host's own counts, and the broker's as they are now.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
@@ -28,7 +29,8 @@ type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 /// What the broker did not say is left out, since a zero would read as good news.
 pub struct Counts {
     taken_at: Instant,
-    consumers: Vec<Option<Waiting>>,
+    /// What waits in each one's stream, and in the queue of replays.
+    pipelines: BTreeMap<String, (Option<Waiting>, Option<u64>)>,
     dead: Option<BTreeMap<String, u64>>,
 }
 
@@ -57,6 +59,8 @@ impl Admin {
             "The age of the oldest message that is not settled",
         );
         let dead = gauges("dead_letters", "Dead letters in the stream");
+        let replaying = gauges("replaying_messages", "Replays that are queued or under way");
+        let reload_failed = gauges("reload_failed", "1 while the last reload was refused");
         let held = gauges("held_messages", "Messages that this host holds");
         let blocked = gauges("blocked", "1 while this kind of blocker stops the pipeline");
         let paused = gauges("paused", "1 while the pipeline is paused");
@@ -69,20 +73,25 @@ impl Admin {
         );
 
         let flag = |is_so: bool| Some(f64::from(u8::from(is_so)));
-        let services = self.services.get().filter(|services| services.broker.trouble().is_none());
+        let roster = self.roster.borrow().clone();
+        let services =
+            roster.services.as_ref().filter(|services| services.broker.trouble().is_none());
         connected(&Labels::new(), flag(services.is_some()));
         let mut counts = self.counts.lock().await;
         if counts.as_ref().is_none_or(|counts| counts.taken_at.elapsed() >= COUNTS_LAST) {
             *counts = futures_util::future::OptionFuture::from(
-                services.map(|services| self.count(services)),
+                services.map(|services| count(&roster.pipelines, services)),
             )
             .await;
         }
-        for (index, pipeline) in self.pipelines.iter().enumerate() {
+        for pipeline in &roster.pipelines {
             let (labels, status) =
                 (&vec![("pipeline", pipeline.name.clone())], pipeline.health.status(""));
             let with = |name, value: &str| [&labels[..], &[(name, value.to_owned())]].concat();
-            let waiting = counts.as_ref().and_then(|counts| counts.consumers[index].as_ref());
+            let own = counts.as_ref().and_then(|counts| counts.pipelines.get(&pipeline.name));
+            let waiting = own.and_then(|(waiting, _)| waiting.as_ref());
+            replaying(labels, own.and_then(|(_, replays)| Some((*replays)? as f64)));
+            reload_failed(labels, flag(status.reload_error.is_some()));
             backlog(labels, waiting.map(|waiting| waiting.backlog as f64));
             unacked(labels, waiting.map(|waiting| waiting.unacked as f64));
             age(labels, waiting.and_then(|waiting| waiting.oldest_age));
@@ -93,7 +102,7 @@ impl Admin {
             );
             held(labels, Some(status.held as f64));
             paused(labels, flag(status.state == State::Paused));
-            let blocker = if self.services.get().is_none() {
+            let blocker = if roster.services.is_none() {
                 Some(BlockerKind::Broker)
             } else {
                 status.blocker.map(|blocker| blocker.kind)
@@ -111,15 +120,19 @@ impl Admin {
         prometheus_client::encoding::text::encode(&mut text, &registry).ok();
         text
     }
+}
 
-    async fn count(&self, services: &Services) -> Counts {
-        let store = Store { broker: &services.broker, namespace: &services.config.namespace };
-        let consumers = join_all(self.pipelines.iter().map(async |pipeline| {
-            timeout(BROKER_MAY_TAKE, waiting(pipeline, services)).await.ok()?
-        }));
-        let (consumers, dead) = tokio::join!(consumers, timeout(BROKER_MAY_TAKE, store.counts()));
-        Counts { taken_at: Instant::now(), consumers, dead: dead.ok().and_then(Result::ok) }
-    }
+async fn count(pipelines: &[Arc<Pipeline>], services: &Services) -> Counts {
+    let store = Store { broker: &services.broker, namespace: &services.config.namespace };
+    let each = join_all(pipelines.iter().map(async |pipeline| {
+        let asking = async {
+            (waiting(pipeline, services).await, store.replaying(&pipeline.name).await.ok())
+        };
+        (pipeline.name.clone(), timeout(BROKER_MAY_TAKE, asking).await.unwrap_or_default())
+    }));
+    let (each, dead) = tokio::join!(each, timeout(BROKER_MAY_TAKE, store.counts()));
+    let (pipelines, dead) = (each.into_iter().collect(), dead.ok().and_then(Result::ok));
+    Counts { taken_at: Instant::now(), pipelines, dead }
 }
 
 async fn waiting(pipeline: &Pipeline, services: &Services) -> Option<Waiting> {

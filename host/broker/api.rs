@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::Broker;
 use super::client::Unanswered;
 use super::resources::{ConsumerInfo, StreamInfo, limit};
-use crate::model::{Blocker, BlockerKind, StreamLimit};
+use crate::model::{Blocker, BlockerKind, Message, Position, SizeLimits, StreamLimit};
 
 const STREAM_NOT_FOUND: u32 = 10059;
 const CONSUMER_NOT_FOUND: u32 = 10014;
@@ -49,6 +49,20 @@ pub struct StoredMessage {
     pub subject: String,
     pub header_block: Bytes,
     pub payload: Bytes,
+}
+
+impl StoredMessage {
+    pub fn into_message(self, stream: &str, attempt: u32) -> Message {
+        let stored_at_ns = self.stored_at.as_nanosecond().try_into().unwrap_or(0);
+        let position = Position { stream: stream.into(), sequence: self.sequence, stored_at_ns };
+        Message::decode(
+            Some(position),
+            attempt,
+            self.subject.as_bytes(),
+            self.header_block,
+            self.payload,
+        )
+    }
 }
 
 impl Broker {
@@ -114,6 +128,11 @@ impl Broker {
         self.call(&format!("CONSUMER.INFO.{stream}.{name}"), &Value::Null).await
     }
 
+    /// A stream's state, with the sequences that are missing from its middle.
+    pub async fn stream_with_gaps(&self, name: &str) -> Result<Option<StreamInfo>, Blocker> {
+        self.call(&format!("STREAM.INFO.{name}"), &json!({ "deleted_details": true })).await
+    }
+
     /// How many messages a stream has on each subject that matches.
     pub async fn count_by_subject(
         &self,
@@ -145,6 +164,12 @@ impl Broker {
             streams.extend(self.stream(&name).await?);
         }
         Ok(streams)
+    }
+
+    /// Leaves out the streams' limits if they cannot be learnt.
+    pub async fn size_limits(&self, filters: &[impl AsRef<str>]) -> SizeLimits {
+        let streams = self.stream_limits(filters).await.unwrap_or_default();
+        SizeLimits { max_payload: self.max_payload(), streams }
     }
 
     /// The size limits of the streams behind these filters, where they have any.

@@ -67,6 +67,9 @@ pub struct StreamState {
     pub first_seq: u64,
     pub last_seq: u64,
     pub consumer_count: u64,
+    pub num_deleted: u64,
+    /// Sequences, when asked for.
+    pub deleted: Vec<u64>,
     /// Counts by subject, when asked for.
     pub subjects: BTreeMap<String, u64>,
 }

@@ -11,6 +11,7 @@ use super::{Context, output};
 use crate::broker::provision::Needs;
 use crate::config::{Config, ConfigError, GuestConfig};
 use crate::daemon::Loader;
+use crate::execute::Purpose;
 use crate::model::text::{self, Line};
 use crate::ops::check::{Finding, Level, Survey};
 
@@ -28,6 +29,9 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let config = Arc::new(context.load()?);
     config.require_pipelines()?;
     config.admin_address()?;
+    if let Err(error) = config.admin_token() {
+        show(&Level::Warning.says(error.summary()), args.json)?;
+    }
     check_handlers(&config, args.json).await?;
 
     let mut survey = Survey::new(config.clone());
@@ -57,7 +61,7 @@ async fn check_handlers(config: &Arc<Config>, json: bool) -> anyhow::Result<()> 
         if let Err(error) = config.guest_config(name) {
             show(&Level::Warning.says(error.summary()), json)?;
         }
-        match loader.load_with(name, GuestConfig::default()).await {
+        match loader.load_with(name, GuestConfig::default(), Purpose::Production).await {
             Ok(plan) => show(
                 &Level::Ok
                     .says(format!("pipeline `{name}` has handler {}", &plan.handler.digest[..12])),

@@ -20,7 +20,7 @@ pub struct Context {
 }
 
 impl Context {
-    fn path(&self) -> &Path {
+    pub fn path(&self) -> &Path {
         self.config.as_deref().unwrap_or(Path::new(Config::DEFAULT_FILE))
     }
 
@@ -32,13 +32,26 @@ impl Context {
         Config::load(self.path())
     }
 
-    /// For a command that visits the broker. While `caddis dev` runs the same file, that is its
-    /// private one, unless a URL is given.
+    /// Whether a file is named, or the default one exists.
+    pub fn has_file(&self) -> bool {
+        self.config.is_some() || self.path().exists()
+    }
+
+    /// With a URL, a visit to the broker needs no file.
+    pub fn load_for_visit(&self) -> Result<Config, ConfigError> {
+        if self.url().is_some() && !self.has_file() { Ok(Config::default()) } else { self.load() }
+    }
+
     pub async fn visit(&self) -> anyhow::Result<(Arc<Config>, Broker)> {
-        let needs_no_file = self.config.is_none() && self.url().is_some() && !self.path().exists();
-        let mut config = if needs_no_file { Config::default() } else { self.load()? };
-        let private = dev::running_url(self.path())
-            .filter(|private| self.url().is_none_or(|url| url == private));
+        self.visit_with(self.load_for_visit()?).await
+    }
+
+    /// While `caddis dev` runs the same file, the broker is its private one, unless a URL is given.
+    pub async fn visit_with(&self, mut config: Config) -> anyhow::Result<(Arc<Config>, Broker)> {
+        let private = match self.url() {
+            Some(url) => dev::running_url(self.path()).filter(|private| url == private),
+            None => dev::wait_for_url(self.path()).await?,
+        };
         if private.is_some() {
             config = config.for_private_broker();
         }

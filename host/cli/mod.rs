@@ -1,22 +1,28 @@
 //! The command line. Data goes to standard output, and logs to standard error.
 
+mod build;
 mod check;
 mod context;
 mod dev;
+mod diff;
 mod dlq;
+mod input;
+mod invoke;
+mod new;
 mod output;
 mod pause;
 mod publish;
 mod run;
 mod status;
+mod test;
 
 use std::io::{self, IsTerminal as _};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory as _, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
-use crate::config::ConfigError;
+use crate::config::{Config, ConfigError};
 use crate::model::text::Line;
 use crate::sandbox::{self, Layout};
 use context::Context;
@@ -26,7 +32,8 @@ use context::Context;
 #[command(
     name = "caddis",
     version,
-    after_help = "Exit status: 0 for success, 1 for a failure, 2 for a wrong call or config."
+    after_help = examples(&["new greeter", "dev", "publish names.new sample.json"])
+        + "\n\nExit status: 0 for success, 1 for a failure, 2 for a wrong call or config."
 )]
 struct Cli {
     #[command(flatten)]
@@ -46,25 +53,54 @@ enum LogFormat {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the pipelines until SIGTERM, then drain
-    Run,
-    /// Run on a private nats-server, and show each output and failure
+    /// Make a handler project that builds, tests and runs
+    #[command(after_help = examples(&["new greeter", "new greeter --lang python"]))]
+    New(new::Args),
+    /// Run on a private nats-server, show each output and failure, and reload on a change
+    #[command(after_help = examples(&["dev", "dev -c staging.toml"]))]
     Dev,
+    /// Run one message through a handler, with no side effects
+    #[command(after_help = examples(&["invoke price.wasm order.json", "invoke --dlq 42", "invoke --dlq 42 mended.wasm"]))]
+    Invoke(invoke::Args),
+    /// Run written cases against the handlers, with no broker
+    #[command(after_help = examples(&["test", "test tests/refunds.toml --no-build"]))]
+    Test(test::Args),
+    /// Compare a new version of a handler with the old, on stored messages
+    #[command(after_help = examples(&["diff price new.wasm", "diff price new.wasm --dlq"]))]
+    Diff(diff::Args),
     /// Validate the config, the handlers and the broker's state
+    #[command(after_help = examples(&["check", "check --offline -c production.toml"]))]
     Check(check::Args),
+    /// Run the pipelines; SIGHUP reloads, and SIGTERM drains
+    #[command(after_help = examples(&["run", "run -c /etc/caddis/config.toml --log-format json"]))]
+    Run,
     /// Store test messages
+    #[command(after_help = examples(&["publish orders.new order.json -H Tenant:north", "publish orders.new orders.jsonl --lines"]))]
     Publish(publish::Args),
     /// Show each pipeline's state and counts
+    #[command(after_help = examples(&["status", "status --watch"]))]
     Status(status::Args),
     /// Stop a pipeline on every host, until it is resumed
+    #[command(after_help = examples(&["pause price"]))]
     Pause(pause::Args),
     /// End a pause
+    #[command(after_help = examples(&["resume price"]))]
     Resume(pause::Args),
     /// Read, replay and drop dead letters
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples(&["dlq summary", "dlq show 42", "dlq replay 42"]))]
     Dlq(dlq::Command),
+    /// Print the config's JSON Schema, for editors
+    #[command(after_help = examples(&["schema"]))]
+    Schema,
+    /// Print completions for a shell
+    #[command(after_help = examples(&["completions bash", "completions zsh"]))]
+    Completions { shell: clap_complete::Shell },
     #[command(name = sandbox::COMPILE_COMMAND, hide = true)]
     Compile { layout: Layout },
+}
+
+fn examples(calls: &[&str]) -> String {
+    calls.iter().fold("Examples:".into(), |all, call| all + "\n  caddis " + call)
 }
 
 pub fn main() -> ExitCode {
@@ -99,6 +135,17 @@ fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
         .build()?;
     let result = runtime.block_on(async {
         match command {
+            Command::New(args) => new::run(args),
+            Command::Invoke(args) => invoke::run(&context, args).await,
+            Command::Test(args) => test::run(&context, args).await,
+            Command::Diff(args) => diff::run(&context, args).await,
+            Command::Schema => Ok(output::line(serde_json::to_string_pretty(&Config::schema())?)?),
+            Command::Completions { shell } => {
+                // Given standard output itself, it would panic on a closed pipe.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "caddis", &mut script);
+                Ok(output::line(String::from_utf8_lossy(&script))?)
+            }
             Command::Run => run::run(&context).await,
             Command::Dev => dev::run(&context).await,
             Command::Check(args) => check::run(&context, args).await,
@@ -137,4 +184,24 @@ fn start_logging(format: LogFormat) -> Result<(), ConfigError> {
         LogFormat::Json => logger.json().flatten_event(true).init(),
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check_examples(command: &clap::Command) {
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let calls: Vec<&str> = help.lines().filter_map(|line| line.strip_prefix("  ")).collect();
+        assert!(command.is_hide_set() || !calls.is_empty(), "{command} has no example");
+        for call in calls {
+            assert!(Cli::try_parse_from(call.split(' ')).is_ok(), "{call}");
+        }
+        command.get_subcommands().for_each(check_examples);
+    }
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        check_examples(&Cli::command());
+    }
 }

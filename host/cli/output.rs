@@ -7,6 +7,7 @@ use comfy_table::{Table, presets};
 use serde::Serialize;
 
 use crate::model::text::{self, Line};
+use crate::rehearse::difference::Change;
 
 pub fn line(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
@@ -39,13 +40,17 @@ pub fn table(
     line(table.trim_fmt())
 }
 
-/// The start of a payload on one line: its text, or hex if it is not text.
-pub fn preview(payload: &[u8], max_bytes: usize) -> String {
-    match str::from_utf8(payload) {
-        Ok(text) => Line(&text::clip(text, max_bytes)).to_string(),
-        Err(_) => format!(
-            "hex {}",
-            text::clip(&hex::encode(&payload[..payload.len().min(max_bytes)]), max_bytes)
-        ),
+/// Each place, and under it what the two sides have there.
+pub fn changes(changes: &[Change], [old_label, new_label]: [&str; 2]) -> io::Result<()> {
+    const MOST_SHOWN: usize = 20;
+    for Change { at, old, new } in changes.iter().take(MOST_SHOWN) {
+        line(format!("      {}", Line(at)))?;
+        for (label, side) in [(old_label, old), (new_label, new)] {
+            line(format!("        {label} {}", Line(side.as_deref().unwrap_or("(nothing)"))))?;
+        }
+    }
+    match changes.len().saturating_sub(MOST_SHOWN) {
+        0 => Ok(()),
+        more => line(format!("      and {more} more")),
     }
 }

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context as _, bail};
-use tokio::io::{AsyncBufRead, AsyncBufReadExt as _, AsyncReadExt as _, BufReader};
+use tokio::io::{AsyncBufReadExt as _, AsyncReadExt as _};
 
+use super::input::{Input, open, parse_header, parse_subject, read_whole};
 use super::{Context, output};
 use crate::config::ConfigError;
-use crate::model::{Header, headers, subject, text};
+use crate::model::{Header, headers, text};
 use crate::ops::publish::Publisher;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -29,18 +30,6 @@ pub struct Args {
     #[arg(long)]
     json: bool,
 }
-
-fn parse_subject(written: &str) -> Result<String, &'static str> {
-    subject::validate(written).map(|()| written.to_owned())
-}
-
-fn parse_header(written: &str) -> Result<Header, &'static str> {
-    let (name, value) = written.split_once(':').ok_or("write it as NAME:VALUE")?;
-    let header = Header::new(name.trim(), value.trim());
-    header.validate().map(|()| header)
-}
-
-type Input = Box<dyn AsyncBufRead + Unpin>;
 
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     if args.lines && args.headers.iter().any(|header| header.name == headers::MESSAGE_ID) {
@@ -74,37 +63,12 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     }
 }
 
-async fn open(file: Option<PathBuf>) -> Result<Input, ConfigError> {
-    let Some(path) = file.filter(|path| path.as_os_str() != "-") else {
-        return Ok(Box::new(BufReader::with_capacity(1 << 16, tokio::io::stdin())));
-    };
-    let file = if path.is_dir() {
-        Err(std::io::ErrorKind::IsADirectory.into())
-    } else {
-        tokio::fs::File::open(&path).await
-    };
-    let file = file.map_err(|error| {
-        ConfigError::plain(
-            &format!("cannot read {}: {error}", path.display()),
-            "name a file, or pipe the payload to standard input",
-        )
-    })?;
-    Ok(Box::new(BufReader::with_capacity(1 << 16, file)))
-}
-
 async fn send_whole(input: Input, publisher: &mut Publisher) -> anyhow::Result<()> {
-    let (mut payload, most) = (Vec::new(), publisher.most_payload_bytes);
-    input
-        .take(most as u64 + 1)
-        .read_to_end(&mut payload)
-        .await
-        .context("cannot read the payload")?;
-    if payload.len() > most {
-        bail!(
-            "the payload is over the {most} bytes that the broker takes; if it holds a message on each line, add --lines"
-        );
-    }
-    publisher.send(1, payload.into()).await
+    let most = publisher.most_payload_bytes;
+    let payload = read_whole(input, most).await?.with_context(|| {
+        format!("the payload is over the {most} bytes that the broker takes; if it holds a message on each line, add --lines")
+    })?;
+    publisher.send(1, payload).await
 }
 
 async fn send_lines(mut input: Input, publisher: &mut Publisher) -> anyhow::Result<()> {

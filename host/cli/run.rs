@@ -1,16 +1,14 @@
 //! `caddis run`
 
-use std::sync::Arc;
-
 use super::Context;
 use crate::daemon::{Daemon, Signals};
 
 pub async fn run(context: &Context) -> anyhow::Result<()> {
     let mut signals = Signals::listen()?;
-    let config = Arc::new(context.load()?);
+    let config = context.load()?;
     let connection = config.connection(context.url())?;
     tokio::select! {
-        daemon = Daemon::load(config) => daemon?.run(&connection, &mut signals, || ()).await,
+        daemon = Daemon::load(config) => daemon?.run(&connection, &mut signals, || context.load(), |_| ()).await,
         () = signals.stop() => Ok(()),
     }
 }

@@ -4,8 +4,9 @@ use std::io::{self, IsTerminal as _};
 use std::time::{Duration, Instant};
 
 use super::{Context, output};
+use crate::config::Config;
 use crate::model::text::{self, Line};
-use crate::ops::status::{PipelineStatus, status};
+use crate::ops::status::{PipelineStatus, measure, status};
 
 const WATCH_EVERY: Duration = Duration::from_secs(2);
 
@@ -20,6 +21,10 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
+    if let Err(mistake) = context.load_for_visit() {
+        show_hosts_that_refused(context, &args).await;
+        return Err(mistake.into());
+    }
     let (config, broker) = context.visit().await?;
     config.require_pipelines()?;
     let mut before: Option<(Instant, Vec<PipelineStatus>)> = None;
@@ -27,13 +32,16 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
         let now = Instant::now();
         match status(&config, &broker).await {
             Err(blocker) if !args.watch => return Err(blocker.into()),
-            Err(blocker) => tracing::warn!("{blocker}"),
+            Err(blocker) => {
+                // The last table must not pass for the present.
+                if !args.json {
+                    clear_screen()?;
+                }
+                tracing::warn!("{blocker}");
+            }
             Ok(mut statuses) => {
                 if let Some((then, earlier)) = &before {
-                    statuses
-                        .iter_mut()
-                        .zip(earlier)
-                        .for_each(|(status, earlier)| status.measure_since(earlier, now - *then));
+                    measure(&mut statuses, earlier, now - *then);
                 }
                 if args.json {
                     statuses.iter().try_for_each(output::json)
@@ -50,17 +58,33 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     }
 }
 
+/// A file with a mistake may be the very one that the hosts refused to reload.
+async fn show_hosts_that_refused(context: &Context, args: &Args) -> Option<()> {
+    let (config, broker) = context.visit_with(Config::salvage(context.path())?).await.ok()?;
+    let statuses = status(&config, &broker).await.ok().filter(|found| !found.is_empty())?;
+    if args.json { statuses.iter().try_for_each(output::json) } else { show(&statuses, false) }.ok()
+}
+
+fn clear_screen() -> io::Result<()> {
+    output::line(if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" })
+}
+
 fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
     let known = |value: Option<String>| value.unwrap_or("-".into());
-    let mut header = vec!["PIPELINE", "STATE", "BACKLOG", "UNACKED", "DEAD", "HOSTS"];
+    let mut header = vec!["PIPELINE", "STATE", "BACKLOG", "UNACKED", "DEAD", "REPLAYING", "HOSTS"];
     if is_watching {
         header.extend(["IN/S", "OUT/S", "DRAINS IN"]);
-        output::line(if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" })?;
+        clear_screen()?;
     }
     let rows = statuses.iter().map(|status| {
         let mut row = vec![status.pipeline.clone(), status.state.to_string()];
-        let counts =
-            [status.backlog, status.unacked, Some(status.dead), Some(status.hosts.len() as u64)];
+        let counts = [
+            status.backlog,
+            status.unacked,
+            Some(status.dead),
+            Some(status.replaying),
+            Some(status.hosts.len() as u64),
+        ];
         row.extend(counts.map(|count| known(count.map(|count| count.to_string()))));
         if is_watching {
             let pace = status.pace.as_ref();

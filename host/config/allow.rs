@@ -1,18 +1,28 @@
 //! A pipeline's grants.
 
+use std::fmt;
+
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::{Host, Url};
 
 use super::{Filter, Name};
 use crate::model::{Reach, Route, subject};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Allow {
+    /// Subjects that a stream stores; each output is confirmed before the ack.
     pub publish: Vec<Filter>,
+    /// Subjects sent with no confirmation.
     pub publish_core: Vec<Filter>,
+    /// Buckets.
     pub kv: Vec<Name>,
+    /// Origins.
     pub http: Vec<Origin>,
+    /// Only for a call with no config, whose buckets are in memory.
+    #[serde(skip)]
+    pub(super) any_bucket: bool,
 }
 
 impl Allow {
@@ -26,7 +36,7 @@ impl Allow {
     }
 
     pub fn has_bucket(&self, bucket: &str) -> bool {
-        self.kv.iter().any(|granted| &**granted == bucket)
+        self.any_bucket || self.kv.iter().any(|granted| &**granted == bucket)
     }
 
     pub fn reach(&self, url: &Url) -> Option<Reach> {
@@ -69,6 +79,22 @@ impl Origin {
             }
             (HostPattern::Any, _) => Some(Reach::PublicOnly),
             _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = match &self.host {
+            HostPattern::Exact(host) => host.to_string(),
+            HostPattern::Below(ending) => format!("*{ending}"),
+            HostPattern::Any => "*".into(),
+        };
+        match (&*self.scheme, self.port) {
+            (scheme @ "http", Some(80)) | (scheme @ "https", Some(443)) | (scheme, None) => {
+                write!(f, "{scheme}://{host}")
+            }
+            (scheme, Some(port)) => write!(f, "{scheme}://{host}:{port}"),
         }
     }
 }

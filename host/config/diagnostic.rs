@@ -17,6 +17,8 @@ const MOST_SHOWN: usize = 10;
 #[error("{rendered}")]
 pub struct ConfigError {
     summary: String,
+    /// The file and the line of the first mistake.
+    place: Option<String>,
     rendered: String,
 }
 
@@ -30,10 +32,16 @@ impl ConfigError {
         &self.summary
     }
 
+    /// The summary, for those who cannot see the rest.
+    pub fn located(&self) -> String {
+        self.place.iter().map(|place| format!("{place}: ")).collect::<String>() + &self.summary
+    }
+
     pub fn join(errors: impl IntoIterator<Item = Self>) -> Option<Self> {
         errors.into_iter().reduce(|all, next| Self {
             summary: format!("{}; {}", all.summary, next.summary),
             rendered: format!("{}\n\n{}", all.rendered, next.rendered),
+            place: all.place,
         })
     }
 
@@ -50,7 +58,11 @@ impl ConfigError {
             group = group.element(Level::HELP.message(text::Line(help).to_string()));
             summary = format!("{problem}; {help}");
         }
-        Self { summary, rendered: Renderer::plain().render(&[group]) }
+        let place = shown.as_ref().map(|(path, text, span)| {
+            let line = text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
+            format!("{path}:{line}")
+        });
+        Self { summary, place, rendered: Renderer::plain().render(&[group]) }
     }
 }
 
@@ -133,6 +145,10 @@ impl Source {
         ConfigError::join(shown).unwrap_or_else(|| ConfigError::plain("the config is invalid", ""))
     }
 
+    pub fn explain_at(&self, span: Range<usize>, problem: &str, help: &str) -> ConfigError {
+        ConfigError::render(problem, Some((self, span)), help)
+    }
+
     pub fn explain_toml(&self, error: &toml::de::Error) -> ConfigError {
         let span = error.span().unwrap_or_default();
         let within = |outer: &Range<usize>| outer.start <= span.start && span.end <= outer.end;
@@ -157,10 +173,8 @@ impl Source {
     /// The text with every value that could be a password starred out, byte for byte. It goes by
     /// words in the line and in its table's name, since a line with a mistake may not parse.
     fn masked(&self) -> String {
-        const TELLING: [&str; 10] =
-            ["nats", "admin", "config", "pass", "token", "key", "cred", "secret", "auth", "@"];
         let is_telling =
-            |line: &str| TELLING.iter().any(|word| line.to_ascii_lowercase().contains(word));
+            |line: &str| has_any(line, &["nats", "admin", "config"]) || may_be_secret(line);
         let (mut masked, mut in_telling_table) = (String::with_capacity(self.text.len()), false);
         for line in self.text.split_inclusive(['\n', '\r']) {
             let is_header = line.trim_start().starts_with('[');
@@ -184,6 +198,15 @@ impl Source {
     }
 }
 
+fn has_any(text: &str, words: &[&str]) -> bool {
+    let text = text.to_ascii_lowercase();
+    words.iter().any(|word| text.contains(word))
+}
+
+pub(super) fn may_be_secret(text: &str) -> bool {
+    has_any(text, &["pass", "token", "key", "cred", "secret", "auth", "@"])
+}
+
 fn find_places(table: &DeTable<'_>, parent: &[String], places: &mut BTreeMap<Vec<String>, Place>) {
     for (name, value) in table {
         let key = [parent, &[name.get_ref().to_string()]].concat();
@@ -203,7 +226,8 @@ fn reword(message: &str) -> (String, String) {
     };
     match quoted.as_slice() {
         [given, known @ ..] if message.starts_with("unknown field") => {
-            let help = match home_of(given) {
+            let is_case = known.contains(&"kv_after");
+            let help = match home_of(given).filter(|_| !is_case) {
                 Some(table) => format!("`{given}` belongs under {table}"),
                 None => suggest("keys", given, known),
             };

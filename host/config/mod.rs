@@ -1,12 +1,17 @@
 //! The config file, from TOML to validated types.
 
+mod admin;
 mod allow;
+pub mod cases;
 mod combinations;
+mod describe;
 mod diagnostic;
 mod nats;
 mod patterns;
 mod pipeline;
 mod private;
+mod reload;
+mod schema;
 mod setting;
 mod stream;
 #[cfg(test)]
@@ -17,9 +22,9 @@ mod values;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read as _;
-use std::net::{SocketAddr, ToSocketAddrs as _};
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use allow::{Allow, Origin};
@@ -33,42 +38,62 @@ pub use stream::{Bucket, DeadLetters, Discard, Retention, Storage, Stream};
 pub use values::{Filter, Name, Period, Size, StreamName};
 
 use crate::model::Namespace;
+use admin::Admin;
 use diagnostic::Source;
-use values::Unsupported;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// The prefix of Caddis's own streams, buckets and subjects.
+    #[schemars(with = "String", regex(pattern = "^[a-z0-9_-]{1,64}$"))]
     pub namespace: Namespace,
+    /// With false, Caddis creates and edits nothing on the broker.
     pub provision: bool,
+    /// How long SIGTERM waits for what the host holds.
     pub drain_timeout: Period,
+    /// Where compiled handlers are kept.
     cache_dir: Option<PathBuf>,
+    /// How to reach the broker.
     nats: Nats,
+    /// Handlers' HTTP calls.
     http: HttpClient,
+    /// Health, metrics and the console. No port opens without this table.
     admin: Option<Admin>,
+    pub dev: Option<Dev>,
+    /// Limits of the dead-letter stream. By default nothing expires.
     pub dlq: DeadLetters,
+    /// Streams to create, by name.
     pub streams: BTreeMap<StreamName, Stream>,
+    /// Key-value buckets, by name.
     pub buckets: BTreeMap<Name, Bucket>,
+    /// Each binds a handler to its messages.
     pub pipelines: BTreeMap<Name, Pipeline>,
     #[serde(skip)]
     source: Source,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 struct HttpClient {
+    /// A PEM file of authorities to trust, beside the system's.
     ca: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+/// How `caddis dev` and `caddis test` build the handlers. `caddis run` never runs it.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table")]
-struct Admin {
-    listen: Option<Setting>,
-    /// For the console.
-    #[serde(rename = "token")]
-    _token: Option<Unsupported>,
+pub struct Dev {
+    /// A shell command, run in this file's folder.
+    pub build: String,
+    /// The files and folders whose changes start a build.
+    #[serde(default = "source_folder")]
+    pub watch: Vec<PathBuf>,
+}
+
+fn source_folder() -> Vec<PathBuf> {
+    vec!["src".into()]
 }
 
 impl Default for Config {
@@ -81,6 +106,7 @@ impl Default for Config {
             nats: Nats::default(),
             http: HttpClient::default(),
             admin: None,
+            dev: None,
             dlq: DeadLetters::default(),
             streams: BTreeMap::new(),
             buckets: BTreeMap::new(),
@@ -114,6 +140,30 @@ impl Config {
             [] => Ok(config.with_implied_settings()),
             mistakes => Err(config.source.explain(mistakes)),
         }
+    }
+
+    /// Stands in for a file: one pipeline, with default limits, that is allowed all that can be.
+    pub fn permissive(pipeline: &str) -> Result<Self, ConfigError> {
+        let text = format!(
+            r#"[pipelines.{pipeline}]
+            handler = ""
+            stream = "TEST"
+            allow = {{ publish = [">"], http = ["http://*", "https://*"] }}"#
+        );
+        let mut config = Self::parse(Path::new(Self::DEFAULT_FILE), &text)?;
+        config.pipelines.values_mut().for_each(|pipeline| pipeline.allow.any_bucket = true);
+        Ok(config)
+    }
+
+    /// A subject that a pipeline reads, for a message that is given none.
+    pub fn sample_subject(&self, pipeline: &Pipeline) -> String {
+        let stored = self.streams.get(&pipeline.stream).and_then(|stream| stream.subjects.first());
+        pipeline
+            .subjects
+            .first()
+            .or(stored)
+            .map_or("*", |filter| filter)
+            .replace(['*', '>'], "test")
     }
 
     fn with_implied_settings(mut self) -> Self {
@@ -181,34 +231,13 @@ impl Config {
         self.cache_dir.as_ref().map(|dir| self.locate(dir))
     }
 
-    /// Where to serve health and metrics, if anywhere.
-    pub fn admin_address(&self) -> Result<Option<SocketAddr>, ConfigError> {
-        const KEY: &[&str] = &["admin", "listen"];
-        let Some(admin) = &self.admin else { return Ok(None) };
-        let written = self.resolve(
-            KEY,
-            admin.listen.as_ref().unwrap_or(&Setting::Plain("127.0.0.1:9464".into())),
-        )?;
-        let address =
-            written.expose().to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
-        let help = "write one such as \"127.0.0.1:9464\", or \"0.0.0.0:9464\" for every interface";
-        address.map(Some).ok_or_else(|| {
-            self.explain(Mistake::new(KEY, "this is not an address and a port", help))
-        })
-    }
-
-    pub fn has_admin(&self) -> bool {
-        self.admin.is_some()
-    }
-
     /// More certificate authorities for handlers' HTTPS calls.
     pub fn http_ca(&self) -> Option<PathBuf> {
         self.http.ca.as_ref().map(|file| self.locate(file))
     }
 }
 
-/// Reads a small text file, without the byte-order mark that some editors add.
-fn read_text(path: &Path) -> Result<String, String> {
+fn read_bytes(path: &Path) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
@@ -216,7 +245,12 @@ fn read_text(path: &Path) -> Result<String, String> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err("it is larger than 4 MiB".into());
     }
-    let text = String::from_utf8(bytes).map_err(|error| {
+    Ok(bytes)
+}
+
+/// Reads a small text file, without the byte-order mark that some editors add.
+fn read_text(path: &Path) -> Result<String, String> {
+    let text = String::from_utf8(read_bytes(path)?).map_err(|error| {
         let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
         let line = valid.split(|byte| *byte == b'\n').count();
         format!("line {line} is not UTF-8; save the file with the encoding UTF-8")

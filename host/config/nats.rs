@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use percent_encoding::percent_decode_str;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Value;
 use url::Url;
@@ -11,25 +12,33 @@ use url::Url;
 use super::{Config, ConfigError, Mistake, Setting};
 use crate::model::{Secret, subject};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub struct Nats {
+    /// One URL or a list; the default is "nats://127.0.0.1:4222".
     url: Option<Urls>,
+    /// The path of a .creds file.
     credentials_file: Option<Setting>,
+    /// The contents of a .creds file.
     credentials: Option<Setting>,
     token: Option<Setting>,
     user: Option<Setting>,
     password: Option<Setting>,
+    /// A user's seed.
     nkey: Option<Setting>,
+    /// Paths of PEM files. Setting this demands TLS.
     tls: Option<TlsFiles>,
+    /// A JetStream domain.
     domain: Option<Setting>,
+    /// In place of `domain`, for an imported API.
     api_prefix: Option<Setting>,
+    /// Where replies arrive.
     inbox_prefix: Option<Setting>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Value")]
-struct Urls(Vec<Setting>);
+pub(super) struct Urls(Vec<Setting>);
 
 impl TryFrom<Value> for Urls {
     type Error = &'static str;
@@ -44,7 +53,7 @@ impl TryFrom<Value> for Urls {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, PartialEq, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as { ca = \"ca.pem\" }")]
 struct TlsFiles {
     ca: Option<Setting>,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 use toml::Value;
 
@@ -9,17 +10,21 @@ use super::Period;
 use super::values::{between, causes_among};
 use crate::model::{Cause, Header};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
+    /// One consumer, shared by all hosts.
     #[default]
     Durable,
+    /// A durable consumer that was made elsewhere.
     Adopt,
+    /// A consumer for each host, gone when the host stops.
     Ephemeral,
+    /// No stream: a queue group, at most once.
     Core,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Ack {
     #[default]
@@ -102,13 +107,14 @@ impl TryFrom<Value> for Order {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     expecting = "a table, such as { key = \"header:Idempotency-Key\", ttl = \"24h\" }"
 )]
 pub struct Dedupe {
     pub key: Key,
+    /// How long a key is remembered.
     #[serde(default = "a_day")]
     pub ttl: Period,
 }
@@ -117,15 +123,18 @@ fn a_day() -> Period {
     Period::from_secs(86_400)
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(
     default,
     deny_unknown_fields,
     expecting = "a table, such as { size = 100, wait = \"50ms\" }"
 )]
 pub struct Batch {
+    /// The most messages in a call.
     #[serde(deserialize_with = "between::<_, _, 1, 10_000>")]
+    #[schemars(range(min = 1, max = 10_000))]
     pub size: usize,
+    /// How long a short batch waits for more.
     pub wait: Period,
 }
 
@@ -135,18 +144,22 @@ impl Default for Batch {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(
     default,
     deny_unknown_fields,
     expecting = "a table, such as { rounds = 3, initial_delay = \"1h\" }"
 )]
 pub struct Redrive {
+    /// How often a message is replayed.
     #[serde(deserialize_with = "between::<_, _, 1, 20>")]
+    #[schemars(range(min = 1, max = 20))]
     pub rounds: usize,
     /// Each later round waits twice as long as the one before.
     pub initial_delay: Period,
+    /// Only dead letters with these.
     #[serde(deserialize_with = "redrivable_causes")]
+    #[schemars(with = "Vec<String>", extend("items" = { "enum": REDRIVABLE }))]
     pub causes: Vec<Cause>,
 }
 
@@ -160,11 +173,11 @@ impl Default for Redrive {
     }
 }
 
+const REDRIVABLE: &[&str] =
+    &["retry", "reject", "trap", "fuel", "memory", "timeout", "output", "max-deliveries"];
+
 fn redrivable_causes<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Cause>, D::Error> {
-    causes_among(
-        from,
-        &["retry", "reject", "trap", "fuel", "memory", "timeout", "output", "max-deliveries"],
-    )
+    causes_among(from, REDRIVABLE)
 }
 
 /// So many messages in so much time, such as "100/s" or "5/10m".
@@ -176,6 +189,10 @@ pub struct Rate {
 }
 
 impl Rate {
+    pub fn parse_or_per_second(written: &str) -> Result<Self, String> {
+        Self::parse(&if written.contains('/') { written.into() } else { format!("{written}/s") })
+    }
+
     pub fn parse(written: &str) -> Result<Self, String> {
         let interval = || {
             let (count, span) = written.split_once('/')?;

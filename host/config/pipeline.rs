@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 use toml::Value;
 
@@ -15,42 +16,58 @@ use super::{
 };
 use crate::model::Cause;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as [pipelines.price]")]
 pub struct Pipeline {
+    /// The .wasm component, relative to this file.
     pub handler: PathBuf,
-    /// Empty in core mode.
+    /// The stream to read. Empty in core mode.
     #[serde(default)]
     pub stream: StreamName,
-    /// Empty for the whole stream.
+    /// Filters. Empty for the whole stream.
     #[serde(default)]
     pub subjects: Vec<Filter>,
+    /// The durable consumer, or in core mode the queue group; the default is the pipeline's name.
     pub(super) consumer: Option<StreamName>,
     #[serde(default)]
     pub mode: Mode,
+    /// Where a new consumer begins: a word, a sequence or a time.
     #[serde(default)]
     pub start: Start,
     #[serde(default)]
     pub ack: Ack,
+    /// How soon another host takes over from a dead one.
     #[serde(default = "seconds::<30>")]
     pub ack_wait: Period,
+    /// Unsettled messages over all hosts, waiting retries included.
     #[serde(default = "number::<20_000>", deserialize_with = "between::<_, _, 1, 10_000_000>")]
+    #[schemars(range(min = 1, max = 10_000_000))]
     pub max_ack_pending: usize,
+    /// Calls at once on each host.
     #[serde(default = "number::<16>", deserialize_with = "between::<_, _, 1, 2_000>")]
+    #[schemars(range(min = 1, max = 2_000))]
     pub concurrency: usize,
+    /// A new sandbox for each call, or one that is used again.
     #[serde(default)]
-    instance: Instance,
+    pub(super) instance: Instance,
+    /// One message at a time, or one at a time for each key.
     pub order: Option<Order>,
+    /// Runs only one message with each key.
     pub dedupe: Option<Dedupe>,
+    /// Gives the handler several messages in a call.
     pub batch: Option<Batch>,
+    /// An even pace.
     pub rate_per_host: Option<Rate>,
+    /// Replays dead letters unasked, at growing delays.
     pub redrive: Option<Redrive>,
     #[serde(default)]
     pub limits: Limits,
     #[serde(default)]
     pub retry: Retry,
+    /// Nothing is allowed unless it is listed.
     #[serde(default)]
     pub allow: Allow,
+    /// Keys of your own, which the handler reads as text.
     #[serde(default)]
     pub(super) config: BTreeMap<String, Setting>,
 }
@@ -94,9 +111,9 @@ impl Pipeline {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Instance {
+pub(super) enum Instance {
     #[default]
     Fresh,
     Reuse,
@@ -155,15 +172,22 @@ impl fmt::Display for Start {
 }
 
 /// What one call may use.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Limits {
+    /// About one for each instruction.
     #[serde(deserialize_with = "between::<_, _, 1, ANY>")]
+    #[schemars(range(min = 1))]
     pub fuel: u64,
+    /// All memories and tables together.
     pub memory: Size,
+    /// By the clock, so waiting counts.
     pub timeout: Period,
+    /// For each request.
     pub http_timeout: Period,
+    /// Pipelines that a message may pass through, which ends a publish loop.
     #[serde(deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
+    #[schemars(range(min = 1))]
     pub hops: u32,
 }
 
@@ -179,18 +203,29 @@ impl Default for Limits {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Retry {
+    /// The last one ends in a dead letter.
     #[serde(deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
+    #[schemars(range(min = 1))]
     pub max_attempts: u32,
+    /// For a message that stays unavailable while others succeed.
     #[serde(deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
+    #[schemars(range(min = 1))]
     pub max_unavailable_attempts: u32,
+    /// Before the second attempt.
     pub initial_delay: Period,
+    /// Each delay is this many times the last.
+    #[schemars(range(min = 1, max = 1_000))]
     pub factor: f64,
     pub max_delay: Period,
+    /// Each delay is shortened at random by up to this share.
+    #[schemars(range(min = 0, max = 1))]
     pub jitter: f64,
+    /// Causes that dead-letter at once.
     #[serde(deserialize_with = "skippable_causes")]
+    #[schemars(with = "Vec<String>", extend("items" = { "enum": SKIPPABLE }))]
     pub skip_retries_on: Vec<Cause>,
 }
 
@@ -208,6 +243,8 @@ impl Default for Retry {
     }
 }
 
+const SKIPPABLE: &[&str] = &["trap", "fuel", "memory", "timeout", "output"];
+
 fn skippable_causes<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Cause>, D::Error> {
-    causes_among(from, &["trap", "fuel", "memory", "timeout", "output"])
+    causes_among(from, SKIPPABLE)
 }

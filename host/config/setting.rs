@@ -11,7 +11,7 @@ use toml::Value;
 use super::{Config, ConfigError, Mistake, read_text};
 use crate::model::{Mask, Secret};
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Value")]
 pub enum Setting {
     Plain(String),
@@ -110,9 +110,29 @@ impl Config {
     }
 
     pub fn guest_config(&self, pipeline: &str) -> Result<GuestConfig, ConfigError> {
+        self.read_config(pipeline, |_| true)
+    }
+
+    /// The table without its secrets, and with these values in place of the file's.
+    pub fn test_config(
+        &self,
+        pipeline: &str,
+        values: &BTreeMap<String, String>,
+    ) -> Result<GuestConfig, ConfigError> {
+        let mut config = self.read_config(pipeline, |setting| !setting.is_secret())?;
+        config.values.extend(values.iter().map(|(key, value)| (key.clone(), Secret::new(value))));
+        Ok(config)
+    }
+
+    fn read_config(
+        &self,
+        pipeline: &str,
+        is_wanted: fn(&Setting) -> bool,
+    ) -> Result<GuestConfig, ConfigError> {
         let mut values = BTreeMap::new();
         let mut secrets = Vec::new();
-        for (key, setting) in self.pipelines.get(pipeline).iter().flat_map(|p| &p.config) {
+        let table = self.pipelines.get(pipeline).into_iter().flat_map(|p| &p.config);
+        for (key, setting) in table.filter(|(_, setting)| is_wanted(setting)) {
             let value = self.resolve(&["pipelines", pipeline, "config", key], setting)?;
             if setting.is_secret() {
                 secrets.push(value.clone());

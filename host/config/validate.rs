@@ -110,6 +110,9 @@ impl PipelineCheck<'_> {
     fn ranges(&mut self) {
         let Pipeline { limits, retry, .. } = self.pipeline;
         if let Some(redrive) = &self.pipeline.redrive {
+            if redrive.causes.is_empty() {
+                self.at("redrive.causes", "the list is empty", "name a cause, or remove `redrive`");
+            }
             let key = ["pipelines", self.name, "redrive", "initial_delay"];
             self.found.extend(too_short(&key, Some(redrive.initial_delay), SHORTEST_AGE));
             let longest = Period(redrive.initial_delay.0.saturating_mul(1 << (redrive.rounds - 1)));

@@ -217,13 +217,3 @@ fn check_filter(filter: &str) -> Result<(), String> {
         )
     })
 }
-
-/// A key that is reserved for a feature which this version lacks. Any value is refused.
-#[derive(Clone, Debug)]
-pub enum Unsupported {}
-
-impl<'de> Deserialize<'de> for Unsupported {
-    fn deserialize<D: Deserializer<'de>>(_: D) -> Result<Self, D::Error> {
-        Err(D::Error::custom("this version of Caddis does not support it yet; remove it"))
-    }
-}

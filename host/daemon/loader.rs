@@ -1,13 +1,16 @@
 //! Everything that a host needs to load and run handlers, before it has a broker.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context as _;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::config::{Config, ConfigError, GuestConfig, Mistake};
-use crate::execute::Plan;
+use crate::execute::{Plan, Purpose};
+use crate::model::SizeLimits;
 use crate::outbound::{Sender, SystemResolver};
+use crate::rehearse::Stage;
 use crate::sandbox::{Compiler, GuestRuntime};
 
 pub struct Loader {
@@ -23,6 +26,14 @@ impl Loader {
         let files = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
 
+        let guests = GuestRuntime::new().context("cannot start the threads for handlers")?;
+        Self::with_guests(config, Arc::new(guests))
+    }
+
+    pub(super) fn with_guests(
+        config: Arc<Config>,
+        guests: Arc<GuestRuntime>,
+    ) -> anyhow::Result<Self> {
         let http = Sender::new(config.http_ca().as_deref(), Arc::new(SystemResolver)).map_err(
             |error| {
                 config.explain(Mistake::new(
@@ -32,31 +43,42 @@ impl Loader {
                 ))
             },
         )?;
-        Ok(Self {
-            compiler: compiler(&config)?,
-            guests: Arc::new(GuestRuntime::new().context("cannot start the threads for handlers")?),
-            http: Arc::new(http),
-            config,
-        })
+        Ok(Self { compiler: compiler(&config)?, guests, http: Arc::new(http), config })
     }
 
     pub async fn load(&self, pipeline: &str) -> Result<Arc<Plan>, ConfigError> {
-        self.load_with(pipeline, self.config.guest_config(pipeline)?).await
+        self.load_with(pipeline, self.config.guest_config(pipeline)?, Purpose::Production).await
+    }
+
+    /// `file` takes the place of the pipeline's handler.
+    pub async fn stage(
+        &self,
+        pipeline: &str,
+        secrets: GuestConfig,
+        file: Option<&Path>,
+    ) -> Result<Stage, ConfigError> {
+        let plan = self.load_with(pipeline, secrets, Purpose::Rehearsal(file)).await?;
+        Ok(Stage { plan, guests: self.guests.clone(), sizes: SizeLimits::default() })
     }
 
     pub async fn load_with(
         &self,
         pipeline: &str,
         secrets: GuestConfig,
+        purpose: Purpose<'_>,
     ) -> Result<Arc<Plan>, ConfigError> {
-        Plan::load(&self.config, pipeline, secrets, &self.compiler, &self.guests)
+        Plan::load(&self.config, pipeline, secrets, purpose, &self.compiler, &self.guests)
             .await
             .map(Arc::new)
     }
 }
 
 fn compiler(config: &Config) -> anyhow::Result<Compiler> {
-    let program = std::env::current_exe().context("cannot find the caddis program itself")?;
+    // On Linux this still names the running program after an upgrade has replaced its file.
+    let program = match cfg!(target_os = "linux") {
+        true => "/proc/self/exe".into(),
+        false => std::env::current_exe().context("cannot find the caddis program itself")?,
+    };
     let uncached = || Compiler::new(program.clone());
     if let Some(folder) = config.cache_dir() {
         let mistake = |error| {

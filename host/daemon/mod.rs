@@ -1,16 +1,18 @@
-//! Wires a host together, keeps its pipelines running, and shuts it down.
+//! Wires a host together, keeps its pipelines running, reloads them, and shuts it down.
 
+mod crew;
 mod loader;
+mod release;
 mod signals;
 mod supervise;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, bail};
-use futures_util::future::join_all;
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -18,160 +20,120 @@ use tokio_util::task::AbortOnDropHandle;
 pub use loader::Loader;
 pub use signals::Signals;
 
-use crate::admin::Admin;
-use crate::broker::provision::{Pass, Provisioner};
+use crate::admin::{Admin, Console};
+use crate::broker::provision::Provisioner;
 use crate::broker::{Broker, Buckets, ConnectError};
 use crate::config::{Config, ConfigError, Connection};
-use crate::dead_letter::Store;
-use crate::execute::Plan;
-use crate::model::{Blocker, BlockerKind, text};
-use crate::ops::redrive::keep_redriving;
-use crate::pipeline::{Metrics, Observer, Pipeline, Services};
+use crate::model::text;
+use crate::pipeline::{Metrics, Observer, Pipeline, Roster, Services};
 use crate::sandbox::Grants;
 use crate::telemetry::Tracer;
+use crew::Crew;
+use release::Release;
 
 const RETRY_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Daemon {
-    loader: Arc<Loader>,
-    pipelines: Vec<Loaded>,
+    release: Release,
     metrics: Metrics,
     tracer: Option<Tracer>,
     pub observer: Option<Observer>,
-}
-
-struct Loaded {
-    pipeline: Arc<Pipeline>,
-    plan: Result<Arc<Plan>, ConfigError>,
+    /// Whether a link may carry the console's token, which would end up in logs and histories.
+    pub link_signs_in: bool,
 }
 
 impl Daemon {
     /// Compiles the handlers. One that is broken does not stop the others, unless none is left.
-    pub async fn load(config: Arc<Config>) -> anyhow::Result<Self> {
-        config.require_pipelines()?;
-        let loader = Arc::new(Loader::new(config.clone())?);
-        let (mut pipelines, metrics, tracer) =
-            (Vec::new(), Metrics::default(), Tracer::from_environment()?);
-        for (name, settings) in &config.pipelines {
-            pipelines.push(Loaded {
-                pipeline: Arc::new(Pipeline::new(
-                    name,
-                    settings.clone(),
-                    config.has_admin().then(|| metrics.for_pipeline(name)),
-                )),
-                plan: loader.load(name).await,
-            });
-        }
-        refuse_if_all_broken(pipelines.iter().map(|loaded| loaded.plan.as_ref().err().cloned()))?;
-        Ok(Self { loader, pipelines, metrics, tracer, observer: None })
+    pub async fn load(config: Config) -> anyhow::Result<Self> {
+        let (metrics, tracer) = (Metrics::default(), Tracer::from_environment()?);
+        let release = Release::load(Loader::new(Arc::new(config))?, &[], &metrics).await?;
+        refuse_if_all_broken(
+            release.pipelines.iter().map(|loaded| loaded.plan.as_ref().err().cloned()),
+        )?;
+        Ok(Self { release, metrics, tracer, observer: None, link_signs_in: false })
     }
 
-    /// Returns once a signal has come and the pipelines have drained. `on_ready` is called when
-    /// they have started.
+    /// Returns once a signal has come and the pipelines have drained. `reread` gives the config for
+    /// a reload. `on_ready` is called when they have started, with the admin address.
     pub async fn run(
         self,
         connection: &Connection,
         signals: &mut Signals,
-        on_ready: impl FnOnce(),
+        reread: impl Fn() -> Result<Config, ConfigError>,
+        on_ready: impl FnOnce(Option<SocketAddr>),
     ) -> anyhow::Result<()> {
-        let pipelines: Vec<Arc<Pipeline>> =
-            self.pipelines.iter().map(|loaded| loaded.pipeline.clone()).collect();
-        let admin = Arc::new(Admin::new(pipelines.clone(), self.metrics.clone()));
-        let _serving = serve_admin(&self.loader.config, &admin).await?;
-        let (services, mut tasks) = tokio::select! {
-            started = self.start(connection) => started?,
+        let (sender, roster) = watch::channel(self.release.roster(None));
+        let (address, _serving) = self.serve_admin(connection, &roster).await?.unzip();
+        let mut crew = tokio::select! {
+            started = self.start(connection, sender) => started?,
             () = signals.stop() => return Ok(()),
         };
-        admin.services.get_or_init(|| services.clone());
-        tracing::info!(
-            "running {} on {}",
-            text::count(pipelines.len(), "pipeline"),
-            connection.describe()
-        );
-        on_ready();
+        let _answering = AbortOnDropHandle::new(tokio::spawn(answer_status(
+            crew.services.broker.clone(),
+            roster,
+        )));
+        let count = text::count(crew.services.config.pipelines.len(), "pipeline");
+        tracing::info!("running {count} on {}", connection.describe());
+        on_ready(address);
 
-        let host =
-            format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id());
-        let report = || {
-            pipelines
-                .iter()
-                .map(|pipeline| (pipeline.name.clone(), pipeline.health.status(&host)))
-                .collect()
-        };
-        let answering = async {
-            services.broker.serve_status(&services.config.namespace, report).await;
-            std::future::pending().await
-        };
-        let running = async {
-            signals.stop().await;
-            tracing::info!(
-                "draining, for up to {}; a second signal exits at once",
-                services.config.drain_timeout
-            );
-            services.drain.cancel();
-            tokio::select! {
-                () = async { while tasks.join_next().await.is_some() {} } => tracing::info!("stopped"),
-                () = signals.stop() => bail!("stopped without draining; unsettled messages come again after ack_wait"),
+        // Loading handlers blocks this thread, which is the process's own and serves no pipeline.
+        let reload = signals.reload.clone();
+        let reloading = async {
+            loop {
+                reload.notified().await;
+                crew.reload(reread()).await;
             }
-            services.tracer.iter().for_each(Tracer::flush);
-            Ok(())
         };
         tokio::select! {
-            result = running => result,
-            result = answering => result,
+            () = reloading => {}
+            () = signals.stop() => {}
         }
+        let limit = crew.services.config.drain_timeout;
+        tracing::info!("draining, for up to {limit}; a second signal exits at once");
+        tokio::select! {
+            () = crew.drain() => tracing::info!("stopped"),
+            () = signals.stop() => bail!("stopped without draining; unsettled messages come again after ack_wait"),
+        }
+        crew.services.tracer.iter().for_each(Tracer::flush);
+        Ok(())
     }
 
-    async fn start(self, connection: &Connection) -> anyhow::Result<(Arc<Services>, JoinSet<()>)> {
-        let (broker, config) = (wait_for_broker(connection).await?, self.loader.config.clone());
+    async fn start(
+        self,
+        connection: &Connection,
+        roster: watch::Sender<Roster>,
+    ) -> anyhow::Result<Crew> {
+        let (broker, loader) = (wait_for_broker(connection).await?, &self.release.loader);
         let services = Arc::new(Services {
-            provisioner: Provisioner::new(broker.clone(), config.clone()),
-            guests: self.loader.guests.clone(),
-            grants: Grants {
-                kv: Arc::new(Buckets(broker.clone())),
-                http: self.loader.http.clone(),
-            },
+            provisioner: Provisioner::new(broker.clone(), loader.config.clone()),
+            guests: loader.guests.clone(),
+            grants: Grants { kv: Arc::new(Buckets(broker.clone())), http: loader.http.clone() },
             observer: self.observer,
             tracer: self.tracer,
             drain: CancellationToken::new(),
-            config,
+            config: loader.config.clone(),
             broker,
         });
-        let problems = services.provisioner.prepare_all(Pass::Start).await;
-        let prepared = join_all(self.pipelines.iter().map(|Loaded { pipeline, .. }| {
-            services.provisioner.prepare(&pipeline.name, &pipeline.settings, Pass::Start)
-        }));
-        let blockers: Vec<Option<Blocker>> = prepared.await.into_iter().map(Result::err).collect();
-        refuse_if_all_broken(self.pipelines.iter().zip(&blockers).map(|(loaded, blocker)| {
-            let conflict = blocker.as_ref().filter(|blocker| blocker.kind == BlockerKind::Conflict);
-            loaded
-                .plan
-                .as_ref()
-                .err()
-                .cloned()
-                .or(conflict.map(|blocker| ConfigError::plain(&blocker.detail, "")))
-        }))?;
+        Ok(Crew::start(self.release, services, roster, self.metrics).await?)
+    }
 
-        let mut tasks = JoinSet::new();
-        for problem in problems {
-            if problem.kind == BlockerKind::Broker {
-                tasks.spawn(finish_provisioning(services.clone()));
-            } else if !blockers.iter().flatten().any(|reported| *reported == problem) {
-                tracing::warn!("{problem}");
-            }
-        }
-        for (Loaded { pipeline, plan }, blocker) in self.pipelines.into_iter().zip(blockers) {
-            tasks.spawn(redrive(pipeline.clone(), services.clone()));
-            let pass = if blocker.is_some() { Pass::Start } else { Pass::Repair };
-            tasks.spawn(supervise::keep_running(
-                pipeline,
-                plan,
-                pass,
-                self.loader.clone(),
-                services.clone(),
-            ));
-        }
-        Ok((services, tasks))
+    /// Starts before the broker is there, so that a host which waits for it is seen to be alive.
+    async fn serve_admin(
+        &self,
+        connection: &Connection,
+        roster: &watch::Receiver<Roster>,
+    ) -> anyhow::Result<Option<(SocketAddr, AbortOnDropHandle<()>)>> {
+        let Some(address) = self.release.loader.config.admin_address()? else { return Ok(None) };
+        let listener = TcpListener::bind(address).await.with_context(|| {
+            format!("cannot listen on {address}; choose another `listen` under [admin]")
+        })?;
+        let address = listener.local_addr()?;
+        let console =
+            Console::start(roster.clone(), connection.clone(), address.port(), self.link_signs_in)?;
+        let also = if roster.borrow().console_token.is_some() { "the console, " } else { "" };
+        tracing::info!("serving {also}/healthz, /readyz and /metrics on http://{address}");
+        let serving = Admin::new(roster.clone(), self.metrics.clone()).serve(listener, console);
+        Ok(Some((address, AbortOnDropHandle::new(tokio::spawn(serving)))))
     }
 }
 
@@ -181,24 +143,11 @@ fn refuse_if_all_broken(
     problems.collect::<Option<Vec<_>>>().and_then(ConfigError::join).map_or(Ok(()), Err)
 }
 
-/// Starts before the broker is there, so that a host which waits for it is seen to be alive.
-async fn serve_admin(
-    config: &Config,
-    admin: &Arc<Admin>,
-) -> anyhow::Result<Option<AbortOnDropHandle<()>>> {
-    let Some(address) = config.admin_address()? else { return Ok(None) };
-    let listener = TcpListener::bind(address).await.with_context(|| {
-        format!("cannot listen on {address}; choose another `listen` under [admin]")
-    })?;
-    tracing::info!("serving /healthz, /readyz and /metrics on http://{}", listener.local_addr()?);
-    Ok(Some(AbortOnDropHandle::new(tokio::spawn(admin.clone().serve(listener)))))
-}
-
-async fn redrive(pipeline: Arc<Pipeline>, services: Arc<Services>) {
-    if let Some(redrive) = &pipeline.settings.redrive {
-        let store = Store { broker: &services.broker, namespace: &services.config.namespace };
-        services.drain.run_until_cancelled(keep_redriving(store, &pipeline.name, redrive)).await;
-    }
+async fn answer_status(broker: Broker, roster: watch::Receiver<Roster>) {
+    let host = format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id());
+    let namespace = roster.borrow().config.namespace.clone();
+    let entry = |pipeline: &Arc<Pipeline>| (pipeline.name.clone(), pipeline.status(&host));
+    broker.serve_status(&namespace, || roster.borrow().pipelines.iter().map(entry).collect()).await;
 }
 
 async fn wait_for_broker(connection: &Connection) -> Result<Broker, ConnectError> {
@@ -213,20 +162,4 @@ async fn wait_for_broker(connection: &Connection) -> Result<Broker, ConnectError
             result => return result,
         }
     }
-}
-
-/// Streams that no pipeline uses have nobody else to make them once JetStream is ready.
-async fn finish_provisioning(services: Arc<Services>) {
-    let retrying = async {
-        while services
-            .provisioner
-            .prepare_all(Pass::Repair)
-            .await
-            .iter()
-            .any(|problem| problem.kind == BlockerKind::Broker)
-        {
-            sleep(2 * RETRY_EVERY).await;
-        }
-    };
-    services.drain.run_until_cancelled(retrying).await;
 }

@@ -1,8 +1,10 @@
 //! The signals that a host listens to.
 
 use std::io;
+use std::sync::Arc;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::Notify;
 
 pub struct Signals {
     terminate: Signal,
@@ -10,6 +12,8 @@ pub struct Signals {
     hang_up: Signal,
     /// For a command that lives in a terminal.
     pub hang_up_stops: bool,
+    /// Is told of each SIGHUP, while [`Self::stop`] is waited on.
+    pub reload: Arc<Notify>,
 }
 
 impl Signals {
@@ -19,6 +23,7 @@ impl Signals {
             interrupt: signal(SignalKind::interrupt())?,
             hang_up: signal(SignalKind::hangup())?,
             hang_up_stops: false,
+            reload: Arc::default(),
         })
     }
 
@@ -30,7 +35,7 @@ impl Signals {
                 _ = self.interrupt.recv() => return,
                 _ = self.hang_up.recv() => match self.hang_up_stops {
                     true => return,
-                    false => tracing::warn!("this version cannot reload on SIGHUP; restart it to apply changes"),
+                    false => self.reload.notify_one(),
                 },
             }
         }

@@ -116,8 +116,7 @@ impl Bulky {
 }
 
 impl Parts {
-    /// The key ends in a hash of the content. A second try at one letter may tell another story,
-    /// and must not overwrite the parts of the first.
+    /// The key ends in this hash of the content.
     pub fn hash(content: &[u8]) -> Id {
         IdBuilder::default().bytes(content).finish()
     }
@@ -149,6 +148,12 @@ impl DeadLetter {
             headers: Vec::new(),
         };
         self.encode_as(envelope, namespace, max_payload)
+    }
+
+    fn parts_id(&self) -> Id {
+        self.parts.unwrap_or_else(|| {
+            IdBuilder::default().bytes(&self.key).bytes(self.failed_at.to_string()).finish()
+        })
     }
 
     pub(super) fn encode_as(
@@ -184,7 +189,7 @@ impl DeadLetter {
         let mut writes = Vec::new();
         let mut set_apart = |field: Bulky| {
             let content = field.of(self);
-            let key = format!("{}.{}", self.key, Parts::hash(&content));
+            let key = format!("{}.{}", self.parts_id(), Parts::hash(&content));
             let chunks = content.chunks(max_payload.clamp(1, MOST_PART_BYTES));
             let reference = Header::new(field.parts_header(), format!("{key} {}", chunks.len()));
             for (index, chunk) in chunks.enumerate() {
@@ -258,7 +263,7 @@ impl DeadLetter {
         };
         let mut letter = Self {
             key: field::<Id>(headers, MESSAGE_ID)?.to_string(),
-            has_parts: false,
+            parts: None,
             history: Vec::new(),
             pipeline: Name::try_from(field::<String>(headers, "Caddis-Pipeline")?)
                 .map_err(|_| invalid("Caddis-Pipeline"))?
@@ -289,13 +294,13 @@ impl DeadLetter {
             let name = field.parts_header();
             let Some(reference) = headers::find(headers, &name) else { continue };
             let (key, count) = reference.split_once(' ').ok_or_else(|| invalid(&name))?;
+            letter.parts = key.split('.').next().and_then(|id| id.parse().ok());
             parts.push(Parts {
                 field,
                 key: key.into(),
                 count: count.parse().map_err(|_| invalid(&name))?,
             });
         }
-        letter.has_parts = !parts.is_empty();
         Ok((letter, parts))
     }
 }
@@ -330,6 +335,13 @@ mod tests {
     }
 
     #[test]
+    fn two_letters_of_one_delivery_share_no_parts() {
+        let first = random_letter(&mut fastrand::Rng::with_seed(1), 2_048);
+        let second = DeadLetter { failed_at: jiff::Timestamp::MAX, ..first.clone() };
+        assert_ne!(first.parts_id(), second.parts_id());
+    }
+
+    #[test]
     fn any_message_is_stored_within_the_limits_and_comes_back_whole() {
         let (mut random, namespace) = (fastrand::Rng::with_seed(11), Namespace::default());
         for max_payload in [2_048, 8_192, 100_000].into_iter().flat_map(|size| [size; 60]) {
@@ -355,7 +367,8 @@ mod tests {
                     (0..count).flat_map(|index| part(index).payload.clone()).collect(),
                 );
             }
-            assert_eq!(read, DeadLetter { has_parts: !writes.is_empty(), ..letter });
+            let parts = (!writes.is_empty()).then(|| letter.parts_id());
+            assert_eq!(read, DeadLetter { parts, ..letter });
         }
     }
 }

@@ -10,14 +10,16 @@ use jiff::Timestamp;
 pub use format::Unreadable;
 pub use store::{Detail, ReadError, Store};
 
-use crate::model::{Failure, IdBuilder, Message, PastFailure, Position};
+use crate::model::{Failure, Id, IdBuilder, Message, PastFailure, Position};
 
 /// A failed message, whole, with the story of its failure.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeadLetter {
     /// Its own id. It names the delivery, so that settling that twice stores one letter.
     pub key: String,
-    pub has_parts: bool,
+    /// Names its stored parts, if it has any. Two letters of one delivery share a `key`, so their
+    /// parts must not go by that.
+    pub parts: Option<Id>,
     /// Earlier dead letters of this message, oldest first.
     pub history: Vec<PastFailure>,
     pub pipeline: String,
@@ -56,7 +58,7 @@ impl DeadLetter {
                 .id(replayed.map_or(message.id, |replay| replay.delivery))
                 .finish()
                 .to_string(),
-            has_parts: false,
+            parts: None,
             history: replayed.map(|replay| replay.history.clone()).unwrap_or_default(),
             pipeline: pipeline.into(),
             cause: failure.cause.to_string(),
@@ -74,6 +76,14 @@ impl DeadLetter {
             header_block: message.header_block.clone(),
             payload: message.payload.clone(),
         }
+    }
+
+    /// The message as its handler saw it.
+    pub fn message(&self) -> Message {
+        let (position, block) = (self.position.clone(), self.header_block.clone());
+        let message =
+            Message::decode(position, self.attempts, &self.subject, block, self.payload.clone());
+        Message { id: self.id.parse().unwrap_or(message.id), replays: self.replays, ..message }
     }
 
     pub fn subject_text(&self) -> String {

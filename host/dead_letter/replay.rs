@@ -7,16 +7,16 @@ use super::{DeadLetter, Detail, ReadError, Store};
 use crate::broker::{Answer, Lookup};
 use crate::model::headers::{self, EXPECTED_LAST_ON_SUBJECT};
 use crate::model::{
-    Blocker, BlockerKind, Cause, Failure, Header, IdBuilder, Message, PastFailure, Refusal,
+    Blocker, BlockerKind, Cause, Failure, Header, Id, IdBuilder, Message, PastFailure, Refusal,
     Replayed, text,
 };
 
 /// Where the dead letter is, until someone deletes it.
 const LETTER: &str = "Caddis-Letter";
-/// The letter's own id, which also names its parts.
+/// The letter's own id.
 const KEY: &str = "Caddis-Key";
 /// A corrected payload may leave the letter's parts with nothing that refers to them.
-const HAD_PARTS: &str = "Caddis-Had-Parts";
+const PARTS: &str = "Caddis-Parts-Id";
 const RUN: &str = "Caddis-Run";
 const HISTORY_KEPT: usize = 10;
 
@@ -33,7 +33,7 @@ impl Store<'_> {
         letter: &DeadLetter,
         run: &str,
     ) -> Result<(), Blocker> {
-        let envelope = Envelope {
+        let mut envelope = Envelope {
             subject: self.replay_subject(letter),
             id: IdBuilder::default().bytes(&letter.key).number(sequence).finish().to_string(),
             headers: vec![
@@ -41,23 +41,22 @@ impl Store<'_> {
                 Header::new(LETTER, sequence.to_string()),
                 Header::new(KEY, &letter.key),
                 Header::new(RUN, run),
-                Header::new(HAD_PARTS, letter.has_parts.to_string()),
             ],
         };
+        envelope.headers.extend(letter.parts.map(|id| Header::new(PARTS, id.to_string())));
         for write in letter.encode_as(envelope, self.namespace, self.broker.max_payload()) {
-            // Its parts are mostly there already, in a stream that may be full.
-            let is_part = write.headers.is_empty();
-            if is_part && self.part(&write.subject).await?.is_some() {
-                continue;
-            }
-            match self.broker.store(&write).await {
+            let refusal = match self.broker.store(&write).await {
                 // It is still waiting from an earlier try.
-                Answer::Conflict => {}
-                answer => match answer.into_result(&write.subject) {
-                    Ok(_) => {}
-                    Err(Refusal::ForNow(blocker)) => return Err(blocker),
-                    Err(Refusal::Never(reason)) => return Err(BlockerKind::Full.because(reason)),
-                },
+                Answer::Conflict => continue,
+                answer => answer.into_result(&write.subject).err(),
+            };
+            // Parts are written again to renew their age, which a full stream may refuse.
+            let is_part = write.headers.is_empty();
+            match refusal {
+                None => {}
+                Some(_) if is_part && self.part(&write.subject).await?.is_some() => {}
+                Some(Refusal::ForNow(blocker)) => return Err(blocker),
+                Some(Refusal::Never(reason)) => return Err(BlockerKind::Full.because(reason)),
             }
         }
         self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await
@@ -66,7 +65,9 @@ impl Store<'_> {
     /// Deletes a letter, and its parts unless a replay that was cut short still needs them.
     pub async fn drop(&self, sequence: u64, letter: Option<&DeadLetter>) -> Result<(), Blocker> {
         self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await?;
-        let Some(letter) = letter.filter(|letter| letter.has_parts) else { return Ok(()) };
+        let Some((letter, parts)) = letter.and_then(|letter| Some((letter, letter.parts?))) else {
+            return Ok(());
+        };
         let subject = &self.replay_subject(letter);
         match self
             .broker
@@ -74,15 +75,15 @@ impl Store<'_> {
             .await?
         {
             Some(_) => Ok(()),
-            None => self.free_parts(&letter.key).await,
+            None => self.free_parts(parts).await,
         }
     }
 
-    pub async fn free_parts(&self, key: &str) -> Result<(), Blocker> {
+    pub async fn free_parts(&self, id: Id) -> Result<(), Blocker> {
         self.broker
             .purge(
                 &self.namespace.parts_stream(),
-                &self.namespace.parts_subject(&format!("{key}.>")),
+                &self.namespace.parts_subject(&format!("{id}.>")),
             )
             .await
     }
@@ -104,9 +105,7 @@ impl Store<'_> {
                     return Ok(Some(replay.clone().with_flaw(failure)));
                 }
             };
-        // It becomes part of a subject to purge, so it must be nothing but an id.
-        let key =
-            &replay.header(KEY).and_then(|key| key.parse().ok()).unwrap_or(replay.id).to_string();
+        let (key, original) = (replay.header(KEY).unwrap_or_default(), letter.message());
         let sequence =
             replay.header(LETTER).and_then(|sequence| sequence.parse().ok()).unwrap_or(0);
         self.delete_if_still_there(sequence, key).await?;
@@ -121,21 +120,14 @@ impl Store<'_> {
             replay_run: replay.header(RUN).unwrap_or_default().into(),
         });
         letter.history.drain(..letter.history.len().saturating_sub(HISTORY_KEPT));
-        let original = Message::decode(
-            letter.position,
-            replay.attempt,
-            &letter.subject,
-            letter.header_block,
-            letter.payload,
-        );
-        let has_parts = letter.has_parts || replay.header(HAD_PARTS) == Some("true");
+        let parts = letter.parts.or_else(|| replay.header(PARTS)?.parse().ok());
         Ok(Some(Message {
-            id: letter.id.parse().unwrap_or(original.id),
+            attempt: replay.attempt,
             replays: letter.replays.saturating_add(1),
             replayed: Some(Arc::new(Replayed {
                 delivery: replay.id,
                 history: letter.history,
-                parts: has_parts.then(|| key.clone()),
+                parts,
             })),
             ..original
         }))

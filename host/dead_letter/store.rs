@@ -45,6 +45,12 @@ impl Store<'_> {
             .collect())
     }
 
+    /// How many of a pipeline's replays are queued or under way.
+    pub async fn replaying(&self, pipeline: &str) -> Result<u64, Blocker> {
+        let reader = self.broker.consumer(&self.namespace.replay_stream(), pipeline).await?;
+        Ok(reader.map_or(0, |reader| reader.backlog + reader.unacked))
+    }
+
     /// The sequences of the oldest letter and of the latest.
     pub async fn range(&self) -> Result<(u64, u64), Blocker> {
         let stream = self.broker.stream(&self.namespace.dead_letter_stream()).await?;

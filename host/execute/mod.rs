@@ -2,10 +2,11 @@
 
 mod outputs;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use crate::config::{Config, ConfigError, GuestConfig, Mistake};
-use crate::model::{Cause, Cost, Message, Namespace, Outcome, SizeLimits, headers};
+use crate::model::{Cause, Cost, Message, Outcome, SizeLimits, headers};
 use crate::sandbox::{Compiler, Ending, Grants, GuestRuntime, Handler, Sandbox, Settings};
 use crate::telemetry::{Span, Tracer};
 use outputs::OutputRules;
@@ -18,12 +19,21 @@ pub struct Plan {
     outputs: OutputRules,
 }
 
+/// Why a handler is loaded.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    Production,
+    /// One call at a time, with no broker; with a file, in place of the pipeline's own.
+    Rehearsal(Option<&'a Path>),
+}
+
 impl Plan {
     /// `secrets` is the pipeline's `config` table, from [`Config::guest_config`].
     pub async fn load(
         config: &Config,
         name: &str,
         secrets: GuestConfig,
+        purpose: Purpose<'_>,
         compiler: &Compiler,
         guests: &GuestRuntime,
     ) -> Result<Self, ConfigError> {
@@ -33,24 +43,25 @@ impl Plan {
             limits: pipeline.limits,
             concurrency: pipeline.concurrency,
             takes_batches: pipeline.batch.is_some(),
+            is_rehearsal: matches!(purpose, Purpose::Rehearsal(_)),
             reuse: pipeline.reuses_instances(),
             config: secrets,
             allow: pipeline.allow.clone(),
         };
-        match Handler::load(&config.locate(&pipeline.handler), settings, compiler, guests).await {
-            Ok(handler) => {
-                Ok(Self::new(Arc::new(handler), &config.namespace, config.inbox_prefix().ok()))
-            }
-            Err(error) => Err(config.explain(Mistake::new(
-                &["pipelines", name, "handler"],
-                &error,
-                error.help,
-            ))),
-        }
-    }
-
-    fn new(handler: Arc<Handler>, namespace: &Namespace, inbox_prefix: Option<String>) -> Self {
-        Self { outputs: OutputRules::new(handler.clone(), namespace, inbox_prefix), handler }
+        let handler = if let Purpose::Rehearsal(Some(file)) = purpose {
+            let loaded = Handler::load(file, settings, compiler, guests).await;
+            loaded.map_err(|error| ConfigError::plain(&error.to_string(), error.help))
+        } else {
+            let loaded =
+                Handler::load(&config.locate(&pipeline.handler), settings, compiler, guests).await;
+            let key = ["pipelines", name, "handler"];
+            loaded.map_err(|error| config.explain(Mistake::new(&key, &error, error.help)))
+        };
+        let (handler, inbox_prefix) = (Arc::new(handler?), config.inbox_prefix().ok());
+        Ok(Self {
+            outputs: OutputRules::new(handler.clone(), &config.namespace, inbox_prefix),
+            handler,
+        })
     }
 }
 
@@ -104,7 +115,10 @@ impl Runner {
                         headers::add_trace(&mut output.headers, trace(outcomes.len()))
                     });
                 }
-                let outcome = self.outcome(message, ending, sizes);
+                let mut outcome = self.outcome(message, ending, sizes);
+                if let Outcome::Failed(failure) | Outcome::Unavailable(failure) = &mut outcome {
+                    failure.handler_digest = Some(self.plan.handler.digest.clone());
+                }
                 spans.get(outcomes.len()).into_iter().for_each(|span| span.end(&outcome));
                 bytes += outcome.weight();
                 outcomes.push(outcome);

@@ -55,6 +55,22 @@ impl BlockerKind {
         Self::Takeover,
     ];
 
+    /// What an operator can do about it.
+    pub fn advice(self) -> &'static str {
+        match self {
+            Self::Handler => "Put the component and its secrets in place.",
+            Self::Broker => "Check that nats-server is running, can be reached and has a leader.",
+            Self::Denied => "Grant the subject that is named; `caddis check` lists what is needed.",
+            Self::Conflict => "Bring the config and the broker into line, as the reason says.",
+            Self::Missing => "Create the stream, or declare it under [streams] and reload.",
+            Self::Full => "Make room in the stream, or raise its limits.",
+            Self::Unavailable => "Mend the service that the handler needs.",
+            Self::Host => "Lower `concurrency`, or give the machine more memory.",
+            Self::MaxAckPending => "Mend what keeps failing, or raise `max_ack_pending`.",
+            Self::Takeover => "Wait for `ack_wait`, and stop any other worker on the consumer.",
+        }
+    }
+
     pub fn because(self, detail: impl Into<String>) -> Blocker {
         Blocker { kind: self, detail: detail.into() }
     }

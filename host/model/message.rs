@@ -17,6 +17,10 @@ pub struct Position {
 }
 
 impl Position {
+    pub fn stored_at(&self) -> Timestamp {
+        Timestamp::from_nanosecond(self.stored_at_ns.into()).unwrap_or_default()
+    }
+
     /// The time is part of the id because sequences restart when a stream is made again.
     pub fn id(&self) -> Id {
         IdBuilder::default()
@@ -52,8 +56,8 @@ pub struct Replayed {
     /// The id of the replay itself, which a new dead letter's id derives from.
     pub delivery: Id,
     pub history: Vec<PastFailure>,
-    /// The key of stored parts to free once the replay is settled.
-    pub parts: Option<String>,
+    /// The stored parts to free once the replay is settled.
+    pub parts: Option<Id>,
 }
 
 /// An earlier dead letter of the same message.

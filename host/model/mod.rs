@@ -25,5 +25,5 @@ pub use message::{Flaw, Message, Output, PastFailure, Position, Replayed};
 pub use namespace::Namespace;
 pub use outcome::{Cause, Cost, Failure, HostFault, Outcome};
 pub use secret::{Mask, Secret};
-pub use status::{HostStatus, State};
+pub use status::{HostStatus, Measure, State, Usage};
 pub use write::{Refusal, Route, SizeLimits, Stamp, StreamLimit, Write, WriteId};

@@ -111,6 +111,8 @@ pub struct Failure {
     pub retry_after: Option<Duration>,
     pub backtrace: String,
     pub guest_output: String,
+    /// Of the handler that failed, which a reload may have replaced since.
+    pub handler_digest: Option<String>,
 }
 
 impl Failure {
@@ -122,6 +124,7 @@ impl Failure {
             retry_after: None,
             backtrace: String::new(),
             guest_output: String::new(),
+            handler_digest: None,
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Values that must never be shown.
 
 use std::fmt;
+use std::fs::File;
+use std::io::Read as _;
 use std::ops::Range;
 
 use memchr::memmem;
@@ -13,6 +15,13 @@ pub struct Secret(String);
 impl Secret {
     pub fn new(value: impl Into<String>) -> Self {
         Self(value.into())
+    }
+
+    /// 128 bits from the system's generator.
+    pub fn random() -> std::io::Result<Self> {
+        let mut bytes = [0; 16];
+        File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+        Ok(Self(hex::encode(bytes)))
     }
 
     pub fn expose(&self) -> &str {

@@ -39,10 +39,37 @@ pub struct HostStatus {
     pub held: usize,
     /// Messages that it has finished with since it started.
     pub settled: u64,
+    /// Attempts that have failed since it started, whether retried or dead-lettered.
+    pub failed: u64,
+    /// Absent without `[admin]`.
+    pub usage: Option<Usage>,
+    /// Why it still runs the version from before its last reload.
+    pub reload_error: Option<String>,
     /// Unacked messages that the stream deleted. Each is told to one host.
     pub deleted_unacked: u64,
     /// Messages that the stream deleted before their delivery. Every host may see the same ones.
     pub deleted_backlog: u64,
     /// Core messages that this host had no room for.
     pub shed: u64,
+}
+
+/// What calls have used since the handler was loaded.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub calls: u64,
+    pub fuel: Measure,
+    pub memory_bytes: Measure,
+    pub seconds: Measure,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Measure {
+    pub sum: f64,
+    pub most: f64,
+}
+
+impl Measure {
+    pub fn add(&mut self, value: f64) {
+        *self = Self { sum: self.sum + value, most: self.most.max(value) };
+    }
 }

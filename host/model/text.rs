@@ -19,6 +19,35 @@ pub fn is_active(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
+/// Text on one line, and other bytes as escapes.
+pub fn escaped(bytes: &[u8]) -> String {
+    bytes
+        .utf8_chunks()
+        .map(|chunk| format!("{}{}", Line(chunk.valid()), chunk.invalid().escape_ascii()))
+        .collect()
+}
+
+/// The start of a payload on one line: its text, or hex if it is not text.
+pub fn preview(payload: &[u8], max_bytes: usize) -> String {
+    match str::from_utf8(payload) {
+        Ok(text) => Line(&clip(text, max_bytes)).to_string(),
+        Err(_) => {
+            format!(
+                "hex {}",
+                clip(&hex::encode(&payload[..payload.len().min(max_bytes)]), max_bytes)
+            )
+        }
+    }
+}
+
+/// "reject [no-name]: there is no name".
+pub fn failure(cause: &str, code: &str, reason: &str) -> String {
+    match code {
+        "" => format!("{cause}: {reason}"),
+        code => format!("{cause} [{code}]: {reason}"),
+    }
+}
+
 /// At most `max_bytes` of the text, and an ellipsis if there was more.
 pub fn clip(text: &str, max_bytes: usize) -> String {
     let kept = &text[..text.floor_char_boundary(max_bytes)];
@@ -30,6 +59,14 @@ pub fn clip(text: &str, max_bytes: usize) -> String {
 pub fn duration(duration: Duration) -> impl fmt::Display {
     let millis = duration.subsec_millis() * 1_000_000;
     humantime::format_duration(Duration::new(duration.as_secs(), millis))
+}
+
+/// "12,345".
+pub fn grouped(number: u64) -> String {
+    match number {
+        ..1_000 => number.to_string(),
+        _ => format!("{},{:03}", grouped(number / 1_000), number % 1_000),
+    }
 }
 
 /// "1 message", "2 messages".

@@ -1,12 +1,17 @@
 //! Finds the dead letters that an operator asks for, and groups them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
 use serde::Serialize;
 
 use crate::broker::StoredMessage;
+use crate::config::Period;
 use crate::dead_letter::{DeadLetter, Detail, ReadError, Store};
 use crate::model::text::Line;
 use crate::model::{Blocker, Cause, subject};
@@ -30,15 +35,64 @@ pub struct Selection {
     pub limit: Option<u64>,
 }
 
+/// As the command line would give it.
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut words: Vec<String> = self.sequences.iter().map(ToString::to_string).collect();
+        words.extend(words.is_empty().then(|| "--all".into()));
+        let time = |time: Option<Timestamp>| time.map(|time| time.to_string());
+        let filters = [
+            ("pipeline", self.pipeline.clone()),
+            ("cause", self.cause.map(|cause| cause.to_string())),
+            ("code", self.code.clone()),
+            ("subject", self.subject.clone()),
+            ("since", time(self.since)),
+            ("until", time(self.until)),
+        ];
+        words.extend(
+            filters.into_iter().filter_map(|(flag, value)| Some(format!("--{flag} {:?}", value?))),
+        );
+        f.write_str(&words.join(" "))
+    }
+}
+
+/// What the filters look at.
+#[derive(Clone, Copy)]
+pub struct Facets<'a> {
+    pub pipeline: &'a str,
+    pub cause: &'a str,
+    pub code: &'a str,
+    pub subject: &'a str,
+    pub failed_at: Timestamp,
+}
+
+impl<'a> Facets<'a> {
+    pub fn of(letter: &'a DeadLetter, subject: &'a str) -> Self {
+        let DeadLetter { pipeline, cause, code, failed_at, .. } = letter;
+        Self { pipeline, cause, code, subject, failed_at: *failed_at }
+    }
+}
+
+/// Reads how long ago, a date or a time.
+pub fn parse_time(written: &str) -> Result<Timestamp, &'static str> {
+    let in_utc =
+        || Some(written.parse::<DateTime>().ok()?.to_zoned(TimeZone::UTC).ok()?.timestamp());
+    let ago =
+        || Timestamp::now().checked_sub(Period::try_from(toml::Value::from(written)).ok()?.0).ok();
+    written
+        .parse()
+        .ok()
+        .or_else(in_utc)
+        .or_else(ago)
+        .ok_or("write how long ago, such as 2h, or a time such as 2026-01-31T09:00:00Z")
+}
+
 impl Selection {
-    fn matches(&self, letter: &DeadLetter) -> bool {
+    pub fn matches(&self, letter: Facets<'_>) -> bool {
         self.pipeline.as_ref().is_none_or(|pipeline| *pipeline == letter.pipeline)
             && self.cause.is_none_or(|cause| cause.name() == letter.cause)
             && self.code.as_ref().is_none_or(|code| *code == letter.code)
-            && self
-                .subject
-                .as_ref()
-                .is_none_or(|filter| subject::covers(filter, &letter.subject_text()))
+            && self.subject.as_ref().is_none_or(|filter| subject::covers(filter, letter.subject))
             && self.since.is_none_or(|since| letter.failed_at >= since)
             && self.until.is_none_or(|until| letter.failed_at < until)
     }
@@ -52,12 +106,16 @@ pub struct Listing<'a> {
     selection: Selection,
     fetched: VecDeque<StoredMessage>,
     at_once: u64,
+    /// How far it may read ahead. A letter that was read long ago may be gone by now.
+    pub most_at_once: u64,
     found: u64,
     /// The first and the last sequence to look at, and the next one to fetch.
     pub range: (u64, u64),
     pub position: u64,
     /// Letters that could not be read, and were reported.
     pub unreadable: u64,
+    /// Is told each sequence that is read, whether or not it matches.
+    pub on_progress: Arc<dyn Fn(u64) + Send + Sync>,
 }
 
 impl<'a> Listing<'a> {
@@ -70,6 +128,8 @@ impl<'a> Listing<'a> {
             selection,
             fetched: VecDeque::new(),
             at_once: 1,
+            most_at_once: MOST_AT_ONCE,
+            on_progress: Arc::new(|_| ()),
             found: 0,
             range,
             position: range.0,
@@ -83,9 +143,14 @@ impl<'a> Listing<'a> {
             && let Some(stored) = self.next_stored().await?
         {
             let sequence = stored.sequence;
+            (self.on_progress)(sequence);
             let letter = match self.store.read(stored.clone(), Detail::Summary).await {
-                Ok(letter) if !self.selection.matches(&letter) => continue,
-                Ok(letter) if letter.has_parts && detail == Detail::Whole => {
+                Ok(letter)
+                    if !self.selection.matches(Facets::of(&letter, &letter.subject_text())) =>
+                {
+                    continue;
+                }
+                Ok(letter) if letter.parts.is_some() && detail == Detail::Whole => {
                     self.store.read(stored, detail).await
                 }
                 letter => letter,
@@ -138,7 +203,7 @@ impl<'a> Listing<'a> {
         letters.retain(|stored| {
             sequences.is_empty() || sequences.binary_search(&stored.sequence).is_ok()
         });
-        self.at_once = (2 * letters.len() as u64).clamp(1, MOST_AT_ONCE);
+        self.at_once = (2 * letters.len() as u64).min(self.most_at_once).max(1);
         self.position = reached.unwrap_or(self.range.1) + 1;
         self.fetched.extend(letters);
         Ok(())
@@ -159,6 +224,28 @@ pub struct Group {
     pub sample_reason: String,
 }
 
+impl Group {
+    pub(super) fn new(kind: &[String; 3], failed_at: Timestamp) -> Self {
+        let [pipeline, cause, code] = kind.clone();
+        Self {
+            pipeline,
+            cause,
+            code,
+            count: 0,
+            first_failed_at: failed_at,
+            last_failed_at: failed_at,
+            sample_seq: 0,
+            sample_reason: String::new(),
+        }
+    }
+
+    pub(super) fn count_one(&mut self, failed_at: Timestamp) {
+        self.count += 1;
+        self.first_failed_at = self.first_failed_at.min(failed_at);
+        self.last_failed_at = self.last_failed_at.max(failed_at);
+    }
+}
+
 #[derive(Default)]
 pub struct Summary(BTreeMap<[String; 3], Group>);
 
@@ -172,19 +259,9 @@ impl Summary {
         if self.0.len() >= MOST_GROUPS && !self.0.contains_key(&key) {
             key[2] = "(other codes)".into();
         }
-        let group = self.0.entry(key).or_insert_with_key(|[pipeline, cause, code]| Group {
-            pipeline: pipeline.clone(),
-            cause: cause.clone(),
-            code: code.clone(),
-            count: 0,
-            first_failed_at: failed_at,
-            last_failed_at: failed_at,
-            sample_seq: 0,
-            sample_reason: String::new(),
-        });
-        (group.first_failed_at, group.last_failed_at) =
-            (group.first_failed_at.min(failed_at), group.last_failed_at.max(failed_at));
-        (group.count, group.sample_seq, group.sample_reason) = (group.count + 1, sequence, reason);
+        let group = self.0.entry(key).or_insert_with_key(|kind| Group::new(kind, failed_at));
+        group.count_one(failed_at);
+        (group.sample_seq, group.sample_reason) = (sequence, reason);
     }
 
     /// The largest first.

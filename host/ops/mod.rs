@@ -2,8 +2,11 @@
 
 pub mod check;
 pub mod dead_letters;
+pub mod export;
+pub mod index;
 pub mod pause;
 pub mod publish;
+pub mod recent;
 pub mod redrive;
 pub mod replay;
 pub mod status;

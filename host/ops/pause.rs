@@ -8,7 +8,7 @@ use anyhow::bail;
 use crate::broker::Broker;
 use crate::broker::provision::{Pass, Provisioner};
 use crate::config::Config;
-use crate::model::State;
+use crate::model::{BlockerKind, HostStatus, State};
 
 /// Returns how many hosts run the pipeline, once they all agree.
 pub async fn set_paused(
@@ -26,11 +26,15 @@ pub async fn set_paused(
     for _ in 0..30 {
         let hosts =
             broker.gather_status(&config.namespace).await?.remove(pipeline).unwrap_or_default();
-        // A host that cannot start the pipeline pulls nothing, and reads the setting when it can.
-        if hosts
-            .iter()
-            .all(|host| (host.state == State::Paused) == is_paused || host.handler_digest.is_none())
-        {
+        // A host that cannot set the pipeline up pulls nothing, and reads the setting when it can.
+        let is_stuck = |host: &HostStatus| {
+            let kind = host.blocker.as_ref().map(|blocker| blocker.kind);
+            matches!(
+                kind,
+                Some(BlockerKind::Handler | BlockerKind::Missing | BlockerKind::Conflict)
+            )
+        };
+        if hosts.iter().all(|host| (host.state == State::Paused) == is_paused || is_stuck(host)) {
             return Ok(hosts.len());
         }
         tokio::time::sleep(Duration::from_millis(100)).await;

@@ -1,23 +1,32 @@
 //! Replays or drops a selection of dead letters, and learns how the replays fared.
 
 use std::collections::BTreeMap;
-use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{TryStreamExt as _, stream};
+use futures_util::{StreamExt as _, TryStreamExt as _, stream};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::dead_letters::{Listing, Selection};
+use crate::broker::Lookup;
 use crate::config::Rate;
 use crate::dead_letter::{DeadLetter, Detail, Store};
-use crate::model::{Blocker, Id};
+use crate::model::{Blocker, Id, State};
 
 const AT_ONCE: usize = 32;
 
 pub enum Deed {
     Replay { rate: Option<Rate>, payload: Option<Bytes> },
     Drop,
+}
+
+impl Deed {
+    pub fn verb(&self) -> &'static str {
+        match self {
+            Self::Replay { .. } => "replay",
+            Self::Drop => "drop",
+        }
+    }
 }
 
 /// What has been done so far, which stands even if the rest fails.
@@ -40,7 +49,7 @@ impl Run {
         self.done.values().sum()
     }
 
-    /// `progress` is told each sequence as it is done.
+    /// `progress` is told how many are done, after each.
     pub async fn carry_out(
         &mut self,
         listing: &mut Listing<'_>,
@@ -52,8 +61,12 @@ impl Run {
             Deed::Replay { rate, .. } => (Detail::Whole, *rate),
             Deed::Drop => (Detail::Summary, None),
         };
+        if let Some(rate) = rate {
+            let in_a_second = Duration::from_secs(1).div_duration_f64(rate.interval);
+            listing.most_at_once = listing.most_at_once.min(in_a_second as u64);
+        }
         let letters =
-            stream::try_unfold((&mut *listing, Instant::now()), async |(listing, due)| {
+            stream::try_unfold((&mut *listing, Instant::now()), |(listing, due)| async move {
                 let mut next = due;
                 if let Some(rate) = rate {
                     sleep_until(due).await;
@@ -62,46 +75,45 @@ impl Run {
                 }
                 Ok(listing.next(detail).await?.map(|letter| (letter, (listing, next))))
             });
-        let deeds = letters.map_ok(async |(sequence, mut letter): (u64, DeadLetter)| {
+        let deeds = letters.map_ok(|(sequence, mut letter): (u64, DeadLetter)| async move {
             match deed {
                 Deed::Drop => store.drop(sequence, Some(&letter)).await?,
                 Deed::Replay { .. } if letter.subject.is_empty() => {
                     tracing::warn!("dead letter {sequence} holds no message to replay");
-                    return Ok((sequence, None));
+                    return Ok(None);
                 }
                 Deed::Replay { payload, .. } => {
                     letter.payload = payload.clone().unwrap_or(letter.payload);
                     store.replay(sequence, &letter, id).await?;
                 }
             }
-            Ok::<_, Blocker>((sequence, Some(letter.pipeline)))
+            Ok::<_, Blocker>(Some(letter.pipeline))
         });
         {
-            let mut deeds = pin!(deeds.try_buffered(AT_ONCE));
-            while let Some((sequence, pipeline)) = deeds.try_next().await? {
+            let mut deeds = deeds.try_buffered(AT_ONCE).boxed();
+            let mut count = 0;
+            while let Some(pipeline) = deeds.try_next().await? {
                 *pipeline.map_or(&mut self.passed_over, |pipeline| {
                     self.done.entry(pipeline).or_default()
                 }) += 1;
-                progress(sequence);
+                count += 1;
+                progress(count);
             }
         }
         self.passed_over += listing.unreadable;
         Ok(())
     }
 
-    /// Waits until the replays are settled, and counts those that failed again. `after` is the
-    /// last dead letter from before the run.
-    pub async fn failures(&self, store: Store<'_>, after: u64) -> Result<u64, Blocker> {
+    /// Waits until the replays are settled, and finds those that failed again. `after` is the last
+    /// dead letter from before the run.
+    pub async fn failures(&self, store: Store<'_>, after: u64) -> Result<Failures, Blocker> {
         let stream = store.namespace.replay_stream();
         let last = store.broker.stream(&stream).await?.map_or(0, |queue| queue.state.last_seq);
         for pipeline in self.done.keys() {
-            let lookup = crate::broker::Lookup::Next {
-                filter: &store.namespace.replay_subject(pipeline, "*"),
-                from: 1,
-            };
+            let filter = &store.namespace.replay_subject(pipeline, "*");
             while store
                 .broker
-                .stored_message(&stream, lookup)
+                .stored_message(&stream, Lookup::Next { filter, from: 1 })
                 .await?
                 .is_some_and(|waiting| waiting.sequence <= last)
             {
@@ -110,11 +122,50 @@ impl Run {
         }
         let mut listing = Listing::new(store, Selection::default()).await?;
         listing.position = listing.position.max(after + 1);
-        let mut failures = 0;
-        while let Some((_, letter)) = listing.next(Detail::Summary).await? {
-            failures +=
-                u64::from(letter.history.last().is_some_and(|past| past.replay_run == self.id));
+        let mut failures = Failures::default();
+        while let Some((sequence, letter)) = listing.next(Detail::Summary).await? {
+            if letter.history.last().is_some_and(|past| past.replay_run == self.id) {
+                failures.count += 1;
+                failures.first.get_or_insert(sequence);
+            }
         }
         Ok(failures)
     }
+}
+
+/// Replays that became dead letters again.
+#[derive(Clone, Copy, Default)]
+pub struct Failures {
+    pub count: u64,
+    pub first: Option<u64>,
+}
+
+/// Why a pipeline takes no replays now.
+#[derive(PartialEq, Eq)]
+pub enum Hitch {
+    NoHost,
+    Paused,
+    Blocked(Blocker),
+}
+
+/// A sentence for each of these pipelines whose replays would have to wait.
+pub async fn hitches(
+    store: Store<'_>,
+    pipelines: &BTreeMap<String, u64>,
+) -> Result<Vec<(Hitch, String)>, Blocker> {
+    let mut running = store.broker.gather_status(store.namespace).await?;
+    let hitch = |name: &String| {
+        let hosts = running.remove(name).unwrap_or_default();
+        if hosts.is_empty() {
+            return Some((Hitch::NoHost, format!("no running host has pipeline `{name}`")));
+        }
+        if hosts.iter().all(|host| host.state == State::Paused) {
+            return Some((Hitch::Paused, format!("pipeline `{name}` is paused")));
+        }
+        let blockers: Option<Vec<Blocker>> = hosts.into_iter().map(|host| host.blocker).collect();
+        let blocker = blockers?.pop()?;
+        let sentence = format!("pipeline `{name}` is blocked ({blocker})");
+        Some((Hitch::Blocked(blocker), sentence))
+    };
+    Ok(pipelines.keys().filter_map(hitch).collect())
 }

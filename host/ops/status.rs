@@ -1,5 +1,6 @@
 //! The broker's counts and the hosts' own word, for each pipeline of a file.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -9,7 +10,7 @@ use crate::config::{Config, Mode};
 use crate::dead_letter::Store;
 use crate::model::{Blocker, HostStatus, State, text};
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct PipelineStatus {
     pub pipeline: String,
     pub state: State,
@@ -19,32 +20,49 @@ pub struct PipelineStatus {
     pub backlog: Option<u64>,
     pub unacked: Option<u64>,
     pub dead: u64,
+    /// Replays that are queued or under way.
+    pub replaying: u64,
     pub hosts: Vec<HostStatus>,
     #[serde(flatten)]
     pub pace: Option<Pace>,
 }
 
 /// What two readings tell.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize)]
 pub struct Pace {
     pub in_per_second: f64,
     pub out_per_second: f64,
+    pub failed_per_second: f64,
     /// Absent while what waits is not shrinking.
     pub drain_seconds: Option<u64>,
 }
 
+/// Gives each status its pace, from an earlier reading of the same pipelines.
+pub fn measure(statuses: &mut [PipelineStatus], earlier: &[PipelineStatus], elapsed: Duration) {
+    for status in statuses {
+        if let Ok(index) = earlier.binary_search_by(|then| then.pipeline.cmp(&status.pipeline)) {
+            status.measure_since(&earlier[index], elapsed);
+        }
+    }
+}
+
 impl PipelineStatus {
-    pub fn measure_since(&mut self, earlier: &Self, elapsed: Duration) {
-        let waiting =
-            |status: &Self| (status.backlog.unwrap_or(0) + status.unacked.unwrap_or(0)) as f64;
-        let since =
-            |host: &HostStatus| {
-                Some(host.settled.saturating_sub(
-                    earlier.hosts.iter().find(|then| then.host == host.host)?.settled,
-                ))
+    pub fn waiting(&self) -> u64 {
+        self.backlog.unwrap_or(0) + self.unacked.unwrap_or(0) + self.replaying
+    }
+
+    fn measure_since(&mut self, earlier: &Self, elapsed: Duration) {
+        let waiting = |status: &Self| status.waiting() as f64;
+        let rate = |count: fn(&HostStatus) -> u64| {
+            let since = |host: &HostStatus| {
+                let then = earlier.hosts.iter().find(|then| then.host == host.host)?;
+                Some(count(host).saturating_sub(count(then)) as f64)
             };
-        let out_per_second =
-            self.hosts.iter().filter_map(since).sum::<u64>() as f64 / elapsed.as_secs_f64();
+            self.hosts.iter().filter_map(since).fold(0.0, |sum, more| sum + more)
+                / elapsed.as_secs_f64()
+        };
+        let (out_per_second, failed_per_second) =
+            (rate(|host| host.settled), rate(|host| host.failed));
         let shrinking = (waiting(earlier) - waiting(self)) / elapsed.as_secs_f64();
         let drain_seconds = if waiting(self) == 0.0 {
             Some(0)
@@ -54,24 +72,33 @@ impl PipelineStatus {
         self.pace = Some(Pace {
             in_per_second: (out_per_second - shrinking).max(0.0),
             out_per_second,
+            failed_per_second,
             drain_seconds,
         });
     }
 }
 
+/// Also lists pipelines that are not in the file, if their hosts run on because they refused it.
 pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStatus>, Blocker> {
     let mut running = broker.gather_status(&config.namespace).await?;
-    let dead = Store { broker, namespace: &config.namespace }.counts().await?;
+    let store = Store { broker, namespace: &config.namespace };
+    let dead = store.counts().await?;
+    let left_behind =
+        running.iter().filter(|(_, hosts)| hosts.iter().any(|host| host.reload_error.is_some()));
+    let mut names: BTreeSet<String> = left_behind.map(|(name, _)| name.clone()).collect();
+    names.extend(config.pipelines.keys().map(ToString::to_string));
     let mut statuses = Vec::new();
-    for (name, pipeline) in &config.pipelines {
-        let mut hosts = running.remove(&**name).unwrap_or_default();
+    for name in &names {
+        let pipeline = config.pipelines.get(&**name);
+        let mut hosts = running.remove(name).unwrap_or_default();
         hosts.sort_by(|a, b| a.host.cmp(&b.host));
-        let is_shared = matches!(pipeline.mode, Mode::Durable | Mode::Adopt);
-        let consumer = if is_shared {
-            broker.consumer(&pipeline.stream, pipeline.consumer(name)).await
-        } else {
-            Ok(None)
+        let shared =
+            pipeline.filter(|pipeline| matches!(pipeline.mode, Mode::Durable | Mode::Adopt));
+        let consumer = match shared {
+            Some(pipeline) => broker.consumer(&pipeline.stream, pipeline.consumer(name)).await,
+            None => Ok(None),
         };
+        let is_shared = shared.is_some();
 
         let is_paused = broker.is_paused(&config.namespace, name).await.unwrap_or(false);
         let mut notes =
@@ -85,6 +112,12 @@ pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStat
             Err(blocker) if !notes.contains(&blocker.detail) => notes.push(blocker.detail.clone()),
             _ => {}
         }
+        notes.extend(hosts.iter().find_map(|HostStatus { host, reload_error, .. }| {
+            Some(format!(
+                "the last reload failed on {host}, which runs the old version: {}",
+                reload_error.as_ref()?
+            ))
+        }));
         let mut digests = hosts.iter().filter_map(|host| host.handler_digest.as_ref());
         if digests.next().is_some_and(|first| digests.any(|other| other != first)) {
             notes.push("its hosts run different handlers".into());
@@ -116,9 +149,10 @@ pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStat
             unacked: if is_shared {
                 consumer.map(|consumer| consumer.unacked)
             } else {
-                Some(sum(|host| host.held as u64))
+                pipeline.map(|_| sum(|host| host.held as u64))
             },
             dead: dead.get(&**name).copied().unwrap_or(0),
+            replaying: store.replaying(name).await.unwrap_or(0),
             hosts,
         });
     }

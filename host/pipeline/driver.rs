@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use tokio::sync::watch;
 use tokio::time::{sleep_until, timeout};
 
 use super::errands::Errands;
@@ -14,17 +15,18 @@ use super::intake::Intake;
 use super::monitor::{self, Monitor, Report};
 use super::report::Reporter;
 use super::workers::Workers;
-use super::{Pipeline, Services};
+use super::{Assignment, Pipeline, Services};
 use crate::broker::provision::Pass;
 use crate::broker::{Answer, Notice, Settler, Writer, ack_subjects};
 use crate::dead_letter::DeadLetter;
 use crate::execute::Plan;
-use crate::model::{Blocker, BlockerKind, Refusal, SizeLimits, WriteId, subject, text};
+use crate::model::{Blocker, BlockerKind, Refusal, SizeLimits, State, WriteId, subject, text};
 use crate::policy::{Action, Budget, Ledger};
 
 const NEVER: Duration = Duration::from_secs(3_600);
 
 pub struct Driver {
+    assignments: watch::Receiver<Assignment>,
     pipeline: Arc<Pipeline>,
     plan: Arc<Plan>,
     services: Arc<Services>,
@@ -47,12 +49,15 @@ pub struct Driver {
 
 impl Driver {
     pub async fn new(
-        pipeline: Arc<Pipeline>,
-        plan: Arc<Plan>,
-        services: Arc<Services>,
+        mut assignments: watch::Receiver<Assignment>,
         first_pass: Pass,
     ) -> Result<Self, Blocker> {
+        let assignment = assignments.borrow_and_update().clone();
+        let Assignment { pipeline, plan, services } = assignment.clone();
         let (settings, broker) = (&pipeline.settings, &services.broker);
+        let writer = broker.writer().await?;
+        pipeline.health.begin();
+        pipeline.loaded(&plan);
         Ok(Self {
             ledger: Ledger::new(
                 settings,
@@ -61,17 +66,18 @@ impl Driver {
                 Instant::now(),
             ),
             intake: Intake::new(pipeline.clone(), services.clone()),
-            workers: Workers::start(&pipeline, &plan, &services),
+            workers: Workers::start(assignment),
             errands: Errands::new(&pipeline, &services),
-            writer: broker.writer().await?,
+            writer,
             settler: broker.settler(),
-            monitor: Monitor::start(&pipeline, &services, first_pass),
+            monitor: Monitor::start(&assignments, first_pass),
             reporter: Reporter::new(pipeline.clone(), services.observer.clone()),
             sizes: Arc::default(),
             looked_at: Instant::now(),
             was_busy: false,
             acks_denied_at: None,
             give_up_at: None,
+            assignments,
             pipeline,
             plan,
             services,
@@ -83,6 +89,7 @@ impl Driver {
         let mut notices = self.services.broker.notices();
         let mut drain = pin!(self.services.drain.clone().cancelled_owned());
         let mut timer = pin!(sleep_until(Instant::now().into()));
+        let mut is_shutting_down = false;
         while !self.has_drained() {
             let (mut report, mut notice) = (None, None);
             tokio::select! {
@@ -92,7 +99,16 @@ impl Driver {
                 () = self.errands.receive(&mut found) => {}
                 next = self.monitor.next() => report = Some(next),
                 received = notices.recv() => notice = received.ok(),
-                () = &mut drain, if self.give_up_at.is_none() => self.begin_draining(),
+                () = &mut drain, if !is_shutting_down => {
+                    is_shutting_down = true;
+                    self.stop_taking();
+                    self.ledger.set_draining(true);
+                }
+                changed = self.assignments.changed(), if self.give_up_at.is_none() => match changed {
+                    Ok(()) => self.reassign(),
+                    // What it holds goes on as usual, since handing it back would spend an attempt.
+                    Err(_) => self.stop_taking(),
+                },
                 () = &mut timer => {}
             }
             let now = Instant::now();
@@ -118,6 +134,19 @@ impl Driver {
             }
         }
         self.finish().await;
+    }
+
+    /// Calls that are under way end on the old handler. Nothing is handed back.
+    fn reassign(&mut self) {
+        let assignment = self.assignments.borrow().clone();
+        Assignment { pipeline: self.pipeline, plan: self.plan, services: self.services } =
+            assignment.clone();
+        self.pipeline.loaded(&self.plan);
+        self.ledger.reconfigure(&self.pipeline.settings);
+        self.intake.reassign(&assignment);
+        self.errands.backoff.retry = self.pipeline.settings.retry.clone();
+        self.workers.reassign(assignment);
+        self.monitor.nudge(true);
     }
 
     fn take_in(&mut self, now: Instant) {
@@ -198,7 +227,10 @@ impl Driver {
     }
 
     fn look_at(&self) -> Option<Instant> {
-        if self.ledger.is_in_doubt() && self.intake.is_active() {
+        if self.ledger.is_in_doubt()
+            && self.intake.is_active()
+            && self.intake.state() != State::Paused
+        {
             return Some(self.looked_at + monitor::AT_MOST_EVERY);
         }
         (self.was_busy || self.intake.trouble().is_some())
@@ -227,8 +259,9 @@ impl Driver {
                 Action::Report(event) => self.reporter.report(&event),
                 Action::DeadLetter(ticket, message, failure) => {
                     let Services { config, broker, .. } = &*self.services;
-                    let (name, consumer, digest) =
-                        (&self.pipeline.name, self.pipeline.consumer(), &self.plan.handler.digest);
+                    let (name, consumer) = (&self.pipeline.name, self.pipeline.consumer());
+                    let digest =
+                        failure.handler_digest.as_ref().unwrap_or(&self.plan.handler.digest);
                     let letter = DeadLetter::new(
                         name,
                         consumer,
@@ -253,12 +286,12 @@ impl Driver {
         }
     }
 
-    fn show_health(&self) {
+    fn show_health(&mut self) {
         let health = &self.pipeline.health;
         health.set_activity(
             self.intake.state(),
             self.ledger.held().messages,
-            self.reporter.settled,
+            std::mem::take(&mut self.reporter.tally),
         );
         let blocker =
             self.errands.blocker().or(self.ledger.blocker().filter(|_| self.intake.is_active()));
@@ -273,10 +306,9 @@ impl Driver {
         (self.services.config.drain_timeout.0 / 5).min(Duration::from_secs(1))
     }
 
-    fn begin_draining(&mut self) {
-        self.give_up_at =
-            Some(Instant::now() + self.services.config.drain_timeout.0 - self.last_words_take());
-        self.ledger.set_draining(true);
+    fn stop_taking(&mut self) {
+        let time = self.services.config.drain_timeout.0 - self.last_words_take();
+        self.give_up_at.get_or_insert(Instant::now() + time);
         self.ledger.retry_writes_now();
         self.intake.close();
     }

@@ -13,7 +13,7 @@ use crate::broker::{Advisory, Buckets, Lookup, StoredMessage};
 use crate::dead_letter::Store;
 use crate::model::{
     Blocker, BlockerKind, CapabilityError, Cause, Failure, Id, KeyValue as _, KvExpect, Message,
-    Namespace, Position, Source, Ticket,
+    Namespace, Source, Ticket,
 };
 use crate::policy::{Backoff, Errand, Found, Mark};
 
@@ -26,7 +26,7 @@ struct Try {
 pub struct Errands {
     context: Arc<Context>,
     running: FuturesUnordered<BoxFuture<'static, (Try, Result<Found, Blocker>)>>,
-    backoff: Backoff,
+    pub backoff: Backoff,
     /// Errands that have failed and not yet worked, and the latest reason.
     failing: usize,
     blocker: Option<Blocker>,
@@ -80,7 +80,7 @@ impl Errands {
                     context.store().take_up(replay).await.map(found)
                 }
                 Errand::FreeParts(key) => {
-                    context.store().free_parts(key).await.map(|()| Found::Marked)
+                    context.store().free_parts(*key).await.map(|()| Found::Marked)
                 }
                 Errand::Fetch(stub) => context.whole(stub).await,
                 Errand::Mark { mark, key, owner } => {
@@ -134,19 +134,7 @@ impl Context {
     }
 
     fn decode(&self, stored: StoredMessage, attempt: u32) -> Message {
-        let stored_at_ns = stored.stored_at.as_nanosecond().try_into().unwrap_or(0);
-        let position = Position {
-            stream: (*self.pipeline.settings.stream).into(),
-            sequence: stored.sequence,
-            stored_at_ns,
-        };
-        Message::decode(
-            Some(position),
-            attempt,
-            stored.subject.as_bytes(),
-            stored.header_block,
-            stored.payload,
-        )
+        stored.into_message(&self.pipeline.settings.stream, attempt)
     }
 
     async fn whole(&self, stub: &Message) -> Result<Found, Blocker> {

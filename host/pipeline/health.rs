@@ -24,6 +24,12 @@ pub(super) enum Concern {
     AckPending,
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub settled: u64,
+    pub failed: u64,
+}
+
 pub struct Health {
     pipeline: String,
     inner: Mutex<Inner>,
@@ -37,7 +43,8 @@ struct Inner {
     is_announced: bool,
     digest: Option<String>,
     held: usize,
-    settled: u64,
+    tally: Tally,
+    reload_error: Option<String>,
     deleted_unacked: u64,
     deleted_backlog: u64,
     shed: u64,
@@ -52,7 +59,8 @@ impl Health {
             is_announced: false,
             digest: None,
             held: 0,
-            settled: 0,
+            tally: Tally::default(),
+            reload_error: None,
             deleted_unacked: 0,
             deleted_backlog: 0,
             shed: 0,
@@ -73,7 +81,10 @@ impl Health {
             blocker,
             handler_digest: inner.digest.clone(),
             held: inner.held,
-            settled: inner.settled,
+            settled: inner.tally.settled,
+            failed: inner.tally.failed,
+            usage: None,
+            reload_error: inner.reload_error.clone(),
             deleted_unacked: inner.deleted_unacked,
             deleted_backlog: inner.deleted_backlog,
             shed: inner.shed,
@@ -85,12 +96,20 @@ impl Health {
         self.update(&[(Concern::Setup, Some(blocker))]);
     }
 
-    pub(super) fn loaded(&self, digest: &str) {
-        self.inner.lock().digest = Some(digest.into());
-        self.update(&[(Concern::Setup, None)]);
+    pub fn set_reload_error(&self, error: Option<&str>) {
+        self.inner.lock().reload_error = error.map(|error| text::clip(error, 2_000));
     }
 
-    pub(super) fn set_activity(&self, state: State, held: usize, settled: u64) {
+    /// What blocked an earlier run of the pipeline is for this one to find again.
+    pub(super) fn begin(&self) {
+        self.inner.lock().blockers.clear();
+    }
+
+    pub(super) fn loaded(&self, digest: &str) {
+        self.inner.lock().digest = Some(digest.into());
+    }
+
+    pub(super) fn set_activity(&self, state: State, held: usize, more: Tally) {
         let mut inner = self.inner.lock();
         if state == State::Standby && inner.state != state {
             tracing::info!(
@@ -98,7 +117,9 @@ impl Health {
                 "standing by, since another host is the active one"
             );
         }
-        (inner.state, inner.held, inner.settled) = (state, held, settled);
+        (inner.state, inner.held) = (state, held);
+        inner.tally.settled += more.settled;
+        inner.tally.failed += more.failed;
     }
 
     /// Logs it too, if the first sequence is given.

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::health::Concern;
 use super::lease::{Lease, Standing};
 use super::monitor::Sighting;
-use super::{Pipeline, Services};
+use super::{Assignment, Pipeline, Services};
 use crate::broker::{ConsumerInfo, Listener, Pulled, Puller};
 use crate::config::{Mode, Order};
 use crate::model::{Amount, Blocker, BlockerKind, Delivery, Source, State, text};
@@ -116,6 +116,11 @@ impl Intake {
             pipeline,
             services,
         }
+    }
+
+    pub fn reassign(&mut self, Assignment { pipeline, services, .. }: &Assignment) {
+        (self.pipeline, self.services) = (pipeline.clone(), services.clone());
+        self.lease.iter().for_each(|lease| lease.set_term(pipeline));
     }
 
     /// Waits until something arrives or changes. It may be cancelled at any point.
@@ -224,7 +229,14 @@ impl Intake {
         {
             ledger.void_receipts(Source::Stream, u64::MAX);
         }
-        if let Some(change) = before.and_then(|before| describe_change(before, &consumer)) {
+        let settings = &self.pipeline.settings;
+        let is_own_change = |before: &&ConsumerInfo| {
+            before.config.filters() == consumer.config.filters()
+                && consumer.ack_wait() == settings.ack_wait.0
+                && consumer.max_ack_pending() == Some(settings.max_ack_pending)
+        };
+        let foreign = before.filter(|before| !is_own_change(before));
+        if let Some(change) = foreign.and_then(|before| describe_change(before, &consumer)) {
             tracing::warn!(
                 pipeline = self.pipeline.name,
                 "the consumer was changed elsewhere, and this host follows it: {change}"
@@ -244,7 +256,9 @@ impl Intake {
 
     /// Pulls may work while the API does not.
     pub fn could_not_see(&mut self, blocker: &Blocker) {
-        self.stream.may_pull &= blocker.kind == BlockerKind::Broker;
+        for feed in [&mut self.stream, &mut self.replays, &mut self.advisories] {
+            feed.may_pull &= blocker.kind == BlockerKind::Broker;
+        }
     }
 
     pub fn stream_deleted(&self, at: Timestamp, ledger: &mut Ledger) {

@@ -19,6 +19,7 @@ pub enum Standing {
 
 pub struct Lease {
     standing: watch::Receiver<Standing>,
+    term: watch::Sender<Duration>,
     key: LeaseKey,
     keeping: AbortOnDropHandle<()>,
 }
@@ -48,12 +49,17 @@ impl Lease {
             token: Id::random().to_string(),
         };
         let (sender, standing) = watch::channel(Standing::Unknown(None));
-        let term = pipeline.settings.ack_wait.0.max(Duration::from_secs(1));
+        let (term, terms) = watch::channel(term_of(pipeline));
         Self {
             standing,
-            keeping: AbortOnDropHandle::new(tokio::spawn(keep(key.clone(), term, sender))),
+            term,
+            keeping: AbortOnDropHandle::new(tokio::spawn(keep(key.clone(), terms, sender))),
             key,
         }
+    }
+
+    pub fn set_term(&self, pipeline: &Pipeline) {
+        self.term.send_replace(term_of(pipeline));
     }
 
     /// It may be cancelled at any point.
@@ -80,6 +86,10 @@ impl Lease {
                 .ok();
         }
     }
+}
+
+fn term_of(pipeline: &Pipeline) -> Duration {
+    pipeline.settings.ack_wait.0.max(Duration::from_secs(1))
 }
 
 impl LeaseKey {
@@ -119,9 +129,10 @@ impl LeaseKey {
     }
 }
 
-async fn keep(key: LeaseKey, term: Duration, standing: watch::Sender<Standing>) {
+async fn keep(key: LeaseKey, terms: watch::Receiver<Duration>, standing: watch::Sender<Standing>) {
     let mut seen = (0, Instant::now());
     loop {
+        let term = *terms.borrow();
         let next = match key.try_hold(term, &mut seen).await {
             Ok(next) => next,
             Err(CapabilityError::Conflict) => Standing::Standby,

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::model::{Cause, Cost};
+use crate::model::{Cause, Cost, Usage};
 use crate::policy::Event;
 
 pub type Labels = Vec<(&'static str, String)>;
@@ -36,6 +37,7 @@ pub struct Meters {
     queue_seconds: Histogram,
     fuel: Histogram,
     memory: Histogram,
+    usage: Mutex<Usage>,
 }
 
 impl Default for Metrics {
@@ -74,10 +76,8 @@ impl Metrics {
     /// Every series starts at zero, so that its first increase shows.
     pub fn for_pipeline(&self, pipeline: &str) -> Meters {
         let labels = vec![("pipeline", pipeline.to_owned())];
-        let count = |outcome: &str, cause: &str| {
-            self.messages.get_or_create_owned(
-                &[&labels[..], &[("outcome", outcome.into()), ("cause", cause.into())]].concat(),
-            )
+        let count = |outcome, cause| {
+            self.messages.get_or_create_owned(&with_outcome(&labels, outcome, cause))
         };
         Meters {
             handled: count("handled", ""),
@@ -90,11 +90,38 @@ impl Metrics {
             queue_seconds: self.queue_seconds.get_or_create_owned(&labels),
             fuel: self.fuel.get_or_create_owned(&labels),
             memory: self.memory.get_or_create_owned(&labels),
+            usage: Mutex::default(),
+        }
+    }
+
+    /// For a pipeline that a reload has removed.
+    pub fn forget(&self, pipeline: &str) {
+        let labels = vec![("pipeline", pipeline.to_owned())];
+        let failures = ["retried", "dead_lettered"].into_iter();
+        let failures = failures.flat_map(|outcome| Cause::ALL.map(|cause| (outcome, cause.name())));
+        for (outcome, cause) in failures.chain([("handled", ""), ("skipped", ""), ("shed", "")]) {
+            self.messages.remove(&with_outcome(&labels, outcome, cause));
+        }
+        self.outputs.remove(&labels);
+        for family in [&self.handler_seconds, &self.queue_seconds, &self.fuel, &self.memory] {
+            family.remove(&labels);
         }
     }
 }
 
+fn with_outcome(labels: &Labels, outcome: &str, cause: &str) -> Labels {
+    [&labels[..], &[("outcome", outcome.into()), ("cause", cause.into())]].concat()
+}
+
 impl Meters {
+    pub(super) fn usage(&self) -> Usage {
+        *self.usage.lock()
+    }
+
+    pub(super) fn forget_usage(&self) {
+        *self.usage.lock() = Usage::default();
+    }
+
     pub(super) fn count(&self, event: &Event) {
         let counter = match event {
             Event::Published(_) => &self.outputs,
@@ -113,5 +140,10 @@ impl Meters {
         self.handler_seconds.observe(took.as_secs_f64());
         self.fuel.observe(cost.fuel as f64);
         self.memory.observe(cost.memory_bytes as f64);
+        let mut usage = self.usage.lock();
+        usage.calls += 1;
+        usage.seconds.add(took.as_secs_f64());
+        usage.fuel.add(cost.fuel as f64);
+        usage.memory_bytes.add(cost.memory_bytes as f64);
     }
 }

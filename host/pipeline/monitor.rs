@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt as _;
 use jiff::Timestamp;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{Pipeline, Services};
+use super::{Assignment, Pipeline, Services};
 use crate::broker::provision::{Pass, Sources};
 use crate::broker::{ConsumerInfo, StreamInfo};
 use crate::config::{Mode, Retention};
@@ -48,7 +48,8 @@ struct Requests {
 }
 
 impl Monitor {
-    pub fn start(pipeline: &Arc<Pipeline>, services: &Arc<Services>, first_pass: Pass) -> Self {
+    pub fn start(assignments: &watch::Receiver<Assignment>, first_pass: Pass) -> Self {
+        let Assignment { pipeline, services, .. } = &assignments.borrow().clone();
         let ((sender, reports), requests, mut tasks) =
             (mpsc::channel(1), Arc::<Requests>::default(), JoinSet::new());
         let reads_stream = pipeline.settings.mode != Mode::Core;
@@ -62,6 +63,7 @@ impl Monitor {
         }
         tasks.spawn(hear_of_pauses(pipeline.clone(), services.clone(), requests.clone()));
         let watcher = Watcher {
+            assignments: assignments.clone(),
             pipeline: pipeline.clone(),
             services: services.clone(),
             pass: first_pass,
@@ -90,6 +92,7 @@ impl Monitor {
 }
 
 struct Watcher {
+    assignments: watch::Receiver<Assignment>,
     pipeline: Arc<Pipeline>,
     services: Arc<Services>,
     pass: Pass,
@@ -128,6 +131,13 @@ impl Watcher {
     }
 
     async fn look(&mut self, is_thorough: bool, is_busy: bool) -> Result<Sighting, Blocker> {
+        let current = {
+            let latest = self.assignments.borrow();
+            (latest.pipeline.clone(), latest.services.clone())
+        };
+        if !Arc::ptr_eq(&current.0, &self.pipeline) {
+            ((self.pipeline, self.services), self.pass, self.known) = (current, Pass::Start, None);
+        }
         let known = self.known.take().filter(|_| !is_thorough);
         let (Pipeline { name, settings, .. }, services) = (&*self.pipeline, &self.services);
         let source =

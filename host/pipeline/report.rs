@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Pipeline;
+use super::health::Tally;
 use crate::model::text::{self, Line};
 use crate::model::{Cause, Source, Ticket};
 use crate::policy::Event;
@@ -20,7 +21,8 @@ pub struct Reporter {
     observer: Option<Observer>,
     period_began: Instant,
     shed: u64,
-    pub settled: u64,
+    /// Since it was last taken.
+    pub tally: Tally,
     /// Events in this period, by what happened and why.
     seen: BTreeMap<(&'static str, Cause), u64>,
 }
@@ -30,7 +32,7 @@ impl Reporter {
         Self {
             pipeline,
             shed: 0,
-            settled: 0,
+            tally: Tally::default(),
             observer,
             period_began: Instant::now(),
             seen: BTreeMap::new(),
@@ -41,7 +43,12 @@ impl Reporter {
         let (pipeline, health) = (&self.pipeline.name, &self.pipeline.health);
         self.pipeline.meters.iter().for_each(|meters| meters.count(event));
         match event {
-            Event::Handled(_) | Event::Skipped(_) | Event::DeadLettered { .. } => self.settled += 1,
+            Event::Handled(_) | Event::Skipped(_) => self.tally.settled += 1,
+            Event::Retrying { .. } => self.tally.failed += 1,
+            Event::DeadLettered { .. } => {
+                self.tally.settled += 1;
+                self.tally.failed += 1;
+            }
             Event::Vanished(Ticket { source: Source::Replay, .. }) => {
                 return tracing::warn!(
                     pipeline,

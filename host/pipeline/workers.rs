@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Pipeline, Services};
+use super::Assignment;
 use crate::execute::{Plan, Runner};
 use crate::model::{HostFault, Outcome, SizeLimits};
 use crate::policy::Call;
@@ -28,7 +28,7 @@ pub type Returned = (Call, Vec<Outcome>);
 
 pub struct Workers {
     shared: Arc<Shared>,
-    _tasks: Vec<AbortOnDropHandle<()>>,
+    tasks: Vec<AbortOnDropHandle<()>>,
 }
 
 struct Shared {
@@ -45,6 +45,18 @@ struct Queue {
     returned_bytes: usize,
     returned_messages: usize,
     sizes: Arc<SizeLimits>,
+    assignment: Assignment,
+    workers: usize,
+}
+
+/// What a worker does next.
+enum Next {
+    Run(Call, Arc<SizeLimits>),
+    Wait,
+    /// Take up a reloaded handler.
+    Switch(Assignment),
+    /// `concurrency` has been lowered.
+    Leave,
 }
 
 impl Queue {
@@ -58,7 +70,7 @@ impl Queue {
 }
 
 impl Workers {
-    pub fn start(pipeline: &Arc<Pipeline>, plan: &Arc<Plan>, services: &Services) -> Self {
+    pub fn start(assignment: Assignment) -> Self {
         let queue = Queue {
             calls: VecDeque::new(),
             returned: Vec::new(),
@@ -66,22 +78,30 @@ impl Workers {
             returned_bytes: 0,
             returned_messages: 0,
             sizes: Arc::default(),
+            assignment: assignment.clone(),
+            workers: 0,
         };
         let shared = Arc::new(Shared {
             queue: Mutex::new(queue),
             has_work: Notify::new(),
             has_returns: Notify::new(),
         });
-        let start = |_| {
-            let runner =
-                Runner::new(plan.clone(), services.grants.clone(), services.tracer.clone());
-            AbortOnDropHandle::new(services.guests.spawn(work(
-                shared.clone(),
-                pipeline.clone(),
-                runner,
-            )))
-        };
-        Self { _tasks: (0..plan.handler.settings.concurrency).map(start).collect(), shared }
+        let mut workers = Self { tasks: Vec::new(), shared };
+        workers.reassign(assignment);
+        workers
+    }
+
+    /// Each worker changes over between two calls, so there are never more than `concurrency`.
+    pub fn reassign(&mut self, assignment: Assignment) {
+        let mut queue = self.shared.queue.lock();
+        self.tasks.retain(|task| !task.is_finished());
+        while queue.workers < assignment.plan.handler.settings.concurrency {
+            queue.workers += 1;
+            let working = work(self.shared.clone(), assignment.clone());
+            self.tasks.push(AbortOnDropHandle::new(assignment.services.guests.spawn(working)));
+        }
+        queue.assignment = assignment;
+        self.shared.has_work.notify_waiters();
     }
 
     pub fn set_sizes(&self, sizes: Arc<SizeLimits>) {
@@ -116,7 +136,7 @@ impl Workers {
 
 impl Shared {
     /// Hands in a result and takes the next call.
-    fn exchange(&self, result: Option<Returned>) -> Option<(Call, Arc<SizeLimits>)> {
+    fn exchange(&self, result: Option<Returned>, plan: &Arc<Plan>) -> Next {
         let queue = &mut *self.queue.lock();
         if let Some((call, outcomes)) = result {
             // The ledger decides what runs in an outage, and the queue must not stampede first.
@@ -131,7 +151,17 @@ impl Shared {
                 self.has_returns.notify_one();
             }
         }
-        queue.can_start().then(|| queue.calls.pop_front().zip(Some(queue.sizes.clone())))?
+        if queue.workers > queue.assignment.plan.handler.settings.concurrency {
+            queue.workers -= 1;
+            self.has_returns.notify_one();
+            self.has_work.notify_last();
+            return Next::Leave;
+        }
+        if !Arc::ptr_eq(plan, &queue.assignment.plan) {
+            return Next::Switch(queue.assignment.clone());
+        }
+        let call = if queue.can_start() { queue.calls.pop_front() } else { None };
+        call.map_or(Next::Wait, |call| Next::Run(call, queue.sizes.clone()))
     }
 
     /// Runs a future, and lets nothing wait on it whenever it has to wait itself.
@@ -153,14 +183,27 @@ impl Shared {
     }
 }
 
-async fn work(shared: Arc<Shared>, pipeline: Arc<Pipeline>, mut runner: Runner) {
-    let mut result = None;
+async fn work(shared: Arc<Shared>, mut assignment: Assignment) {
+    let runner_for = |Assignment { plan, services, .. }: &Assignment| {
+        Runner::new(plan.clone(), services.grants.clone(), services.tracer.clone())
+    };
+    let (mut runner, mut result) = (runner_for(&assignment), None);
     loop {
-        let Some((call, sizes)) = shared.exchange(result.take()) else {
-            shared.has_work.notified().await;
-            continue;
+        // Made first, so that it hears of a reload that comes right after the exchange.
+        let woken = shared.has_work.notified();
+        let (call, sizes) = match shared.exchange(result.take(), &assignment.plan) {
+            Next::Run(call, sizes) => (call, sizes),
+            Next::Wait => {
+                woken.await;
+                continue;
+            }
+            Next::Switch(next) => {
+                (runner, assignment) = (runner_for(&next), next);
+                continue;
+            }
+            Next::Leave => return,
         };
-        let metered = pipeline.meters.as_ref().map(|meters| (meters, Instant::now()));
+        let metered = assignment.pipeline.meters.as_ref().map(|meters| (meters, Instant::now()));
         let outcomes = {
             let running = pin!(AssertUnwindSafe(runner.run(&call.messages, &sizes)).catch_unwind());
             shared.without_delaying_others(running).await

@@ -32,8 +32,8 @@ pub struct Call {
 pub enum Errand {
     /// Get the whole message that this stub, replay or advisory stands for.
     Fetch(Arc<Message>),
-    /// Delete the parts of the dead letter with this key.
-    FreeParts(String),
+    /// Delete the stored parts of a dead letter.
+    FreeParts(Id),
     /// Change the table of processed keys on behalf of the message with id `owner`.
     Mark { mark: Mark, key: Id, owner: Id },
 }

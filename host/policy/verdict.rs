@@ -13,7 +13,7 @@ pub enum Verdict {
 
 /// A pipeline's retry settings, with the randomness for their jitter.
 pub struct Backoff {
-    retry: Retry,
+    pub retry: Retry,
     /// The broker delivers a message at most this often.
     pub delivery_limit: u32,
     random: fastrand::Rng,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, ensure};
+use parking_lot::Mutex;
 use sha2::{Digest as _, Sha256};
 use wasmtime::component::{Component, HasSelf, Linker};
 use wasmtime::{Engine, ResourcesRequired, Store};
@@ -15,7 +16,7 @@ use super::engine::{self, MOST_MEMORIES, MOST_TABLE_ELEMENTS, MOST_TABLES};
 use super::instance::State;
 use super::limiter::{Limiter, OverLimit};
 use super::schedule::Share;
-use super::transcript::LogRate;
+use super::transcript::{LogLine, LogRate};
 use super::{Compiler, GuestRuntime, Layout};
 use crate::config::{Allow, GuestConfig, Limits, Size};
 use crate::model::{Http, KeyValue};
@@ -32,6 +33,8 @@ pub struct Settings {
     pub concurrency: usize,
     pub reuse: bool,
     pub takes_batches: bool,
+    /// For a call that someone is watching: its log is kept, and a backtrace has source lines.
+    pub is_rehearsal: bool,
     pub config: GuestConfig,
     pub allow: Allow,
 }
@@ -54,6 +57,7 @@ pub struct Handler {
     pub(super) log_rate: LogRate,
     /// Apart, so that a flood of the guest's own lines hides no denial.
     pub(super) denial_rate: LogRate,
+    pub(super) kept_log: Mutex<Vec<LogLine>>,
 }
 
 pub(super) enum Linked {
@@ -85,7 +89,8 @@ impl Handler {
         };
         let uncompiled = |error| fail(format!("cannot be compiled: {error:#}"), BUILD_HELP);
 
-        let layout = Layout::for_this_process();
+        let layout =
+            if settings.is_rehearsal { Layout::Detailed } else { Layout::for_this_process() };
         let (mut component, artifact) = compile(layout).await.map_err(uncompiled)?;
         let export = choose_export(&component, settings.takes_batches)
             .map_err(|(problem, help)| fail(problem, help))?;
@@ -114,7 +119,21 @@ impl Handler {
         let share = guests.share(component.engine());
         let (engine, log_rate, denial_rate) =
             (component.engine().clone(), LogRate::default(), LogRate::default());
-        Ok(Self { digest, settings, engine, linked, share, log_rate, denial_rate })
+        Ok(Self {
+            digest,
+            settings,
+            engine,
+            linked,
+            share,
+            log_rate,
+            denial_rate,
+            kept_log: Mutex::default(),
+        })
+    }
+
+    /// What rehearsals have logged since this was last asked.
+    pub fn take_log(&self) -> Vec<LogLine> {
+        std::mem::take(&mut self.kept_log.lock())
     }
 }
 
@@ -122,7 +141,7 @@ async fn read_component(path: &Path) -> Result<Vec<u8>, (String, &'static str)> 
     let unreadable = |error: io::Error| match error.kind() {
         io::ErrorKind::NotFound => (
             "does not exist".into(),
-            "build the handler, or correct the path, which is relative to the config file",
+            "build the handler, or correct the path; one in the config is relative to that file",
         ),
         _ => (format!("cannot be read: {error}"), "name a .wasm file that this user may read"),
     };

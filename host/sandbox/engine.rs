@@ -1,7 +1,9 @@
 //! Engine settings. Each pipeline has an engine of its own, with a pool that no other can empty.
 
 use rustix::process::{Resource, getrlimit};
-use wasmtime::{Config, Enabled, Engine, PoolingAllocationConfig, ResourcesRequired};
+use wasmtime::{
+    Config, Enabled, Engine, PoolingAllocationConfig, ResourcesRequired, WasmBacktraceDetails,
+};
 
 pub const MOST_MEMORIES: u32 = 4;
 pub const MOST_TABLES: u32 = 8;
@@ -16,6 +18,8 @@ pub enum Layout {
     Roomy,
     /// Little more than each memory uses.
     Compact,
+    /// Compact, and with the debug information that gives a backtrace its source lines.
+    Detailed,
 }
 
 impl Layout {
@@ -30,6 +34,7 @@ impl Layout {
         match self {
             Self::Roomy => "roomy",
             Self::Compact => "compact",
+            Self::Detailed => "detailed",
         }
     }
 
@@ -43,7 +48,11 @@ impl Layout {
             .wasm_backtrace_max_frames(std::num::NonZero::new(40))
             // Python and JavaScript snapshots are large and sparse; copying them would be slow.
             .memory_guaranteed_dense_image_size(64 << 20);
-        if self == Self::Compact {
+        config.wasm_backtrace_details(match self {
+            Self::Detailed => WasmBacktraceDetails::Enable,
+            _ => WasmBacktraceDetails::Disable,
+        });
+        if self != Self::Roomy {
             config
                 .memory_reservation(0)
                 .memory_reservation_for_growth(8 << 20)

@@ -3,7 +3,7 @@
 use std::fmt::Write as _;
 
 use wasmtime::component::ResourceTableError;
-use wasmtime::{PoolConcurrencyLimitError, Trap, WasmBacktrace};
+use wasmtime::{FrameInfo, FrameSymbol, PoolConcurrencyLimitError, Trap, WasmBacktrace};
 use wasmtime_wasi::I32Exit;
 
 use super::instance::State;
@@ -32,25 +32,36 @@ pub fn explain(error: &wasmtime::Error, state: &State) -> Result<Failure, HostFa
     if let Some((place, _)) = state.transcript.panic() {
         failure.backtrace = format!("panicked at {}\n", mask.head(place, FRAME_BYTES));
     }
-    let names =
-        trace.map(WasmBacktrace::frames).unwrap_or_default().iter().map(|frame| {
-            match frame.func_name() {
-                Some(name) => {
-                    format!("{:#}", rustc_demangle::demangle(&mask.head(name, 5 * FRAME_BYTES)))
-                }
-                None => format!("<function {}>", frame.func_index()),
-            }
-        });
-    let names: Vec<String> = names.collect();
+    let frames = trace.map(WasmBacktrace::frames).unwrap_or_default().iter().flat_map(places);
+    let name_of =
+        |name: &str| format!("{:#}", rustc_demangle::demangle(&mask.head(name, 5 * FRAME_BYTES)));
+    let frames: Vec<_> =
+        frames.take(10 * MOST_FRAMES).map(|(name, place)| (name_of(&name), place)).collect();
     // The frames that report a panic say nothing about its cause.
-    let machinery = names
+    let machinery = frames
         .iter()
-        .rposition(|name| name.starts_with("core::panicking::"))
+        .rposition(|(name, _)| name.starts_with("core::panicking::"))
         .map_or(0, |last| last + 1);
-    for (depth, name) in names[machinery..].iter().take(MOST_FRAMES).enumerate() {
+    for (depth, (name, place)) in frames[machinery..].iter().take(MOST_FRAMES).enumerate() {
         writeln!(failure.backtrace, "{depth:2}: {}", mask.head(name, FRAME_BYTES)).ok();
+        if let Some(place) = place {
+            writeln!(failure.backtrace, "      at {}", mask.tail(place.as_bytes(), FRAME_BYTES))
+                .ok();
+        }
     }
     Ok(failure)
+}
+
+/// A frame's function, after those inlined in it, each with its source line where that is known.
+fn places(frame: &FrameInfo) -> Vec<(String, Option<String>)> {
+    let own = frame
+        .func_name()
+        .map_or_else(|| format!("<function {}>", frame.func_index()), String::from);
+    let place = |symbol: &FrameSymbol| Some(format!("{}:{}", symbol.file()?, symbol.line()?));
+    let Some((outermost, inlined)) = frame.symbols().split_last() else { return vec![(own, None)] };
+    let inlined =
+        inlined.iter().map(|symbol| (symbol.name().unwrap_or("<inlined>").into(), place(symbol)));
+    inlined.chain([(own, place(outermost))]).collect()
 }
 
 fn classify(

@@ -19,3 +19,4 @@ pub use component::{Grants, Handler, LoadError, Settings};
 pub use engine::Layout;
 pub use instance::{Ending, Sandbox};
 pub use schedule::GuestRuntime;
+pub use transcript::LogLine;

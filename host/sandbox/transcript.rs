@@ -22,6 +22,14 @@ const LINE_BYTES: usize = 4 << 10;
 const TAIL_BYTES: usize = 4 << 10;
 const PANIC_MARK: &str = " panicked at ";
 
+const MOST_KEPT_LINES: usize = 1_000;
+
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct LogLine {
+    pub level: String,
+    pub text: String,
+}
+
 /// Lets a pipeline's guests log in bursts of 1,000 lines, and 100 a second over time.
 pub struct LogRate(Mutex<Allowance>);
 
@@ -109,7 +117,9 @@ impl Transcript {
         self.keep_end(&mut said.tail, format!("{denial}\n").as_bytes());
         let (pipeline, id) =
             (&*handler.settings.pipeline, said.message_id.map(tracing::field::display));
-        if handler.denial_rate.admit(pipeline) {
+        if handler.settings.is_rehearsal {
+            self.keep_line(Level::WARN, denial);
+        } else if handler.denial_rate.admit(pipeline) {
             tracing::warn!(pipeline, id, "{}", Line(denial));
         }
     }
@@ -161,8 +171,21 @@ impl Transcript {
         Some((place.to_owned(), text.trim_end().to_owned()))
     }
 
+    fn keep_line(&self, level: Level, text: &str) {
+        let mut kept = self.0.handler.kept_log.lock();
+        let (level, text) = match kept.len() {
+            ..MOST_KEPT_LINES => (level, text),
+            MOST_KEPT_LINES => (Level::WARN, "the handler logs too much; dropping the rest"),
+            _ => return,
+        };
+        kept.push(LogLine { level: level.as_str().to_lowercase(), text: text.into() });
+    }
+
     fn emit(&self, level: Level, message_id: Option<Id>, text: &str) {
         let handler = &self.0.handler;
+        if handler.settings.is_rehearsal {
+            return self.keep_line(level, text);
+        }
         let (pipeline, id) = (&*handler.settings.pipeline, message_id.map(tracing::field::display));
         macro_rules! emit_at {
             ($($level:ident),*) => {$(

@@ -106,13 +106,7 @@ fn malformed_messages_become_dead_letters_and_disturb_nothing() {
 fn a_stored_sample_of_format_1_opens() {
     let rig = Rig::new("");
     rig.run().stop();
-    let sample: Vec<Value> =
-        serde_json::from_str(include_str!("../stored/dead-letters-v1.json")).unwrap();
-    for message in &sample {
-        let [subject, headers, payload] = ["subject", "headers", "payload"]
-            .map(|field| message[field].as_str().unwrap().as_bytes());
-        publish_raw(&rig.server, subject, headers, payload);
-    }
+    let sample = store_sample(&rig, include_str!("../stored/dead-letters-v1.json"));
     let expected: Vec<&Value> =
         sample.iter().filter_map(|message| message.get("opens_as")).collect();
     let opened: Vec<Value> = rig.dead_letters(2).iter().map(|letter| rig.whole(letter)).collect();
@@ -124,6 +118,30 @@ fn a_stored_sample_of_format_1_opens() {
             .iter()
             .for_each(|(field, value)| assert_eq!(&opened[field], value, "{field}"));
     }
+}
+
+/// The sample's command died before it could delete the letter.
+#[test]
+fn a_replay_stored_in_format_1_runs_and_takes_its_letter_with_it() {
+    let rig = Rig::new("");
+    rig.run().stop();
+    store_sample(&rig, include_str!("../stored/replay-v1.json"));
+    let letter = rig.whole(&rig.dead_letters(1)[0]);
+    assert_eq!((&letter["replays"], &letter["history"][0]["code"]), (&json!(1), &json!("asked")));
+    let _host = rig.run();
+    let echo = &rig.nats.echoes(1)[0];
+    assert_eq!((&echo["id"], &echo["payload"]), (&letter["id"], &json!("echo")));
+    assert_eq!(rig.nats.count("CADDIS_DLQ"), 0);
+}
+
+fn store_sample(rig: &Rig, sample: &str) -> Vec<Value> {
+    let sample: Vec<Value> = serde_json::from_str(sample).unwrap();
+    for message in &sample {
+        let [subject, headers, payload] = ["subject", "headers", "payload"]
+            .map(|field| message[field].as_str().unwrap().as_bytes());
+        publish_raw(&rig.server, subject, headers, payload);
+    }
+    sample
 }
 
 #[test]

@@ -42,14 +42,20 @@ fn a_pause_holds_across_hosts_and_restarts() {
 #[test]
 fn a_pause_in_mid_flow_loses_nothing() {
     for kind in ["", "order = { key = \"subject\" }", "ack = \"all\"", "mode = \"ephemeral\""] {
-        let rig = Rig::new(kind);
+        let rig = Rig::new(&format!("{kind}\nrate_per_host = \"150/s\""));
         let _host = rig.run();
-        rig.nats.publish_numbered("in.p", "sleep 5; echo", 600);
+        rig.nats.publish_numbered("in.p", "sleep 20; echo", 600);
         rig.caddis("pause p").succeeded();
         wait_until("it to hold nothing", || {
             let host = &rig.status("p")["hosts"][0];
             host["state"] == "paused" && host["held"] == 0
         });
+        assert!(rig.nats.count("OUT") < 600, "{kind} finished before the pause");
+        if kind.contains("order") {
+            // A host that waits for a takeover says so after two seconds.
+            std::thread::sleep(std::time::Duration::from_secs(4));
+            assert_eq!(rig.status("p")["hosts"][0]["blocker"], Value::Null);
+        }
         rig.nats.publish("in.p", "echo");
         rig.caddis("resume p").succeeded();
         assert_eq!(rig.nats.echoes(601).len(), 601, "{kind}");

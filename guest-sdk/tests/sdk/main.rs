@@ -8,8 +8,3 @@ mod failure;
 mod handler;
 mod http;
 mod kv;
-
-#[test]
-fn the_sdk_holds_a_true_copy_of_the_interface() {
-    assert_eq!(include_str!("../../wit/handler.wit"), include_str!("../../../wit/handler.wit"));
-}

@@ -97,6 +97,17 @@ impl Provisioner {
         Self { broker, config, started: Mutex::default(), progress: Mutex::default() }
     }
 
+    /// For a reloaded file. It remembers how far the consumers that stay had come.
+    pub fn succeeded_by(&self, config: Arc<Config>) -> Self {
+        let source = |config: &Config, name: &str| {
+            let pipeline = config.pipelines.get(name)?;
+            Some((pipeline.stream.clone(), pipeline.consumer(name).to_owned()))
+        };
+        let mut progress = self.progress.lock().clone();
+        progress.retain(|name, _| source(&config, name) == source(&self.config, name));
+        Self { progress: Mutex::new(progress), ..Self::new(self.broker.clone(), config) }
+    }
+
     /// Makes all that the file names before any pipeline pulls, since a consumer that starts at
     /// `new` would miss what came before it. `pass` is for the streams: a consumer is changed only
     /// by its own pipeline. Returns the problems.

@@ -2,44 +2,62 @@
 
 mod note;
 mod server;
+mod watch;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub use note::running_url;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use note::{running_url, wait_for_url};
 
 use super::{Context, output};
-use crate::config::Connection;
+use crate::config::{Config, Connection};
 use crate::daemon::{Daemon, Signals};
 use crate::model::text::{self, Line};
-use crate::model::{Failure, Message};
+use crate::model::{Failure, Message, Secret};
 use crate::policy::Event;
 use note::Note;
 use server::PrivateServer;
+use watch::Watcher;
 
 pub async fn run(context: &Context) -> anyhow::Result<()> {
     let mut signals = Signals::listen()?;
     signals.hang_up_stops = true;
-    let config = Arc::new(context.load()?.for_private_broker());
-    let mut note = Note::claim(config.path())?;
-    let starting =
-        async { anyhow::Ok((Daemon::load(config.clone()).await?, PrivateServer::start().await?)) };
+    let token = Secret::random()?;
+    let read = || Ok(context.load()?.for_private_broker().with_console(&token));
+    let mut watcher = Watcher::new(read()?);
+    let mut note = Note::claim(context.path())?;
+    let starting = async {
+        // First, so that a missing program is not found only after a long build.
+        let server = PrivateServer::start().await?;
+        watcher.build_until_it_works().await;
+        anyhow::Ok((Daemon::load(read()?).await?, server))
+    };
     let (mut daemon, server) = tokio::select! {
         started = starting => started?,
         () = signals.stop() => return Ok(()),
     };
+    daemon.link_signs_in = true;
     daemon.observer = Some(Arc::new(|pipeline, event| {
         _ = output::line(format!("{pipeline}  {}", describe(event)))
     }));
-    let ready = || {
-        let option = if note.announce(&server.url) {
-            String::new()
-        } else {
-            format!(" --nats-url {}", server.url)
-        };
-        let file = config.path().display();
-        tracing::info!("ready; in another terminal: caddis -c {file}{option} publish SUBJECT FILE");
+    let ready = |console: Option<SocketAddr>| {
+        if let Some(address) = console {
+            tracing::info!("console: http://{address}/sign-in?token={}", token.expose());
+        }
+        let mut options = String::new();
+        if context.path() != Config::DEFAULT_FILE {
+            options += &format!(" -c {}", context.path().display());
+        }
+        if !note.announce(&server.url) {
+            options += &format!(" --nats-url {}", server.url);
+        }
+        tracing::info!("ready; in another terminal: caddis{options} publish SUBJECT FILE");
     };
-    let result = daemon.run(&Connection::to(&server.url)?, &mut signals, ready).await;
+    let (connection, reload) = (Connection::to(&server.url)?, signals.reload.clone());
+    let _watching = AbortOnDropHandle::new(tokio::spawn(watcher.watch(reload)));
+    let result = daemon.run(&connection, &mut signals, read, ready).await;
     server.stop().await;
     result
 }
@@ -49,17 +67,12 @@ fn describe(event: &Event) -> String {
         let sequence = message.position.as_ref().map(|position| format!(" #{}", position.sequence));
         format!("{}{}", Line(&message.subject), sequence.unwrap_or_default())
     };
-    let why = |failure: &Failure| {
-        let code = if failure.code.is_empty() {
-            String::new()
-        } else {
-            format!(" [{}]", Line(&failure.code))
-        };
-        format!("{}{code}: {}", failure.cause, Line(&failure.reason))
+    let why = |Failure { cause, code, reason, .. }: &Failure| {
+        Line(&text::failure(cause.name(), code, reason)).to_string()
     };
     match event {
         Event::Published(write) => {
-            format!("output  {} {}", write.subject, output::preview(&write.payload, 400))
+            format!("output  {} {}", write.subject, text::preview(&write.payload, 400))
         }
         Event::Handled(message) => {
             format!("ok      {} on attempt {}", name(message), message.attempt)

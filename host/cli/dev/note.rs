@@ -4,8 +4,9 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::Write as _;
 use std::os::unix::fs::DirBuilderExt as _;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{Context as _, bail};
 
 use crate::model::IdBuilder;
 
@@ -19,17 +20,25 @@ fn path_for(config: &Path) -> Option<PathBuf> {
     Some(dirs::cache_dir()?.join("caddis").join(format!("dev-{name}")))
 }
 
+/// Empty until it is ready.
 pub fn running_url(config: &Path) -> Option<String> {
     let path = path_for(config)?;
     let is_held =
         matches!(File::open(&path).ok()?.try_lock_shared(), Err(TryLockError::WouldBlock));
-    // An empty note must not send a command to the file's real broker, so it gives a closed port.
-    is_held.then(|| {
-        fs::read_to_string(path)
-            .ok()
-            .filter(|url| !url.is_empty())
-            .unwrap_or("nats://127.0.0.1:0".into())
-    })
+    is_held.then(|| fs::read_to_string(path).unwrap_or_default())
+}
+
+/// A `dev` that is still starting must not send a command to the file's real broker.
+pub async fn wait_for_url(config: &Path) -> anyhow::Result<Option<String>> {
+    let Some(mut url) = running_url(config) else { return Ok(None) };
+    if url.is_empty() {
+        tracing::info!("waiting for `caddis dev` to be ready");
+    }
+    while url.is_empty() {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        url = running_url(config).context("`caddis dev` stopped before it was ready")?;
+    }
+    Ok(Some(url))
 }
 
 impl Note {

@@ -3,19 +3,20 @@
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal as _};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
 use serde_json::json;
 
 use super::filters::Choice;
-use super::{Letters, progress};
+use super::{Letters, bar, follow};
 use crate::cli::output;
 use crate::config::{ConfigError, Rate};
-use crate::dead_letter::{Detail, ReadError};
-use crate::model::State;
+use crate::dead_letter::{Detail, ReadError, Store};
+use crate::model::BlockerKind;
 use crate::model::text::{self, Line};
 use crate::ops::dead_letters::Listing;
-use crate::ops::replay::{Deed, Run};
+use crate::ops::replay::{Deed, Hitch, Run, hitches};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +36,7 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct ReplayArgs {
     /// The pace, such as 100/s or 20/min
-    #[arg(long, value_parser = parse_rate)]
+    #[arg(long, value_parser = Rate::parse_or_per_second)]
     rate: Option<Rate>,
     /// Wait for the replays, and report how many succeeded
     #[arg(long)]
@@ -45,10 +46,6 @@ pub struct ReplayArgs {
     payload: Option<PathBuf>,
     #[command(flatten)]
     common: Args,
-}
-
-fn parse_rate(written: &str) -> Result<Rate, String> {
-    Rate::parse(&if written.contains('/') { written.into() } else { format!("{written}/s") })
 }
 
 pub async fn drop(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
@@ -61,13 +58,13 @@ pub async fn drop(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
             damaged.push(*sequence);
         }
     }
-    let Some(mut listing) = agree(letters, &args, "drop", damaged.len() as u64).await? else {
+    let Some(mut agreed) = agree(letters, &args, &Deed::Drop, damaged.len() as u64).await? else {
         return Ok(());
     };
     for sequence in &damaged {
         store.drop(*sequence, None).await?;
     }
-    let run = carry_out(&mut listing, &Deed::Drop, "dropped").await?;
+    let run = carry_out(&mut agreed, &Deed::Drop, "dropped").await?;
     let dropped = run.total() + damaged.len() as u64;
     report(
         args.json,
@@ -82,41 +79,54 @@ pub async fn replay(
     ReplayArgs { rate, wait, payload, common: args }: ReplayArgs,
 ) -> anyhow::Result<()> {
     let payload = payload.map(|path| read_payload(&path, letters, &args)).transpose()?;
-    let Some(mut listing) = agree(letters, &args, "replay", 0).await? else { return Ok(()) };
-    let run = carry_out(&mut listing, &Deed::Replay { rate, payload }, "replayed").await?;
-    let (replayed, mut hosts) =
-        (run.total(), letters.store.broker.gather_status(&letters.config.namespace).await?);
-    let mut will_run = true;
-    for pipeline in run.done.keys() {
-        let why = match hosts.remove(pipeline).unwrap_or_default() {
-            hosts if hosts.is_empty() => "no running host has",
-            hosts if hosts.iter().all(|host| host.state == State::Paused) => "someone has paused",
-            _ => continue,
-        };
-        eprintln!(
-            "Note: {why} pipeline `{}`, so its replays are stored and wait for it.",
-            Line(pipeline)
-        );
-        will_run = false;
-    }
+    let deed = Deed::Replay { rate, payload };
+    let Some(mut agreed) = agree(letters, &args, &deed, 0).await? else { return Ok(()) };
+    let (run, store) = (carry_out(&mut agreed, &deed, "replayed").await?, letters.store);
+    let replayed = run.total();
     let summary = format!("replayed {}", text::count(replayed, "dead letter"));
-    if !(wait && will_run) {
+    if !wait {
+        for (_, why) in hitches(store, &run.done).await? {
+            eprintln!("Note: {}, so its replays are stored and wait for it.", Line(&why));
+        }
         report(args.json, &json!({ "replayed": replayed }), summary)?;
-        ensure!(!wait, "there is nothing to wait for until the pipeline runs");
         return fail_if_passed_over(&run);
     }
-    let failed = run
-        .failures(letters.store, listing.range.1)
-        .await
-        .with_context(|| format!("{summary}, but cannot wait"))?;
-    let succeeded = replayed.saturating_sub(failed);
+    let failures = tokio::select! {
+        failures = run.failures(store, agreed.listing.range.1) => failures.map_err(Into::into),
+        error = until_hopeless(store, &run) => Err(error),
+    };
+    let failures =
+        failures.with_context(|| format!("{summary}, which are stored, but cannot wait"))?;
+    let (failed, succeeded) = (failures.count, replayed.saturating_sub(failures.count));
     let outcome = json!({ "replayed": replayed, "succeeded": succeeded, "failed": failed });
+    let pointer = failures.first.map(|first| format!("; see `caddis dlq show {first}`"));
+    let pointer = pointer.unwrap_or_default();
     report(
         args.json,
         &outcome,
-        format!("{summary}: {succeeded} succeeded, {failed} failed again"),
+        format!("{summary}: {succeeded} succeeded, {failed} failed again{pointer}"),
     )?;
     fail_if_passed_over(&run)
+}
+
+/// Says what a wait is held up by, and returns once only an operator could end that.
+async fn until_hopeless(store: Store<'_>, run: &Run) -> anyhow::Error {
+    let mut said = Vec::new();
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let found = hitches(store, &run.done).await.unwrap_or_default();
+        for entry @ (hitch, why) in &found {
+            match hitch {
+                Hitch::Blocked(blocker) if blocker.kind != BlockerKind::Handler => {
+                    if !said.contains(entry) {
+                        eprintln!("Waiting: {}.", Line(why));
+                    }
+                }
+                _ => return anyhow::anyhow!("{why}"),
+            }
+        }
+        said = found;
+    }
 }
 
 fn read_payload(
@@ -143,53 +153,79 @@ fn read_payload(
     }
 }
 
+struct Agreed<'a> {
+    listing: Listing<'a>,
+    /// Zero if nobody would have seen it.
+    count: u64,
+}
+
 /// Counts and asks, unless told not to. `None` means that there is nothing more to do.
 async fn agree<'a>(
     letters: Letters<'a>,
     args: &Args,
-    verb: &str,
+    deed: &Deed,
     also: u64,
-) -> anyhow::Result<Option<Listing<'a>>> {
+) -> anyhow::Result<Option<Agreed<'a>>> {
     let listing = args.choice.select(letters).await?;
-    if args.yes && !args.dry_run {
-        return Ok(Some(listing));
+    let is_paced = matches!(deed, Deed::Replay { rate: Some(_), .. });
+    if args.yes && !args.dry_run && !is_paced && !io::stderr().is_terminal() {
+        return Ok(Some(Agreed { listing, count: 0 }));
     }
     let (mut counting, mut counts) = (listing.clone(), BTreeMap::<String, u64>::new());
-    let reached = progress(&counting, "counting");
-    while let Some((sequence, letter)) = counting.next(Detail::Summary).await? {
+    let bar = follow(&mut counting);
+    while let Some((_, letter)) = counting.next(Detail::Summary).await? {
         *counts.entry(letter.pipeline).or_default() += 1;
-        reached(sequence);
     }
-    std::mem::drop(reached);
-    let total = counts.values().sum::<u64>() + also;
+    std::mem::drop(bar);
+    let (count, verb) = (counts.values().sum::<u64>(), deed.verb());
     let shares: Vec<String> =
-        counts.iter().map(|(pipeline, count)| format!("{count} of `{}`", Line(pipeline))).collect();
-    let what = text::count(total, "dead letter")
-        + &if shares.is_empty() { String::new() } else { format!(" ({})", shares.join(", ")) };
-    if args.dry_run || total == 0 {
-        report(args.json, &json!({ "selected": total }), format!("would {verb} {what}"))?;
+        counts.iter().map(|(name, count)| format!("{count} of `{name}`")).collect();
+    let what = text::count(count + also, "dead letter")
+        + &match counts.keys().next() {
+            Some(name) if counts.len() == 1 => format!(" of `{name}`"),
+            Some(_) => format!(" ({})", shares.join(", ")),
+            None => String::new(),
+        };
+    if args.dry_run || (count + also == 0 && !args.yes) {
+        report(args.json, &json!({ "selected": count + also }), format!("would {verb} {what}"))?;
         return Ok(None);
     }
+    if is_paced {
+        for (hitch, why) in hitches(letters.store, &counts).await? {
+            ensure!(
+                hitch != Hitch::Paused,
+                "{why}, so its replays would pile up and then run all at once; resume it first"
+            );
+            eprintln!("Note: {}; replays that pile up will run all at once.", Line(&why));
+        }
+    }
+    if !args.yes {
+        ask(&format!("{verb} {what}"))?;
+    }
+    Ok(Some(Agreed { listing, count }))
+}
+
+fn ask(deed: &str) -> anyhow::Result<()> {
     if !io::stdin().is_terminal() {
         bail!(ConfigError::plain(
-            &format!("this would {verb} {what}, and there is no terminal to ask on"),
+            &format!("this would {deed}, and there is no terminal to ask on"),
             "add --yes to go ahead"
         ));
     }
-    eprint!("This will {verb} {what}. Go ahead? [y/N] ");
+    eprint!("This will {deed}. Go ahead? [y/N] ");
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
-    ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "nothing was changed");
-    Ok(Some(listing))
+    ensure!(
+        matches!(&*answer.trim().to_lowercase(), "y" | "yes"),
+        "cancelled; nothing was changed"
+    );
+    Ok(())
 }
 
-async fn carry_out(
-    listing: &mut Listing<'_>,
-    deed: &Deed,
-    verb: &'static str,
-) -> anyhow::Result<Run> {
-    let (mut run, reached) = (Run::default(), progress(listing, verb));
-    let result = run.carry_out(listing, deed, reached).await;
+async fn carry_out(agreed: &mut Agreed<'_>, deed: &Deed, verb: &str) -> anyhow::Result<Run> {
+    let bar = bar(agreed.count, &format!("{verb} {{pos}} of {{len}} {{wide_bar}} {{eta}} left"));
+    let mut run = Run::default();
+    let result = run.carry_out(&mut agreed.listing, deed, |done| bar.set_position(done)).await;
     result.with_context(|| {
         format!(
             "{verb} {}, then stopped; it is safe to run this again",

@@ -2,11 +2,12 @@
 
 use anyhow::ensure;
 
+use super::Letters;
 use super::filters::Choice;
-use super::{Letters, show};
 use crate::cli::output;
 use crate::dead_letter::Detail;
 use crate::model::text;
+use crate::ops::export::whole;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,7 +19,7 @@ pub struct Args {
     /// Changes nothing: an export asks no question
     #[arg(short, long)]
     yes: bool,
-    /// Changes nothing: an export is always JSON
+    /// Print the count of a dry run as JSON; an export always is
     #[arg(long)]
     json: bool,
 }
@@ -28,10 +29,12 @@ pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
     while let Some((sequence, letter)) = listing.next(Detail::Whole).await? {
         count += 1;
         if !args.dry_run {
-            output::json(&show::whole(sequence, &letter))?;
+            output::json(&whole(sequence, &letter))?;
         }
     }
-    if args.dry_run {
+    if args.dry_run && args.json {
+        output::json(&serde_json::json!({ "selected": count }))?;
+    } else if args.dry_run {
         output::line(format!("would export {}", text::count(count, "dead letter")))?;
     }
     ensure!(

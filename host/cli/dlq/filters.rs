@@ -2,14 +2,12 @@
 
 use anyhow::bail;
 use jiff::Timestamp;
-use jiff::civil::DateTime;
-use jiff::tz::TimeZone;
 
 use super::Letters;
-use crate::config::{ConfigError, Filter, Name, Period};
+use crate::config::{ConfigError, Filter, Name};
 use crate::dead_letter::Detail;
 use crate::model::Cause;
-use crate::ops::dead_letters::{Listing, Selection};
+use crate::ops::dead_letters::{Listing, Selection, parse_time};
 
 /// The letters that a command acts on. It never means all of them by omission.
 #[derive(clap::Args)]
@@ -69,19 +67,6 @@ pub struct Filters {
     /// At most this many
     #[arg(long, value_name = "N")]
     limit: Option<u64>,
-}
-
-fn parse_time(written: &str) -> Result<Timestamp, &'static str> {
-    let in_utc =
-        || Some(written.parse::<DateTime>().ok()?.to_zoned(TimeZone::UTC).ok()?.timestamp());
-    let ago =
-        || Timestamp::now().checked_sub(Period::try_from(toml::Value::from(written)).ok()?.0).ok();
-    written
-        .parse()
-        .ok()
-        .or_else(in_utc)
-        .or_else(ago)
-        .ok_or("write how long ago, such as 2h, or a time such as 2026-01-31T09:00:00Z")
 }
 
 impl From<Filters> for Selection {

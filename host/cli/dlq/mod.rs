@@ -7,9 +7,11 @@ mod list;
 mod show;
 mod summary;
 
+use std::sync::Arc;
+
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::Context;
+use super::{Context, examples};
 use crate::config::Config;
 use crate::dead_letter::Store;
 use crate::ops::dead_letters::{Listing, Selection};
@@ -17,16 +19,22 @@ use crate::ops::dead_letters::{Listing, Selection};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Count dead letters by pipeline, cause and code
+    #[command(after_help = examples(&["dlq summary", "dlq summary --pipeline price --since 2h"]))]
     Summary(summary::Args),
     /// List dead letters, oldest first
+    #[command(after_help = examples(&["dlq list --limit 20", "dlq list --code bad-currency --json"]))]
     List(list::Args),
     /// Show one dead letter's whole story, or its payload
+    #[command(after_help = examples(&["dlq show 42", "dlq show 42 --payload"]))]
     Show(show::Args),
     /// Send dead letters back to the pipeline that they failed in
+    #[command(after_help = examples(&["dlq replay 42 --wait", "dlq replay --all --code bad-currency --rate 100/s"]))]
     Replay(change::ReplayArgs),
     /// Delete dead letters for good
+    #[command(after_help = examples(&["dlq drop 42 43", "dlq drop --all --until 30d --dry-run"]))]
     Drop(change::Args),
     /// Write dead letters, whole, as JSON Lines
+    #[command(after_help = examples(&["dlq export --all --pipeline price"]))]
     Export(export::Args),
 }
 
@@ -64,12 +72,19 @@ impl<'a> Letters<'a> {
     }
 }
 
-/// Shows how far through the stream a listing is, if standard error is a terminal. Call the result
-/// with each sequence; the bar goes when it is dropped.
-fn progress(listing: &Listing<'_>, verb: &'static str) -> impl Fn(u64) + use<> {
+/// A bar on standard error, if that is a terminal. It goes when it is dropped.
+fn bar(length: u64, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
+    ProgressBar::new(length).with_style(style)
+}
+
+/// Shows how far through the stream a listing is.
+fn follow(listing: &mut Listing<'_>) -> ProgressBar {
     let (first, last) = listing.range;
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left")
-        .unwrap_or(ProgressStyle::default_bar());
-    let bar = ProgressBar::new(last.saturating_sub(first)).with_style(style).with_message(verb);
-    move |sequence| bar.set_position(sequence.saturating_sub(first))
+    let bar = bar(last.saturating_sub(first), "reading {wide_bar} {percent}%, {eta} left");
+    let shown = bar.downgrade();
+    listing.on_progress = Arc::new(move |sequence| {
+        shown.upgrade().iter().for_each(|bar| bar.set_position(sequence.saturating_sub(first)));
+    });
+    bar
 }

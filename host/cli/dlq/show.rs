@@ -3,15 +3,12 @@
 use std::io::{self, IsTerminal as _, Write as _};
 
 use anyhow::Context as _;
-use base64::prelude::{BASE64_STANDARD, Engine as _};
-use jiff::Timestamp;
-use serde::Serialize;
 
-use super::list::Summary;
 use crate::cli::output;
 use crate::dead_letter::{DeadLetter, Detail, Store};
-use crate::model::text::{self, Line};
-use crate::model::{Header, PastFailure, Position, headers};
+use crate::model::Position;
+use crate::model::text::{self, Line, escaped};
+use crate::ops::export::whole;
 
 const SHOWN_PAYLOAD_BYTES: usize = 4_000;
 
@@ -26,25 +23,6 @@ pub struct Args {
     /// Print everything as one JSON object
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Serialize)]
-pub struct Whole<'a> {
-    #[serde(flatten)]
-    summary: Summary<'a>,
-    replays: u32,
-    history: &'a [PastFailure],
-    stream: Option<&'a str>,
-    stream_seq: Option<u64>,
-    stored_at: Option<Timestamp>,
-    handler_digest: &'a str,
-    backtrace: &'a str,
-    guest_output: &'a str,
-    /// Empty if they are malformed; the block has them as they were.
-    headers: Vec<Header>,
-    subject_base64: String,
-    header_block_base64: String,
-    payload_base64: String,
 }
 
 pub async fn run(store: Store<'_>, args: Args) -> anyhow::Result<()> {
@@ -70,39 +48,9 @@ pub async fn run(store: Store<'_>, args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn stored_at(position: &Position) -> Timestamp {
-    Timestamp::from_nanosecond(position.stored_at_ns.into()).unwrap_or_default()
-}
-
-pub fn whole(sequence: u64, letter: &DeadLetter) -> Whole<'_> {
-    Whole {
-        summary: Summary::new(sequence, letter),
-        replays: letter.replays,
-        history: &letter.history,
-        stream: letter.position.as_ref().map(|position| &*position.stream),
-        stream_seq: letter.position.as_ref().map(|position| position.sequence),
-        stored_at: letter.position.as_ref().map(stored_at),
-        handler_digest: &letter.handler_digest,
-        backtrace: &letter.backtrace,
-        guest_output: &letter.guest_output,
-        headers: headers::parse(&letter.header_block).unwrap_or_default(),
-        subject_base64: BASE64_STANDARD.encode(&letter.subject),
-        header_block_base64: BASE64_STANDARD.encode(&letter.header_block),
-        payload_base64: BASE64_STANDARD.encode(&letter.payload),
-    }
-}
-
-/// Text as it is, and other bytes as escapes.
-fn escaped(bytes: &[u8]) -> String {
-    bytes
-        .utf8_chunks()
-        .map(|chunk| format!("{}{}", Line(chunk.valid()), chunk.invalid().escape_ascii()))
-        .collect()
-}
-
 fn tell_story(sequence: u64, letter: &DeadLetter) -> io::Result<()> {
     let place = |position: &Position| {
-        format!("{} #{} at {:.3}", position.stream, position.sequence, stored_at(position))
+        format!("{} #{} at {:.3}", position.stream, position.sequence, position.stored_at())
     };
     output::line(format!("Dead letter {sequence}"))?;
     for (label, value) in [
@@ -126,12 +74,10 @@ fn tell_story(sequence: u64, letter: &DeadLetter) -> io::Result<()> {
     let past = letter.history.iter().map(|past| {
         let attempts = text::count(past.attempts, "attempt");
         format!(
-            "#{} at {:.0}, after {attempts}: {} {} {}\n",
+            "#{} at {:.0}, after {attempts}: {}\n",
             past.seq,
             past.failed_at,
-            past.cause,
-            Line(&past.code),
-            Line(&past.reason)
+            Line(&text::failure(&past.cause, &past.code, &past.reason))
         )
     });
     section("Earlier dead letters", past.collect::<String>().as_bytes())?;

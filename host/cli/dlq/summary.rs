@@ -1,7 +1,7 @@
 //! `caddis dlq summary`
 
 use super::filters::Filters;
-use super::{Letters, progress};
+use super::{Letters, follow};
 use crate::cli::output;
 use crate::dead_letter::Detail;
 use crate::model::text;
@@ -19,12 +19,11 @@ pub struct Args {
 pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
     let (mut listing, mut summary) =
         (letters.select(args.filters.into()).await?, Summary::default());
-    let reached = progress(&listing, "reading");
+    let bar = follow(&mut listing);
     while let Some((sequence, letter)) = listing.next(Detail::Summary).await? {
         summary.add(sequence, letter);
-        reached(sequence);
     }
-    drop(reached);
+    drop(bar);
     let groups = summary.groups();
     if args.json {
         return Ok(groups.iter().try_for_each(output::json)?);
@@ -36,8 +35,20 @@ pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
     let rows = groups.into_iter().map(|group| {
         let [first, last] =
             [group.first_failed_at, group.last_failed_at].map(|time| format!("{time:.0}"));
-        let sample = format!("#{} {}", group.sample_seq, text::clip(&group.sample_reason, 70));
-        [group.count.to_string(), group.pipeline, group.cause, group.code, first, last, sample]
+        let (sample, reason) = (group.sample_seq.to_string(), text::clip(&group.sample_reason, 70));
+        [
+            group.count.to_string(),
+            group.pipeline,
+            group.cause,
+            group.code,
+            first,
+            last,
+            sample,
+            reason,
+        ]
     });
-    Ok(output::table(&["COUNT", "PIPELINE", "CAUSE", "CODE", "FIRST", "LAST", "SAMPLE"], rows)?)
+    Ok(output::table(
+        &["COUNT", "PIPELINE", "CAUSE", "CODE", "FIRST", "LAST", "SAMPLE", "REASON"],
+        rows,
+    )?)
 }

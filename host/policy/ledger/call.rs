@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Ledger, Stage};
-use crate::model::{BlockerKind, Failure, Message, Outcome, Settlement, Ticket};
+use crate::model::{BlockerKind, Failure, Message, Outcome, Settlement, Source, Ticket};
 use crate::policy::outage::{Blame, CallNumber, Suspect};
 use crate::policy::{Action, Backoff, Call, Event, Verdict};
 
@@ -170,13 +170,23 @@ impl Ledger {
             let (mut tickets, mut bytes) = (Vec::new(), 0);
             while tickets.len() < self.settings.batch_size()
                 && bytes < MOST_BATCH_BYTES
-                && let Some(ticket) = self.ready.pop_first()
+                && let Some(ticket) = self.take_ready()
             {
                 bytes += self.entries.get(&ticket).map_or(0, |entry| entry.bytes);
                 tickets.push(ticket);
             }
             self.call(tickets);
         }
+    }
+
+    /// Replays sort last, so every other call begins with them, or a backlog would starve them.
+    fn take_ready(&mut self) -> Option<Ticket> {
+        if self.calls % 2 == 1 && self.ready.last()?.source != Source::Stream {
+            let first = Ticket { source: Source::Replay, sequence: 0, stored_at_ns: 0 };
+            let ticket = *self.ready.range(first..).next()?;
+            return self.ready.take(&ticket);
+        }
+        self.ready.pop_first()
     }
 
     fn call(&mut self, tickets: Vec<Ticket>) {

@@ -155,9 +155,19 @@ impl Ledger {
         self.doubt();
     }
 
+    /// Takes up new retry, batch, rate and concurrency settings, and keeps what it holds.
+    pub fn reconfigure(&mut self, settings: &Pipeline) {
+        self.settings = settings.clone();
+        self.backoff.retry = settings.retry.clone();
+        self.set_largest_message(self.window.budget.largest_message);
+        let interval = settings.rate_per_host.map_or(Duration::ZERO, |rate| rate.interval);
+        self.next_call_at = self.next_call_at.min(self.now + interval);
+    }
+
     /// While draining, for a shutdown or a pause, it asks for no messages.
     pub fn set_draining(&mut self, is_draining: bool) {
         self.draining = is_draining;
+        self.takeover = None;
     }
 
     /// Hands everything back, so that another host need not wait for the leases to lapse.
@@ -220,9 +230,9 @@ impl Ledger {
         const AT_ONCE: usize = 256;
         let (first, budget) = (Ticket { source, sequence: 0, stored_at_ns: 0 }, self.window.budget);
         let held = self.entries.range(first..).take_while(|(ticket, _)| ticket.source == source);
-        let (count, bytes) = held
-            .filter(|(_, entry)| !matches!(entry.stage, Stage::Parked))
-            .fold((0, 0), |sum, (_, entry)| (sum.0 + 1, sum.1 + entry.bytes));
+        let (count, bytes) = held.fold((0, 0), |(count, bytes), entry| {
+            (count + usize::from(!matches!(entry.1.stage, Stage::Parked)), bytes + entry.1.bytes)
+        });
         let most = self.at_work().min(AT_ONCE);
         let has_room = count <= most / 2
             && bytes < budget.total.bytes / 4
@@ -312,7 +322,11 @@ impl Ledger {
             }
         }
         self.outbox.expire(self.now, &mut self.backoff);
-        let doubted_since = self.completeness.as_ref().and_then(Completeness::doubted_since);
+        let doubted_since = self
+            .completeness
+            .as_ref()
+            .and_then(Completeness::doubted_since)
+            .filter(|_| !self.draining);
         self.takeover = doubted_since.filter(|since| self.now >= *since + Duration::from_secs(2)).map(|_| {
             BlockerKind::Takeover.because(
                 "it must hold every pending message first, and waits up to ack_wait for those that were delivered \

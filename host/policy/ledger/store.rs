@@ -159,8 +159,7 @@ impl Ledger {
         if ticket.source == Source::Replay
             && let Some(entry) =
                 self.entries.get_mut(&ticket).filter(|entry| !entry.has_freed_parts)
-            && let Some(key) =
-                entry.message.replayed.as_ref().and_then(|replay| replay.parts.clone())
+            && let Some(key) = entry.message.replayed.as_ref().and_then(|replay| replay.parts)
         {
             // Before the ack, so that a crash leaks nothing. A replay without its parts counts as done.
             entry.has_freed_parts = true;

@@ -44,3 +44,21 @@ tests:
           - exp_labels: { pipeline: p, severity: warning }
             exp_annotations: { summary: p has new dead letters; see caddis dlq summary }
       - { eval_time: 20m, alertname: CaddisNewDeadLetters, exp_alerts: [] }
+  - name: a burst before a new host's first scrape fires, and so does the loss of every host
+    interval: 1m
+    input_series:
+      - { series: 'caddis_dead_letters{pipeline="p",instance="old"}', values: 2x11 stale }
+      - { series: 'caddis_dead_letters{pipeline="p",instance="new"}', values: _x12 3000x8 }
+      - { series: caddis_broker_connected, values: 1x20 stale }
+    alert_rule_test:
+      - eval_time: 14m
+        alertname: CaddisNewDeadLetters
+        exp_alerts:
+          - exp_labels: { pipeline: p, severity: warning }
+            exp_annotations: { summary: p has new dead letters; see caddis dlq summary }
+      - { eval_time: 20m, alertname: CaddisAbsent, exp_alerts: [] }
+      - eval_time: 28m
+        alertname: CaddisAbsent
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations: { summary: no Caddis host answers a scrape }

@@ -168,3 +168,23 @@ fn replays_reach_every_kind_of_pipeline() {
         wait_until(kind, || rig.nats.count("CADDIS_REPLAY") == 0);
     }
 }
+
+#[test]
+fn a_replay_does_not_wait_behind_a_backlog() {
+    let rig = with_letters(Version::Newest, 5);
+    rig.nats.publish_numbered("in.p", "ok", 5_000);
+    let _host = run_mended(&rig, "rate_per_host = \"20/s\"");
+    assert_has(rig.caddis("dlq replay --all --yes --wait").text(), "5 succeeded");
+    assert!(rig.status("p")["backlog"].as_u64() > Some(0));
+}
+
+#[test]
+fn replays_that_wait_are_counted_and_a_pace_is_not_lost_to_a_pause() {
+    let rig = with_letters(Version::Newest, 5);
+    let _host = run_mended(&rig, "");
+    rig.caddis("pause p").succeeded();
+    rig.caddis("dlq replay --all --yes --rate 5/s").fails(1, &["resume it first"]);
+    rig.caddis("dlq replay 1 2 --yes --wait").fails(1, &["replayed 2", "`p` is paused"]);
+    let status = rig.status("p");
+    assert_eq!((&status["dead"], &status["replaying"]), (&json!(3), &json!(2)));
+}

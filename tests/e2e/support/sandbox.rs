@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use caddis::config::{Config, ConfigError};
-use caddis::execute::{Plan, Runner};
+use caddis::execute::{Plan, Purpose, Runner};
 use caddis::model::{
     CapabilityError, Failure, KeyValue, KvEntry, KvExpect, Message, Outcome, SizeLimits, Write,
 };
@@ -58,6 +58,7 @@ impl Sandbox {
             &config,
             "p",
             config.guest_config("p")?,
+            Purpose::Production,
             compiler,
             &guests,
         ))?;

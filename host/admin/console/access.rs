@@ -1,0 +1,270 @@
+//! Who may see the console, and which requests may change something.
+//!
+//! A session is a time of expiry, signed with the token. So every host with that token accepts it,
+//! and a new token ends them all.
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use axum::Extension;
+use axum::body::{Body, to_bytes};
+use axum::extract::{RawQuery, Request};
+use axum::http::uri::PathAndQuery;
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{Html, IntoResponse as _, Redirect, Response};
+use cookie::{Cookie, SameSite};
+use hmac::{Hmac, Mac as _};
+use jiff::Timestamp;
+use maud::{Markup, html};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use sha2::{Digest as _, Sha256};
+use subtle::ConstantTimeEq as _;
+use tokio::time::timeout;
+
+use super::page::{self, Page, Problem};
+use super::{App, LONGEST_PAGE, State};
+use crate::admin::Peer;
+use crate::model::Secret;
+
+/// An edited payload of 1 MiB, with every byte escaped and every line break doubled.
+pub const MOST_FORM_BYTES: usize = 7 << 20;
+const MOST_SIGN_IN_BYTES: usize = 64 << 10;
+const SESSION_SECONDS: i64 = 12 * 3_600;
+
+/// Someone who has shown the token.
+#[derive(Clone)]
+pub struct Visitor {
+    pub peer: SocketAddr,
+    /// What the forms of this session carry, and another site cannot know. A bearer needs none.
+    proof: Option<String>,
+}
+
+impl Visitor {
+    pub fn proof_field(&self) -> Markup {
+        html! { @if let Some(proof) = &self.proof { input type="hidden" name="proof" value=(proof); } }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Fields {
+    token: String,
+    next: String,
+    proof: String,
+}
+
+impl Fields {
+    fn of(encoded: &[u8]) -> Self {
+        serde_html_form::from_bytes(encoded).unwrap_or_default()
+    }
+}
+
+/// Hashing first makes the time the same for any length, too.
+fn is_same(given: &str, known: &str) -> bool {
+    Sha256::digest(given).ct_eq(&Sha256::digest(known)).into()
+}
+
+fn sign(token: &Secret, text: &str) -> Option<String> {
+    let mac = Hmac::<Sha256>::new_from_slice(token.expose().as_bytes()).ok()?;
+    Some(hex::encode(mac.chain_update(text).finalize().into_bytes()))
+}
+
+fn session(token: &Secret, expires: i64) -> Option<String> {
+    Some(format!("{expires}.{}", sign(token, &format!("session until {expires}"))?))
+}
+
+fn is_session(token: &Secret, given: &str, now: Timestamp) -> bool {
+    let expires = given.split('.').next().and_then(|expires| expires.parse().ok());
+    let genuine =
+        expires.filter(|expires| *expires > now.as_second()).and_then(|at| session(token, at));
+    genuine.is_some_and(|genuine| is_same(given, &genuine))
+}
+
+fn recognise(app: &App, token: &Secret, headers: &HeaderMap, peer: SocketAddr) -> Option<Visitor> {
+    let texts = |name| {
+        headers.get_all(name).into_iter().filter_map(|value| str::from_utf8(value.as_bytes()).ok())
+    };
+    let mut logins = texts(header::AUTHORIZATION).filter_map(|value| value.split_once(' '));
+    if let Some((_, given)) = logins.find(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
+        if is_same(given.trim(), token.expose()) {
+            return Some(Visitor { peer, proof: None });
+        }
+        note_wrong_token(peer);
+    }
+    let mut cookies = texts(header::COOKIE).flat_map(Cookie::split_parse).flatten();
+    let session = cookies.find(|cookie| {
+        cookie.name() == app.cookie_name && is_session(token, cookie.value(), Timestamp::now())
+    })?;
+    Some(Visitor { peer, proof: Some(sign(token, &format!("form of {}", session.value()))?) })
+}
+
+fn note_wrong_token(peer: SocketAddr) {
+    static LOGGED_AT: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut logged_at = LOGGED_AT.lock();
+    if logged_at.is_none_or(|at| at.elapsed().as_secs() >= 10) {
+        *logged_at = Some(Instant::now());
+        tracing::warn!(%peer, "console: refused a wrong token");
+    }
+}
+
+pub async fn only_with_token(app: State, mut request: Request, next: Next) -> Response {
+    let Some(token) = app.roster.borrow().console_token.clone() else {
+        let text = "This serves /healthz, /readyz and /metrics. For the console, set `token` under [admin].\n";
+        return (StatusCode::NOT_FOUND, text).into_response();
+    };
+    request.extensions_mut().insert(token);
+    next.run(request).await
+}
+
+/// Stands before every page, and puts the frame around what it returns.
+pub async fn guard(
+    app: State,
+    Extension(token): Extension<Secret>,
+    Extension(Peer(peer)): Extension<Peer>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let is_reading = [Method::GET, Method::HEAD].contains(request.method());
+    let Some(visitor) = recognise(&app, &token, request.headers(), peer) else {
+        let wanted = request.uri().path_and_query().filter(|_| is_reading);
+        return form(wanted.map_or("/", PathAndQuery::as_str), None);
+    };
+    let answering = async {
+        let _turn = app.pages.acquire().await;
+        let mut request =
+            if is_reading { request } else { check_change(request, &visitor).await? };
+        request.extensions_mut().insert(visitor.clone());
+        Ok(next.run(request).await)
+    };
+    let answer = timeout(LONGEST_PAGE, answering).await.unwrap_or_else(|_| Err(Problem::slow()));
+    let mut response = answer.into_response();
+    match response.extensions_mut().remove::<Page>() {
+        Some(page) => {
+            // The answer to a form has no address to fetch again.
+            let page = if is_reading { page } else { page.live_if(false) };
+            (response.status(), Html(page::frame(&page, Some(&visitor)))).into_response()
+        }
+        None => response,
+    }
+}
+
+async fn check_change(request: Request, visitor: &Visitor) -> Result<Request, Problem> {
+    let (head, body) = request.into_parts();
+    let body = to_bytes(body, MOST_FORM_BYTES).await.map_err(|_| Problem::too_large())?;
+    let is_foreign = head.headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin");
+    if visitor
+        .proof
+        .as_ref()
+        .is_some_and(|proof| is_foreign || !is_same(&Fields::of(&body).proof, proof))
+    {
+        let advice = "The form came from another site, or from an earlier sign-in. Go back, reload the page and try again.";
+        return Err(Problem::new(StatusCode::FORBIDDEN, "Nothing was changed", advice));
+    }
+    Ok(Request::from_parts(head, Body::from(body)))
+}
+
+fn form(next: &str, complaint: Option<&str>) -> Response {
+    let body = html! {
+        form.card.sign-in method="post" action="/sign-in" {
+            img src="/assets/icon.svg" alt="" width="40" height="40";
+            h1 { "Sign in to Caddis" }
+            p.quiet { "Enter the " code { "token" } " under " code { "[admin]" } " in this host’s config." }
+            @if let Some(complaint) = complaint { p.bad role="alert" { (complaint) } }
+            input type="hidden" name="next" value=(next);
+            label { "Token" input type="password" name="token" autocomplete="current-password" required autofocus; }
+            button.primary { "Sign in" }
+        }
+    };
+    let html = Html(page::frame(&Page::new("Sign in", body), None));
+    (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], html).into_response()
+}
+
+pub async fn sign_in(
+    app: State,
+    Extension(token): Extension<Secret>,
+    Extension(Peer(peer)): Extension<Peer>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
+    match to_bytes(body, MOST_SIGN_IN_BYTES).await {
+        Ok(body) => admit(&app, &token, peer, &headers, &Fields::of(&body)),
+        Err(_) => StatusCode::PAYLOAD_TOO_LARGE.into_response(),
+    }
+}
+
+pub async fn follow_link(
+    app: State,
+    Extension(token): Extension<Secret>,
+    Extension(Peer(peer)): Extension<Peer>,
+    headers: HeaderMap,
+    RawQuery(query): RawQuery,
+) -> Response {
+    match query.filter(|_| app.link_signs_in) {
+        Some(query) => admit(&app, &token, peer, &headers, &Fields::of(query.as_bytes())),
+        None => form("/", None),
+    }
+}
+
+fn admit(
+    app: &App,
+    token: &Secret,
+    peer: SocketAddr,
+    headers: &HeaderMap,
+    fields: &Fields,
+) -> Response {
+    let (next, expires) =
+        (local_path(&fields.next), Timestamp::now().as_second() + SESSION_SECONDS);
+    let Some(session) =
+        session(token, expires).filter(|_| is_same(fields.token.trim(), token.expose()))
+    else {
+        note_wrong_token(peer);
+        return form(next, Some("That is not the token."));
+    };
+    tracing::info!(%peer, "console: signed in");
+    let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
+    // Lax, so that a link from a chat or an alert opens signed in.
+    let cookie = Cookie::build((&app.cookie_name, session))
+        .path("/")
+        .http_only(true)
+        .same_site(SameSite::Lax);
+    ([(header::SET_COOKIE, cookie.secure(is_secure).to_string())], Redirect::to(next))
+        .into_response()
+}
+
+/// A browser reads `//host` and `/\host` as another site.
+fn local_path(next: &str) -> &str {
+    let is_local = next.strip_prefix('/').is_some_and(|rest| !rest.starts_with(['/', '\\']));
+    if is_local && next.bytes().all(|byte| byte.is_ascii_graphic()) { next } else { "/" }
+}
+
+pub async fn sign_out(app: State) -> Response {
+    let removal = Cookie::build((&app.cookie_name, "")).path("/").removal().to_string();
+    ([(header::SET_COOKIE, removal)], Redirect::to("/")).into_response()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_session_ends_at_its_time_and_with_its_token() {
+        let (token, at) = (Secret::new("first"), |second| Timestamp::from_second(second).unwrap());
+        let given = session(&token, 100).unwrap();
+        assert!(is_session(&token, &given, at(99)));
+        assert!(!is_session(&token, &given, at(100)));
+        assert!(!is_session(&token, &given.replacen("100", "900", 1), at(99)));
+        assert!(!is_session(&Secret::new("second"), &given, at(99)));
+    }
+
+    #[test]
+    fn signing_in_leads_only_to_this_site() {
+        assert_eq!(local_path("/letters?code=a%20b"), "/letters?code=a%20b");
+        for elsewhere in
+            ["", "//other.test", "/\\other.test", "/\t/other.test", "https://other.test"]
+        {
+            assert_eq!(local_path(elsewhere), "/");
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Replays and drops, which go on after their request has ended.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Extension;
+use axum::extract::Path;
+use axum::http::StatusCode;
+use axum::response::Redirect;
+use maud::{Markup, html};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::access::Visitor;
+use super::page::{Page, Problem, Section};
+use super::widgets::{self, plain};
+use super::{App, State, confirm};
+use crate::model::text::{self, Line};
+use crate::model::{Blocker, Id};
+use crate::ops::dead_letters::{Listing, Selection};
+use crate::ops::replay::{Deed, Failures, Run};
+
+const MOST_AT_ONCE: usize = 4;
+const MOST_KEPT: usize = 30;
+const LONGEST_WAIT: Duration = Duration::from_secs(3_600);
+
+#[derive(Default)]
+pub struct Jobs(Mutex<VecDeque<Arc<Job>>>);
+
+pub struct Order {
+    pub deed: Deed,
+    pub selection: Selection,
+    pub up_to: u64,
+    pub total: u64,
+}
+
+struct Job {
+    id: String,
+    order: Order,
+    stop: CancellationToken,
+    progress: Mutex<Progress>,
+}
+
+#[derive(Clone, Default)]
+struct Progress {
+    done: u64,
+    passed_over: u64,
+    stage: Stage,
+}
+
+#[derive(Clone, Default)]
+enum Stage {
+    #[default]
+    Moving,
+    /// For these pipelines to run the replays.
+    Waiting(BTreeMap<String, u64>),
+    /// With how the replays fared, if that is known.
+    Done(Option<Failures>),
+    Stopped(Option<Blocker>),
+}
+
+impl Job {
+    fn is_moving(&self) -> bool {
+        matches!(self.progress.lock().stage, Stage::Moving)
+    }
+
+    /// Such as "Replaying" and "Replayed".
+    fn verbs(&self) -> [&'static str; 2] {
+        match self.order.deed {
+            Deed::Replay { .. } => ["Replaying", "Replayed"],
+            Deed::Drop => ["Dropping", "Dropped"],
+        }
+    }
+}
+
+pub fn start(app: &Arc<App>, visitor: &Visitor, order: Order) -> Result<Redirect, Problem> {
+    let mut jobs = app.jobs.0.lock();
+    if jobs.iter().filter(|job| job.is_moving()).count() >= MOST_AT_ONCE {
+        let advice = "Nothing was changed. Wait for one to end, or stop it; the dead letters’ page lists them.";
+        return Err(Problem::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "Four replays or drops are under way",
+            advice,
+        ));
+    }
+    if jobs.len() >= MOST_KEPT
+        && let Some(oldest) =
+            jobs.iter().position(|job| !job.is_moving()).and_then(|index| jobs.remove(index))
+    {
+        oldest.stop.cancel();
+    }
+    let job = Arc::new(Job {
+        id: Id::random().to_string(),
+        order,
+        stop: CancellationToken::new(),
+        progress: Mutex::default(),
+    });
+    let Order { deed, selection, up_to, total } = &job.order;
+    let edited = matches!(deed, Deed::Replay { payload: Some(_), .. });
+    let (what, which) = (text::count(total, "dead letter"), selection.to_string());
+    tracing::info!(peer = %visitor.peer, job = job.id, up_to, edited, "console: {} {what}: {}", deed.verb(), Line(&which));
+    jobs.push_back(job.clone());
+    tokio::spawn(run(app.clone(), job.clone()));
+    Ok(Redirect::to(&format!("/jobs/{}", job.id)))
+}
+
+async fn run(app: Arc<App>, job: Arc<Job>) {
+    let (mut run, order) = (Run::default(), &job.order);
+    let moving = async {
+        let mut listing = Listing::new(app.store().await?, order.selection.clone()).await?;
+        let last = listing.range.1;
+        listing.range.1 = last.min(order.up_to);
+        run.carry_out(&mut listing, &order.deed, |done| job.progress.lock().done = done).await?;
+        Ok((listing.store, last))
+    };
+    let result = job.stop.run_until_cancelled(moving).await;
+    let end = |stage| {
+        *job.progress.lock() = Progress { done: run.total(), passed_over: run.passed_over, stage }
+    };
+    let summary =
+        format!("{} {}", job.verbs()[1].to_lowercase(), text::count(run.total(), "dead letter"));
+    let (store, last) = match result {
+        Some(Ok(moved)) => moved,
+        stopped => {
+            tracing::warn!(job = job.id, "console: {summary}, then stopped");
+            return end(Stage::Stopped(stopped.and_then(Result::err)));
+        }
+    };
+    tracing::info!(job = job.id, "console: {summary}");
+    let mut failures = None;
+    if matches!(order.deed, Deed::Replay { .. }) {
+        end(Stage::Waiting(run.done.clone()));
+        let waiting = tokio::time::timeout(LONGEST_WAIT, run.failures(store, last));
+        failures = job.stop.run_until_cancelled(waiting).await.and_then(|waited| waited.ok()?.ok());
+    }
+    end(Stage::Done(failures));
+}
+
+impl Jobs {
+    fn find(&self, id: &str) -> Result<Arc<Job>, Problem> {
+        let advice = "Only the host that began it knows it, until it restarts. The dead letters show what is left.";
+        let unknown = || {
+            Problem::new(
+                StatusCode::NOT_FOUND,
+                "This host does not know that replay or drop",
+                advice,
+            )
+        };
+        self.0.lock().iter().find(|job| job.id == id).cloned().ok_or_else(unknown)
+    }
+
+    pub fn under_way(&self) -> Markup {
+        html! {
+            @for job in self.0.lock().iter().filter(|job| job.is_moving()) {
+                p.notice { a href={ "/jobs/" (job.id) } { (job.verbs()[0]) " " (widgets::letters(job.order.total)) } " is under way." }
+            }
+        }
+    }
+}
+
+pub async fn show(
+    app: State,
+    visitor: Extension<Visitor>,
+    Path(id): Path<String>,
+) -> Result<Page, Problem> {
+    let job = app.jobs.find(&id)?;
+    let (Progress { done, passed_over, stage }, [doing, did]) =
+        (job.progress.lock().clone(), job.verbs());
+    let title = match stage {
+        Stage::Moving => format!("{doing} {}", widgets::letters(job.order.total)),
+        Stage::Stopped(_) => format!("Stopped after {}", widgets::letters(done)),
+        _ => format!("{did} {}", widgets::letters(done)),
+    };
+    let body = html! {
+        div.dialog {
+            h1 { (title) }
+            div #outcome role="status" { @match &stage {
+                Stage::Moving => {
+                    progress value=(done) max=(job.order.total.max(1)) aria-label=(doing) {}
+                    p { (text::grouped(done)) " so far. It goes on if you leave this page." }
+                }
+                Stage::Waiting(pipelines) => {
+                    progress aria-label="Waiting" {}
+                    p { "They are queued. Waiting to see how they fare." }
+                    (confirm::warnings(&app, pipelines).await?)
+                }
+                Stage::Done(Some(Failures { count, first: Some(first) })) => p.notice.warning {
+                    (text::grouped(done.saturating_sub(*count))) " succeeded, and " (text::grouped(*count)) " failed again. "
+                    a href={ "/letters/" (first) } { "See why" } "."
+                },
+                Stage::Done(Some(_)) => p.notice.good { (text::grouped(done)) " succeeded, and none failed again." },
+                Stage::Done(None) => p.notice { @if did == "Dropped" { "They are gone." } @else { "They are queued; any that fail again become new dead letters." } },
+                Stage::Stopped(why) => p.notice.warning {
+                    @if let Some(why) = why { (plain(&why.detail)) ". " }
+                    "The rest are still dead letters, and it is safe to start again."
+                },
+            } }
+            @if passed_over > 0 { p.notice.warning { (widgets::letters(passed_over)) " could not be read, or held no message, and stayed." } }
+            div.actions {
+                a.button href="/letters" { "Back to the dead letters" }
+                @if matches!(stage, Stage::Moving) {
+                    form method="post" action={ "/jobs/" (job.id) } { (visitor.proof_field()) button.danger { "Stop" } }
+                }
+            }
+        }
+    };
+    Ok(Page::new(title, body)
+        .under(Section::Letters)
+        .live_if(matches!(stage, Stage::Moving | Stage::Waiting(_))))
+}
+
+pub async fn stop(
+    app: State,
+    visitor: Extension<Visitor>,
+    Path(id): Path<String>,
+) -> Result<Redirect, Problem> {
+    let job = app.jobs.find(&id)?;
+    tracing::info!(peer = %visitor.peer, job = job.id, "console: stop");
+    job.stop.cancel();
+    Ok(Redirect::to(&format!("/jobs/{}", job.id)))
+}

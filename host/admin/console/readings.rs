@@ -1,0 +1,142 @@
+//! The status of all pipelines over all hosts, and its last quarter of an hour.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
+
+use super::App;
+use crate::model::{Blocker, BlockerKind};
+use crate::ops::status::{PipelineStatus, measure, status};
+
+pub const KEPT_FOR: Duration = Duration::from_secs(15 * 60);
+/// However many watch, the broker and the hosts are asked at most this often.
+const WHEN_WATCHED: Duration = Duration::from_millis(1_500);
+/// So that the charts have a past when someone comes.
+const WHEN_UNWATCHED: Duration = Duration::from_secs(20);
+const MAY_TAKE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Readings(Mutex<Arc<Reading>>);
+
+#[derive(Clone, Default)]
+pub struct Reading {
+    taken_at: Option<Instant>,
+    is_outdated: bool,
+    pub pipelines: Vec<PipelineStatus>,
+    /// If there is any, the pipelines are only as this host sees them.
+    pub trouble: Option<Blocker>,
+    pub past: BTreeMap<String, VecDeque<Point>>,
+    /// The subjects of source streams that the file does not declare.
+    pub foreign_streams: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Point {
+    pub at: Instant,
+    pub waiting: f64,
+    pub settled_per_second: f64,
+    pub failed_per_second: f64,
+    pub dead: f64,
+}
+
+pub async fn keep_reading(app: Arc<App>) {
+    loop {
+        sleep(WHEN_WATCHED).await;
+        if app.roster.borrow().console_token.is_some() {
+            app.readings.latest(&app).await;
+        }
+        sleep(WHEN_UNWATCHED).await;
+    }
+}
+
+impl Readings {
+    pub async fn latest(&self, app: &App) -> Arc<Reading> {
+        let mut latest = self.0.lock().await;
+        if latest.is_outdated || latest.taken_at.is_none_or(|at| at.elapsed() >= WHEN_WATCHED) {
+            let (now, slow) =
+                (Instant::now(), || BlockerKind::Broker.because("the broker is slow to answer"));
+            let found = timeout(MAY_TAKE, ask(app)).await.unwrap_or_else(|_| Err(slow()));
+            let reading = Arc::make_mut(&mut latest);
+            match found {
+                Ok((pipelines, streams)) => {
+                    reading.advance(pipelines, now);
+                    (reading.trouble, reading.foreign_streams) = (None, streams);
+                }
+                Err(blocker) => {
+                    (reading.pipelines, reading.trouble) = (own_view(app), Some(blocker))
+                }
+            }
+            (reading.taken_at, reading.is_outdated) = (Some(now), false);
+        }
+        latest.clone()
+    }
+
+    /// After a change that the next page should show.
+    pub async fn outdate(&self) {
+        Arc::make_mut(&mut *self.0.lock().await).is_outdated = true;
+    }
+}
+
+async fn ask(app: &App) -> Result<(Vec<PipelineStatus>, BTreeMap<String, Vec<String>>), Blocker> {
+    let (config, broker, mut streams) = (app.config(), app.broker().await?, BTreeMap::new());
+    let pipelines = status(&config, broker).await?;
+    for name in config.consumers().map(|(_, pipeline)| &*pipeline.stream) {
+        if !config.streams.contains_key(name) && !streams.contains_key(name) {
+            let stream = broker.stream(name).await.ok().flatten();
+            streams.insert(
+                name.into(),
+                stream.map(|stream| stream.config.subjects).unwrap_or_default(),
+            );
+        }
+    }
+    Ok((pipelines, streams))
+}
+
+fn own_view(app: &App) -> Vec<PipelineStatus> {
+    let roster = app.roster.borrow();
+    let view = roster.pipelines.iter().map(|pipeline| {
+        let host = pipeline.status("this host");
+        PipelineStatus {
+            pipeline: pipeline.name.clone(),
+            state: host.state,
+            detail: String::new(),
+            backlog: None,
+            unacked: None,
+            dead: 0,
+            replaying: 0,
+            hosts: vec![host],
+            pace: None,
+        }
+    });
+    view.collect()
+}
+
+impl Reading {
+    fn advance(&mut self, mut pipelines: Vec<PipelineStatus>, now: Instant) {
+        if let Some(then) = self.taken_at.filter(|_| self.trouble.is_none()) {
+            measure(&mut pipelines, &self.pipelines, now - then);
+        }
+        let mut before = std::mem::take(&mut self.past);
+        for status in &pipelines {
+            let mut points = before.remove(&status.pipeline).unwrap_or_default();
+            points.retain(|point| now - point.at <= KEPT_FOR);
+            points.extend(status.pace.map(|pace| Point {
+                at: now,
+                waiting: status.waiting() as f64,
+                settled_per_second: pace.out_per_second,
+                failed_per_second: pace.failed_per_second,
+                dead: status.dead as f64,
+            }));
+            self.past.insert(status.pipeline.clone(), points);
+        }
+        self.pipelines = pipelines;
+    }
+
+    /// A count of dead letters, unless the broker could not be asked.
+    pub fn known(&self, count: u64) -> Option<u64> {
+        self.trouble.is_none().then_some(count)
+    }
+}

@@ -1,0 +1,110 @@
+//! Builds when a source changes, and asks for a reload when the config or a handler does.
+//!
+//! It polls, which also works in containers and on shared folders, where no events come.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::Notify;
+use tokio::time::sleep;
+use walkdir::{DirEntry, WalkDir};
+
+use crate::cli::build::build;
+use crate::config::{Config, Dev};
+
+const LOOK_EVERY: Duration = Duration::from_millis(150);
+const MOST_FILES: usize = 20_000;
+/// What builds and tests leave among the sources.
+const LITTER: [&str; 3] = ["target", "node_modules", "__pycache__"];
+
+type Stamps = Vec<(PathBuf, u64, Option<SystemTime>)>;
+
+pub struct Watcher {
+    /// The last one that was valid.
+    config: Config,
+    built: (Option<Dev>, Stamps),
+    loaded: Stamps,
+}
+
+impl Watcher {
+    pub fn new(config: Config) -> Self {
+        Self { config, built: Default::default(), loaded: Vec::new() }
+    }
+
+    pub async fn build_until_it_works(&mut self) {
+        while self.config.dev.is_some() && !self.build("mend it, and save").await {
+            while self.sources() == self.built {
+                sleep(LOOK_EVERY).await;
+                self.reread();
+            }
+        }
+        self.loaded = self.products();
+    }
+
+    /// Never returns.
+    pub async fn watch(mut self, reload: Arc<Notify>) {
+        let mut seen = Default::default();
+        loop {
+            sleep(LOOK_EVERY).await;
+            let before = std::mem::replace(&mut seen, (self.sources(), self.products()));
+            // An editor or a compiler may still be writing.
+            if seen != before {
+                continue;
+            }
+            if seen.0 != self.built {
+                self.build("the old version goes on").await;
+            } else if seen.1 != self.loaded {
+                self.reread();
+                self.loaded = self.products();
+                reload.notify_one();
+            }
+        }
+    }
+
+    fn reread(&mut self) {
+        if let Ok(config) = Config::load(self.config.path()) {
+            self.config = config;
+        }
+    }
+
+    async fn build(&mut self, otherwise: &str) -> bool {
+        self.built = self.sources();
+        build(&self.config)
+            .await
+            .inspect_err(|error| tracing::error!("{error:#}; {otherwise}"))
+            .is_ok()
+    }
+
+    fn handlers(&self) -> impl Iterator<Item = PathBuf> {
+        self.config.pipelines.values().map(|pipeline| self.config.locate(&pipeline.handler))
+    }
+
+    fn products(&self) -> Stamps {
+        self.handlers().chain([self.config.path().to_owned()]).filter_map(stamp).collect()
+    }
+
+    fn sources(&self) -> (Option<Dev>, Stamps) {
+        let is_source = |entry: &DirEntry| {
+            let name = entry.file_name().to_string_lossy();
+            let is_litter =
+                name.starts_with('.') || name.ends_with('~') || LITTER.contains(&&*name);
+            entry.depth() == 0
+                || !(is_litter || Path::new(&*name).extension() == Some("wasm".as_ref()))
+        };
+        let roots = self.config.dev.iter().flat_map(|dev| &dev.watch);
+        let entries = roots.flat_map(|root| {
+            WalkDir::new(self.config.locate(root))
+                .sort_by_file_name()
+                .into_iter()
+                .filter_entry(is_source)
+        });
+        let files = entries.flatten().take(MOST_FILES).filter_map(|entry| stamp(entry.into_path()));
+        (self.config.dev.clone(), files.collect())
+    }
+}
+
+fn stamp(path: PathBuf) -> Option<(PathBuf, u64, Option<SystemTime>)> {
+    let file = path.metadata().ok().filter(|file| file.is_file())?;
+    Some((path, file.len(), file.modified().ok()))
+}

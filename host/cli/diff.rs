@@ -1,0 +1,157 @@
+//! `caddis diff`
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use serde_json::json;
+
+use super::{Context, output};
+use crate::broker::{Broker, Buckets, Lookup};
+use crate::config::{ConfigError, Mode, Size};
+use crate::daemon::Loader;
+use crate::dead_letter::{Detail, Store};
+use crate::model::Message;
+use crate::model::text::{self, Line};
+use crate::ops::dead_letters::{Listing, Selection};
+use crate::ops::recent::recent;
+use crate::rehearse::Snapshot;
+use crate::rehearse::compare::{Comparison, Costs, Totals};
+
+const MOST_SHOWN_MESSAGES: u64 = 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Its name in the config, whose `handler` is the old version
+    pipeline: String,
+    /// The new version
+    #[arg(value_name = "NEW.wasm")]
+    new: PathBuf,
+    /// Use the pipeline's dead letters, oldest first, in place of its latest messages
+    #[arg(long)]
+    dlq: bool,
+    /// At most this many messages
+    #[arg(long, value_name = "N", default_value = "1000", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    limit: u32,
+    /// Exit with 1 if anything differs, or nothing could be compared
+    #[arg(long)]
+    exit_code: bool,
+    /// Print one JSON object for each message that differs, and then the totals
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
+    let (config, broker) = context.visit().await?;
+    let (name, pipeline) = (&args.pipeline, config.pipeline(&args.pipeline)?);
+    if pipeline.mode == Mode::Core && !args.dlq {
+        bail!(ConfigError::plain(
+            "a core pipeline has no stored messages",
+            "compare on its dead letters, with --dlq"
+        ));
+    }
+    let (loader, secrets) = (Loader::new(config.clone())?, config.guest_config(name)?);
+    let mut old = loader.stage(name, secrets.clone(), None).await?;
+    let mut new = loader.stage(name, secrets, Some(&args.new)).await?;
+    if old.plan.handler.digest == new.plan.handler.digest {
+        eprintln!(
+            "Note: {} is the pipeline's own handler, so only chance can differ.",
+            args.new.display()
+        );
+    }
+    old.sizes = broker.size_limits(&pipeline.allow.publish).await;
+    new.sizes = old.sizes.clone();
+    let mut comparison = Comparison::new(old, new);
+    if args.dlq {
+        let store = Store { broker: &broker, namespace: &config.namespace };
+        let selection = Selection {
+            pipeline: Some(name.clone()),
+            limit: Some(args.limit.into()),
+            ..Selection::default()
+        };
+        let mut listing = Listing::new(store, selection).await?;
+        while let Some((sequence, letter)) = listing.next(Detail::Whole).await? {
+            compare(&mut comparison, &broker, sequence, letter.message(), &args).await?;
+        }
+    } else {
+        for sequence in recent(&broker, pipeline, args.limit as usize).await? {
+            // A work queue may have handed it out since.
+            if let Some(stored) =
+                broker.stored_message(&pipeline.stream, Lookup::Sequence(sequence)).await?
+            {
+                compare(
+                    &mut comparison,
+                    &broker,
+                    sequence,
+                    stored.into_message(&pipeline.stream, 1),
+                    &args,
+                )
+                .await?;
+            }
+        }
+    }
+    let totals = comparison.totals;
+    if args.json { output::json(&totals) } else { show(&totals) }?;
+    ensure!(!args.exit_code || totals.compared() > 0, "nothing was compared");
+    ensure!(!args.exit_code || totals.compared() == totals.same, "the versions differ");
+    Ok(())
+}
+
+async fn compare(
+    comparison: &mut Comparison,
+    broker: &Broker,
+    sequence: u64,
+    message: Message,
+    args: &Args,
+) -> anyhow::Result<()> {
+    let subject = message.subject.clone();
+    let changes = comparison.add(message, Snapshot::of(Buckets(broker.clone()))).await?;
+    if changes.is_empty() {
+        return Ok(());
+    }
+    if args.json {
+        output::json(&json!({ "seq": sequence, "subject": subject, "changes": changes }))?;
+    } else if comparison.totals.compared() - comparison.totals.same <= MOST_SHOWN_MESSAGES {
+        let kind = if args.dlq { "dead letter" } else { "message" };
+        output::line(format!("{kind} {sequence} on {}", Line(&subject)))?;
+        output::changes(&changes, ["old", "new"])?;
+    }
+    Ok(())
+}
+
+fn show(totals: &Totals) -> io::Result<()> {
+    let Totals { same, changed_verdicts, changed_outputs, not_compared, old, new, .. } = totals;
+    let compared = totals.compared();
+    if compared + not_compared == 0 {
+        return output::line("There is no stored message to compare on.");
+    }
+    if let more @ 1.. = (compared - same).saturating_sub(MOST_SHOWN_MESSAGES) {
+        output::line(format!("{more} more differ; --json lists all"))?;
+    }
+    output::line(format!(
+        "{}: {same} the same, {changed_verdicts} with another verdict, {changed_outputs} with other outputs, {not_compared} not compared",
+        text::count(compared + not_compared, "message")
+    ))?;
+    if let Some(why) = &totals.not_compared_because {
+        output::line(format!("The first was not compared because {}.", Line(why)))?;
+    }
+    if compared == 0 {
+        return Ok(());
+    }
+    let row = |name: &str, costs: &Costs| {
+        let time = Duration::from_secs_f64(costs.total_seconds / compared as f64);
+        let memory = Size(costs.most_memory_bytes as u64);
+        [
+            name.into(),
+            text::grouped(costs.total_fuel / compared),
+            format!("{time:.1?}"),
+            memory.to_string(),
+        ]
+    };
+    output::line("")?;
+    output::table(
+        &["", "MEAN FUEL", "MEAN TIME", "MOST MEMORY"],
+        [row("old", old), row("new", new)],
+    )
+}

@@ -1,0 +1,129 @@
+//! `caddis test`
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::ensure;
+use serde_json::json;
+use walkdir::WalkDir;
+
+use super::build::build;
+use super::{Context, output};
+use crate::config::cases::{self, Case};
+use crate::config::{Config, ConfigError};
+use crate::daemon::Loader;
+use crate::model::text::{self, Line};
+use crate::rehearse::difference::Change;
+use crate::rehearse::{Performance, Stage, case};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Files of cases, or folders of them [default: `tests` beside the config]
+    paths: Vec<PathBuf>,
+    /// Use the handlers as they are, without the `build` of [dev]
+    #[arg(long)]
+    no_build: bool,
+    /// Print one JSON object for each case
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
+    let config = Arc::new(context.load()?);
+    config.require_pipelines()?;
+    let cases = find_cases(&config, args.paths)?;
+    if !args.no_build {
+        build(&config).await?;
+    }
+    let loader = Loader::new(config.clone())?;
+    let mut loaded: Option<((&str, &BTreeMap<String, String>), Stage)> = None;
+    let mut failed = 0;
+    for (place, pipeline, case) in &cases {
+        let setting = (&**pipeline, &case.config);
+        let stage = match loaded.take().filter(|(before, _)| *before == setting) {
+            Some((_, stage)) => stage,
+            None => {
+                loader.stage(pipeline, config.test_config(pipeline, &case.config)?, None).await?
+            }
+        };
+        let (performance, changes) =
+            case::run(&stage, &config, config.pipeline(pipeline)?, case).await?;
+        failed += usize::from(!changes.is_empty());
+        if args.json {
+            let differences = changes
+                .iter()
+                .map(|Change { at, old, new }| json!({ "at": at, "expected": old, "got": new }));
+            let differences: Vec<_> = differences.collect();
+            output::json(
+                &json!({ "name": case.name, "place": place, "passed": changes.is_empty(), "differences": differences }),
+            )?;
+        } else {
+            show(place, case, &performance, &changes)?;
+        }
+        loaded = Some((setting, stage));
+    }
+    ensure!(failed == 0, "{failed} of {} failed", text::count(cases.len(), "case"));
+    if !args.json {
+        output::line(format!("{} passed", text::count(cases.len(), "case")))?;
+    }
+    Ok(())
+}
+
+/// Each case with its place and its pipeline.
+fn find_cases(
+    config: &Config,
+    mut paths: Vec<PathBuf>,
+) -> Result<Vec<(String, String, Case)>, ConfigError> {
+    const HELP: &str = "write them under [[case]] in tests/*.toml, or name a file";
+    if paths.is_empty() {
+        paths.push(config.locate(Path::new("tests")));
+    }
+    let mut found = Vec::new();
+    for root in &paths {
+        let before = found.len();
+        for entry in WalkDir::new(root).sort_by_file_name() {
+            let entry = entry.map_err(|error| {
+                ConfigError::plain(&format!("cannot read the cases: {error}"), HELP)
+            })?;
+            let (path, is_hidden) =
+                (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
+            if !path.is_dir()
+                && (entry.depth() == 0 || path.extension() == Some("toml".as_ref()) && !is_hidden)
+            {
+                for case in cases::load(path)? {
+                    let place = format!("{}:{}", path.display(), case.line);
+                    found.push((place.clone(), pipeline_of(config, &case, &place)?, case));
+                }
+            }
+        }
+        if found.len() == before {
+            return Err(ConfigError::plain(&format!("{} has no cases", root.display()), HELP));
+        }
+    }
+    Ok(found)
+}
+
+fn pipeline_of(config: &Config, case: &Case, place: &str) -> Result<String, ConfigError> {
+    let only = config.pipelines.keys().next().filter(|_| config.pipelines.len() == 1);
+    let name = case.pipeline.as_deref().or(only.map(|name| &**name)).ok_or_else(|| {
+        ConfigError::plain(
+            &format!("{place}: the config has several pipelines"),
+            "add `pipeline = \"NAME\"` to the case",
+        )
+    })?;
+    config.pipeline(name).map(|_| name.into())
+}
+
+fn show(place: &str, case: &Case, performance: &Performance, changes: &[Change]) -> io::Result<()> {
+    if changes.is_empty() {
+        return output::line(format!("ok    {}", Line(&case.name)));
+    }
+    output::line(format!("FAIL  {} ({})", Line(&case.name), Line(place)))?;
+    output::changes(changes, ["expected", "got     "])?;
+    let log = performance.log.iter().map(|line| format!("log {}: {}", line.level, line.text));
+    let backtrace =
+        performance.failure.iter().flat_map(|failure| failure.backtrace.lines().map(String::from));
+    log.chain(backtrace).try_for_each(|line| output::line(format!("      {}", Line(&line))))
+}

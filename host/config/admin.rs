@@ -1,0 +1,65 @@
+//! The `[admin]` table.
+
+use std::net::{SocketAddr, ToSocketAddrs as _};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Config, ConfigError, Mistake, Setting};
+use crate::model::Secret;
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub(super) struct Admin {
+    /// An address and a port; the default is "127.0.0.1:9464".
+    pub listen: Option<Setting>,
+    /// What signs in to the console. Without it, only health and metrics are served.
+    pub token: Option<Setting>,
+}
+
+impl Config {
+    pub fn has_admin(&self) -> bool {
+        self.admin.is_some()
+    }
+
+    /// Where to serve health, metrics and the console, if anywhere.
+    pub fn admin_address(&self) -> Result<Option<SocketAddr>, ConfigError> {
+        const KEY: &[&str] = &["admin", "listen"];
+        let Some(admin) = &self.admin else { return Ok(None) };
+        let written = self.resolve(
+            KEY,
+            admin.listen.as_ref().unwrap_or(&Setting::Plain("127.0.0.1:9464".into())),
+        )?;
+        let address =
+            written.expose().to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+        let help = "write one such as \"127.0.0.1:9464\", or \"0.0.0.0:9464\" for every interface";
+        address.map(Some).ok_or_else(|| {
+            self.explain(Mistake::new(KEY, "this is not an address and a port", help))
+        })
+    }
+
+    pub fn admin_token(&self) -> Result<Option<Secret>, ConfigError> {
+        const KEY: &[&str] = &["admin", "token"];
+        let Some(setting) = self.admin.as_ref().and_then(|admin| admin.token.as_ref()) else {
+            return Ok(None);
+        };
+        match self.resolve(KEY, setting)?.expose().trim() {
+            "" => Err(self.explain(Mistake::new(
+                KEY,
+                "the token is empty",
+                "make one with `openssl rand -hex 24`, or remove the key",
+            ))),
+            token => Ok(Some(Secret::new(token))),
+        }
+    }
+
+    /// Turns the console on, at a free port unless the file names an address.
+    pub fn with_console(mut self, token: &Secret) -> Self {
+        let listen = self.admin.and_then(|admin| admin.listen);
+        self.admin = Some(Admin {
+            listen: listen.or(Some(Setting::Plain("127.0.0.1:0".into()))),
+            token: Some(Setting::Plain(token.expose().into())),
+        });
+        self
+    }
+}

@@ -1,0 +1,233 @@
+//! The cases that `caddis test` runs. `docs/testing.md` describes the format.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use serde::de::{Error as _, IgnoredAny};
+use serde::{Deserialize, Deserializer};
+use toml::{Spanned, Value};
+use url::Url;
+
+use super::diagnostic::Source;
+use super::values::{between, some_between};
+use super::{ConfigError, read_text};
+use crate::model::{Header, subject};
+
+/// Values by bucket and key.
+pub type Contents = BTreeMap<String, BTreeMap<String, Stored>>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(default)]
+    case: Vec<Spanned<Case>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, which begins with [[case]]")]
+pub struct Case {
+    pub name: String,
+    pub pipeline: Option<String>,
+    #[serde(default)]
+    pub message: Part,
+    #[serde(default = "first", deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
+    pub attempt: u32,
+    #[serde(default, deserialize_with = "texts")]
+    pub config: BTreeMap<String, String>,
+    #[serde(default)]
+    pub kv: Contents,
+    #[serde(default)]
+    pub http: Vec<Exchange>,
+    pub outputs: Option<Vec<Part>>,
+    pub failure: Option<ExpectedFailure>,
+    #[serde(default)]
+    pub kv_after: Contents,
+    #[serde(skip)]
+    pub line: usize,
+}
+
+fn first() -> u32 {
+    1
+}
+
+/// A message, or one side of an HTTP exchange. Where it is expected, what it leaves out may be anything.
+#[derive(Clone, Default, Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table, such as { subject = \"a.b\", text = \"hello\" }"
+)]
+pub struct Part {
+    pub subject: Option<String>,
+    #[serde(default, deserialize_with = "texts")]
+    headers: BTreeMap<String, String>,
+    text: Option<String>,
+    json: Option<Value>,
+    base64: Option<String>,
+    file: Option<PathBuf>,
+    /// From whichever of those four is given.
+    #[serde(skip)]
+    pub body: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub struct Exchange {
+    #[serde(deserialize_with = "url")]
+    pub url: Url,
+    pub method: Option<String>,
+    #[serde(default)]
+    pub request: Part,
+    #[serde(default, deserialize_with = "some_between::<_, 100, 599>")]
+    pub status: Option<u64>,
+    #[serde(default)]
+    pub response: Part,
+    #[serde(default)]
+    pub no_answer: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, such as { cause = \"reject\" }")]
+pub struct ExpectedFailure {
+    #[serde(deserialize_with = "cause")]
+    pub cause: String,
+    pub code: Option<String>,
+    /// A part of it.
+    pub reason: Option<String>,
+}
+
+/// Text as it is, and anything else as JSON.
+#[derive(Deserialize)]
+#[serde(from = "Value")]
+pub struct Stored(pub String);
+
+impl From<Value> for Stored {
+    fn from(value: Value) -> Self {
+        match value {
+            Value::String(text) => Self(text),
+            other => Self(to_json(other).to_string()),
+        }
+    }
+}
+
+fn to_json(value: Value) -> serde_json::Value {
+    match value {
+        Value::Array(items) => items.into_iter().map(to_json).collect(),
+        Value::Table(table) => {
+            table.into_iter().map(|(key, value)| (key, to_json(value))).collect()
+        }
+        Value::Datetime(time) => time.to_string().into(),
+        scalar => serde_json::json!(scalar),
+    }
+}
+
+fn texts<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, String>, D::Error> {
+    let table = BTreeMap::<String, Stored>::deserialize(from)?;
+    Ok(table.into_iter().map(|(key, Stored(text))| (key, text)).collect())
+}
+
+fn cause<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    const CAUSES: &[&str] =
+        &["retry", "unavailable", "reject", "trap", "fuel", "memory", "timeout", "output"];
+    let name = String::deserialize(from)?;
+    if CAUSES.contains(&&*name) { Ok(name) } else { Err(D::Error::unknown_variant(&name, CAUSES)) }
+}
+
+fn url<'de, D: Deserializer<'de>>(from: D) -> Result<Url, D::Error> {
+    let wrong = |error| {
+        D::Error::custom(format!("this is not a URL: {error}; write all of it, from https://"))
+    };
+    String::deserialize(from)?.parse().map_err(wrong)
+}
+
+/// A problem and its fix.
+type Fault = (String, &'static str);
+
+impl Part {
+    pub fn headers(&self) -> Vec<Header> {
+        self.headers.iter().map(|(name, value)| Header::new(name, value)).collect()
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.json.is_some()
+    }
+
+    fn complete(&mut self, folder: &Path) -> Result<(), Fault> {
+        let invalid = |what: &str, problem| (format!("a {what} is invalid: {problem}"), "");
+        self.subject
+            .as_deref()
+            .map_or(Ok(()), subject::validate)
+            .map_err(|p| invalid("subject", p))?;
+        self.headers().iter().try_for_each(Header::validate).map_err(|p| invalid("header", p))?;
+        self.body = match (&self.text, &self.json, &self.base64, &self.file) {
+            (None, None, None, None) => None,
+            (Some(text), None, None, None) => Some(text.clone().into()),
+            (None, Some(json), None, None) => {
+                let Stored(json) = json.clone().into();
+                serde_json::from_str::<IgnoredAny>(&json).map_err(|error| {
+                    (format!("`json` is not JSON: {error}"), "write a table, or use `text`")
+                })?;
+                Some(json.into())
+            }
+            (None, None, Some(encoded), None) => Some(
+                BASE64_STANDARD
+                    .decode(encoded.split_whitespace().collect::<String>())
+                    .map_err(|error| (format!("`base64` is invalid: {error}"), ""))?,
+            ),
+            (None, None, None, Some(file)) => {
+                Some(super::read_bytes(&folder.join(file)).map_err(|problem| {
+                    (
+                        format!("cannot read {}: {problem}", file.display()),
+                        "the path is relative to this file",
+                    )
+                })?)
+            }
+            _ => {
+                return Err((
+                    "a body is given twice".into(),
+                    "keep one of `text`, `json`, `base64` and `file`",
+                ));
+            }
+        };
+        Ok(())
+    }
+}
+
+impl Case {
+    fn complete(&mut self, folder: &Path) -> Result<(), Fault> {
+        if self.outputs.is_some() == self.failure.is_some() {
+            let help = "give one of them; `outputs = []` expects a success with no output";
+            return Err(("a case expects either `outputs` or a `failure`".into(), help));
+        }
+        for Exchange { request, response, status, no_answer, .. } in &mut self.http {
+            request.complete(folder)?;
+            response.complete(folder)?;
+            if request.subject.is_some() || response.subject.is_some() {
+                return Err(("HTTP has no `subject`".into(), "remove it"));
+            }
+            if *no_answer && (status.is_some() || response.body.is_some()) {
+                return Err(("`no_answer` stands beside an answer".into(), "remove one"));
+            }
+        }
+        let mut parts = self.outputs.iter_mut().flatten().chain([&mut self.message]);
+        parts.try_for_each(|part| part.complete(folder))
+    }
+}
+
+pub fn load(path: &Path) -> Result<Vec<Case>, ConfigError> {
+    let text = read_text(path).map_err(|problem| {
+        ConfigError::plain(&format!("cannot read {}: {problem}", path.display()), "")
+    })?;
+    let source = Source::new(path, &text);
+    let file: File = toml::from_str(&text).map_err(|error| source.explain_toml(&error))?;
+    let line_starts: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
+    let complete = |case: Spanned<Case>| {
+        let (span, mut case) = (case.span(), case.into_inner());
+        case.line = line_starts.partition_point(|at| *at < span.start) + 1;
+        match case.complete(path.parent().unwrap_or(Path::new(""))) {
+            Ok(()) => Ok(case),
+            Err((problem, help)) => Err(source.explain_at(span, &problem, help)),
+        }
+    };
+    file.case.into_iter().map(complete).collect()
+}

@@ -1,0 +1,97 @@
+//! A pipeline's settings in words, with the defaults filled in and no secret.
+
+use std::fmt;
+
+use super::diagnostic::may_be_secret;
+use super::{Key, Mode, Order, Pipeline, Setting};
+use crate::model::{Cause, Mask, text};
+
+impl Pipeline {
+    /// Each key as the file spells it, and its value. Grants and `config` are left out.
+    pub fn describe(&self, name: &str) -> Vec<(&'static str, String)> {
+        let Self { limits, retry, .. } = self;
+        let causes = |causes: &[Cause]| Vec::from_iter(causes.iter().map(|c| c.name())).join(", ");
+        let subjects = Vec::from_iter(self.subjects.iter().map(|filter| &**filter)).join(", ");
+        let always = |value: &dyn fmt::Display| Some(value.to_string());
+        let if_stream =
+            |value: &dyn fmt::Display| always(value).filter(|_| self.mode != Mode::Core);
+        let if_retries = |value: &dyn fmt::Display| always(value).filter(|_| self.has_retries());
+        let rows = [
+            ("handler", always(&self.handler.display())),
+            ("mode", always(&format!("{:?}", self.mode).to_lowercase())),
+            ("stream", if_stream(&self.stream)),
+            (
+                "subjects",
+                Some(if subjects.is_empty() { "the whole stream".into() } else { subjects }),
+            ),
+            ("consumer", always(&self.consumer(name))),
+            ("start", if_stream(&self.start)),
+            ("ack", if_stream(&self.ack.name())),
+            ("ack_wait", if_retries(&self.ack_wait)),
+            ("max_ack_pending", if_retries(&self.max_ack_pending)),
+            ("concurrency", always(&self.concurrency)),
+            ("instance", always(if self.reuses_instances() { &"reuse" } else { &"fresh" })),
+            (
+                "order",
+                self.order.as_ref().map(|order| match order {
+                    Order::Strict => "strict".into(),
+                    Order::By(key) => format!("by {key}"),
+                }),
+            ),
+            ("dedupe", self.dedupe.as_ref().map(|d| format!("by {}, for {}", d.key, d.ttl))),
+            ("batch", self.batch.map(|batch| format!("{}, or after {}", batch.size, batch.wait))),
+            (
+                "rate_per_host",
+                self.rate_per_host.map(|rate| format!("one every {:?}", rate.interval)),
+            ),
+            (
+                "redrive",
+                self.redrive.as_ref().map(|redrive| {
+                    let rounds = text::count(redrive.rounds, "round");
+                    format!(
+                        "{rounds} from {}, of {}",
+                        redrive.initial_delay,
+                        causes(&redrive.causes)
+                    )
+                }),
+            ),
+            ("limits.http_timeout", always(&limits.http_timeout)),
+            ("limits.hops", always(&limits.hops)),
+            ("retry.max_attempts", if_retries(&retry.max_attempts)),
+            ("retry.max_unavailable_attempts", if_retries(&retry.max_unavailable_attempts)),
+            ("retry.initial_delay", always(&retry.initial_delay)),
+            ("retry.factor", always(&retry.factor)),
+            ("retry.max_delay", always(&retry.max_delay)),
+            ("retry.jitter", always(&retry.jitter)),
+            ("retry.skip_retries_on", if_retries(&causes(&retry.skip_retries_on))),
+        ];
+        rows.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+    }
+
+    /// Also hides what stands in the file itself and looks like a credential.
+    pub fn describe_config(&self) -> impl Iterator<Item = (&str, String)> {
+        self.config.iter().map(|(key, setting)| {
+            let hidden = Mask::HIDDEN;
+            let value = match setting {
+                Setting::Env(name) => format!("{hidden} from the variable {name}"),
+                Setting::File(path) => format!("{hidden} from the file {}", path.display()),
+                Setting::Plain(text) | Setting::Bare(text) => {
+                    if may_be_secret(key) || may_be_secret(text) { hidden } else { text }.into()
+                }
+            };
+            (&**key, value)
+        })
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Id => f.write_str("id"),
+            Self::Subject => f.write_str("subject"),
+            Self::Token(index) => write!(f, "subject:{}", index + 1),
+            Self::Header(name) => write!(f, "header:{name}"),
+            Self::Json(steps) => write!(f, "json:/{}", steps.join("/")),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! How a file that is read again relates to the one that runs.
+
+use std::path::Path;
+
+use serde::Deserialize as _;
+use toml::de::{DeTable, Deserializer};
+
+use super::diagnostic::Source;
+use super::{Config, ConfigError, Mistake, Mode, Pipeline, read_text};
+
+impl Config {
+    /// Refuses what only a restart can change, and keeps the consumers that ephemeral pipelines have.
+    pub fn succeeding(mut self, running: &Self) -> Result<Self, ConfigError> {
+        let listen = |config: &Self| config.admin.as_ref().map(|admin| admin.listen.clone());
+        for (key, is_same) in [
+            (&["namespace"][..], self.namespace == running.namespace),
+            (&["nats"], self.nats == running.nats),
+            (&["admin", "listen"], listen(&self) == listen(running)),
+        ] {
+            if !is_same {
+                let help = "restart the host to apply it, or change it back";
+                return Err(self.explain(Mistake::new(key, "a reload cannot change this", help)));
+            }
+        }
+        for (name, pipeline) in &mut self.pipelines {
+            if let Some(old) =
+                running.pipelines.get(name).filter(|_| pipeline.mode == Mode::Ephemeral)
+            {
+                let kept = Pipeline { consumer: old.consumer.clone(), ..pipeline.clone() };
+                if kept.reads_like(old) {
+                    *pipeline = kept;
+                }
+            }
+        }
+        Ok(self)
+    }
+
+    /// Of a file with a mistake in it, the part that leads to the hosts, if that is sound.
+    pub fn salvage(path: &Path) -> Option<Self> {
+        let text = read_text(path).ok()?;
+        let mut table = DeTable::parse_recoverable(&text).0;
+        let kept = table
+            .get_ref()
+            .iter()
+            .filter(|(key, _)| ["namespace", "nats"].contains(&&**key.get_ref()));
+        *table.get_mut() = kept.map(|(key, value)| (key.clone(), value.clone())).collect();
+        let config = Self::deserialize(Deserializer::from(table)).ok()?;
+        Some(Self { source: Source::new(path, &text), ..config })
+    }
+}
+
+impl Pipeline {
+    /// Whether messages that are held under the other settings can go on under these.
+    pub fn reads_like(&self, other: &Self) -> bool {
+        let dedupe_key =
+            |pipeline: &Self| pipeline.dedupe.as_ref().map(|dedupe| dedupe.key.clone());
+        (self.mode, self.ack, self.start) == (other.mode, other.ack, other.start)
+            && (&self.stream, &self.consumer) == (&other.stream, &other.consumer)
+            && (&self.subjects, &self.order) == (&other.subjects, &other.order)
+            && dedupe_key(self) == dedupe_key(other)
+    }
+}

@@ -1,0 +1,184 @@
+//! The running pipelines of a host: starts them, and hands them each new release.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::sync::watch;
+use tokio::task::{AbortHandle, JoinSet};
+
+use super::release::{Loaded, Release};
+use super::supervise::{self, Brief};
+use super::{Loader, refuse_if_all_broken};
+use crate::broker::provision::{Pass, Provisioner};
+use crate::config::{Config, ConfigError};
+use crate::model::{Blocker, BlockerKind, text};
+use crate::pipeline::{Metrics, Roster, Services};
+use crate::sandbox::Grants;
+
+pub struct Crew {
+    pub services: Arc<Services>,
+    roster: watch::Sender<Roster>,
+    metrics: Metrics,
+    briefs: BTreeMap<String, watch::Sender<Brief>>,
+    tasks: JoinSet<()>,
+    provisioning: Option<AbortHandle>,
+}
+
+impl Crew {
+    /// A pipeline that is broken does not stop the others, unless none is left.
+    pub async fn start(
+        release: Release,
+        services: Arc<Services>,
+        roster: watch::Sender<Roster>,
+        metrics: Metrics,
+    ) -> Result<Self, ConfigError> {
+        let mut problems = services.provisioner.prepare_all(Pass::Start).await;
+        let prepared = join_all(release.pipelines.iter().map(|Loaded { pipeline, .. }| {
+            services.provisioner.prepare(&pipeline.name, &pipeline.settings, Pass::Start)
+        }));
+        let blockers: Vec<Option<Blocker>> = prepared.await.into_iter().map(Result::err).collect();
+        refuse_if_all_broken(release.pipelines.iter().zip(&blockers).map(|(loaded, blocker)| {
+            let conflict = blocker.as_ref().filter(|blocker| blocker.kind == BlockerKind::Conflict);
+            let conflict = conflict.map(|blocker| ConfigError::plain(&blocker.detail, ""));
+            loaded.plan.as_ref().err().cloned().or(conflict)
+        }))?;
+        problems.retain(|problem| {
+            problem.kind == BlockerKind::Broker || !blockers.iter().flatten().any(|b| b == problem)
+        });
+        let passes = blockers.iter().map(|b| if b.is_some() { Pass::Start } else { Pass::Repair });
+        let (briefs, tasks) = Default::default();
+        let mut crew = Self { services, roster, metrics, briefs, tasks, provisioning: None };
+        crew.assign(release, problems, passes);
+        Ok(crew)
+    }
+
+    /// Applies all of a file, or none of it.
+    pub async fn reload(&mut self, config: Result<Config, ConfigError>) {
+        let error = async { self.try_reload(config?).await }.await.err().map(|error| {
+            error.downcast_ref::<ConfigError>().map_or(format!("{error:#}"), ConfigError::located)
+        });
+        let pipelines = self.roster.borrow().pipelines.clone();
+        pipelines.iter().for_each(|pipeline| pipeline.health.set_reload_error(error.as_deref()));
+        match error {
+            None => tracing::info!("reloaded {}", text::count(pipelines.len(), "pipeline")),
+            Some(error) => tracing::error!(
+                "the reload failed, so the old version goes on: {}",
+                text::Line(&error)
+            ),
+        }
+    }
+
+    async fn try_reload(&mut self, config: Config) -> anyhow::Result<()> {
+        let (old, running) = (self.services.clone(), self.roster.borrow().pipelines.clone());
+        let config = Arc::new(config.succeeding(&old.config)?);
+        let loader = Loader::with_guests(config.clone(), old.guests.clone())?;
+        let release = Release::load(loader, &running, &self.metrics).await?;
+        let services = Arc::new(Services {
+            provisioner: old.provisioner.succeeded_by(config.clone()),
+            grants: Grants { kv: old.grants.kv.clone(), http: release.loader.http.clone() },
+            broker: old.broker.clone(),
+            guests: old.guests.clone(),
+            observer: old.observer.clone(),
+            tracer: old.tracer.clone(),
+            drain: old.drain.clone(),
+            config,
+        });
+        if let Some(refusal) = self.refusal(&release, &services).await {
+            let names = release.pipelines.iter().map(|loaded| &loaded.pipeline.name);
+            names
+                .filter(|name| !self.briefs.contains_key(*name))
+                .for_each(|name| self.metrics.forget(name));
+            return Err(refusal.into());
+        }
+        let problems = services.provisioner.prepare_all(Pass::Start).await;
+        self.services = services;
+        self.assign(release, problems, std::iter::repeat(Pass::Start));
+        Ok(())
+    }
+
+    /// What is broken already is no reason to refuse, or it would hold up every other change.
+    async fn refusal(&self, release: &Release, next: &Services) -> Option<ConfigError> {
+        let newly_broken = release.pipelines.iter().filter_map(|Loaded { pipeline, plan }| {
+            let never_ran = self.briefs.contains_key(&pipeline.name)
+                && pipeline.status("").handler_digest.is_none();
+            plan.as_ref().err().filter(|_| !never_ran).cloned()
+        });
+        if let Some(error) = ConfigError::join(newly_broken) {
+            return Some(error);
+        }
+        let mut found = conflicts(&next.provisioner).await;
+        if !found.is_empty() {
+            let old = &self.services;
+            let known = conflicts(&old.provisioner.succeeded_by(old.config.clone())).await;
+            found.retain(|conflict| !known.contains(conflict));
+        }
+        ConfigError::join(found.iter().map(|conflict| ConfigError::plain(&conflict.detail, "")))
+    }
+
+    fn assign(
+        &mut self,
+        release: Release,
+        problems: Vec<Blocker>,
+        passes: impl Iterator<Item = Pass>,
+    ) {
+        while self.tasks.try_join_next().is_some() {}
+        self.provisioning.take().iter().for_each(AbortHandle::abort);
+        for problem in problems {
+            if problem.kind == BlockerKind::Broker {
+                self.provisioning =
+                    Some(self.tasks.spawn(finish_provisioning(self.services.clone())));
+            } else {
+                tracing::warn!("{problem}");
+            }
+        }
+        self.roster.send_replace(release.roster(Some(self.services.clone())));
+        let mut before = std::mem::take(&mut self.briefs);
+        for (loaded, pass) in release.pipelines.into_iter().zip(passes) {
+            let name = loaded.pipeline.name.clone();
+            let brief =
+                Brief { loaded, loader: release.loader.clone(), services: self.services.clone() };
+            let sender = match before.remove(&name) {
+                Some(sender) => {
+                    sender.send_replace(brief);
+                    sender
+                }
+                None => {
+                    let (sender, briefs) = watch::channel(brief);
+                    self.tasks.spawn(supervise::keep_redriving(briefs.clone()));
+                    self.tasks.spawn(supervise::keep_running(briefs, pass));
+                    sender
+                }
+            };
+            self.briefs.insert(name, sender);
+        }
+        for pipeline in before.into_keys() {
+            tracing::info!(pipeline, "removed; it finishes what it holds, and its consumer stays");
+            self.metrics.forget(&pipeline);
+        }
+    }
+
+    /// Returns once every pipeline has stopped.
+    pub async fn drain(&mut self) {
+        self.services.drain.cancel();
+        while self.tasks.join_next().await.is_some() {}
+    }
+}
+
+/// With the broker away nothing is known, and a pipeline that meets a conflict later says so then.
+async fn conflicts(provisioner: &Provisioner) -> Vec<Blocker> {
+    let steps = provisioner.preview().await.unwrap_or_default().into_iter();
+    steps.filter_map(Result::err).filter(|problem| problem.kind == BlockerKind::Conflict).collect()
+}
+
+/// Streams that no pipeline uses have nobody else to make them once JetStream is ready.
+async fn finish_provisioning(services: Arc<Services>) {
+    let is_waiting = |problem: &Blocker| problem.kind == BlockerKind::Broker;
+    let retrying = async {
+        while services.provisioner.prepare_all(Pass::Repair).await.iter().any(is_waiting) {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    };
+    services.drain.run_until_cancelled(retrying).await;
+}

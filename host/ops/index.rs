@@ -1,0 +1,192 @@
+//! What the filters need of each dead letter, kept in memory for those who ask again and again.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use super::dead_letters::{Facets, Group, Listing, Selection};
+use crate::dead_letter::{DeadLetter, Detail, Store};
+use crate::model::Blocker;
+
+/// About a million letters, or half of that if no two share a subject.
+const MOST_BYTES: usize = 64 << 20;
+/// The broker lists gaps one by one, so beyond this many, reading the letters again is cheaper.
+const MOST_GAPS: u64 = 2_000_000;
+const TEXT_OVERHEAD: usize = 48;
+
+#[derive(Default)]
+pub struct Index(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    stream_created: Timestamp,
+    /// In the stream's order.
+    entries: Vec<Entry>,
+    /// Pipeline, cause and code.
+    kinds: HashSet<Arc<[String; 3]>>,
+    subjects: HashSet<Arc<String>>,
+    text_bytes: usize,
+    /// Every sequence up to this one has been read.
+    read_to: u64,
+    range: (u64, u64),
+    /// How many letters had ever left the stream when the entries were last checked.
+    removed: u64,
+    is_read: bool,
+}
+
+struct Entry {
+    sequence: u64,
+    failed_at: Timestamp,
+    kind: Arc<[String; 3]>,
+    subject: Arc<String>,
+}
+
+/// The letters that pass a filter.
+pub struct Found {
+    /// The newest first.
+    pub sequences: Vec<u64>,
+    /// The largest first, without their sample reasons.
+    pub groups: Vec<Group>,
+    /// Later letters are not counted.
+    pub read_to: u64,
+    pub coverage: Coverage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Coverage {
+    Whole,
+    /// The share that has been read so far.
+    Reading(f64),
+    /// There was room only for this many of the oldest.
+    Oldest(usize),
+}
+
+impl Index {
+    /// Reads what is new, and forgets what has gone.
+    pub async fn refresh(&self, store: Store<'_>) -> Result<(), Blocker> {
+        let name = store.namespace.dead_letter_stream();
+        let Some(stream) = store.broker.stream(&name).await? else {
+            *self.0.lock() = Known { is_read: true, ..Known::default() };
+            return Ok(());
+        };
+        let removed = stream.state.last_seq.saturating_sub(stream.state.messages);
+        let (is_same_stream, has_lost_some) = {
+            let known = self.0.lock();
+            let is_same =
+                known.stream_created == stream.created && known.read_to <= stream.state.last_seq;
+            (is_same, known.removed != removed)
+        };
+        if !is_same_stream || has_lost_some && stream.state.num_deleted > MOST_GAPS {
+            *self.0.lock() = Known { stream_created: stream.created, removed, ..Known::default() };
+        } else if has_lost_some && let Some(stream) = store.broker.stream_with_gaps(&name).await? {
+            self.0.lock().forget(stream.state.first_seq, stream.state.deleted, removed);
+        }
+
+        let mut listing = Listing::new(store, Selection::default()).await?;
+        listing.position = listing.position.max(self.0.lock().read_to + 1);
+        self.0.lock().range = listing.range;
+        while !self.0.lock().is_full() {
+            let next = listing.next(Detail::Summary).await?;
+            let mut known = self.0.lock();
+            let Some((sequence, letter)) = next else {
+                known.read_to = listing.range.1;
+                break;
+            };
+            known.add(sequence, letter);
+        }
+        self.0.lock().is_read = true;
+        Ok(())
+    }
+
+    pub fn clear(&self) {
+        *self.0.lock() = Known::default();
+    }
+
+    pub fn find(&self, selection: &Selection, up_to: Option<u64>) -> Found {
+        let known = self.0.lock();
+        let (mut sequences, mut groups) = (Vec::new(), HashMap::new());
+        for Entry { sequence, failed_at, kind, subject } in known.entries.iter().rev() {
+            let ([pipeline, cause, code], failed_at) = (&**kind, *failed_at);
+            if up_to.is_none_or(|last| *sequence <= last)
+                && selection.matches(Facets { pipeline, cause, code, subject, failed_at })
+            {
+                sequences.push(*sequence);
+                let new = || Group { sample_seq: *sequence, ..Group::new(kind, failed_at) };
+                groups.entry(Arc::as_ptr(kind)).or_insert_with(new).count_one(failed_at);
+            }
+        }
+        let mut groups: Vec<Group> = groups.into_values().collect();
+        groups.sort_by_key(|group| std::cmp::Reverse((group.count, group.sample_seq)));
+        Found { sequences, groups, read_to: known.read_to, coverage: known.coverage() }
+    }
+}
+
+impl Known {
+    fn is_full(&self) -> bool {
+        self.entries.len() * size_of::<Entry>() + self.text_bytes >= MOST_BYTES
+    }
+
+    fn coverage(&self) -> Coverage {
+        /// What arrives between two looks is no reason to hold a page back.
+        const NEARLY: u64 = 1_000;
+        let (first, last) = self.range;
+        if self.is_full() {
+            Coverage::Oldest(self.entries.len())
+        } else if self.is_read && last.saturating_sub(self.read_to) <= NEARLY {
+            Coverage::Whole
+        } else {
+            Coverage::Reading(
+                self.read_to.saturating_sub(first) as f64
+                    / last.saturating_sub(first).max(1) as f64,
+            )
+        }
+    }
+
+    fn add(&mut self, sequence: u64, letter: DeadLetter) {
+        let (subject, bytes) = (letter.subject_text(), &mut self.text_bytes);
+        let subject = share(&mut self.subjects, subject, subject_size, bytes);
+        let kind =
+            share(&mut self.kinds, [letter.pipeline, letter.cause, letter.code], kind_size, bytes);
+        self.entries.push(Entry { sequence, failed_at: letter.failed_at, kind, subject });
+        self.read_to = sequence;
+    }
+
+    fn forget(&mut self, first: u64, mut gaps: Vec<u64>, removed: u64) {
+        gaps.sort_unstable();
+        self.entries.retain(|entry| {
+            entry.sequence >= first && gaps.binary_search(&entry.sequence).is_err()
+        });
+        self.kinds.retain(|kind| Arc::strong_count(kind) > 1);
+        self.subjects.retain(|subject| Arc::strong_count(subject) > 1);
+        let kinds = self.kinds.iter().map(|kind| kind_size(kind));
+        self.text_bytes =
+            kinds.chain(self.subjects.iter().map(|subject| subject_size(&**subject))).sum();
+        self.removed = removed;
+    }
+}
+
+fn kind_size(kind: &[String; 3]) -> usize {
+    kind.iter().map(subject_size).sum()
+}
+
+fn subject_size(text: &(impl AsRef<str> + ?Sized)) -> usize {
+    text.as_ref().len() + TEXT_OVERHEAD
+}
+
+/// The one copy of a value, whose size is counted when it is new.
+fn share<T: Eq + Hash>(
+    all: &mut HashSet<Arc<T>>,
+    value: T,
+    size: fn(&T) -> usize,
+    bytes: &mut usize,
+) -> Arc<T> {
+    all.get(&value).cloned().unwrap_or_else(|| {
+        *bytes += size(&value);
+        let value = Arc::new(value);
+        all.insert(value.clone());
+        value
+    })
+}

@@ -1,0 +1,233 @@
+//! How two results differ. JSON is compared by value, so neither key order nor spacing counts.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::{KvWrites, Performance};
+use crate::config::cases::Part;
+use crate::model::{Header, Write, headers, text};
+
+/// For one payload.
+const MOST_CHANGES: usize = 20;
+/// Each level is parsed again, so what lies deeper is compared as text.
+const MOST_DEPTH: usize = 32;
+const SHOWN_BYTES: usize = 200;
+
+/// One place where they differ. A side is absent if it has nothing there.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Change {
+    pub at: String,
+    pub old: Option<String>,
+    pub new: Option<String>,
+}
+
+impl Change {
+    /// `None` if they are the same.
+    pub fn between(at: impl Into<String>, old: Option<&str>, new: Option<&str>) -> Option<Self> {
+        let same_start = old.zip(new).map_or(0, |(old, new)| {
+            old.floor_char_boundary(
+                old.bytes().zip(new.bytes()).take_while(|(a, b)| a == b).count(),
+            )
+        });
+        // Shows long texts from a little before where they part.
+        let show = |side: &str| match side
+            .floor_char_boundary(same_start.saturating_sub(SHOWN_BYTES / 2))
+        {
+            0 => text::clip(side, SHOWN_BYTES),
+            from => format!("…{}", text::clip(&side[from..], SHOWN_BYTES)),
+        };
+        (old != new).then(|| Self {
+            at: text::clip(&at.into(), SHOWN_BYTES),
+            old: old.map(show),
+            new: new.map(show),
+        })
+    }
+}
+
+fn of_bytes(at: &str, old: Option<&[u8]>, new: Option<&[u8]>) -> Option<Change> {
+    let show = |bytes: &[u8]| {
+        str::from_utf8(bytes)
+            .map_or_else(|_| format!("hex {}", hex::encode(bytes)), |text| format!("{text:?}"))
+    };
+    if old == new {
+        return None;
+    }
+    Change::between(at, old.map(show).as_deref(), new.map(show).as_deref())
+}
+
+pub fn of_payloads(at: &str, old: Option<&[u8]>, new: Option<&[u8]>) -> Vec<Change> {
+    let mut changes = Vec::new();
+    match (old.map(serde_json::from_slice), new.map(serde_json::from_slice)) {
+        (Some(Ok(old)), Some(Ok(new))) => of_json(&format!("{at} "), old, new, 0, &mut changes),
+        _ => changes.extend(of_bytes(at, old, new)),
+    }
+    changes
+}
+
+/// The members of an object or a list. Raw values keep every digit of a number.
+fn members(value: &RawValue) -> Option<BTreeMap<(usize, String), &RawValue>> {
+    Some(if value.get().starts_with('[') {
+        let items: Vec<&RawValue> = serde_json::from_str(value.get()).ok()?;
+        items
+            .into_iter()
+            .enumerate()
+            .map(|(index, item)| ((index, index.to_string()), item))
+            .collect()
+    } else {
+        let fields: BTreeMap<String, &RawValue> = serde_json::from_str(value.get()).ok()?;
+        fields.into_iter().map(|(key, value)| ((0, key), value)).collect()
+    })
+}
+
+fn of_json(at: &str, old: &RawValue, new: &RawValue, depth: usize, changes: &mut Vec<Change>) {
+    let (old_text, new_text) = (old.get(), new.get());
+    if old_text == new_text || changes.len() >= MOST_CHANGES || is_same_scalar(old_text, new_text) {
+        return;
+    }
+    let is_same_kind = depth < MOST_DEPTH && old_text.chars().next() == new_text.chars().next();
+    let Some((old, new)) = is_same_kind.then(|| members(old).zip(members(new))).flatten() else {
+        return changes.extend(Change::between(at.trim_end(), Some(old_text), Some(new_text)));
+    };
+    for key in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
+        if changes.len() >= MOST_CHANGES {
+            return;
+        }
+        let at = format!(
+            "{at}/{}",
+            text::clip(&key.1, SHOWN_BYTES).replace('~', "~0").replace('/', "~1")
+        );
+        match (old.get(key), new.get(key)) {
+            (Some(old), Some(new)) => of_json(&at, old, new, depth + 1, changes),
+            (old, new) => {
+                changes.extend(Change::between(at, old.map(|v| v.get()), new.map(|v| v.get())))
+            }
+        }
+    }
+}
+
+/// Such as 1 and 1.0, or one text with and without escapes.
+fn is_same_scalar(old: &str, new: &str) -> bool {
+    // A float tells apart all numbers of up to 15 digits.
+    let number = |json: &str| {
+        json.parse::<f64>().ok().filter(|number| json.len() <= 15 && number.is_finite())
+    };
+    let text = |json: &str| serde_json::from_str::<String>(json).ok();
+    number(old).is_some_and(|old| number(new) == Some(old))
+        || text(old).is_some_and(|old| text(new) == Some(old))
+}
+
+/// Compares only what the part gives.
+pub fn of_part(at: &str, expected: &Part, found: &[Header], body: &[u8]) -> Vec<Change> {
+    let header = |Header { name, value }: Header| {
+        Change::between(format!("{at} header {name}"), Some(&value), headers::find(found, &name))
+    };
+    let mut changes: Vec<Change> = expected.headers().into_iter().filter_map(header).collect();
+    match expected.body.as_deref() {
+        None => {}
+        wanted if expected.is_json() => changes.extend(of_payloads(at, wanted, Some(body))),
+        wanted => changes.extend(of_bytes(at, wanted, Some(body))),
+    }
+    changes
+}
+
+/// An output in a few words.
+pub fn summary(subject: &str, payload: &[u8]) -> String {
+    format!("{subject} {}", text::preview(payload, SHOWN_BYTES))
+}
+
+/// Outputs are paired by subject, since their order may differ from call to call.
+pub fn of_outputs(old: &Performance, new: &Performance) -> Vec<Change> {
+    let mut by_subject: BTreeMap<&str, [Vec<&Write>; 2]> = BTreeMap::new();
+    for (side, performance) in [old, new].into_iter().enumerate() {
+        for output in &performance.outputs {
+            by_subject.entry(&output.subject).or_default()[side].push(output);
+        }
+    }
+    let mut changes = Vec::new();
+    for (subject, [old, new]) in by_subject {
+        let count = old.len().max(new.len());
+        for index in 0..count {
+            let at = if count > 1 { format!("{subject} #{}", index + 1) } else { subject.into() };
+            let (old, new) = (old.get(index), new.get(index));
+            changes.extend(of_payloads(
+                &at,
+                old.map(|o| &o.payload[..]),
+                new.map(|o| &o.payload[..]),
+            ));
+            changes
+                .extend(old.zip(new).into_iter().flat_map(|(old, new)| of_headers(&at, old, new)));
+        }
+    }
+    changes
+}
+
+fn of_headers(at: &str, old: &Write, new: &Write) -> Vec<Change> {
+    let mut by_name: BTreeMap<&str, [Option<String>; 2]> = BTreeMap::new();
+    for (side, output) in [old, new].into_iter().enumerate() {
+        for Header { name, value } in &output.headers {
+            let all = &mut by_name.entry(name).or_default()[side];
+            *all = Some(all.take().map_or(value.clone(), |all| all + ", " + value));
+        }
+    }
+    let change = |(name, [old, new]): (&str, [Option<String>; 2])| {
+        Change::between(format!("{at} header {name}"), old.as_deref(), new.as_deref())
+    };
+    by_name.into_iter().filter_map(change).collect()
+}
+
+pub fn of_kv_writes(old: &KvWrites, new: &KvWrites) -> Vec<Change> {
+    fn value<'a>(writes: &'a KvWrites, key: &(String, String)) -> Option<&'a [u8]> {
+        writes.get(key).map(|value| value.as_deref().unwrap_or(b"(deleted)"))
+    }
+    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    let changes = |key: &(String, String)| {
+        of_payloads(&format!("kv {} {}", key.0, key.1), value(old, key), value(new, key))
+    };
+    keys.into_iter().flat_map(changes).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn changes(old: &str, new: &str) -> Vec<String> {
+        let side = |side: Option<String>| side.unwrap_or("-".into());
+        let found = of_payloads("p", Some(old.as_bytes()), Some(new.as_bytes()));
+        found
+            .into_iter()
+            .map(|Change { at, old, new }| format!("{at}: {} {}", side(old), side(new)))
+            .collect()
+    }
+
+    #[test]
+    fn the_spelling_of_json_is_no_change() {
+        assert!(changes(r#"{"a":1,"b":["é"]}"#, r#" { "b": ["\u00e9"], "a": 1.0 }"#).is_empty());
+    }
+
+    #[test]
+    fn names_each_place_that_differs() {
+        assert_eq!(
+            changes(
+                r#"{"a/b":{"c":1},"d":[1,2],"e":{}}"#,
+                r#"{"a/b":{"c":"1"},"d":[1],"e":[],"f":null}"#
+            ),
+            [r#"p /a~1b/c: 1 "1""#, "p /d/1: 2 -", "p /e: {} []", "p /f: - null"]
+        );
+        assert_eq!(changes("one ", "one"), [r#"p: "one " "one""#]);
+    }
+
+    #[test]
+    fn sees_the_last_digit_of_a_long_number_and_the_end_of_a_long_text() {
+        assert_eq!(changes("[123456789012345678901]", "[123456789012345678902]").len(), 1);
+        let long = "é".repeat(5_000);
+        assert!(changes(&format!("{long}a"), &format!("{long}b"))[0].ends_with("éb\""));
+    }
+
+    #[test]
+    fn deep_nesting_is_compared_as_text() {
+        let nest = |core: &str| format!("{}{core}{}", "[".repeat(50_000), "]".repeat(50_000));
+        assert_eq!(changes(&nest("1"), &nest("2")).len(), 1);
+    }
+}

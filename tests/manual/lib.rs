@@ -1,0 +1,9 @@
+//! The manual's Rust examples. They are apart from the SDK, whose package holds no manual.
+
+#![cfg(doctest)]
+
+#[doc = include_str!("../../docs/handlers.md")]
+struct Handlers;
+
+#[doc = include_str!("../../README.md")]
+struct Readme;
