@@ -92,8 +92,20 @@ fn dlq_lists_filters_and_shows() {
 
 #[test]
 fn a_config_mistake_exits_2_from_every_command() {
-    let project = Project::new(&format!("{STREAMS}{}", pipeline("p", "concurency = 4")));
-    for command in ["run", "dev", "check --offline", "status", "dlq list", "publish in.p"] {
+    let closed = Port::reserve();
+    let project =
+        Project::at(&closed.url(), &format!("{STREAMS}{}", pipeline("p", "concurency = 4")));
+    for command in [
+        "run",
+        "dev",
+        "check --offline",
+        "status",
+        "dlq list",
+        "publish in.p",
+        "test",
+        "invoke a.wasm",
+        "diff p a.wasm",
+    ] {
         project.caddis(command).fails(
             2,
             &["config.toml:11:1", "pipelines.p.concurency", "did you mean `concurrency`?"],

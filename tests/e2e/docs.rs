@@ -1,4 +1,4 @@
-//! The manual's examples. Its Rust is run by the SDK's doctests, and its shell by `make webhooks`.
+//! The manual's examples. `tests/manual` runs its Rust, and `authoring` its tutorials.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-fn pages() -> Vec<PathBuf> {
+pub fn pages() -> Vec<PathBuf> {
     let docs =
         fs::read_dir(Path::new(ROOT).join("docs")).unwrap().map(|entry| entry.unwrap().path());
     docs.filter(|path| path.extension() == Some("md".as_ref()))
@@ -16,11 +16,11 @@ fn pages() -> Vec<PathBuf> {
         .collect()
 }
 
-fn configs(page: &Path) -> Vec<String> {
+pub fn configs(page: &Path) -> Vec<String> {
     let text = fs::read_to_string(page).unwrap();
     let blocks =
         text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned());
-    blocks.filter(|block| !block.contains("[dependencies]")).collect()
+    blocks.filter(|block| !block.contains("[[case]]")).collect()
 }
 
 #[test]
@@ -46,8 +46,9 @@ fn every_link_in_the_manual_leads_somewhere() {
         {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
-            let text = fs::read_to_string(&target)
-                .unwrap_or_else(|_| panic!("{link} in {}", page.display()));
+            let bytes =
+                fs::read(&target).unwrap_or_else(|_| panic!("{link} in {}", page.display()));
+            let text = String::from_utf8_lossy(&bytes);
             let mut headings = text.lines().filter(|line| line.starts_with('#'));
             let slug = |line: &str| {
                 line.trim_start_matches(['#', ' '])

@@ -2,10 +2,12 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod authoring;
 mod blockers;
 mod capabilities;
 mod commands;
 mod connections;
+mod console;
 mod containment;
 mod dead_letters;
 mod docs;
@@ -19,6 +21,8 @@ mod outcomes;
 mod ownership;
 mod patterns;
 mod pausing;
+mod rehearsing;
+mod reloading;
 mod replays;
 mod sender;
 mod shutdown;

@@ -2,6 +2,8 @@
 
 mod certificates;
 mod client;
+mod http;
+mod languages;
 mod mock;
 mod process;
 mod project;
@@ -16,6 +18,8 @@ use std::time::{Duration, Instant};
 
 pub use certificates::Certificates;
 pub use client::Client;
+pub use http::{Reply, request};
+pub use languages::build_handler;
 pub use mock::Mock;
 pub use process::Process;
 pub use project::{Project, Rig, STREAMS, pipeline};
@@ -44,8 +48,13 @@ pub fn guest(name: &str) -> PathBuf {
 
 /// Polls until there is a value.
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+    wait_up_to(PATIENCE, what, probe)
+}
+
+#[track_caller]
+pub fn wait_up_to<T>(patience: Duration, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + patience;
     loop {
         if let Some(value) = probe() {
             return value;

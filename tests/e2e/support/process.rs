@@ -72,8 +72,15 @@ impl Process {
     }
 
     pub fn resident_mebibytes(&self) -> u64 {
-        let listed =
-            Command::new("ps").args(["-o", "rss=", "-p", &self.id().to_string()]).output().unwrap();
+        self.memory_figure("rss")
+    }
+
+    /// A column of `ps`, in MiB.
+    pub fn memory_figure(&self, column: &str) -> u64 {
+        let listed = Command::new("ps")
+            .args(["-o", &format!("{column}="), "-p", &self.id().to_string()])
+            .output()
+            .unwrap();
         String::from_utf8_lossy(&listed.stdout).trim().parse::<u64>().unwrap() / 1024
     }
 }

@@ -1,0 +1,74 @@
+//! The Python and JavaScript layers, as real components on a real broker, under default limits.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn probe(source: &str) {
+    let (mock, handler) = (Mock::start(), build_handler(source));
+    let settings = format!(
+        "handler = {handler:?}\nretry.max_attempts = 1\nconfig.greeting = \"Hi\"\nallow.kv = [\"counts\"]\n{}[buckets.counts]",
+        mock.grant()
+    );
+    let rig = Rig::new(&settings);
+    let host = rig.spawn("run");
+    wait_up_to(Duration::from_secs(300), "it to compile", || {
+        host.log().contains("INFO running").then_some(())
+    });
+    let send = |order: Value| {
+        rig.caddis_with_input("publish in.p -H X-Who:me", order.to_string().as_bytes()).succeeded();
+        rig.nats.wait_until_settled("IN", "p");
+    };
+    for word in [
+        "none", "many", "count", "count", "echo", "speak", "random", "random", "retry", "reject",
+        "throw", "conflict",
+    ] {
+        send(json!({ "do": word }));
+    }
+    send(json!({ "do": "fetch", "url": format!("{}/ok", mock.origin()) }));
+    rig.nats.publish("in.p", "no JSON");
+
+    let outputs = rig.nats.read("OUT");
+    let texts: Vec<&str> =
+        outputs.iter().map(|output| str::from_utf8(&output.payload).unwrap()).collect();
+    let echo = r#"{"subject":"in.p","attempt":1,"header":"me","greeting":"Hi"}"#;
+    assert_eq!(
+        (&texts[..5], &texts[7..]),
+        (&["a", "b", "1", "2", echo][..], &[r#"POST {"q":1}"#][..])
+    );
+    assert_ne!(texts[5], texts[6], "each instance has the same random numbers");
+    assert_eq!(outputs[0].headers.as_ref().unwrap().get("Kind").unwrap().as_str(), "first");
+    ["handler: logged", "handler: printed"].iter().for_each(|line| host.wait_for_log(line));
+
+    let letters = rig.dead_letters(5);
+    let endings: Vec<Value> =
+        letters.iter().map(|letter| json!([letter["cause"], letter["code"]])).collect();
+    let expected = json!([
+        ["retry", "asked"],
+        ["reject", "asked"],
+        ["retry", "exception"],
+        ["retry", "kv-conflict"],
+        ["reject", "invalid-json"]
+    ]);
+    assert_eq!(json!(endings), expected);
+    assert_has(&letters[2]["reason"], "Error: the kettle is empty");
+    assert_has(&rig.whole(&letters[2])["guest_output"], "src/handler.");
+
+    rig.nats.publish(
+        "in.p",
+        json!({ "do": "fetch", "url": format!("{}/never-up", mock.origin()) }).to_string(),
+    );
+    assert_has(rig.wait_until_blocked("p", "unavailable"), "503");
+}
+
+#[test]
+fn python() {
+    probe("tests/languages/probe.py");
+}
+
+#[test]
+fn javascript() {
+    probe("tests/languages/probe.js");
+}

@@ -1,0 +1,151 @@
+use rustix::process::Signal;
+
+use super::{BEARER, Site, TOKEN, attribute};
+use crate::support::*;
+
+const PAGES: [&str; 8] = [
+    "/",
+    "/pipelines/p",
+    "/letters",
+    "/letters/1",
+    "/letters/1/payload",
+    "/letters/1/json",
+    "/letters/1/edit",
+    "/letters/confirm?action=drop&seq=1",
+];
+const CHANGES: [&str; 3] =
+    ["/pipelines/p/pause", "/letters/confirm?action=drop&seq=1", "/letters/1/edit"];
+
+fn sign_in(site: &Site) -> String {
+    let reply = site.send("POST /sign-in", &[], &format!("token={TOKEN}&next=/letters"));
+    assert_eq!((reply.status, reply.header("location")), (303, "/letters"));
+    ["HttpOnly", "SameSite=Lax"]
+        .iter()
+        .for_each(|flag| assert_has(reply.header("set-cookie"), flag));
+    assert_lacks(&reply.head, TOKEN);
+    format!("Cookie: other=1; {}", reply.header("set-cookie").split(';').next().unwrap())
+}
+
+#[test]
+fn every_page_needs_the_token_which_is_never_logged() {
+    let site = Site::with_letters(1);
+    let cookie = sign_in(&site);
+    let altered = cookie.clone() + "0";
+    for path in PAGES {
+        for headers in [&[][..], &["Authorization: Bearer correct-horse"], &[&altered]] {
+            let reply = site.send(&format!("GET {path}"), headers, "");
+            assert_eq!(reply.status, 401, "{path}");
+            assert_eq!(attribute(&reply.text(), "name=\"next\" value=\""), path);
+        }
+        for header in [BEARER, &cookie] {
+            let reply = site.send(&format!("GET {path}"), &[header], "");
+            assert_eq!(reply.status, 200, "{path}");
+            assert_has(
+                reply.header("content-security-policy"),
+                "default-src 'none'; script-src 'self';",
+            );
+            assert_lacks(reply.text(), TOKEN);
+        }
+    }
+    assert_eq!(site.send("POST /sign-in", &[], "token=wrong").status, 401);
+    assert_eq!(site.send(&format!("GET /sign-in?token={TOKEN}"), &[], "").status, 401);
+    assert_eq!(site.send("GET /metrics", &[], "").status, 200);
+    assert_has(site.host.log(), "refused a wrong token");
+    assert_lacks(site.host.log(), "correct-horse");
+}
+
+#[test]
+fn a_change_needs_a_post_that_another_site_cannot_make() {
+    let site = Site::with_letters(1);
+    let cookie = sign_in(&site);
+    let proof = attribute(&site.send("GET /", &[&cookie], "").text(), "name=\"proof\" value=\"");
+    let form = format!("payload=ok&proof={proof}");
+    for path in CHANGES {
+        let post =
+            |headers: &[&str], body: &str| site.send(&format!("POST {path}"), headers, body).status;
+        assert_eq!(post(&[], &form), 401);
+        assert_eq!(post(&[&cookie], "payload=ok"), 403);
+        assert_eq!(post(&[&cookie], &(form.clone() + "0")), 403);
+        assert_eq!(post(&[&cookie, "Sec-Fetch-Site: same-site"], &form), 403);
+        site.send(&format!("GET {path}"), &[&cookie], "");
+    }
+    let status = site.rig.status("p");
+    assert!(status["state"] == "running" && status["dead"] == 1, "{status}");
+    assert_eq!(site.send("POST /pipelines/p/pause", &[&cookie], &form).status, 303);
+    assert_eq!(site.rig.status("p")["state"], "paused");
+    assert_has(site.host.log(), "console: pause peer=127.0.0.1:");
+}
+
+#[test]
+fn requests_are_bounded_and_bad_ones_are_explained() {
+    let site = Site::with_letters(1);
+    assert_eq!(
+        site.send("POST /letters/1/edit", &[BEARER], &"x".repeat((7 << 20) + 1)).status,
+        413
+    );
+    assert_eq!(site.send("POST /sign-in", &[], &"x".repeat((64 << 10) + 1)).status, 413);
+    for (path, status, part) in [
+        ("/nowhere", 404, "no such page"),
+        ("/pipelines/q", 404, "no such pipeline"),
+        ("/letters/99", 404, "no dead letter 99"),
+        ("/letters/x", 404, "not a letter"),
+        ("/letters?since=soon", 400, "Since: write how long ago"),
+        ("/letters?from=x", 400, "malformed"),
+        ("/letters/confirm?action=drop", 400, "Select from 1"),
+        ("/jobs/0", 404, "does not know"),
+    ] {
+        let reply = site.get(path);
+        assert_eq!(reply.status, status, "{path}");
+        assert_has(reply.text(), part);
+    }
+    // A request that never ends is cut off.
+    let mut idle = std::net::TcpStream::connect(("127.0.0.1", site.port.number)).unwrap();
+    idle.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    assert_eq!(std::io::Read::read(&mut idle, &mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_reload_changes_the_token_or_takes_the_console_away() {
+    let site = Site::with_letters(1);
+    let (cookie, config) =
+        (sign_in(&site), std::fs::read_to_string(site.rig.path("config.toml")).unwrap());
+    for (token, status) in [("token = \"another-token-of-some-length\"", 401), ("", 404)] {
+        site.rig.write("config.toml", config.replace("token.env = \"TOKEN\"", token));
+        site.host.signal(Signal::HUP);
+        wait_until("the reload", || site.get("/").status == status);
+        assert_eq!(site.send("GET /", &[&cookie], "").status, status);
+    }
+    for path in PAGES.iter().chain(&["/sign-in", "/assets/console.js"]) {
+        assert_eq!(
+            site.send(&format!("GET {path}"), &["Authorization: Bearer "], "").status,
+            404,
+            "{path}"
+        );
+    }
+    assert_eq!(site.send("GET /healthz", &[], "").status, 200);
+}
+
+#[test]
+fn dev_prints_a_link_that_signs_in() {
+    let project = Project::new(&pipeline("p", ""))
+        .with("NATS_SERVER", Version::Newest.program().to_str().unwrap());
+    let mut dev = project.spawn("dev");
+    dev.wait_for_log("ready;");
+    let log = dev.log();
+    let (port, path) = log
+        .split_once("console: http://127.0.0.1:")
+        .unwrap()
+        .1
+        .lines()
+        .next()
+        .unwrap()
+        .split_once('/')
+        .unwrap();
+    let get = |path: &str, headers: &[&str]| {
+        request(port.parse().unwrap(), &format!("GET /{path}"), headers, "").unwrap()
+    };
+    assert_eq!((get("", &[]).status, get("sign-in?token=", &[]).status), (401, 401));
+    let cookie = format!("Cookie: {}", get(path, &[]).header("set-cookie"));
+    assert_has(get("", &[&cookie]).text(), "/pipelines/p");
+    dev.stop();
+}

@@ -1,0 +1,208 @@
+//! Headless Chromium, through chromedriver.
+
+use std::process::Command;
+
+use fantoccini::elements::Element;
+use fantoccini::wd::WebDriverCompatibleCommand;
+use fantoccini::{ClientBuilder, Locator};
+use hyper_util::client::legacy::connect::HttpConnector;
+use serde_json::{Value, json};
+use url::Url;
+
+use crate::support::*;
+
+pub struct Browser {
+    client: fantoccini::Client,
+    origin: String,
+    _driver: (Process, Port),
+}
+
+/// One of chromedriver's own calls, with its path and its body.
+#[derive(Debug)]
+struct Extra(&'static str, Value);
+
+impl WebDriverCompatibleCommand for Extra {
+    fn endpoint(&self, base: &Url, session: Option<&str>) -> Result<Url, url::ParseError> {
+        base.join(&format!("session/{}/{}", session.unwrap(), self.0))
+    }
+
+    fn method_and_body(&self, _: &Url) -> (http::Method, Option<String>) {
+        (http::Method::POST, Some(self.1.to_string()))
+    }
+}
+
+impl Browser {
+    pub fn start(site: &Port) -> Self {
+        let port = Port::reserve();
+        let program = std::env::var("CHROMEDRIVER").unwrap_or("chromedriver".into());
+        assert!(
+            Command::new(&program).arg("--version").output().is_ok(),
+            "install Chromium and chromedriver, or set CHROMEDRIVER"
+        );
+        let driver = Process::spawn(Command::new(program).arg(format!("--port={}", port.number)));
+        driver.wait_for_log("started successfully");
+        let mut flags = vec![
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--disable-dev-shm-usage",
+            "--hide-scrollbars",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        ];
+        // Chromium does not start as root with its sandbox.
+        flags.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+        let wanted = json!({ "goog:chromeOptions": { "args": flags }, "goog:loggingPrefs": { "browser": "ALL" } });
+        let mut builder = ClientBuilder::new(HttpConnector::new());
+        builder.capabilities(wanted.as_object().unwrap().clone());
+        let client = RUNTIME
+            .block_on(builder.connect(&format!("http://127.0.0.1:{}", port.number)))
+            .unwrap();
+        let browser = Self {
+            client,
+            origin: format!("http://127.0.0.1:{}", site.number),
+            _driver: (driver, port),
+        };
+        browser.look_like(1280, 860, "light");
+        browser
+    }
+
+    fn devtools(&self, command: &str, parameters: Value) {
+        RUNTIME
+            .block_on(self.client.issue_cmd(Extra(
+                "goog/cdp/execute",
+                json!({ "cmd": command, "params": parameters }),
+            )))
+            .unwrap();
+    }
+
+    fn look_like(&self, width: u64, height: u64, scheme: &str) {
+        let screen =
+            json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
+        self.devtools("Emulation.setDeviceMetricsOverride", screen);
+        self.devtools(
+            "Emulation.setEmulatedMedia",
+            json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] }),
+        );
+    }
+
+    pub fn open(&self, path: &str) {
+        RUNTIME.block_on(self.client.goto(&format!("{}{path}", self.origin))).unwrap();
+    }
+
+    pub fn evaluate(&self, expression: &str) -> Value {
+        RUNTIME
+            .block_on(self.client.execute(&format!("return {expression}"), Vec::new()))
+            .unwrap_or_default()
+    }
+
+    #[track_caller]
+    fn find(&self, locator: Locator<'_>) -> Element {
+        wait_for(&format!("{locator:?}"), || RUNTIME.block_on(self.client.find(locator)).ok())
+    }
+
+    /// The exact text of the first element that matches.
+    pub fn text(&self, selector: &str) -> String {
+        self.evaluate(&format!("document.querySelector({selector:?})?.textContent"))
+            .as_str()
+            .unwrap_or_default()
+            .into()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, selector: &str, part: &str) {
+        wait_until(&format!("{part:?} in {selector}"), || self.text(selector).contains(part));
+    }
+
+    /// Clicks the link or button of the page's content whose text begins so.
+    #[track_caller]
+    pub fn press(&self, label: &str) {
+        let path = format!(
+            "//main//*[self::a or self::button][starts-with(normalize-space(), '{label}')]"
+        );
+        RUNTIME.block_on(self.find(Locator::XPath(&path)).click()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn click(&self, selector: &str) {
+        RUNTIME.block_on(self.find(Locator::Css(selector)).click()).unwrap();
+    }
+
+    /// Sends keys to whatever has the focus.
+    pub fn keys(&self, keys: &str) {
+        RUNTIME
+            .block_on(async { self.client.active_element().await?.send_keys(keys).await })
+            .unwrap();
+    }
+
+    /// Presses Tab until the focus is on a control with this text, and then Enter.
+    #[track_caller]
+    pub fn tab_to(&self, label: &str) {
+        let is_there = |_| {
+            self.keys("\u{e004}");
+            self.evaluate("document.activeElement.textContent.trim()") == label
+        };
+        assert!((0..60).any(is_there), "the keyboard does not reach {label}");
+        self.keys("\u{e007}");
+    }
+
+    #[track_caller]
+    pub fn fill(&self, selector: &str, text: &str) {
+        let field = self.find(Locator::Css(selector));
+        RUNTIME.block_on(async { field.clear().await.and(field.send_keys(text).await) }).unwrap();
+    }
+
+    /// Checks that the page fits a wide and a narrow screen, and saves a picture of each look in
+    /// the build folder's `tmp/screenshots`.
+    pub fn inspect(&self, name: &str) {
+        let folder = format!("{SCRATCH}/screenshots");
+        std::fs::create_dir_all(&folder).unwrap();
+        let mut backgrounds = Vec::new();
+        for (look, width, scheme) in
+            [("narrow", 375, "light"), ("dark", 1280, "dark"), ("light", 1280, "light")]
+        {
+            self.look_like(width, 600, scheme);
+            let size = self.evaluate(
+                "[document.documentElement.scrollWidth, document.documentElement.scrollHeight]",
+            );
+            self.look_like(width, size[1].as_u64().unwrap().min(1_500), scheme);
+            std::fs::write(
+                format!("{folder}/{name}-{look}.png"),
+                RUNTIME.block_on(self.client.screenshot()).unwrap(),
+            )
+            .unwrap();
+            assert_eq!(size[0], width, "{name} overflows when {look}");
+            backgrounds.push(self.evaluate("getComputedStyle(document.body).backgroundColor"));
+        }
+        assert_ne!(backgrounds[1], backgrounds[2]);
+    }
+
+    /// Script errors, and whatever the content security policy had to block.
+    pub fn complaints(&self) -> Vec<Value> {
+        let log = RUNTIME
+            .block_on(self.client.issue_cmd(Extra("se/log", json!({ "type": "browser" }))))
+            .unwrap();
+        log.as_array()
+            .unwrap()
+            .iter()
+            .filter(|entry| entry["level"] == "SEVERE" && entry["source"] != "network")
+            .cloned()
+            .collect()
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "--- the page at {}\n{:.2000}",
+                self.evaluate("location.href"),
+                self.text("body")
+            );
+        }
+        RUNTIME.block_on(self.client.clone().close()).ok();
+    }
+}

@@ -1,0 +1,200 @@
+//! SIGHUP: new handlers and settings, with no lost message and no spent attempt.
+
+use std::fs;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::*;
+
+/// Returns the host's last word on it.
+#[track_caller]
+fn reload(rig: &Rig, host: &Process, config: &str) -> String {
+    let endings = || -> Vec<String> {
+        let log = host.log();
+        log.lines()
+            .filter(|line| line.contains(" reloaded ") || line.contains("reload failed"))
+            .map(String::from)
+            .collect()
+    };
+    let before = endings().len();
+    rig.write("config.toml", config);
+    host.signal(Signal::HUP);
+    wait_for("the reload", || endings().get(before).cloned())
+}
+
+fn with(settings: &str) -> String {
+    format!("{STREAMS}{}", pipeline("p", settings))
+}
+
+/// The unruly guest with another digest: an empty custom section is added.
+fn second_version(rig: &Rig) -> &'static str {
+    rig.write(
+        "second.wasm",
+        [fs::read(guest("unruly")).unwrap(), b"\0\x02\x01v".to_vec()].concat(),
+    );
+    "handler = \"second.wasm\""
+}
+
+#[test]
+fn reloads_under_load_lose_nothing_and_spend_no_attempt() {
+    for kind in [
+        "",
+        "order = { key = \"subject\" }",
+        "ack = \"all\"",
+        "mode = \"ephemeral\"",
+        "dedupe.key = \"id\"",
+    ] {
+        let rig = Rig::new(kind);
+        let (host, second) = (rig.run(), second_version(&rig));
+        let changes = [
+            "concurrency = 2",
+            second,
+            "instance = \"reuse\"\nack_wait = \"9s\"",
+            "batch.size = 7",
+            "rate_per_host = \"900/s\"",
+            "concurrency = 40",
+        ];
+        for (round, change) in changes.iter().enumerate() {
+            rig.nats.publish_numbered("in.p", "sleep 3; echo", 150);
+            let settings = format!("{kind}\n{change}\nconfig.out = \"out.v{round}\"");
+            assert_has(reload(&rig, &host, &with(&settings)), "reloaded 1 pipeline");
+        }
+        rig.nats.publish("in.p", "echo");
+        let echoes = rig.nats.echoes(901);
+        assert_eq!(echoes.len(), 901, "{kind}");
+        assert!(echoes.iter().all(|echo| echo["attempt"] == 1), "{kind}");
+        assert!(rig.nats.read("OUT").iter().any(|output| output.subject.as_str() == "out.v5"));
+        assert!(!kind.contains("order") || echoes.is_sorted_by_key(|echo| echo["seq"].as_u64()));
+        assert_lacks(host.log(), "changed elsewhere");
+    }
+}
+
+#[test]
+fn messages_held_in_an_outage_go_to_the_mended_handler_on_their_first_attempt() {
+    let rig = Rig::new("retry.initial_delay = \"100ms\"");
+    let host = rig.run();
+    rig.nats.publish_numbered("in.p", "unavailable", 30);
+    rig.wait_until_blocked("p", "unavailable");
+    reload(&rig, &host, &with("config.script = \"echo\""));
+    assert_eq!((rig.nats.wait_until_settled("IN", "p"), rig.nats.count("OUT")), (30, 30));
+}
+
+#[test]
+fn a_lower_concurrency_holds_through_the_change() {
+    let mock = Mock::start();
+    let limited = |most: usize| format!("concurrency = {most}\n{}", mock.grant());
+    let rig = Rig::new(&limited(4));
+    let (host, script) = (rig.run(), format!("http {}/slow?100", mock.origin()));
+    rig.nats.publish_numbered("in.p", &script, 40);
+    reload(&rig, &host, &with(&limited(4)));
+    reload(&rig, &host, &with(&limited(2)));
+    rig.nats.wait_until_settled("IN", "p");
+    assert_eq!(std::mem::take(&mut mock.seen.lock().most_at_once), 4);
+    rig.nats.publish_numbered("in.p", &script, 10);
+    assert_eq!((rig.nats.wait_until_settled("IN", "p"), mock.seen.lock().most_at_once), (50, 2));
+}
+
+#[test]
+fn pipelines_come_go_and_change_their_pattern() {
+    let rig = Rig::new("");
+    let host = rig.run();
+    rig.nats.publish_numbered("in.p", "sleep 20; echo", 200);
+    reload(
+        &rig,
+        &host,
+        &(with("order = { key = \"id\" }\nmax_ack_pending = 500") + &pipeline("q", "")),
+    );
+    rig.nats.publish_numbered("in.q", "sleep 20; echo", 200);
+    assert_eq!(rig.nats.wait_until_settled("IN", "p"), 200);
+    wait_until("the consumer to change", || {
+        rig.nats.consumer("IN", "p")["config"]["max_ack_pending"] == 500
+    });
+
+    rig.nats.publish_numbered("in.q", "sleep 50; echo", 200);
+    reload(&rig, &host, &with(""));
+    wait_until("q to finish what it holds", || {
+        rig.nats.consumer("IN", "q")["num_ack_pending"] == 0
+    });
+    rig.write("config.toml", with("") + &pipeline("q", ""));
+    assert_eq!(rig.status("q")["state"], "stopped");
+    reload(&rig, &host, &(with("") + &pipeline("q", "")));
+    assert_eq!((rig.nats.wait_until_settled("IN", "q"), rig.nats.count("OUT")), (400, 600));
+}
+
+#[test]
+fn a_bad_reload_keeps_the_running_version_and_shows_in_status() {
+    let rig = Rig::new("");
+    let host = rig.run();
+    rig.write("junk.wasm", "junk");
+    let digest = rig.status("p")["hosts"][0]["handler_digest"].clone();
+    let changed = "config.script = \"reject changed\"";
+    let bad = [
+        (with(&format!("{changed}\nhandler = \"junk.wasm\"")), "is not WebAssembly"),
+        (with(changed) + &pipeline("q", "handler = \"absent.wasm\""), "does not exist"),
+        (with(&format!("{changed}\nconfig.key.env = \"UNSET\"")), "UNSET is not set"),
+        (with(&format!("{changed}\nack = \"all\"")), "ack"),
+        (with(changed) + "[admin]", "restart the host"),
+        (with(&format!("{changed}\nconcurency = 1")), "did you mean `concurrency`"),
+        (with(changed) + "[[[", "config.toml:"),
+    ];
+    for (round, (config, reason)) in bad.iter().enumerate() {
+        assert_has(reload(&rig, &host, config), reason);
+        let shown = rig.caddis("status --json");
+        let status: serde_json::Value =
+            serde_json::from_slice(shown.stdout.split(|byte| *byte == b'\n').next().unwrap())
+                .unwrap();
+        assert_has(&status["detail"], reason);
+        assert_eq!(
+            (&status["state"], &status["hosts"][0]["handler_digest"]),
+            (&json!("running"), &digest)
+        );
+        rig.nats.publish("in.p", "echo");
+        rig.nats.wait_for_count("OUT", round + 1);
+    }
+    reload(&rig, &host, &with(second_version(&rig)));
+    wait_until("the new handler", || rig.status("p")["hosts"][0]["handler_digest"] != digest);
+    assert_eq!(rig.status("p")["detail"], "");
+}
+
+#[test]
+fn a_pipeline_that_never_loaded_holds_up_no_reload() {
+    let broken = pipeline("q", "handler = \"absent.wasm\"");
+    let rig = Rig::with_config(Version::Newest, &(with("") + &broken));
+    let host = rig.run();
+    assert_has(reload(&rig, &host, &(with("concurrency = 3") + &broken)), "reloaded");
+    rig.wait_until_blocked("q", "handler");
+    reload(&rig, &host, &(with("") + &pipeline("q", "")));
+    rig.nats.publish("in.q", "echo");
+    rig.nats.wait_for_count("OUT", 1);
+}
+
+#[test]
+fn a_hundred_reloads_leak_nothing() {
+    let rig = Rig::new("");
+    let (host, second) = (rig.run(), second_version(&rig));
+    let churn = |rounds: std::ops::Range<usize>| {
+        for round in rounds {
+            let config = if round % 2 == 0 {
+                with(second) + &pipeline("q", "")
+            } else {
+                with("instance = \"reuse\"")
+            };
+            assert_has(reload(&rig, &host, &config), "reloaded");
+            rig.nats.publish_numbered("in.p", "ok", 20);
+        }
+        rig.nats.wait_until_settled("IN", "p");
+    };
+    // An instance pool that stayed would show here long before it showed as resident memory.
+    let reserved_gibibytes = || host.memory_figure("vsz") >> 10;
+    churn(0..20);
+    let before = (host.resident_mebibytes(), reserved_gibibytes());
+    churn(20..120);
+    wait_until("the old pools to go", || reserved_gibibytes() <= before.1 + 4);
+    assert!(
+        host.resident_mebibytes() < before.0 + 16,
+        "{} to {} MiB",
+        before.0,
+        host.resident_mebibytes()
+    );
+}
