@@ -1,10 +1,10 @@
-# `make demo` and `make test` need only Rust: they set up the rest.
+# `make demo` needs only Rust. `make test` also needs Python, Node and Chromium with chromedriver.
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 PLUGINS := -p price -p webhook -p checkout
 GUESTS := --workspace --exclude caddis
 
-.PHONY: build setup guests demo lint test chaos bench webhooks
+.PHONY: build setup guests demo lint test chaos bench webhooks package
 
 build: guests
 	cargo build --locked --release
@@ -24,11 +24,14 @@ lint: setup
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked $(GUESTS) --all-targets -- -D warnings
 	cargo clippy --locked $(GUESTS) --exclude caddis-sdk-macros --target wasm32-wasip2 -- -D warnings
+	rustfmt --check --edition 2024 templates/rust/src/lib.rs
+	scripts/lint-languages
 
-# The end-to-end tests mostly wait, so more run at once than there are cores.
+# Most end-to-end tests wait, so more run at once than there are cores. Those that compile run apart.
 test: lint guests
 	cargo test --locked $(GUESTS)
-	cargo test --locked -- --test-threads 4
+	cargo test --locked -- --test-threads 4 --skip authoring::
+	cargo test --locked --test e2e -- --test-threads 2 authoring::
 
 # The fault suite at full size. CHAOS_SEED replays a run.
 chaos: guests
@@ -43,3 +46,7 @@ bench: guests
 webhooks: guests
 	cargo build --locked
 	@scripts/webhooks $(TARGET)/debug/caddis
+
+# Proves that `cargo install` works from git and from an archive.
+package: setup
+	@scripts/package

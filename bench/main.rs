@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod chart;
+mod console;
 mod footprint;
 mod latency;
 mod letters;
@@ -21,10 +22,11 @@ mod work;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const SECTIONS: [(&str, fn()); 12] = [
+const SECTIONS: [(&str, fn()); 14] = [
     ("transform", throughput::transform),
     ("consume", throughput::consume),
     ("large", throughput::large),
+    ("languages", throughput::languages),
     ("patterns", throughput::patterns),
     ("order", scaling::keys_against_strict),
     ("latency", latency::at_a_steady_pace),
@@ -33,6 +35,7 @@ const SECTIONS: [(&str, fn()); 12] = [
     ("start", footprint::start),
     ("http", scaling::waiting_on_http),
     ("neighbour", scaling::beside_spinners),
+    ("console", console::with_many_letters),
     ("letters", letters::a_million),
 ];
 

@@ -2,6 +2,7 @@
 
 use crate::chart;
 use crate::stage::{FRESH, Lap, REUSE, Spread, Stage, Worker, alternate, table};
+use crate::support::build_handler;
 
 const WORKERS: [Worker; 4] = [Worker::Tutorial, Worker::Native, REUSE, FRESH];
 
@@ -24,6 +25,18 @@ pub fn patterns() {
     ];
     compare("Transform, with patterns", "transform", 100_000, 0, &workers);
     compare("Consume, with patterns", "consume", 200_000, 0, &workers);
+}
+
+pub fn languages() {
+    let mut workers = vec![Worker::Native, FRESH];
+    for (language, extension) in [("Python", "py"), ("JavaScript", "js")] {
+        let handler = build_handler(&format!("bench/languages/totals.{extension}"));
+        for instance in ["fresh", "reuse"] {
+            let settings = format!("handler = {handler:?}\ninstance = {instance:?}");
+            workers.push(Worker::Caddis(format!("{language}, {instance}").leak(), settings.leak()));
+        }
+    }
+    compare("Transform, by language", "transform", 20_000, 0, &workers);
 }
 
 pub fn large() {

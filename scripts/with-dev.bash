@@ -1,8 +1,8 @@
-# Sourced by scripts that take the caddis binary as their argument. Runs `caddis dev` on the root
-# config.toml until the script ends, and puts `caddis` on PATH.
+# Sourced by scripts that take the caddis binary as their argument. Runs `caddis dev` until the
+# script ends, in the folder that a second argument names or else in the root, and puts `caddis` on PATH.
 set -euo pipefail
 PATH=$(cd "$(dirname "$1")" && pwd):$PATH
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cd "${2:-$(dirname "${BASH_SOURCE[0]}")/..}"
 unset NATS_URL
 scratch=$(mktemp -d)
 caddis dev >"$scratch/events" 2>"$scratch/log" &

@@ -150,7 +150,8 @@ fn notice_of(event: Event, settings: &Connection, trouble: &mut Blocker) -> Opti
             Some(Notice::Disconnected(trouble.clone()))
         }
         Event::ClientError(async_nats::ClientError::Other(why)) => {
-            *trouble = unreachable(settings, &why);
+            // The library leaves out which error of the socket it was.
+            *trouble = unreachable(settings, &why.replace("IO error", "it takes no connection"));
             None
         }
         Event::ServerError(async_nats::ServerError::Other(text)) => {

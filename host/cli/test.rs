@@ -1,6 +1,5 @@
 //! `caddis test`
 
-use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -38,7 +37,7 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
         build(&config).await?;
     }
     let loader = Loader::new(config.clone())?;
-    let mut loaded: Option<((&str, &BTreeMap<String, String>), Stage)> = None;
+    let mut loaded: Option<(_, Stage)> = None;
     let mut failed = 0;
     for (place, pipeline, case) in &cases {
         let setting = (&**pipeline, &case.config);

@@ -155,7 +155,7 @@ impl IntoResponse for Problem {
         let body = html! {
             section.card.empty {
                 h1 { (self.title) }
-                @if !self.detail.is_empty() { p.bad { (plain(&self.detail)) } }
+                @if !self.detail.is_empty() { p.bad.sentence { (plain(&self.detail)) } }
                 p { (with_code(&self.advice)) }
                 p.actions { a.button href="/" { "Pipelines" } a.button href="/letters" { "Dead letters" } }
             }

@@ -92,7 +92,7 @@ fn notice(status: &PipelineStatus) -> Markup {
                 p { "It takes no messages until someone resumes it, even after a restart." }
             },
             (_, Some(blocker)) => (widgets::blocked(html! { "Blocked" }, blocker)),
-            _ => @if !status.detail.is_empty() { section.notice.warning { p { (with_code(&status.detail)) } } },
+            _ => @if !status.detail.is_empty() { section.notice.warning { p.sentence { (with_code(&status.detail)) } } },
         }
     }
 }
@@ -100,7 +100,7 @@ fn notice(status: &PipelineStatus) -> Markup {
 fn breakdown(status: &PipelineStatus) -> Markup {
     let left = status.pace.and_then(|pace| pace.drain_seconds).filter(|seconds| *seconds > 0);
     html! {
-        p.quiet.breakdown {
+        p.quiet.breakdown hidden[status.waiting() == 0] {
             "Of those waiting, " (widgets::count(status.backlog)) " were never delivered, "
             (widgets::count(status.unacked)) " are unacked and " (text::grouped(status.replaying)) " are replays."
             @if let Some(seconds) = left { " At this pace they are done in " (widgets::span(seconds)) "." }

@@ -72,8 +72,8 @@ pub fn blocked(title: Markup, blocker: &Blocker) -> Markup {
     html! {
         section.notice.danger {
             h2 { (title) }
-            p { (with_code(&blocker.detail)) }
-            p { strong { "What to do: " } (with_code(blocker.kind.advice())) " It resumes by itself." }
+            p.sentence { (with_code(&blocker.detail)) }
+            p { strong { "What to do: " } (with_code(blocker.kind.advice())) " Messages then flow again by themselves." }
         }
     }
 }
