@@ -13,7 +13,7 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Extension, Router};
 use hyper::server::conn::http1;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, Semaphore, watch};
@@ -25,7 +25,9 @@ use crate::model::{BlockerKind, State as Doing};
 use crate::pipeline::{Metrics, Roster};
 
 const MOST_CONNECTIONS: usize = 256;
-const LONGEST_REQUEST: Duration = Duration::from_secs(10);
+const LONGEST_HEAD: Duration = Duration::from_secs(5);
+/// Enough for a large download over a slow link.
+const LONGEST_REQUEST: Duration = Duration::from_secs(120);
 
 pub struct Admin {
     roster: watch::Receiver<Roster>,
@@ -61,6 +63,8 @@ impl Admin {
             let service = TowerToHyperService::new(Extension(Peer(peer)).layer(routes.clone()));
             let serving = http1::Builder::new()
                 .keep_alive(false)
+                .timer(TokioTimer::new())
+                .header_read_timeout(LONGEST_HEAD)
                 .max_buf_size(32 << 10)
                 .serve_connection(TokioIo::new(socket), service);
             tokio::spawn(

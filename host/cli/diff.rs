@@ -16,8 +16,8 @@ use crate::model::Message;
 use crate::model::text::{self, Line};
 use crate::ops::dead_letters::{Listing, Selection};
 use crate::ops::recent::recent;
-use crate::rehearse::Snapshot;
 use crate::rehearse::compare::{Comparison, Costs, Totals};
+use crate::rehearse::{Snapshot, as_received};
 
 const MOST_SHOWN_MESSAGES: u64 = 20;
 
@@ -60,6 +60,14 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
             args.new.display()
         );
     }
+    let hosts = broker.gather_status(&config.namespace).await?.remove(name).unwrap_or_default();
+    let mut running = hosts.into_iter().filter_map(|host| host.handler_digest);
+    if let Some(other) = running.find(|digest| *digest != old.plan.handler.digest) {
+        eprintln!(
+            "Note: a host runs handler {:.12}, and not the file that counts as old here.",
+            Line(&other).to_string()
+        );
+    }
     old.sizes = broker.size_limits(&pipeline.allow.publish).await;
     new.sizes = old.sizes.clone();
     let mut comparison = Comparison::new(old, new);
@@ -72,10 +80,17 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
         };
         let mut listing = Listing::new(store, selection).await?;
         while let Some((sequence, letter)) = listing.next(Detail::Whole).await? {
-            compare(&mut comparison, &broker, sequence, letter.message(), &args).await?;
+            compare(
+                &mut comparison,
+                &broker,
+                sequence,
+                as_received(pipeline, letter.message()),
+                &args,
+            )
+            .await?;
         }
     } else {
-        for sequence in recent(&broker, pipeline, args.limit as usize).await? {
+        for sequence in recent(&broker, name, pipeline, args.limit as usize).await? {
             // A work queue may have handed it out since.
             if let Some(stored) =
                 broker.stored_message(&pipeline.stream, Lookup::Sequence(sequence)).await?
@@ -106,7 +121,7 @@ async fn compare(
     args: &Args,
 ) -> anyhow::Result<()> {
     let subject = message.subject.clone();
-    let changes = comparison.add(message, Snapshot::of(Buckets(broker.clone()))).await?;
+    let changes = comparison.add(sequence, message, Snapshot::of(Buckets(broker.clone()))).await?;
     if changes.is_empty() {
         return Ok(());
     }
@@ -133,8 +148,8 @@ fn show(totals: &Totals) -> io::Result<()> {
         "{}: {same} the same, {changed_verdicts} with another verdict, {changed_outputs} with other outputs, {not_compared} not compared",
         text::count(compared + not_compared, "message")
     ))?;
-    if let Some(why) = &totals.not_compared_because {
-        output::line(format!("The first was not compared because {}.", Line(why)))?;
+    if let Some((sequence, why)) = &totals.not_compared_sample {
+        output::line(format!("Number {sequence}, for one, was not compared: {}.", Line(why)))?;
     }
     if compared == 0 {
         return Ok(());

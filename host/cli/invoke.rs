@@ -10,13 +10,13 @@ use serde_json::{Value, json};
 
 use super::{Context, input, output};
 use crate::broker::Buckets;
-use crate::config::{Config, ConfigError, Pipeline, Retry, Size};
+use crate::config::{Config, ConfigError, Mode, Pipeline, Retry, Size};
 use crate::daemon::Loader;
 use crate::dead_letter::{Detail, Store};
 use crate::model::text::{self, Line};
 use crate::model::{Header, Http, Message, SizeLimits};
 use crate::policy::{Backoff, Verdict};
-use crate::rehearse::{Canned, Performance, Snapshot, sample};
+use crate::rehearse::{Canned, Performance, Snapshot, as_received, sample};
 
 const SHOWN_PAYLOAD_BYTES: usize = 4_000;
 
@@ -103,9 +103,8 @@ async fn of_dead_letter(context: &Context, sequence: u64) -> anyhow::Result<Scen
     })?;
     ensure!(!letter.subject.is_empty(), "dead letter {sequence} holds no message");
     let pipeline = config.pipeline(&letter.pipeline)?;
-    let reply_to = sample(pipeline, "", Vec::new(), Default::default(), 1).reply_to;
     Ok(Scene {
-        message: Message { reply_to, ..letter.message() },
+        message: as_received(pipeline, letter.message()),
         sizes: broker.size_limits(&pipeline.allow.publish).await,
         buckets: Snapshot::of(Buckets(broker)),
         pipeline: letter.pipeline,
@@ -166,7 +165,9 @@ fn verdict(pipeline: &Pipeline, performance: &Performance, attempt: u32) -> (&'s
     let Some(failure) = &performance.failure else { return ("ack", "ack".into()) };
     let mut backoff = Backoff::new(Retry { jitter: 0.0, ..pipeline.retry.clone() }, 0);
     match backoff.verdict(failure, attempt) {
-        _ if performance.is_unavailable => ("pause", "pause, and spend no attempt".into()),
+        _ if performance.is_unavailable && pipeline.mode != Mode::Core => {
+            ("pause", "pause, and spend no attempt".into())
+        }
         Verdict::Retry(delay) if pipeline.has_retries() => {
             ("retry", format!("retry in about {}", text::duration(delay)))
         }

@@ -104,13 +104,18 @@ fn examples(calls: &[&str]) -> String {
 }
 
 pub fn main() -> ExitCode {
-    let Err(error) = start(Cli::parse()) else { return ExitCode::SUCCESS };
+    let cli = Cli::parse();
+    let is_a_judgement = matches!(
+        cli.command,
+        Command::Test(_) | Command::Diff(_) | Command::Invoke(_) | Command::Check(_)
+    );
+    let Err(error) = start(cli) else { return ExitCode::SUCCESS };
     if error
         .downcast_ref::<io::Error>()
         .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
     {
-        // The reader, such as `head`, has all that it wants.
-        return ExitCode::SUCCESS;
+        // The reader, such as `head`, has all that it wants. A judgement that was cut short is no pass.
+        return if is_a_judgement { ExitCode::FAILURE } else { ExitCode::SUCCESS };
     }
     if let Some(mistake) = error.downcast_ref::<ConfigError>() {
         eprintln!("{mistake}");

@@ -21,12 +21,11 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
-    if let Err(mistake) = context.load_for_visit() {
+    if let Err(mistake) = context.load_for_visit().and_then(|config| config.require_pipelines()) {
         show_hosts_that_refused(context, &args).await;
         return Err(mistake.into());
     }
     let (config, broker) = context.visit().await?;
-    config.require_pipelines()?;
     let mut before: Option<(Instant, Vec<PipelineStatus>)> = None;
     loop {
         let now = Instant::now();

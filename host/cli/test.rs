@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use serde_json::json;
 use walkdir::WalkDir;
 
@@ -12,7 +12,7 @@ use super::build::build;
 use super::{Context, output};
 use crate::config::cases::{self, Case};
 use crate::config::{Config, ConfigError};
-use crate::daemon::Loader;
+use crate::daemon::{Loader, Signals};
 use crate::model::text::{self, Line};
 use crate::rehearse::difference::Change;
 use crate::rehearse::{Performance, Stage, case};
@@ -30,6 +30,16 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
+    // The build has a process group of its own, which Ctrl-C does not reach.
+    let mut signals = Signals::listen()?;
+    signals.hang_up_stops = true;
+    tokio::select! {
+        result = run_cases(context, args) => result,
+        () = signals.stop() => bail!("interrupted"),
+    }
+}
+
+async fn run_cases(context: &Context, args: Args) -> anyhow::Result<()> {
     let config = Arc::new(context.load()?);
     config.require_pipelines()?;
     let cases = find_cases(&config, args.paths)?;
@@ -84,16 +94,20 @@ fn find_cases(
         let before = found.len();
         for entry in WalkDir::new(root).sort_by_file_name() {
             let entry = entry.map_err(|error| {
-                ConfigError::plain(&format!("cannot read the cases: {error}"), HELP)
+                let why = error.io_error().map_or(error.to_string(), ToString::to_string);
+                ConfigError::plain(
+                    &format!("cannot read {}: {why}", error.path().unwrap_or(root).display()),
+                    HELP,
+                )
             })?;
             let (path, is_hidden) =
                 (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
             if !path.is_dir()
                 && (entry.depth() == 0 || path.extension() == Some("toml".as_ref()) && !is_hidden)
             {
-                for case in cases::load(path)? {
+                for (pipeline, case) in cases::load(path, config)? {
                     let place = format!("{}:{}", path.display(), case.line);
-                    found.push((place.clone(), pipeline_of(config, &case, &place)?, case));
+                    found.push((place, pipeline, case));
                 }
             }
         }
@@ -102,17 +116,6 @@ fn find_cases(
         }
     }
     Ok(found)
-}
-
-fn pipeline_of(config: &Config, case: &Case, place: &str) -> Result<String, ConfigError> {
-    let only = config.pipelines.keys().next().filter(|_| config.pipelines.len() == 1);
-    let name = case.pipeline.as_deref().or(only.map(|name| &**name)).ok_or_else(|| {
-        ConfigError::plain(
-            &format!("{place}: the config has several pipelines"),
-            "add `pipeline = \"NAME\"` to the case",
-        )
-    })?;
-    config.pipeline(name).map(|_| name.into())
 }
 
 fn show(place: &str, case: &Case, performance: &Performance, changes: &[Change]) -> io::Result<()> {

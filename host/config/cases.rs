@@ -11,8 +11,8 @@ use url::Url;
 
 use super::diagnostic::Source;
 use super::values::{between, some_between};
-use super::{ConfigError, read_text};
-use crate::model::{Header, subject};
+use super::{Config, ConfigError, read_text};
+use crate::model::{Header, subject, text};
 
 /// Values by bucket and key.
 pub type Contents = BTreeMap<String, BTreeMap<String, Stored>>;
@@ -28,7 +28,7 @@ struct File {
 #[serde(deny_unknown_fields, expecting = "a table, which begins with [[case]]")]
 pub struct Case {
     pub name: String,
-    pub pipeline: Option<String>,
+    pipeline: Option<String>,
     #[serde(default)]
     pub message: Part,
     #[serde(default = "first", deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
@@ -130,6 +130,11 @@ fn cause<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
     const CAUSES: &[&str] =
         &["retry", "unavailable", "reject", "trap", "fuel", "memory", "timeout", "output"];
     let name = String::deserialize(from)?;
+    if name == "panic" {
+        return Err(D::Error::custom(
+            "`panic` is a code; write cause = \"trap\", code = \"panic\"",
+        ));
+    }
     if CAUSES.contains(&&*name) { Ok(name) } else { Err(D::Error::unknown_variant(&name, CAUSES)) }
 }
 
@@ -153,19 +158,25 @@ impl Part {
     }
 
     fn complete(&mut self, folder: &Path) -> Result<(), Fault> {
-        let invalid = |what: &str, problem| (format!("a {what} is invalid: {problem}"), "");
-        self.subject
-            .as_deref()
-            .map_or(Ok(()), subject::validate)
-            .map_err(|p| invalid("subject", p))?;
-        self.headers().iter().try_for_each(Header::validate).map_err(|p| invalid("header", p))?;
+        if let Some(given) = &self.subject {
+            subject::validate(given)
+                .map_err(|problem| (format!("the subject {given:?} is invalid: {problem}"), ""))?;
+        }
+        for header in self.headers() {
+            header.validate().map_err(|problem| {
+                (format!("the header {:?} is invalid: {problem}", header.name), "")
+            })?;
+        }
         self.body = match (&self.text, &self.json, &self.base64, &self.file) {
             (None, None, None, None) => None,
             (Some(text), None, None, None) => Some(text.clone().into()),
             (None, Some(json), None, None) => {
                 let Stored(json) = json.clone().into();
                 serde_json::from_str::<IgnoredAny>(&json).map_err(|error| {
-                    (format!("`json` is not JSON: {error}"), "write a table, or use `text`")
+                    (
+                        format!("`json = {:?}` is not JSON: {error}", text::clip(&json, 40)),
+                        "write a table, or use `text`",
+                    )
                 })?;
                 Some(json.into())
             }
@@ -194,6 +205,40 @@ impl Part {
 }
 
 impl Case {
+    /// A case that the pipeline could never meet would prove nothing by passing.
+    fn fit_to(&self, config: &Config) -> Result<String, Fault> {
+        let only = config.pipelines.keys().next().filter(|_| config.pipelines.len() == 1);
+        let name = self.pipeline.as_deref().or(only.map(|name| &**name));
+        let name = name.ok_or((
+            "the config has several pipelines".into(),
+            "add `pipeline = \"NAME\"` to the case",
+        ))?;
+        let pipeline = config.pipeline(name).map_err(|error| (error.summary().into(), ""))?;
+        let stored = config.streams.get(&pipeline.stream).map(|stream| &stream.subjects);
+        let read = Some(&pipeline.subjects).filter(|filters| !filters.is_empty()).or(stored);
+        if let Some((sent, filters)) = self.message.subject.as_ref().zip(read)
+            && !subject::any_covers(filters, sent)
+        {
+            return Err((
+                format!("pipeline `{name}` never gets a message on `{sent}`"),
+                "correct the subject, or leave it out",
+            ));
+        }
+        for (bucket, entries) in self.kv.iter().chain(&self.kv_after) {
+            if !pipeline.allow.has_bucket(bucket) {
+                return Err((
+                    format!("pipeline `{name}` may not use bucket `{bucket}`"),
+                    "correct the name, or list it under `allow.kv`",
+                ));
+            }
+            for key in entries.keys() {
+                subject::validate_key(key)
+                    .map_err(|fix| (format!("{key:?} is not a valid key"), fix))?;
+            }
+        }
+        Ok(name.into())
+    }
+
     fn complete(&mut self, folder: &Path) -> Result<(), Fault> {
         if self.outputs.is_some() == self.failure.is_some() {
             let help = "give one of them; `outputs = []` expects a success with no output";
@@ -214,7 +259,8 @@ impl Case {
     }
 }
 
-pub fn load(path: &Path) -> Result<Vec<Case>, ConfigError> {
+/// Each case comes with the name of its pipeline.
+pub fn load(path: &Path, config: &Config) -> Result<Vec<(String, Case)>, ConfigError> {
     let text = read_text(path).map_err(|problem| {
         ConfigError::plain(&format!("cannot read {}: {problem}", path.display()), "")
     })?;
@@ -224,8 +270,11 @@ pub fn load(path: &Path) -> Result<Vec<Case>, ConfigError> {
     let complete = |case: Spanned<Case>| {
         let (span, mut case) = (case.span(), case.into_inner());
         case.line = line_starts.partition_point(|at| *at < span.start) + 1;
-        match case.complete(path.parent().unwrap_or(Path::new(""))) {
-            Ok(()) => Ok(case),
+        match case
+            .complete(path.parent().unwrap_or(Path::new("")))
+            .and_then(|()| case.fit_to(config))
+        {
+            Ok(pipeline) => Ok((pipeline, case)),
             Err((problem, help)) => Err(source.explain_at(span, &problem, help)),
         }
     };

@@ -204,7 +204,7 @@ fn has_any(text: &str, words: &[&str]) -> bool {
 }
 
 pub(super) fn may_be_secret(text: &str) -> bool {
-    has_any(text, &["pass", "token", "key", "cred", "secret", "auth", "@"])
+    has_any(text, &["pass", "pwd", "token", "key", "cred", "secret", "auth", "bearer", "hook", "@"])
 }
 
 fn find_places(table: &DeTable<'_>, parent: &[String], places: &mut BTreeMap<Vec<String>, Place>) {
@@ -229,6 +229,11 @@ fn reword(message: &str) -> (String, String) {
             let is_case = known.contains(&"kv_after");
             let help = match home_of(given).filter(|_| !is_case) {
                 Some(table) => format!("`{given}` belongs under {table}"),
+                None if known.contains(&"no_answer")
+                    && ["outputs", "failure", "kv_after"].contains(given) =>
+                {
+                    "move it above [[case.http]], whose table it is in now".into()
+                }
                 None => suggest("keys", given, known),
             };
             ("unknown key".into(), help)

@@ -19,7 +19,7 @@ mod tests;
 mod validate;
 mod values;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read as _;
 use std::path::{Path, PathBuf};
@@ -70,6 +70,9 @@ pub struct Config {
     pub buckets: BTreeMap<Name, Bucket>,
     /// Each binds a handler to its messages.
     pub pipelines: BTreeMap<Name, Pipeline>,
+    /// The streams that `caddis dev` added.
+    #[serde(skip)]
+    pub stand_ins: BTreeSet<StreamName>,
     #[serde(skip)]
     source: Source,
 }
@@ -111,6 +114,7 @@ impl Default for Config {
             streams: BTreeMap::new(),
             buckets: BTreeMap::new(),
             pipelines: BTreeMap::new(),
+            stand_ins: BTreeSet::new(),
             source: Source::new(Path::new(Self::DEFAULT_FILE), ""),
         }
     }

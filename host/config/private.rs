@@ -33,6 +33,7 @@ impl Config {
             if !self.streams.values().any(overlaps)
                 && !subject::any_overlap(&self.namespace.own_subjects(), &[&filter])
             {
+                self.stand_ins.insert(stream.clone());
                 self.streams.entry(stream).or_default().subjects.push(filter);
             }
         }

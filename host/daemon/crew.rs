@@ -11,7 +11,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use super::release::{Loaded, Release};
 use super::supervise::{self, Brief};
 use super::{Loader, refuse_if_all_broken};
-use crate::broker::provision::{Pass, Provisioner};
+use crate::broker::provision::Pass;
 use crate::config::{Config, ConfigError};
 use crate::model::{Blocker, BlockerKind, text};
 use crate::pipeline::{Metrics, Roster, Services};
@@ -85,36 +85,66 @@ impl Crew {
             drain: old.drain.clone(),
             config,
         });
-        if let Some(refusal) = self.refusal(&release, &services).await {
-            let names = release.pipelines.iter().map(|loaded| &loaded.pipeline.name);
-            names
-                .filter(|name| !self.briefs.contains_key(*name))
-                .for_each(|name| self.metrics.forget(name));
-            return Err(refusal.into());
+        match self.prepare(&release, &services).await {
+            Ok(problems) => {
+                self.services = services;
+                self.assign(release, problems, std::iter::repeat(Pass::Start));
+                Ok(())
+            }
+            Err(refusal) => {
+                let names = release.pipelines.iter().map(|loaded| &loaded.pipeline.name);
+                names
+                    .filter(|name| !self.briefs.contains_key(*name))
+                    .for_each(|name| self.metrics.forget(name));
+                Err(refusal.into())
+            }
         }
-        let problems = services.provisioner.prepare_all(Pass::Start).await;
-        self.services = services;
-        self.assign(release, problems, std::iter::repeat(Pass::Start));
-        Ok(())
     }
 
-    /// What is broken already is no reason to refuse, or it would hold up every other change.
-    async fn refusal(&self, release: &Release, next: &Services) -> Option<ConfigError> {
+    /// Makes what a release needs, unless it would block a pipeline. What is blocked already is no
+    /// reason to refuse, or it would hold up every other change. Returns the problems that are left.
+    async fn prepare(
+        &self,
+        release: &Release,
+        next: &Services,
+    ) -> Result<Vec<Blocker>, ConfigError> {
+        let running = self.roster.borrow().pipelines.clone();
+        let before = |name: &str| running.iter().find(|pipeline| pipeline.name == name);
         let newly_broken = release.pipelines.iter().filter_map(|Loaded { pipeline, plan }| {
-            let never_ran = self.briefs.contains_key(&pipeline.name)
-                && pipeline.status("").handler_digest.is_none();
+            let never_ran =
+                before(&pipeline.name).is_some_and(|old| old.status("").handler_digest.is_none());
             plan.as_ref().err().filter(|_| !never_ran).cloned()
         });
-        if let Some(error) = ConfigError::join(newly_broken) {
-            return Some(error);
+        ConfigError::join(newly_broken).map_or(Ok(()), Err)?;
+
+        let known: Vec<Blocker> =
+            running.iter().filter_map(|pipeline| pipeline.status("").blocker).collect();
+        let refuse_new = |problems: &[Blocker]| {
+            let new = problems
+                .iter()
+                .filter(|problem| problem.kind != BlockerKind::Broker && !known.contains(problem));
+            ConfigError::join(new.map(|problem| ConfigError::plain(&problem.detail, "")))
+                .map_or(Ok(()), Err)
+        };
+        next.provisioner.refit_stand_ins(&self.services.config).await;
+        match next.provisioner.obstacles().await {
+            Ok(obstacles) => refuse_new(&obstacles)?,
+            Err(blocker) => {
+                let reads_as_before = |Loaded { pipeline, .. }: &Loaded| {
+                    before(&pipeline.name)
+                        .is_some_and(|old| pipeline.settings.reads_like(&old.settings))
+                };
+                if !release.pipelines.iter().all(reads_as_before) {
+                    return Err(ConfigError::plain(
+                        &blocker.detail,
+                        "this change needs the broker, so reload again later",
+                    ));
+                }
+            }
         }
-        let mut found = conflicts(&next.provisioner).await;
-        if !found.is_empty() {
-            let old = &self.services;
-            let known = conflicts(&old.provisioner.succeeded_by(old.config.clone())).await;
-            found.retain(|conflict| !known.contains(conflict));
-        }
-        ConfigError::join(found.iter().map(|conflict| ConfigError::plain(&conflict.detail, "")))
+        // Some things the broker refuses only when it is asked to do them.
+        let problems = next.provisioner.prepare_all(Pass::Start).await;
+        refuse_new(&problems).map(|()| problems)
     }
 
     fn assign(
@@ -164,12 +194,6 @@ impl Crew {
         self.services.drain.cancel();
         while self.tasks.join_next().await.is_some() {}
     }
-}
-
-/// With the broker away nothing is known, and a pipeline that meets a conflict later says so then.
-async fn conflicts(provisioner: &Provisioner) -> Vec<Blocker> {
-    let steps = provisioner.preview().await.unwrap_or_default().into_iter();
-    steps.filter_map(Result::err).filter(|problem| problem.kind == BlockerKind::Conflict).collect()
 }
 
 /// Streams that no pipeline uses have nobody else to make them once JetStream is ready.

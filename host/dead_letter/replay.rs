@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::format::Envelope;
 use super::{DeadLetter, Detail, ReadError, Store};
-use crate::broker::{Answer, Lookup};
+use crate::broker::{Answer, Lookup, StoredMessage};
 use crate::model::headers::{self, EXPECTED_LAST_ON_SUBJECT};
 use crate::model::{
     Blocker, BlockerKind, Cause, Failure, Header, Id, IdBuilder, Message, PastFailure, Refusal,
@@ -27,15 +27,23 @@ impl Store<'_> {
 
     /// Queues a whole letter for its pipeline, then deletes it. Doing this twice, at any time or
     /// from two places, queues it once. `run` lets whoever asked recognise new failures.
+    ///
+    /// Returns false, and keeps the letter, if its message is waiting there with another payload.
     pub async fn replay(
         &self,
         sequence: u64,
         letter: &DeadLetter,
         run: &str,
-    ) -> Result<(), Blocker> {
+    ) -> Result<bool, Blocker> {
+        let id = IdBuilder::default()
+            .bytes(&letter.key)
+            .number(sequence)
+            .bytes(&letter.payload)
+            .finish()
+            .to_string();
         let mut envelope = Envelope {
             subject: self.replay_subject(letter),
-            id: IdBuilder::default().bytes(&letter.key).number(sequence).finish().to_string(),
+            id: id.clone(),
             headers: vec![
                 Header::new(EXPECTED_LAST_ON_SUBJECT, "0"),
                 Header::new(LETTER, sequence.to_string()),
@@ -46,8 +54,11 @@ impl Store<'_> {
         envelope.headers.extend(letter.parts.map(|id| Header::new(PARTS, id.to_string())));
         for write in letter.encode_as(envelope, self.namespace, self.broker.max_payload()) {
             let refusal = match self.broker.store(&write).await {
-                // It is still waiting from an earlier try.
-                Answer::Conflict => continue,
+                Answer::Conflict => match self.waiting(letter).await? {
+                    Some(other) if id_of(&other).as_ref() != Some(&id) => return Ok(false),
+                    // An earlier try queued it.
+                    _ => continue,
+                },
                 answer => answer.into_result(&write.subject).err(),
             };
             // Parts are written again to renew their age, which a full stream may refuse.
@@ -59,7 +70,13 @@ impl Store<'_> {
                 Some(Refusal::Never(reason)) => return Err(BlockerKind::Full.because(reason)),
             }
         }
-        self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await
+        self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await?;
+        Ok(true)
+    }
+
+    async fn waiting(&self, letter: &DeadLetter) -> Result<Option<StoredMessage>, Blocker> {
+        let subject = &self.replay_subject(letter);
+        self.broker.stored_message(&self.namespace.replay_stream(), Lookup::Last { subject }).await
     }
 
     /// Deletes a letter, and its parts unless a replay that was cut short still needs them.
@@ -68,12 +85,7 @@ impl Store<'_> {
         let Some((letter, parts)) = letter.and_then(|letter| Some((letter, letter.parts?))) else {
             return Ok(());
         };
-        let subject = &self.replay_subject(letter);
-        match self
-            .broker
-            .stored_message(&self.namespace.replay_stream(), Lookup::Last { subject })
-            .await?
-        {
+        match self.waiting(letter).await? {
             Some(_) => Ok(()),
             None => self.free_parts(parts).await,
         }
@@ -139,13 +151,14 @@ impl Store<'_> {
             return Ok(());
         };
         // In a stream that was made again, the sequence is another letter's.
-        if headers::find(
-            &headers::parse(&stored.header_block).unwrap_or_default(),
-            headers::MESSAGE_ID,
-        ) == Some(key)
-        {
+        if id_of(&stored).as_deref() == Some(key) {
             self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await?;
         }
         Ok(())
     }
+}
+
+fn id_of(stored: &StoredMessage) -> Option<String> {
+    headers::find(&headers::parse(&stored.header_block).ok()?, headers::MESSAGE_ID)
+        .map(String::from)
 }

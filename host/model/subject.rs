@@ -85,6 +85,17 @@ pub fn any_overlap(these: &[impl AsRef<str>], those: &[impl AsRef<str>]) -> bool
     these.iter().any(|a| those.iter().any(|b| overlap(a.as_ref(), b.as_ref())))
 }
 
+/// A bucket's key becomes part of a subject, so this is also what keeps it inside its bucket.
+pub fn validate_key(key: &str) -> Result<(), &'static str> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-/_=".contains(c);
+    if key.len() <= 1_024
+        && key.split('.').all(|token| !token.is_empty() && token.chars().all(allowed))
+    {
+        return Ok(());
+    }
+    Err("use up to 1,024 ASCII letters, digits and `- / _ = .`, with text on both sides of a dot")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -98,6 +98,20 @@ impl Selection {
     }
 }
 
+/// A count of letters, with the sequences of the first few.
+#[derive(Clone, Default)]
+pub struct Examples {
+    pub count: u64,
+    pub first: Vec<u64>,
+}
+
+impl Examples {
+    pub fn add(&mut self, sequence: u64) {
+        self.count += 1;
+        self.first.extend((self.first.len() < 20).then_some(sequence));
+    }
+}
+
 /// Goes through a selection, oldest first, in constant memory. It ends at what was there when it
 /// began, so it never meets the letters that its own replays cause.
 #[derive(Clone)]
@@ -113,7 +127,7 @@ pub struct Listing<'a> {
     pub range: (u64, u64),
     pub position: u64,
     /// Letters that could not be read, and were reported.
-    pub unreadable: u64,
+    pub unreadable: Examples,
     /// Is told each sequence that is read, whether or not it matches.
     pub on_progress: Arc<dyn Fn(u64) + Send + Sync>,
 }
@@ -133,7 +147,7 @@ impl<'a> Listing<'a> {
             found: 0,
             range,
             position: range.0,
-            unreadable: 0,
+            unreadable: Examples::default(),
         })
     }
 
@@ -163,7 +177,7 @@ impl<'a> Listing<'a> {
                 Err(ReadError::Broker(blocker)) => return Err(blocker),
                 Err(error) => {
                     tracing::warn!("{}", Line(&error.to_string()));
-                    self.unreadable += 1;
+                    self.unreadable.add(sequence);
                 }
             }
         }

@@ -35,6 +35,8 @@ struct Known {
     /// How many letters had ever left the stream when the entries were last checked.
     removed: u64,
     is_read: bool,
+    /// The first few of those that are damaged, or in a newer format.
+    unreadable: Vec<u64>,
 }
 
 struct Entry {
@@ -53,6 +55,7 @@ pub struct Found {
     /// Later letters are not counted.
     pub read_to: u64,
     pub coverage: Coverage,
+    pub unreadable: Vec<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,16 +76,26 @@ impl Index {
             return Ok(());
         };
         let removed = stream.state.last_seq.saturating_sub(stream.state.messages);
-        let (is_same_stream, has_lost_some) = {
+        let (is_same_stream, lost, lost_at_front) = {
             let known = self.0.lock();
             let is_same =
                 known.stream_created == stream.created && known.read_to <= stream.state.last_seq;
-            (is_same, known.removed != removed)
+            let at_front =
+                known.entries.partition_point(|entry| entry.sequence < stream.state.first_seq);
+            (is_same, removed.abs_diff(known.removed), at_front as u64)
         };
-        if !is_same_stream || has_lost_some && stream.state.num_deleted > MOST_GAPS {
+        if !is_same_stream || lost != lost_at_front && stream.state.num_deleted > MOST_GAPS {
             *self.0.lock() = Known { stream_created: stream.created, removed, ..Known::default() };
-        } else if has_lost_some && let Some(stream) = store.broker.stream_with_gaps(&name).await? {
-            self.0.lock().forget(stream.state.first_seq, stream.state.deleted, removed);
+        } else if lost != lost_at_front {
+            let state = store
+                .broker
+                .stream_with_gaps(&name)
+                .await?
+                .map(|stream| stream.state)
+                .unwrap_or_default();
+            self.0.lock().forget(state.first_seq, state.deleted, removed);
+        } else if lost > 0 {
+            self.0.lock().forget(stream.state.first_seq, Vec::new(), removed);
         }
 
         let mut listing = Listing::new(store, Selection::default()).await?;
@@ -91,6 +104,8 @@ impl Index {
         while !self.0.lock().is_full() {
             let next = listing.next(Detail::Summary).await?;
             let mut known = self.0.lock();
+            known.unreadable.append(&mut listing.unreadable.first);
+            known.unreadable.truncate(20);
             let Some((sequence, letter)) = next else {
                 known.read_to = listing.range.1;
                 break;
@@ -99,6 +114,10 @@ impl Index {
         }
         self.0.lock().is_read = true;
         Ok(())
+    }
+
+    pub fn is_read(&self) -> bool {
+        self.0.lock().is_read
     }
 
     pub fn clear(&self) {
@@ -120,7 +139,13 @@ impl Index {
         }
         let mut groups: Vec<Group> = groups.into_values().collect();
         groups.sort_by_key(|group| std::cmp::Reverse((group.count, group.sample_seq)));
-        Found { sequences, groups, read_to: known.read_to, coverage: known.coverage() }
+        Found {
+            sequences,
+            groups,
+            read_to: known.read_to,
+            coverage: known.coverage(),
+            unreadable: known.unreadable.clone(),
+        }
     }
 }
 
@@ -156,9 +181,9 @@ impl Known {
 
     fn forget(&mut self, first: u64, mut gaps: Vec<u64>, removed: u64) {
         gaps.sort_unstable();
-        self.entries.retain(|entry| {
-            entry.sequence >= first && gaps.binary_search(&entry.sequence).is_err()
-        });
+        let is_there = |sequence: &u64| *sequence >= first && gaps.binary_search(sequence).is_err();
+        self.entries.retain(|entry| is_there(&entry.sequence));
+        self.unreadable.retain(is_there);
         self.kinds.retain(|kind| Arc::strong_count(kind) > 1);
         self.subjects.retain(|subject| Arc::strong_count(subject) > 1);
         let kinds = self.kinds.iter().map(|kind| kind_size(kind));

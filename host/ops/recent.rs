@@ -4,22 +4,26 @@
 use futures_util::future::try_join_all;
 
 use crate::broker::{Broker, Lookup};
-use crate::config::Pipeline;
+use crate::config::{Mode, Pipeline};
 use crate::model::{Blocker, BlockerKind};
 
 /// The sequences of up to `limit` of them, oldest first.
 pub async fn recent(
     broker: &Broker,
+    name: &str,
     pipeline: &Pipeline,
     limit: usize,
 ) -> Result<Vec<u64>, Blocker> {
     let stream = &pipeline.stream;
     let missing = || BlockerKind::Missing.because(format!("stream {stream} does not exist"));
     let state = broker.stream(stream).await?.ok_or_else(missing)?.state;
-    let mut filters: Vec<&str> = pipeline.subjects.iter().map(|filter| &**filter).collect();
-    if filters.is_empty() {
-        filters.push(">");
+    let mut filters: Vec<String> = pipeline.subjects.iter().map(ToString::to_string).collect();
+    if pipeline.mode == Mode::Adopt
+        && let Some(consumer) = broker.consumer(stream, pipeline.consumer(name)).await?
+    {
+        filters = consumer.config.filters();
     }
+    filters.extend(filters.is_empty().then(|| ">".into()));
     let next = async |from: u64| {
         let lookups = filters
             .iter()

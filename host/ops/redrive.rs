@@ -68,8 +68,7 @@ async fn replay_due(
         {
             match store.get(sequence, Detail::Whole).await {
                 Ok(Some(whole)) => {
-                    store.replay(sequence, &whole, "redrive").await?;
-                    replayed += 1;
+                    replayed += u64::from(store.replay(sequence, &whole, "redrive").await?);
                 }
                 Err(crate::dead_letter::ReadError::Broker(blocker)) => return Err(blocker),
                 // Another host was quicker, or it is damaged.

@@ -6,8 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt as _, TryStreamExt as _, stream};
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
 
-use super::dead_letters::{Listing, Selection};
+use super::dead_letters::{Examples, Listing, Selection};
 use crate::broker::Lookup;
 use crate::config::Rate;
 use crate::dead_letter::{DeadLetter, Detail, Store};
@@ -34,13 +35,20 @@ pub struct Run {
     id: String,
     /// By pipeline.
     pub done: BTreeMap<String, u64>,
-    /// Letters that could not be read, or that hold no message.
+    /// Letters that could not be read, hold no message or have another replay waiting.
     pub passed_over: u64,
+    /// Once cancelled, it starts on no more letters, and finishes those under way.
+    pub stop: CancellationToken,
 }
 
 impl Default for Run {
     fn default() -> Self {
-        Self { id: Id::random().to_string(), done: BTreeMap::new(), passed_over: 0 }
+        Self {
+            id: Id::random().to_string(),
+            done: BTreeMap::new(),
+            passed_over: 0,
+            stop: CancellationToken::new(),
+        }
     }
 }
 
@@ -75,6 +83,7 @@ impl Run {
                 }
                 Ok(listing.next(detail).await?.map(|letter| (letter, (listing, next))))
             });
+        let letters = letters.take_until(self.stop.clone().cancelled_owned());
         let deeds = letters.map_ok(|(sequence, mut letter): (u64, DeadLetter)| async move {
             match deed {
                 Deed::Drop => store.drop(sequence, Some(&letter)).await?,
@@ -84,7 +93,12 @@ impl Run {
                 }
                 Deed::Replay { payload, .. } => {
                     letter.payload = payload.clone().unwrap_or(letter.payload);
-                    store.replay(sequence, &letter, id).await?;
+                    if !store.replay(sequence, &letter, id).await? {
+                        tracing::warn!(
+                            "another replay of dead letter {sequence} is waiting already"
+                        );
+                        return Ok(None);
+                    }
                 }
             }
             Ok::<_, Blocker>(Some(letter.pipeline))
@@ -100,13 +114,13 @@ impl Run {
                 progress(count);
             }
         }
-        self.passed_over += listing.unreadable;
+        self.passed_over += listing.unreadable.count;
         Ok(())
     }
 
     /// Waits until the replays are settled, and finds those that failed again. `after` is the last
     /// dead letter from before the run.
-    pub async fn failures(&self, store: Store<'_>, after: u64) -> Result<Failures, Blocker> {
+    pub async fn failures(&self, store: Store<'_>, after: u64) -> Result<Examples, Blocker> {
         let stream = store.namespace.replay_stream();
         let last = store.broker.stream(&stream).await?.map_or(0, |queue| queue.state.last_seq);
         for pipeline in self.done.keys() {
@@ -122,22 +136,14 @@ impl Run {
         }
         let mut listing = Listing::new(store, Selection::default()).await?;
         listing.position = listing.position.max(after + 1);
-        let mut failures = Failures::default();
+        let mut failures = Examples::default();
         while let Some((sequence, letter)) = listing.next(Detail::Summary).await? {
             if letter.history.last().is_some_and(|past| past.replay_run == self.id) {
-                failures.count += 1;
-                failures.first.get_or_insert(sequence);
+                failures.add(sequence);
             }
         }
         Ok(failures)
     }
-}
-
-/// Replays that became dead letters again.
-#[derive(Clone, Copy, Default)]
-pub struct Failures {
-    pub count: u64,
-    pub first: Option<u64>,
 }
 
 /// Why a pipeline takes no replays now.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use futures_util::{StreamExt as _, stream};
 use serde::Serialize;
 
 use crate::broker::Broker;
@@ -87,74 +88,84 @@ pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStat
         running.iter().filter(|(_, hosts)| hosts.iter().any(|host| host.reload_error.is_some()));
     let mut names: BTreeSet<String> = left_behind.map(|(name, _)| name.clone()).collect();
     names.extend(config.pipelines.keys().map(ToString::to_string));
-    let mut statuses = Vec::new();
-    for name in &names {
-        let pipeline = config.pipelines.get(&**name);
-        let mut hosts = running.remove(name).unwrap_or_default();
-        hosts.sort_by(|a, b| a.host.cmp(&b.host));
-        let shared =
-            pipeline.filter(|pipeline| matches!(pipeline.mode, Mode::Durable | Mode::Adopt));
-        let consumer = match shared {
-            Some(pipeline) => broker.consumer(&pipeline.stream, pipeline.consumer(name)).await,
-            None => Ok(None),
-        };
-        let is_shared = shared.is_some();
+    let each = names.into_iter().map(|name| {
+        let (hosts, dead) = (running.remove(&name).unwrap_or_default(), dead.get(&name).copied());
+        of_pipeline(config, store, name, hosts, dead.unwrap_or(0))
+    });
+    Ok(stream::iter(Vec::from_iter(each)).buffered(32).collect().await)
+}
 
-        let is_paused = broker.is_paused(&config.namespace, name).await.unwrap_or(false);
-        let mut notes =
-            Vec::from_iter(is_paused.then(|| format!("`caddis resume {name}` ends the pause")));
-        notes.extend(hosts.iter().find_map(|host| Some(host.blocker.as_ref()?.detail.clone())));
-        notes.extend(hosts.is_empty().then(|| "no host is running it".into()));
-        match &consumer {
-            Ok(None) if hosts.is_empty() && is_shared => {
-                notes.push("its consumer does not exist yet".into())
-            }
-            Err(blocker) if !notes.contains(&blocker.detail) => notes.push(blocker.detail.clone()),
-            _ => {}
+async fn of_pipeline(
+    config: &Config,
+    store: Store<'_>,
+    name: String,
+    mut hosts: Vec<HostStatus>,
+    dead: u64,
+) -> PipelineStatus {
+    hosts.sort_by(|a, b| a.host.cmp(&b.host));
+    let (broker, pipeline) = (store.broker, config.pipelines.get(&*name));
+    let shared = pipeline.filter(|pipeline| matches!(pipeline.mode, Mode::Durable | Mode::Adopt));
+    let consumer = match shared {
+        Some(pipeline) => broker.consumer(&pipeline.stream, pipeline.consumer(&name)).await,
+        None => Ok(None),
+    };
+    let is_paused = broker.is_paused(&config.namespace, &name).await.unwrap_or(false);
+
+    let mut notes =
+        Vec::from_iter(is_paused.then(|| format!("`caddis resume {name}` ends the pause")));
+    notes.extend(notes_on(&hosts));
+    match &consumer {
+        Ok(None) if hosts.is_empty() && shared.is_some() => {
+            notes.push("its consumer does not exist yet".into())
         }
-        notes.extend(hosts.iter().find_map(|HostStatus { host, reload_error, .. }| {
-            Some(format!(
-                "the last reload failed on {host}, which runs the old version: {}",
-                reload_error.as_ref()?
-            ))
-        }));
-        let mut digests = hosts.iter().filter_map(|host| host.handler_digest.as_ref());
-        if digests.next().is_some_and(|first| digests.any(|other| other != first)) {
-            notes.push("its hosts run different handlers".into());
-        }
-        let sum =
-            |count: fn(&HostStatus) -> u64| hosts.iter().map(count).fold(0, u64::saturating_add);
-        if let shed @ 1.. = sum(|host| host.shed) {
-            notes.push(format!("its hosts shed {} for want of room", text::count(shed, "message")));
-        }
-        let evicted = hosts.iter().map(|host| host.deleted_backlog).max().unwrap_or(0);
-        if let deleted @ 1.. = sum(|host| host.deleted_unacked).saturating_add(evicted) {
-            notes.push(format!(
-                "the stream deleted {} before they were handled",
-                text::count(deleted, "message")
-            ));
-        }
-        let consumer = consumer.ok().flatten();
-        statuses.push(PipelineStatus {
-            pipeline: name.to_string(),
-            state: hosts
-                .iter()
-                .map(|host| host.state)
-                .chain(is_paused.then_some(State::Paused))
-                .max()
-                .unwrap_or(State::Stopped),
-            pace: None,
-            detail: notes.join("; "),
-            backlog: consumer.as_ref().map(|consumer| consumer.backlog),
-            unacked: if is_shared {
-                consumer.map(|consumer| consumer.unacked)
-            } else {
-                pipeline.map(|_| sum(|host| host.held as u64))
-            },
-            dead: dead.get(&**name).copied().unwrap_or(0),
-            replaying: store.replaying(name).await.unwrap_or(0),
-            hosts,
-        });
+        Err(blocker) if !notes.contains(&blocker.detail) => notes.push(blocker.detail.clone()),
+        _ => {}
     }
-    Ok(statuses)
+    let consumer = consumer.ok().flatten();
+    let states = hosts.iter().map(|host| host.state).chain(is_paused.then_some(State::Paused));
+    PipelineStatus {
+        state: states.max().unwrap_or(State::Stopped),
+        pace: None,
+        detail: notes.join("; "),
+        backlog: consumer.as_ref().map(|consumer| consumer.backlog),
+        unacked: match shared {
+            Some(_) => consumer.map(|consumer| consumer.unacked),
+            None => pipeline.map(|_| sum(&hosts, |host| host.held as u64)),
+        },
+        dead,
+        replaying: store.replaying(&name).await.unwrap_or(0),
+        pipeline: name,
+        hosts,
+    }
+}
+
+fn sum(hosts: &[HostStatus], count: fn(&HostStatus) -> u64) -> u64 {
+    hosts.iter().map(count).fold(0, u64::saturating_add)
+}
+
+fn notes_on(hosts: &[HostStatus]) -> Vec<String> {
+    let mut notes =
+        Vec::from_iter(hosts.iter().find_map(|host| Some(host.blocker.as_ref()?.detail.clone())));
+    notes.extend(hosts.is_empty().then(|| "no host is running it".into()));
+    notes.extend(hosts.iter().find_map(|HostStatus { host, reload_error, .. }| {
+        Some(format!(
+            "the last reload failed on {host}, which runs the old version: {}",
+            reload_error.as_ref()?
+        ))
+    }));
+    let mut digests = hosts.iter().filter_map(|host| host.handler_digest.as_ref());
+    if digests.next().is_some_and(|first| digests.any(|other| other != first)) {
+        notes.push("its hosts run different handlers".into());
+    }
+    if let shed @ 1.. = sum(hosts, |host| host.shed) {
+        notes.push(format!("its hosts shed {} for want of room", text::count(shed, "message")));
+    }
+    let evicted = hosts.iter().map(|host| host.deleted_backlog).max().unwrap_or(0);
+    if let deleted @ 1.. = sum(hosts, |host| host.deleted_unacked).saturating_add(evicted) {
+        notes.push(format!(
+            "the stream deleted {} before they were handled",
+            text::count(deleted, "message")
+        ));
+    }
+    notes
 }

@@ -139,6 +139,11 @@ impl Driver {
     /// Calls that are under way end on the old handler. Nothing is handed back.
     fn reassign(&mut self) {
         let assignment = self.assignments.borrow().clone();
+        let is_same_source_of_outputs = self.plan.handler.digest == assignment.plan.handler.digest
+            && self.pipeline.settings.allow.publish == assignment.pipeline.settings.allow.publish;
+        if !is_same_source_of_outputs {
+            self.ledger.rerun_homeless_outputs();
+        }
         Assignment { pipeline: self.pipeline, plan: self.plan, services: self.services } =
             assignment.clone();
         self.pipeline.loaded(&self.plan);

@@ -2,7 +2,7 @@
 
 use std::mem::take;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
@@ -209,8 +209,7 @@ impl Intake {
         let main = sources.consumer.as_ref().filter(|_| self.pipeline.settings.has_retries());
         let ack_wait = others
             .chain(main.map(ConsumerInfo::ack_wait))
-            .min()
-            .unwrap_or(self.pipeline.settings.ack_wait.0);
+            .fold(self.pipeline.settings.ack_wait.0, Duration::min);
         ledger.follow_consumer(ack_wait, main.and_then(ConsumerInfo::max_deliver));
         sources.replays.into_iter().for_each(|consumer| self.replays.follow(consumer));
         if self

@@ -1,6 +1,6 @@
 //! Writes that await their confirmation, and the pause while they cannot be stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -61,6 +61,15 @@ impl Outbox {
     pub fn in_flight(&self, matches: impl Fn(&Write) -> bool) -> Vec<WriteId> {
         let sent = self.pending.iter().filter(|(_, p)| p.sent_at.is_some() && matches(&p.write));
         sent.map(|(id, _)| *id).collect()
+    }
+
+    /// The messages that have a write which was refused.
+    pub fn stuck(&self) -> BTreeSet<Ticket> {
+        self.pending
+            .values()
+            .filter(|pending| pending.was_refused)
+            .map(|pending| pending.ticket)
+            .collect()
     }
 
     pub fn add(&mut self, ticket: Ticket, write: Arc<Write>, now: Instant) -> WriteId {

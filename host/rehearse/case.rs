@@ -28,8 +28,12 @@ pub async fn run(
     let performance = stage.perform(Arc::new(message), Arc::new(buckets), http.clone()).await?;
 
     let record = http.take_record();
-    let mut changes =
-        Vec::from_iter(Change::between("request", None, record.unanswered.as_deref()));
+    let next_answer = record.unused.first().map(|unused| unused.url.as_str());
+    let mut changes = Vec::from_iter(Change::between(
+        "request",
+        record.unanswered.as_ref().and(next_answer),
+        record.unanswered.as_deref(),
+    ));
     changes.extend(record.changes);
     match of_ending(case, &performance) {
         Some(change) => changes.push(change),

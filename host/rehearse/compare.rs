@@ -20,8 +20,8 @@ pub struct Totals {
     /// With the same verdict, but other outputs or bucket writes.
     pub changed_outputs: u64,
     pub not_compared: u64,
-    /// Why the first of those was not.
-    pub not_compared_because: Option<String>,
+    /// One of those: its sequence, and why.
+    pub not_compared_sample: Option<(u64, String)>,
     pub old: Costs,
     pub new: Costs,
 }
@@ -56,6 +56,7 @@ impl Comparison {
     /// Each version starts from the same buckets, and sees only its own writes.
     pub async fn add(
         &mut self,
+        sequence: u64,
         message: Message,
         buckets: Snapshot,
     ) -> Result<Vec<Change>, HostFault> {
@@ -68,7 +69,7 @@ impl Comparison {
         let needs_http = http.take_record().unanswered.map(|_| "it needs HTTP".into());
         if let Some(why) = needs_http.or(buckets.outage()) {
             totals.not_compared += 1;
-            totals.not_compared_because.get_or_insert(why);
+            totals.not_compared_sample.get_or_insert((sequence, why));
             return Ok(Vec::new());
         }
         totals.old.add(&old);

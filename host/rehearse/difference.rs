@@ -48,8 +48,12 @@ impl Change {
 
 fn of_bytes(at: &str, old: Option<&[u8]>, new: Option<&[u8]>) -> Option<Change> {
     let show = |bytes: &[u8]| {
-        str::from_utf8(bytes)
-            .map_or_else(|_| format!("hex {}", hex::encode(bytes)), |text| format!("{text:?}"))
+        match str::from_utf8(bytes) {
+            // Quotes show a difference in white space.
+            Ok(text) if old.is_some() && new.is_some() => format!("{text:?}"),
+            Ok(text) => text.to_owned(),
+            Err(_) => format!("hex {}", hex::encode(bytes)),
+        }
     };
     if old == new {
         return None;
@@ -174,7 +178,17 @@ fn of_headers(at: &str, old: &Write, new: &Write) -> Vec<Change> {
     let change = |(name, [old, new]): (&str, [Option<String>; 2])| {
         Change::between(format!("{at} header {name}"), old.as_deref(), new.as_deref())
     };
-    by_name.into_iter().filter_map(change).collect()
+    let mut changes: Vec<Change> = by_name.into_iter().filter_map(change).collect();
+    // An id can derive from the payload, whose change is reported already.
+    if old.payload == new.payload {
+        let [old, new] = [old, new].map(|output| output.stamp.map(|stamp| stamp.id.to_string()));
+        changes.extend(Change::between(
+            format!("{at} id for deduplication"),
+            old.as_deref(),
+            new.as_deref(),
+        ));
+    }
+    changes
 }
 
 pub fn of_kv_writes(old: &KvWrites, new: &KvWrites) -> Vec<Change> {

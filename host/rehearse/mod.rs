@@ -92,8 +92,7 @@ impl Performance {
     }
 }
 
-/// A message as this pipeline would get it: a request in core mode, and else the first of its
-/// stream. Its id is the same each time, so that a case can expect it.
+/// The first message of this pipeline. Its id is the same each time, so that a case can expect it.
 pub fn sample(
     pipeline: &Pipeline,
     subject: &str,
@@ -104,10 +103,13 @@ pub fn sample(
     let position = Position { stream: (*pipeline.stream).into(), sequence: 1, stored_at_ns: 0 };
     let message =
         Message::decode(Some(position), attempt, subject.as_bytes(), Bytes::new(), payload);
+    as_received(pipeline, Message { headers, ..message })
+}
+
+/// In core mode it is taken for a request, so that the handler's reply shows.
+pub fn as_received(pipeline: &Pipeline, message: Message) -> Message {
     match pipeline.mode {
-        Mode::Core => {
-            Message { headers, position: None, reply_to: Some("_INBOX.reply".into()), ..message }
-        }
-        _ => Message { headers, ..message },
+        Mode::Core => Message { position: None, reply_to: Some("_INBOX.reply".into()), ..message },
+        _ => message,
     }
 }

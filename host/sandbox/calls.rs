@@ -11,7 +11,7 @@ use super::transcript::Transcript;
 use super::{Grants, Handler};
 use crate::config::Allow;
 use crate::model::{
-    CapabilityError, Header, HttpRequest, HttpResponse, KvEntry, KvExpect, Mask, Reach,
+    CapabilityError, Header, HttpRequest, HttpResponse, KvEntry, KvExpect, Mask, Reach, subject,
 };
 
 const MOST_KV_CALLS: u32 = 10_000;
@@ -158,16 +158,9 @@ fn spend(spent: &mut u32, most: u32, what: &str) -> Result<(), CapabilityError> 
     Ok(())
 }
 
-/// A key becomes part of a subject, so this is also what keeps it inside its bucket.
 fn check_key(key: &str, mask: &Mask) -> Result<(), CapabilityError> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "-/_=".contains(c);
-    if key.len() <= 1_024
-        && key.split('.').all(|token| !token.is_empty() && token.chars().all(allowed))
-    {
-        return Ok(());
-    }
-    Err(CapabilityError::Invalid(format!(
-        "{:?} is not a valid key: use up to 1,024 letters, digits and `- / _ = .`, with text on both sides of a dot",
-        mask.head(key, 100)
-    )))
+    let invalid = |fix| {
+        CapabilityError::Invalid(format!("{:?} is not a valid key: {fix}", mask.head(key, 100)))
+    };
+    subject::validate_key(key).map_err(invalid)
 }

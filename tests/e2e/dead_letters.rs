@@ -128,6 +128,9 @@ fn a_replay_stored_in_format_1_runs_and_takes_its_letter_with_it() {
     store_sample(&rig, include_str!("../stored/replay-v1.json"));
     let letter = rig.whole(&rig.dead_letters(1)[0]);
     assert_eq!((&letter["replays"], &letter["history"][0]["code"]), (&json!(1), &json!("asked")));
+    rig.write("other", "ok");
+    rig.caddis("dlq replay 1 --yes --payload other").fails(1, &["is waiting already"]);
+    assert_eq!(rig.nats.count("CADDIS_DLQ"), 1);
     let _host = rig.run();
     let echo = &rig.nats.echoes(1)[0];
     assert_eq!((&echo["id"], &echo["payload"]), (&letter["id"], &json!("echo")));

@@ -54,7 +54,7 @@ fn every_link_in_the_manual_leads_somewhere() {
                 line.trim_start_matches(['#', ' '])
                     .to_lowercase()
                     .replace(' ', "-")
-                    .replace(['`', ','], "")
+                    .replace(['`', ',', '[', ']'], "")
             };
             assert!(
                 anchor.is_empty() || headings.any(|line| slug(line) == anchor),

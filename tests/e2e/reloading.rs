@@ -56,7 +56,10 @@ fn reloads_under_load_lose_nothing_and_spend_no_attempt() {
             "concurrency = 40",
         ];
         for (round, change) in changes.iter().enumerate() {
-            rig.nats.publish_numbered("in.p", "sleep 3; echo", 150);
+            // The first is in a call while the host reloads.
+            rig.nats.publish("in.p", "mark; sleep 700; echo");
+            rig.nats.publish_numbered("in.p", "sleep 3; echo", 149);
+            wait_until("the slow call", || host.marks().len() > round);
             let settings = format!("{kind}\n{change}\nconfig.out = \"out.v{round}\"");
             assert_has(reload(&rig, &host, &with(&settings)), "reloaded 1 pipeline");
         }
@@ -127,6 +130,7 @@ fn a_bad_reload_keeps_the_running_version_and_shows_in_status() {
     let rig = Rig::new("");
     let host = rig.run();
     rig.write("junk.wasm", "junk");
+    rig.nats.create_stream(json!({ "name": "FOREIGN", "subjects": ["elsewhere"] }));
     let digest = rig.status("p")["hosts"][0]["handler_digest"].clone();
     let changed = "config.script = \"reject changed\"";
     let bad = [
@@ -134,7 +138,10 @@ fn a_bad_reload_keeps_the_running_version_and_shows_in_status() {
         (with(changed) + &pipeline("q", "handler = \"absent.wasm\""), "does not exist"),
         (with(&format!("{changed}\nconfig.key.env = \"UNSET\"")), "UNSET is not set"),
         (with(&format!("{changed}\nack = \"all\"")), "ack"),
+        (with(&format!("{changed}\nstream = \"INN\"")), "stream INN does not exist"),
+        (with(changed) + "[streams.TWIN]\nsubjects = [\"elsewhere\"]", "overlap"),
         (with(changed) + "[admin]", "restart the host"),
+        (String::new(), "has no pipeline"),
         (with(&format!("{changed}\nconcurency = 1")), "did you mean `concurrency`"),
         (with(changed) + "[[[", "config.toml:"),
     ];
@@ -158,6 +165,38 @@ fn a_bad_reload_keeps_the_running_version_and_shows_in_status() {
 }
 
 #[test]
+fn a_stream_that_was_edited_by_hand_refuses_the_reload_and_stops_nothing() {
+    let rig = Rig::new("");
+    let host = rig.run();
+    rig.nats.edit_stream("OUT", "subjects", json!(["out.>", "more.>"]));
+    assert_has(reload(&rig, &host, &with("")), "reload failed");
+    rig.nats.publish("in.p", "echo");
+    rig.nats.wait_for_count("OUT", 1);
+}
+
+#[test]
+fn outputs_with_nowhere_to_go_are_made_again_by_the_mended_version() {
+    let rig = Rig::new("allow.publish = [\"uot.>\"]\nconfig.out = \"uot.a\"");
+    let host = rig.run();
+    rig.nats.publish_numbered("in.p", "echo", 5);
+    rig.wait_until_blocked("p", "missing");
+    reload(&rig, &host, &with(""));
+    assert_eq!((rig.nats.wait_until_settled("IN", "p"), rig.nats.count("OUT")), (5, 5));
+}
+
+#[test]
+fn a_shorter_ack_wait_lets_no_lease_lapse() {
+    let rig = Rig::new("ack_wait = \"5m\"");
+    let host = rig.run();
+    rig.nats.publish("in.p", "sleep 9000");
+    rig.nats.publish("in.p", "sleep 4000; echo");
+    rig.nats.wait_for_count("OUT", 1);
+    reload(&rig, &host, &with("ack_wait = \"3s\""));
+    assert_eq!(rig.nats.wait_until_settled("IN", "p"), 2);
+    assert_eq!(rig.nats.consumer("IN", "p")["config"]["ack_wait"], 3_000_000_000_u64);
+}
+
+#[test]
 fn a_pipeline_that_never_loaded_holds_up_no_reload() {
     let broken = pipeline("q", "handler = \"absent.wasm\"");
     let rig = Rig::with_config(Version::Newest, &(with("") + &broken));
@@ -171,7 +210,9 @@ fn a_pipeline_that_never_loaded_holds_up_no_reload() {
 
 #[test]
 fn a_hundred_reloads_leak_nothing() {
-    let rig = Rig::new("");
+    let port = Port::reserve();
+    let admin = format!("\n[admin]\nlisten = \"127.0.0.1:{}\"", port.number);
+    let rig = Rig::new(&admin);
     let (host, second) = (rig.run(), second_version(&rig));
     let churn = |rounds: std::ops::Range<usize>| {
         for round in rounds {
@@ -180,7 +221,7 @@ fn a_hundred_reloads_leak_nothing() {
             } else {
                 with("instance = \"reuse\"")
             };
-            assert_has(reload(&rig, &host, &config), "reloaded");
+            assert_has(reload(&rig, &host, &(config + &admin)), "reloaded");
             rig.nats.publish_numbered("in.p", "ok", 20);
         }
         rig.nats.wait_until_settled("IN", "p");
@@ -189,7 +230,11 @@ fn a_hundred_reloads_leak_nothing() {
     let reserved_gibibytes = || host.memory_figure("vsz") >> 10;
     churn(0..20);
     let before = (host.resident_mebibytes(), reserved_gibibytes());
+    let open_files = || fs::read_dir(format!("/proc/{}/fd", host.id())).map_or(0, Iterator::count);
+    let files_before = open_files();
     churn(20..120);
+    wait_until("the old connections to close", || open_files() <= files_before + 2);
+    assert_lacks(request(port.number, "GET /metrics", &[], "").unwrap().text(), "pipeline=\"q\"");
     wait_until("the old pools to go", || reserved_gibibytes() <= before.1 + 4);
     assert!(
         host.resident_mebibytes() < before.0 + 16,

@@ -154,10 +154,9 @@ async fn check_change(request: Request, visitor: &Visitor) -> Result<Request, Pr
     let (head, body) = request.into_parts();
     let body = to_bytes(body, MOST_FORM_BYTES).await.map_err(|_| Problem::too_large())?;
     let is_foreign = head.headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin");
-    if visitor
-        .proof
-        .as_ref()
-        .is_some_and(|proof| is_foreign || !is_same(&Fields::of(&body).proof, proof))
+    // A proxy may add the bearer token to any request of a browser.
+    if is_foreign
+        || visitor.proof.as_ref().is_some_and(|proof| !is_same(&Fields::of(&body).proof, proof))
     {
         let advice = "The form came from another site, or from an earlier sign-in. Go back, reload the page and try again.";
         return Err(Problem::new(StatusCode::FORBIDDEN, "Nothing was changed", advice));
@@ -188,9 +187,10 @@ pub async fn sign_in(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    match to_bytes(body, MOST_SIGN_IN_BYTES).await {
-        Ok(body) => admit(&app, &token, peer, &headers, &Fields::of(&body)),
-        Err(_) => StatusCode::PAYLOAD_TOO_LARGE.into_response(),
+    match timeout(LONGEST_PAGE, to_bytes(body, MOST_SIGN_IN_BYTES)).await {
+        Ok(Ok(body)) => admit(&app, &token, peer, &headers, &Fields::of(&body)),
+        Ok(Err(_)) => StatusCode::PAYLOAD_TOO_LARGE.into_response(),
+        Err(_) => StatusCode::REQUEST_TIMEOUT.into_response(),
     }
 }
 

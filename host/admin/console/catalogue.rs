@@ -41,13 +41,16 @@ pub async fn keep_fresh(app: Arc<App>) {
 }
 
 impl Catalogue {
+    /// Begins the first reading.
     pub fn warm(&self) {
-        self.wanted.notify_one();
+        if !self.index.is_read() {
+            self.wanted.notify_one();
+        }
     }
 
     pub async fn find(&self, selection: &Selection, up_to: Option<u64>) -> Result<Found, Blocker> {
         let (mut ended, next) = (self.ended.subscribe(), self.begun.load(SeqCst) + 1);
-        self.warm();
+        self.wanted.notify_one();
         if let Ok(Ok(ended)) =
             timeout(PATIENCE, ended.wait_for(|(number, _)| *number >= next)).await
             && let Some(blocker) = &ended.1

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::Extension;
 use axum::extract::{Path, RawQuery};
+use axum::http::StatusCode;
 use axum::response::Redirect;
 use bytes::Bytes;
 use maud::{Markup, html};
@@ -34,6 +35,8 @@ struct Request {
     all: bool,
     /// The last letter that was counted, so that later ones are left alone.
     up_to: Option<u64>,
+    /// When the stream was made, since in a new one the same numbers are other letters.
+    stream: Option<i64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -58,6 +61,7 @@ struct Counted {
     by_pipeline: BTreeMap<String, u64>,
     total: u64,
     up_to: u64,
+    stream: i64,
     coverage: Coverage,
 }
 
@@ -66,6 +70,13 @@ async fn count(app: &App, request: &Request, query: &[u8]) -> Result<Counted, Pr
         return Err(Problem::invalid(format!(
             "Select from 1 to {MOST_SELECTED} letters, or use “Replay all” or “Drop all”."
         )));
+    }
+    let live = app.broker().await?.stream(&app.namespace.dead_letter_stream()).await?;
+    let stream = live.map_or(0, |live| live.created.as_second());
+    if request.stream.is_some_and(|then| then != stream) {
+        return Err(Problem::invalid(
+            "The dead-letter stream has been replaced since these were counted.",
+        ));
     }
     let filter: Filter = decode(query)?;
     let selection = Selection {
@@ -94,7 +105,8 @@ async fn count(app: &App, request: &Request, query: &[u8]) -> Result<Counted, Pr
         groups,
         by_pipeline,
         total,
-        up_to: request.up_to.unwrap_or(up_to),
+        up_to: up_to.min(request.up_to.unwrap_or(up_to)),
+        stream,
         coverage,
     })
 }
@@ -106,7 +118,7 @@ pub async fn ask(
 ) -> Result<Page, Problem> {
     let query = query.unwrap_or_default().into_bytes();
     let request: Request = decode(&query)?;
-    let Counted { filter, groups, by_pipeline, total, up_to, coverage, .. } =
+    let Counted { filter, groups, by_pipeline, total, up_to, stream, coverage, .. } =
         count(&app, &request, &query).await?;
     if let Coverage::Reading(_) = coverage {
         let body = html! { div.dialog { h1 { "Counting…" } (letters::coverage(coverage)) } };
@@ -120,7 +132,11 @@ pub async fn ask(
     let is_replay = request.action == Action::Replay;
     let (verb, what) = (if is_replay { "Replay" } else { "Drop" }, widgets::letters(total));
     let chosen: String = request.seq.iter().map(|sequence| format!("&seq={sequence}")).collect();
-    let more = format!("action={}&all={}&up_to={up_to}{chosen}", verb.to_lowercase(), request.all);
+    let more = format!(
+        "action={}&all={}&up_to={up_to}&stream={stream}{chosen}",
+        verb.to_lowercase(),
+        request.all
+    );
     let back = match request.seq[..] {
         [only] => format!("/letters/{only}"),
         _ => filter.link("/letters", ""),
@@ -161,7 +177,7 @@ pub async fn warnings(app: &App, pipelines: &BTreeMap<String, u64>) -> Result<Ma
     let hitches = hitches(app.store().await?, pipelines).await?;
     Ok(html! {
         @for (_, why) in hitches {
-            p.notice.warning { strong { "Note: " } (with_code(&why)) ". Its replays are stored, and all run once it does." }
+            p.notice.warning { strong { "Note: " } (with_code(&why)) ". Replays are stored, and wait until it runs again." }
         }
     })
 }
@@ -177,8 +193,16 @@ pub async fn carry_out(
     if request.all && request.up_to.is_none() {
         return Err(Problem::invalid("The count has not been confirmed."));
     }
-    let Counted { selection, by_pipeline, total, up_to, .. } =
+    let Counted { selection, by_pipeline, total, up_to, coverage, .. } =
         count(&app, &request, &query).await?;
+    if matches!(coverage, Coverage::Reading(_)) && Some(up_to) != request.up_to {
+        let advice = "Nothing was changed. Go back, and try again in a few seconds.";
+        return Err(Problem::new(
+            StatusCode::CONFLICT,
+            "This host is still reading the dead letters",
+            advice,
+        ));
+    }
     let rate = Some(answer.rate.trim()).filter(|rate| !rate.is_empty());
     let rate = rate.map(Rate::parse_or_per_second).transpose().map_err(Problem::invalid)?;
     if rate.is_some()
@@ -213,7 +237,7 @@ fn editable(payload: &[u8]) -> Result<(&str, &'static str), Problem> {
     });
     with_ending.ok_or_else(|| {
         let advice = "It is binary, over 1 MiB, or mixes line endings. Save it, change it, and run `caddis dlq replay SEQ --payload FILE`.";
-        Problem::new(axum::http::StatusCode::UNPROCESSABLE_ENTITY, "This payload cannot be edited here", advice)
+        Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "This payload cannot be edited here", advice)
     })
 }
 

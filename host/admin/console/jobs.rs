@@ -18,8 +18,8 @@ use super::widgets::{self, plain};
 use super::{App, State, confirm};
 use crate::model::text::{self, Line};
 use crate::model::{Blocker, Id};
-use crate::ops::dead_letters::{Listing, Selection};
-use crate::ops::replay::{Deed, Failures, Run};
+use crate::ops::dead_letters::{Examples, Listing, Selection};
+use crate::ops::replay::{Deed, Run};
 
 const MOST_AT_ONCE: usize = 4;
 const MOST_KEPT: usize = 30;
@@ -56,7 +56,7 @@ enum Stage {
     /// For these pipelines to run the replays.
     Waiting(BTreeMap<String, u64>),
     /// With how the replays fared, if that is known.
-    Done(Option<Failures>),
+    Done(Option<Examples>),
     Stopped(Option<Blocker>),
 }
 
@@ -76,6 +76,12 @@ impl Job {
 
 pub fn start(app: &Arc<App>, visitor: &Visitor, order: Order) -> Result<Redirect, Problem> {
     let mut jobs = app.jobs.0.lock();
+    // A second click, or a colleague's, would only race with the first.
+    let what = |order: &Order| (order.deed.verb(), order.selection.to_string(), order.up_to);
+    if let Some(same) = jobs.iter().find(|job| job.is_moving() && what(&job.order) == what(&order))
+    {
+        return Ok(Redirect::to(&format!("/jobs/{}", same.id)));
+    }
     if jobs.iter().filter(|job| job.is_moving()).count() >= MOST_AT_ONCE {
         let advice = "Nothing was changed. Wait for one to end, or stop it; the dead letters’ page lists them.";
         return Err(Problem::new(
@@ -107,6 +113,7 @@ pub fn start(app: &Arc<App>, visitor: &Visitor, order: Order) -> Result<Redirect
 
 async fn run(app: Arc<App>, job: Arc<Job>) {
     let (mut run, order) = (Run::default(), &job.order);
+    run.stop = job.stop.clone();
     let moving = async {
         let mut listing = Listing::new(app.store().await?, order.selection.clone()).await?;
         let last = listing.range.1;
@@ -114,17 +121,17 @@ async fn run(app: Arc<App>, job: Arc<Job>) {
         run.carry_out(&mut listing, &order.deed, |done| job.progress.lock().done = done).await?;
         Ok((listing.store, last))
     };
-    let result = job.stop.run_until_cancelled(moving).await;
+    let result: Result<_, Blocker> = moving.await;
     let end = |stage| {
         *job.progress.lock() = Progress { done: run.total(), passed_over: run.passed_over, stage }
     };
     let summary =
         format!("{} {}", job.verbs()[1].to_lowercase(), text::count(run.total(), "dead letter"));
     let (store, last) = match result {
-        Some(Ok(moved)) => moved,
+        Ok(moved) if !job.stop.is_cancelled() => moved,
         stopped => {
             tracing::warn!(job = job.id, "console: {summary}, then stopped");
-            return end(Stage::Stopped(stopped.and_then(Result::err)));
+            return end(Stage::Stopped(stopped.err()));
         }
     };
     tracing::info!(job = job.id, "console: {summary}");
@@ -174,29 +181,32 @@ pub async fn show(
     };
     let body = html! {
         div.dialog {
-            h1 { (title) }
-            div #outcome role="status" { @match &stage {
+            h1 aria-live="polite" { (title) }
+            div #outcome { @match &stage {
                 Stage::Moving => {
                     progress value=(done) max=(job.order.total.max(1)) aria-label=(doing) {}
                     p { (text::grouped(done)) " so far. It goes on if you leave this page." }
                 }
                 Stage::Waiting(pipelines) => {
                     progress aria-label="Waiting" {}
-                    p { "They are queued. Waiting to see how they fare." }
+                    p { "Queued. Waiting for the result." }
                     (confirm::warnings(&app, pipelines).await?)
                 }
-                Stage::Done(Some(Failures { count, first: Some(first) })) => p.notice.warning {
-                    (text::grouped(done.saturating_sub(*count))) " succeeded, and " (text::grouped(*count)) " failed again. "
-                    a href={ "/letters/" (first) } { "See why" } "."
+                Stage::Done(Some(Examples { count, first })) => @if let Some(first) = first.first() {
+                    p.notice.warning role="status" {
+                        (text::grouped(done.saturating_sub(*count))) " succeeded, and " (text::grouped(*count)) " failed again. "
+                        a href={ "/letters/" (first) } { "See why" } "."
+                    }
+                } @else {
+                    p.notice.good role="status" { (text::grouped(done)) " succeeded: none is a dead letter now." }
                 },
-                Stage::Done(Some(_)) => p.notice.good { (text::grouped(done)) " succeeded, and none failed again." },
-                Stage::Done(None) => p.notice { @if did == "Dropped" { "They are gone." } @else { "They are queued; any that fail again become new dead letters." } },
+                Stage::Done(None) => p.notice { @if did == "Dropped" { "That is done, for good." } @else { "Whatever fails again becomes a new dead letter." } },
                 Stage::Stopped(why) => p.notice.warning {
                     @if let Some(why) = why { (plain(&why.detail)) ". " }
                     "The rest are still dead letters, and it is safe to start again."
                 },
             } }
-            @if passed_over > 0 { p.notice.warning { (widgets::letters(passed_over)) " could not be read, or held no message, and stayed." } }
+            @if passed_over > 0 { p.notice.warning { (widgets::letters(passed_over)) " stayed: damaged, empty, or with another replay waiting already." } }
             div.actions {
                 a.button href="/letters" { "Back to the dead letters" }
                 @if matches!(stage, Stage::Moving) {

@@ -78,7 +78,7 @@ pub async fn show(
                     h2 { "Reproduce it" }
                     div.card.padded {
                         pre.command { "caddis invoke --dlq " (sequence) }
-                        p.quiet { "Runs it under the pipeline’s limits and config, with no side effects. Name a " code { ".wasm" } " file to try a fix." }
+                        p.quiet { "Runs it under the pipeline’s limits and config, with no side effects. Name a " code { ".wasm" } " file to try a fix, or add " code { "--http" } " to send its requests." }
                     }
                 }
                 @if !letter.history.is_empty() { (history(&letter.history)) }

@@ -43,10 +43,16 @@ pub async fn show(app: State, RawQuery(query): RawQuery) -> Result<(StatusCode, 
             is_live = matches!(found.coverage, Coverage::Reading(_)) || found.sequences.is_empty();
             html! {
                 (coverage(found.coverage))
+                @if !found.unreadable.is_empty() {
+                    section.notice.warning { p {
+                        "Some letters are damaged or in a newer format, and are not listed:"
+                        @for sequence in &found.unreadable { " " a href={ "/letters/" (sequence) } { "#" (sequence) } }
+                    } }
+                }
                 @if !found.sequences.is_empty() {
                     (groups(store, &filter, &found).await)
                     @if !is_live { (list(store, &filter, &found, paging.from).await) }
-                } @else if !matches!(found.coverage, Coverage::Reading(_)) {
+                } @else if !matches!(found.coverage, Coverage::Reading(_)) && found.unreadable.is_empty() {
                     (nothing(&filter))
                 }
             }
@@ -193,6 +199,7 @@ async fn list(store: Store<'_>, filter: &Filter, found: &Found, from: Option<u64
             div.heading {
                 h2 { "Newest first" }
                 div.actions {
+                    label.every hidden { input #every type="checkbox"; "Select this page" }
                     button name="action" value="replay" { "Replay selected…" }
                     button.danger name="action" value="drop" { "Drop selected…" }
                 }
@@ -200,7 +207,7 @@ async fn list(store: Store<'_>, filter: &Filter, found: &Found, from: Option<u64
             div.card {
                 table.stack #letters {
                     thead { tr {
-                        td.pick { input #every type="checkbox" aria-label="Select all on this page" hidden; }
+                        td.pick {}
                         th { "Letter" } th { "Failed" } th { "Pipeline" } th { "Cause and code" } th { "Subject" } th { "Reason" }
                     } }
                     tbody { @for (sequence, letter) in page.iter().zip(letters) { @if let Some(letter) = letter { tr {

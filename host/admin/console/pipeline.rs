@@ -76,7 +76,7 @@ pub async fn switch(
     let broker = app.broker().await?;
     tracing::info!(peer = %visitor.peer, pipeline = name, "console: {switch}");
     let result = set_paused(&config, broker, &name, switch == "pause").await;
-    app.readings.outdate().await;
+    app.readings.outdate();
     let failed = |error| {
         Problem::new(StatusCode::BAD_GATEWAY, "Not every host has done it", format!("{error:#}"))
     };

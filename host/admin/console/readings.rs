@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Mutex;
@@ -19,12 +20,16 @@ const WHEN_UNWATCHED: Duration = Duration::from_secs(20);
 const MAY_TAKE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Readings(Mutex<Arc<Reading>>);
+pub struct Readings {
+    latest: Mutex<Arc<Reading>>,
+    is_outdated: AtomicBool,
+}
 
 #[derive(Clone, Default)]
 pub struct Reading {
     taken_at: Option<Instant>,
-    is_outdated: bool,
+    /// Counted from the end of the reading, or a slow one would be repeated by each who waited for it.
+    fresh_until: Option<Instant>,
     pub pipelines: Vec<PipelineStatus>,
     /// If there is any, the pipelines are only as this host sees them.
     pub trouble: Option<Blocker>,
@@ -54,8 +59,10 @@ pub async fn keep_reading(app: Arc<App>) {
 
 impl Readings {
     pub async fn latest(&self, app: &App) -> Arc<Reading> {
-        let mut latest = self.0.lock().await;
-        if latest.is_outdated || latest.taken_at.is_none_or(|at| at.elapsed() >= WHEN_WATCHED) {
+        let mut latest = self.latest.lock().await;
+        if self.is_outdated.swap(false, Relaxed)
+            || latest.fresh_until.is_none_or(|at| Instant::now() >= at)
+        {
             let (now, slow) =
                 (Instant::now(), || BlockerKind::Broker.because("the broker is slow to answer"));
             let found = timeout(MAY_TAKE, ask(app)).await.unwrap_or_else(|_| Err(slow()));
@@ -69,14 +76,15 @@ impl Readings {
                     (reading.pipelines, reading.trouble) = (own_view(app), Some(blocker))
                 }
             }
-            (reading.taken_at, reading.is_outdated) = (Some(now), false);
+            (reading.taken_at, reading.fresh_until) =
+                (Some(now), Some(Instant::now() + WHEN_WATCHED));
         }
         latest.clone()
     }
 
     /// After a change that the next page should show.
-    pub async fn outdate(&self) {
-        Arc::make_mut(&mut *self.0.lock().await).is_outdated = true;
+    pub fn outdate(&self) {
+        self.is_outdated.store(true, Relaxed);
     }
 }
 

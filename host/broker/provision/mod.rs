@@ -3,6 +3,7 @@
 mod adopt;
 mod consumer;
 mod needs;
+mod reload;
 mod stream;
 mod stream_change;
 
@@ -95,17 +96,6 @@ impl Progress {
 impl Provisioner {
     pub fn new(broker: Broker, config: Arc<Config>) -> Self {
         Self { broker, config, started: Mutex::default(), progress: Mutex::default() }
-    }
-
-    /// For a reloaded file. It remembers how far the consumers that stay had come.
-    pub fn succeeded_by(&self, config: Arc<Config>) -> Self {
-        let source = |config: &Config, name: &str| {
-            let pipeline = config.pipelines.get(name)?;
-            Some((pipeline.stream.clone(), pipeline.consumer(name).to_owned()))
-        };
-        let mut progress = self.progress.lock().clone();
-        progress.retain(|name, _| source(&config, name) == source(&self.config, name));
-        Self { progress: Mutex::new(progress), ..Self::new(self.broker.clone(), config) }
     }
 
     /// Makes all that the file names before any pipeline pulls, since a consumer that starts at
@@ -355,8 +345,7 @@ impl Provisioner {
                 return Ok(());
             }
             Step::Create { what, .. } if !self.config.provision => {
-                let fix = "with provision = false an administrator must create it; `caddis check` prints its settings";
-                return Err(BlockerKind::Missing.because(format!("{what} does not exist; {fix}")));
+                return Err(not_provided(&what));
             }
             Step::Create { what, call, body, caution } => {
                 let caution = caution.map(|caution| format!(": {caution}")).unwrap_or_default();
@@ -387,6 +376,11 @@ impl Provisioner {
         tracing::info!("{done}");
         Ok(())
     }
+}
+
+fn not_provided(what: &str) -> Blocker {
+    let fix = "with provision = false an administrator must create it; `caddis check` prints its settings";
+    BlockerKind::Missing.because(format!("{what} does not exist; {fix}"))
 }
 
 fn not_ready() -> Blocker {

@@ -96,10 +96,10 @@ pub async fn replay(
         error = until_hopeless(store, &run) => Err(error),
     };
     let failures =
-        failures.with_context(|| format!("{summary}, which are stored, but cannot wait"))?;
+        failures.with_context(|| format!("{summary}, but cannot wait for the result"))?;
     let (failed, succeeded) = (failures.count, replayed.saturating_sub(failures.count));
     let outcome = json!({ "replayed": replayed, "succeeded": succeeded, "failed": failed });
-    let pointer = failures.first.map(|first| format!("; see `caddis dlq show {first}`"));
+    let pointer = failures.first.first().map(|first| format!("; see `caddis dlq show {first}`"));
     let pointer = pointer.unwrap_or_default();
     report(
         args.json,

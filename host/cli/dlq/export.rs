@@ -38,9 +38,9 @@ pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
         output::line(format!("would export {}", text::count(count, "dead letter")))?;
     }
     ensure!(
-        listing.unreadable == 0,
+        listing.unreadable.count == 0,
         "the export lacks {} that could not be read",
-        text::count(listing.unreadable, "dead letter")
+        text::count(listing.unreadable.count, "dead letter")
     );
     Ok(())
 }

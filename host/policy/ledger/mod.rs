@@ -157,6 +157,11 @@ impl Ledger {
 
     /// Takes up new retry, batch, rate and concurrency settings, and keeps what it holds.
     pub fn reconfigure(&mut self, settings: &Pipeline) {
+        if settings.ack_wait < self.settings.ack_wait {
+            // Before the consumer changes, or the older leases would lapse at once.
+            self.ack_wait = self.ack_wait.min(settings.ack_wait.0);
+            self.sweep();
+        }
         self.settings = settings.clone();
         self.backoff.retry = settings.retry.clone();
         self.set_largest_message(self.window.budget.largest_message);

@@ -78,6 +78,22 @@ impl Ledger {
         }
     }
 
+    /// For a new handler or new grants. Outputs that have nowhere to go may have been the old
+    /// version's mistake, so their messages run again, on the same attempt.
+    pub fn rerun_homeless_outputs(&mut self) {
+        let kind = self.outbox.blocker().map(|blocker| blocker.kind);
+        if !matches!(kind, Some(BlockerKind::Missing | BlockerKind::Denied)) {
+            return;
+        }
+        for ticket in self.outbox.stuck() {
+            let stage = self.entries.get(&ticket).map(|entry| &entry.stage);
+            if matches!(stage, Some(Stage::Storing(storing)) if storing.failure.is_none()) {
+                self.outbox.cancel(ticket);
+                self.make_ready(ticket);
+            }
+        }
+    }
+
     pub fn retry_writes_now(&mut self) {
         self.outbox.hurry(self.now);
     }

@@ -81,6 +81,18 @@ fn dev_waits_for_a_first_build_that_works_and_publish_waits_for_dev() {
     dev.wait_for_log("p  output  out.a xx");
     assert_eq!(publish.exit_code(), Some(0));
 
+    // No stream is declared for these grants, so a stand-in follows them.
+    for (round, grant) in ["first", "second"].into_iter().enumerate() {
+        project.write(
+            "config.toml",
+            config.replace("allow.publish = [\"out.>", &format!("allow.publish = [\"{grant}")),
+        );
+        wait_until(grant, || dev.log().matches(" reloaded ").count() > round);
+        project
+            .caddis_with_input("publish in.p", format!("output {grant} 1").as_bytes())
+            .succeeded();
+        dev.wait_for_log(&format!("output  {grant} x"));
+    }
     project.write("config.toml", config + "concurency = 1");
     dev.wait_for_log("the reload failed");
     project.caddis("status").fails(2, &["running", "the last reload failed"]);

@@ -67,6 +67,7 @@ fn a_change_needs_a_post_that_another_site_cannot_make() {
         assert_eq!(post(&[&cookie], "payload=ok"), 403);
         assert_eq!(post(&[&cookie], &(form.clone() + "0")), 403);
         assert_eq!(post(&[&cookie, "Sec-Fetch-Site: same-site"], &form), 403);
+        assert_eq!(post(&[BEARER, "Sec-Fetch-Site: cross-site"], &form), 403);
         site.send(&format!("GET {path}"), &[&cookie], "");
     }
     let status = site.rig.status("p");

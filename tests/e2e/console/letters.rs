@@ -93,3 +93,13 @@ fn a_binary_payload_is_shown_as_hex_and_downloads_whole() {
     assert_eq!(whole, site.rig.whole(&whole));
     assert_has(site.get("/letters/1/edit").text(), "cannot be edited here");
 }
+
+#[test]
+fn a_letter_that_cannot_be_read_is_not_passed_over_in_silence() {
+    let site = Site::with_letters(0);
+    site.rig.nats.publish("caddis.dlq.p", "a stranger");
+    assert_lacks(site.wait_for_page("/letters", "href=\"/letters/1\""), "No dead letters");
+    assert_has(site.get("/letters/1").text(), "caddis dlq drop");
+    site.rig.caddis("dlq drop 1 --yes").succeeded();
+    site.wait_for_page("/letters", "No dead letters");
+}

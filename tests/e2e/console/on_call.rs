@@ -26,7 +26,7 @@ fn shop(is_mended: bool) -> String {
         handler = {price:?}
         stream = "ORDERS"
         allow.publish = ["priced.orders"]
-        config = {{ currency = "EUR", api_key.env = "TOKEN" }}
+        config = {{ currency = "EUR", api_key.env = "TOKEN", password = "typed-in" }}
 
         [pipelines.receipts]
         handler = {unruly:?}
@@ -108,7 +108,9 @@ fn someone_on_call_finds_mends_and_replays() {
     browser.tab_to("price");
     browser.wait_for("#usage", "Fuel");
     assert_has(browser.text("main"), "[secret] from the variable TOKEN");
-    assert_lacks(browser.evaluate("document.documentElement.outerHTML"), TOKEN);
+    [TOKEN, "typed-in"]
+        .iter()
+        .for_each(|secret| assert_lacks(site.get("/pipelines/price").text(), secret));
     assert_has(
         browser.text("#hosts"),
         &site.rig.status("price")["hosts"][0]["handler_digest"].as_str().unwrap()[..12],
@@ -188,7 +190,7 @@ fn markup_stays_text_everywhere() {
         pipeline("p", "subjects = [\"in.>\"]\nretry.max_attempts = 1")
     ));
     let (subject, payload) =
-        ("in.<img/src=x/onerror=alert(1)", format!("\nlog {MARKUP};\npanic {MARKUP}"));
+        ("in.<img/src=x/onerror=alert(1)", format!("\nlog {MARKUP};\nreject-as {MARKUP}"));
     site.rig
         .caddis_with_input(
             &format!("publish {subject} -H <b>:<script>window.ran=1</script>"),
@@ -205,12 +207,23 @@ fn markup_stays_text_everywhere() {
         serde_html_form::to_string([("code", format!("\">{MARKUP}")), ("pipeline", MARKUP.into())])
             .unwrap()
     );
-    for path in ["/letters", &filtered, "/letters/1?view=hex", "/letters/1/edit", "/letters/1"] {
-        browser.open(path);
+    let stays_text = |part: &str| {
+        browser.wait_for("main", part);
         let found = browser.evaluate(
             "[window.ran ?? 0, document.querySelectorAll('main :is(script, img, b)').length]",
         );
-        assert_eq!(found, json!([0, 0]), "{path}");
+        assert_eq!(found, json!([0, 0]), "{part}");
+    };
+    for (path, part) in [
+        ("/letters", subject),
+        (&filtered, MARKUP),
+        ("/letters/confirm?action=drop&seq=1", MARKUP),
+        ("/letters/1?view=hex", "</pre>"),
+        ("/letters/1/edit", MARKUP),
+        ("/letters/1", MARKUP),
+    ] {
+        browser.open(path);
+        stays_text(part);
     }
     assert_eq!(
         [browser.text("#payload"), browser.text("#reason"), browser.text("#subject")],
@@ -225,6 +238,9 @@ fn markup_stays_text_everywhere() {
     browser.press("Replay 1 dead letter");
     browser.wait_for("#outcome", "1 failed again");
     assert_eq!(site.rig.payload_of(&site.rig.dead_letters(1)[0]), payload.as_bytes());
+    browser.press("See why");
+    browser.wait_for("#history", MARKUP);
+    stays_text(MARKUP);
     assert!(browser.complaints().is_empty());
 
     // Even markup that got in would not run.

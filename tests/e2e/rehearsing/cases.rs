@@ -97,10 +97,14 @@ fn each_kind_of_expectation_can_fail_and_says_how() {
 fn a_mistake_in_a_case_exits_2_and_names_its_line() {
     let project = project_with("");
     project.caddis("test").fails(2, &["has no cases"]);
-    project.caddis("test absent.toml").fails(2, &["absent.toml"]);
+    project.caddis("test absent.toml").fails(2, &["absent.toml: No such file"]);
     for (body, shown) in [
         ("message.text = \"ok\"", "either `outputs` or a `failure`"),
         ("output = []", "did you mean `outputs`?"),
+        ("outputs = []\nkv_after.bb.n = 1", "may not use bucket `bb`"),
+        ("outputs = []\nkv.b.\"a b\" = 1", "not a valid key"),
+        ("outputs = []\nmessage.subject = \"in.q\"", "never gets a message on `in.q`"),
+        ("[[case.http]]\nurl = \"https://api.test\"\noutputs = []", "move it above"),
         ("failure.cause = \"rejected\"", "did you mean `reject`?"),
         ("outputs = [{ text = \"a\", base64 = \"\" }]", "a body is given twice"),
         ("outputs = [{ json = \"a\" }]", "is not JSON"),

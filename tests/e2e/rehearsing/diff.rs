@@ -92,7 +92,7 @@ fn it_consumes_publishes_and_writes_nothing() {
             changed[0]["changes"]
                 .as_array()
                 .unwrap()
-                .contains(&json!({ "at": "kv b n", "old": "\"8\"", "new": null }))
+                .contains(&json!({ "at": "kv b n", "old": "8", "new": null }))
         );
         assert_eq!(diff(&rig, "unruly", "--dlq").1["same"], 1);
         assert_has(&diff(&rig, "price", "--dlq").0[0]["changes"][0]["new"], "invalid-json");

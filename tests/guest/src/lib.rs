@@ -65,6 +65,7 @@ fn obey(message: &Message, verb: &str, words: Words<'_>, outputs: &mut Vec<Outpu
         "retry-until" => {}
         "unavailable" => return Err(delayed(Failure::unavailable("asked to wait"))),
         "reject" => return Err(Failure::reject(with_secret(words.0)).code("asked")),
+        "reject-as" => return Err(Failure::reject(words.0).code(words.0)),
         "panic" => explode(&with_secret(words.0)),
         "sleep" => std::thread::sleep(Duration::from_millis(words.number(0).unwrap_or(0))),
         "log" => info!("{}", with_secret(words.0)),

@@ -60,7 +60,7 @@ function showSelection() {
   const every = document.querySelector("#every");
   if (!(every instanceof HTMLInputElement)) return;
   const picked = boxes().filter((box) => box.checked).length;
-  every.hidden = false;
+  every.parentElement?.removeAttribute("hidden");
   every.checked = picked > 0 && picked === boxes().length;
   every.indeterminate = picked > 0 && !every.checked;
   document.querySelectorAll("#selection button").forEach((button) => {
