@@ -33,7 +33,8 @@ pub fn beside_spinners() {
     let stage = Stage::new("transform", 100_000, 0);
     stage.rig.nats.create_stream(json!({ "name": "SPIN", "subjects": ["spin"] }));
     stage.rig.nats.publish_numbered("spin", "spin", 10_000);
-    let spinners = pipeline("spinners", "stream = \"SPIN\"\nsubjects = []");
+    let spinners =
+        format!("[pipelines.spinners]\nhandler = {:?}\nstream = 'SPIN'", guest("unruly"));
     let laps = alternate(&["", &spinners], |neighbour| {
         stage.lap(FRESH, stage.messages, neighbour).per_second
     });

@@ -111,9 +111,8 @@ impl Stage {
             } else {
                 format!("handler = {:?}", guest("totals"))
             };
-            let settings =
-                format!("{handler}\nsubjects = []\nstart = {first}\n{settings}\n{more_config}");
-            self.rig.write("config.toml", pipeline("p", &settings));
+            let settings = format!("{handler}\nsubjects = []\nstart = {first}\n{settings}");
+            self.rig.write("config.toml", pipeline("p", &settings) + more_config);
             return self.rig.spawn("run");
         }
         let consumer = json!({

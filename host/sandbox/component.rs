@@ -14,6 +14,7 @@ use super::bindings::batch::BatchPluginPre;
 use super::bindings::{Plugin, PluginPre};
 use super::engine::{self, MOST_MEMORIES, MOST_TABLE_ELEMENTS, MOST_TABLES};
 use super::instance::State;
+use super::lane::{Lanes, Taken};
 use super::limiter::{Limiter, OverLimit};
 use super::schedule::Share;
 use super::transcript::{LogLine, LogRate};
@@ -46,13 +47,15 @@ pub struct Grants {
     pub http: Arc<dyn Http>,
 }
 
-/// A compiled and linked component, ready to be called.
+/// A compiled and linked component, ready to be called. The alignment keeps its reference count,
+/// which every call changes, off the cache lines that calls read.
+#[repr(align(128))]
 pub struct Handler {
     /// The SHA-256 of the file, in hex.
     pub digest: String,
     pub settings: Settings,
-    pub(super) engine: Engine,
     pub(super) linked: Linked,
+    lanes: Lanes,
     pub(super) share: Share,
     pub(super) log_rate: LogRate,
     /// Apart, so that a flood of the guest's own lines hides no denial.
@@ -63,6 +66,15 @@ pub struct Handler {
 pub(super) enum Linked {
     Single(PluginPre<State>),
     Batch(BatchPluginPre<State>),
+}
+
+impl Linked {
+    pub fn component(&self) -> &Component {
+        match self {
+            Self::Single(linked) => linked.instance_pre().component(),
+            Self::Batch(linked) => linked.instance_pre().component(),
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -101,33 +113,37 @@ impl Handler {
         };
         let needs = check_needs(&component, settings.limits.memory).map_err(unfit)?;
         if layout == Layout::Roomy {
-            let memory = usize::try_from(settings.limits.memory.0).unwrap_or(usize::MAX);
-            component = match engine::pooled(&needs, settings.concurrency as u32, memory) {
-                Ok(engine) => deserialize(&engine, &artifact).map_err(unfit)?,
-                Err(error) => {
-                    tracing::warn!(
-                        "no address space for a pool of instances, so calls are slower: {error}"
-                    );
-                    compile(Layout::Compact).await.map_err(uncompiled)?.0
-                }
-            };
+            component =
+                match engine::pooled(&needs, settings.concurrency as u32, settings.limits.memory) {
+                    Ok(engine) => deserialize(&engine, &artifact).map_err(unfit)?,
+                    Err(error) => {
+                        tracing::warn!(
+                            "no address space for a pool of instances, so calls are slower: {error}"
+                        );
+                        compile(Layout::Compact).await.map_err(uncompiled)?.0
+                    }
+                };
         }
         let linked = link(&component, export).map_err(|error| {
             let help = "a handler may import only caddis:handler 0.1 and WASI 0.2";
             fail(format!("does not match the handler interface: {error:#}"), help)
         })?;
         let share = guests.share(component.engine());
-        let (engine, log_rate, denial_rate) =
-            (component.engine().clone(), LogRate::default(), LogRate::default());
-        Ok(Self {
-            digest,
-            settings,
-            engine,
-            linked,
-            share,
-            log_rate,
-            denial_rate,
-            kept_log: Mutex::default(),
+        let may_have_lanes = layout == Layout::Roomy && !settings.reuse && settings.concurrency > 1;
+        let lanes = Lanes::new(if may_have_lanes { guests.threads } else { 0 }, artifact.len());
+        let (log_rate, denial_rate, kept_log) = Default::default();
+        Ok(Self { digest, settings, linked, lanes, share, log_rate, denial_rate, kept_log })
+    }
+
+    pub(super) fn take_lane(&self) -> Option<Taken<'_>> {
+        self.lanes.take(|| {
+            let original = self.linked.component();
+            let engine =
+                engine::pooled(&original.resources_required()?, 1, self.settings.limits.memory)
+                    .ok()?;
+            let component = deserialize(&engine, &original.serialize().ok()?).ok()?;
+            self.share.tick_for(&engine);
+            link(&component, choose_export(&component, self.settings.takes_batches).ok()?).ok()
         })
     }
 

@@ -5,6 +5,8 @@ use wasmtime::{
     Config, Enabled, Engine, PoolingAllocationConfig, ResourcesRequired, WasmBacktraceDetails,
 };
 
+use crate::config::Size;
+
 pub const MOST_MEMORIES: u32 = 4;
 pub const MOST_TABLES: u32 = 8;
 pub const MOST_CORE_INSTANCES: u32 = 64;
@@ -68,11 +70,7 @@ impl Layout {
 }
 
 /// An engine with room for exactly `slots` instances of one component.
-pub fn pooled(
-    needs: &ResourcesRequired,
-    slots: u32,
-    memory_bytes: usize,
-) -> wasmtime::Result<Engine> {
+pub fn pooled(needs: &ResourcesRequired, slots: u32, memory: Size) -> wasmtime::Result<Engine> {
     let mut pool = PoolingAllocationConfig::new();
     pool.total_component_instances(slots)
         .total_stacks(slots)
@@ -85,7 +83,7 @@ pub fn pooled(
         .max_component_instance_size(MOST_METADATA_BYTES)
         .max_core_instance_size(MOST_METADATA_BYTES)
         .table_elements(MOST_TABLE_ELEMENTS)
-        .max_memory_size(memory_bytes)
+        .max_memory_size(usize::try_from(memory.0).unwrap_or(usize::MAX))
         // Resetting only the pages that a call touched is far cheaper than faulting them in again.
         .linear_memory_keep_resident(2 << 20)
         .table_keep_resident(64 << 10)

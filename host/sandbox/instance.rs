@@ -27,6 +27,9 @@ const MOST_CROSSING_BYTES: usize = 32 << 20;
 const TIMEOUT_GRACE: Duration = Duration::from_millis(50);
 /// Under light traffic a call starts at once, since waiting for a turn would only add latency.
 const BUSY_CALLS: u32 = 4;
+/// A call that is younger than this at the end of a slice gets the next one too. Most then end at
+/// once, and would otherwise hold their lane while they wait for a turn.
+const SHORT_CALL: Duration = Duration::from_micros(200);
 /// A reused instance is replaced once it has grown by this much, or by a quarter of its limit.
 const MOST_REUSE_GROWTH: usize = 16 << 20;
 
@@ -47,6 +50,8 @@ pub struct Sandbox {
     /// The time slice in which this sandbox last had its turn.
     slice: u64,
     calls_in_slice: u32,
+    /// It has made enough calls in one slice for lanes to be worth their memory.
+    is_hot: bool,
     /// What calls have used since this was last taken.
     pub cost: Cost,
 }
@@ -78,7 +83,15 @@ pub(super) struct State {
 
 impl Sandbox {
     pub fn new(handler: Arc<Handler>, grants: Grants) -> Self {
-        Self { handler, grants, kept: None, slice: 0, calls_in_slice: 0, cost: Cost::default() }
+        Self {
+            handler,
+            grants,
+            kept: None,
+            slice: 0,
+            calls_in_slice: 0,
+            is_hot: false,
+            cost: Cost::default(),
+        }
     }
 
     /// Gives an ending for each message, or one for a call that broke as a whole. `trace` goes on its
@@ -97,6 +110,7 @@ impl Sandbox {
             (self.slice, self.calls_in_slice) = (share.slice(), 0);
         }
         self.calls_in_slice += 1;
+        self.is_hot |= self.calls_in_slice > 2 * BUSY_CALLS;
         let mut may_be_leak = self.kept.is_some();
         loop {
             match self.call_once(messages, trace).await {
@@ -115,11 +129,14 @@ impl Sandbox {
         trace: &[Header],
     ) -> Result<Vec<Ending>, Ending> {
         let _running = self.handler.share.begin_call();
+        let lane = self.is_hot.then(|| self.handler.take_lane()).flatten();
+        let linked = lane.as_ref().map_or(&self.handler.linked, |lane| lane.linked);
         let mut instance =
-            self.kept.take().unwrap_or_else(|| Instance::new(&self.handler, &self.grants));
+            self.kept.take().unwrap_or_else(|| Instance::new(&self.handler, linked, &self.grants));
         instance.store.data().calls.begin_call(trace);
         let timeout = self.handler.settings.limits.timeout.0;
-        let result = tokio::time::timeout(timeout + TIMEOUT_GRACE, instance.call(messages)).await;
+        let result =
+            tokio::time::timeout(timeout + TIMEOUT_GRACE, instance.call(linked, messages)).await;
         let state = instance.store.data();
         state.transcript.end_call();
         let fuel = self
@@ -149,14 +166,17 @@ impl Sandbox {
 type Returned = Result<Vec<types::Output>, types::Failure>;
 
 impl Instance {
-    fn new(handler: &Arc<Handler>, grants: &Grants) -> Self {
-        let mut store = Store::new(&handler.engine, State::new(handler, grants));
+    fn new(handler: &Arc<Handler>, linked: &Linked, grants: &Grants) -> Self {
+        let mut store = Store::new(linked.component().engine(), State::new(handler, grants));
         store.limiter(|state| &mut state.limiter);
         store.set_max_component_handles(20 * MOST_HANDLES);
         store.epoch_deadline_callback(|store| {
             let state = store.data();
-            Ok(if Instant::now() >= state.deadline {
+            let left = state.deadline.saturating_duration_since(Instant::now());
+            Ok(if left.is_zero() {
                 UpdateDeadline::Interrupt
+            } else if left + SHORT_CALL > state.handler.settings.limits.timeout.0 {
+                UpdateDeadline::Continue(1)
             } else {
                 UpdateDeadline::YieldCustom(1, Box::pin(state.handler.share.next_turn()))
             })
@@ -164,7 +184,11 @@ impl Instance {
         Self { store, exports: None, size_after_first_call: None }
     }
 
-    async fn call(&mut self, messages: &[Arc<Message>]) -> wasmtime::Result<Vec<Returned>> {
+    async fn call(
+        &mut self,
+        linked: &Linked,
+        messages: &[Arc<Message>],
+    ) -> wasmtime::Result<Vec<Returned>> {
         let state = self.store.data_mut();
         let limits = state.handler.settings.limits;
         state.deadline = Instant::now() + limits.timeout.0;
@@ -177,7 +201,7 @@ impl Instance {
         let store = &mut self.store;
         let exports = match &mut self.exports {
             Some(exports) => exports,
-            none => none.insert(match &store.data().handler.clone().linked {
+            none => none.insert(match linked {
                 Linked::Single(linked) => {
                     Exports::Single(linked.instantiate_async(&mut *store).await?)
                 }

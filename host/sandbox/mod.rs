@@ -9,6 +9,7 @@ mod engine;
 mod failure;
 mod imports;
 mod instance;
+mod lane;
 mod limiter;
 mod schedule;
 mod transcript;

@@ -23,7 +23,7 @@ pub struct GuestRuntime {
     runtime: Option<Runtime>,
     clock: Arc<Clock>,
     clock_thread: Thread,
-    threads: usize,
+    pub(super) threads: usize,
 }
 
 #[derive(Default)]
@@ -69,12 +69,13 @@ impl GuestRuntime {
     }
 
     pub(super) fn share(&self, engine: &Engine) -> Share {
-        self.clock.engines.lock().push(engine.weak());
-        Share {
+        let share = Share {
             clock: self.clock.clone(),
             clock_thread: self.clock_thread.clone(),
             places: Arc::new(Semaphore::new(self.threads)),
-        }
+        };
+        share.tick_for(engine);
+        share
     }
 }
 
@@ -119,6 +120,13 @@ pub(super) struct Share {
 pub(super) struct RunningCall<'a>(&'a Clock);
 
 impl Share {
+    /// Without this, the engine's guests would never be interrupted.
+    pub fn tick_for(&self, engine: &Engine) {
+        let mut engines = self.clock.engines.lock();
+        engines.retain(|engine| engine.upgrade().is_some());
+        engines.push(engine.weak());
+    }
+
     pub fn slice(&self) -> u64 {
         self.clock.slice.load(Relaxed)
     }

@@ -151,3 +151,16 @@ fn a_failure_after_the_hosts_own_kv_let_it_down_is_an_outage() {
     }
     assert_eq!(sandbox.failure("panic now").cause, Cause::Trap);
 }
+
+/// A busy handler's instances come from other engines, which need the same clock and limits.
+#[test]
+fn limits_hold_after_thousands_of_quick_calls() {
+    let rig = Rig::new(
+        "limits = { timeout = \"2s\", fuel = 1e15 }\nretry.max_attempts = 1\nconcurrency = 2",
+    );
+    rig.run().stop();
+    rig.nats.publish_numbered("in.p", "ok", 5_000);
+    rig.nats.publish("in.p", "spin");
+    let _host = rig.run();
+    assert_eq!(rig.dead_letters(1)[0]["cause"], "timeout");
+}
