@@ -1,9 +1,11 @@
 //! The threads that run guests, and how pipelines take turns on them.
 
+use std::future::poll_fn;
 use std::io;
 use std::num::NonZero;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
+use std::task::Poll;
 use std::thread::{self, Thread};
 use std::time::Duration;
 
@@ -151,7 +153,7 @@ impl Share {
         let places = self.places.clone();
         async move {
             let _place = places.acquire().await;
-            tokio::task::yield_now().await;
+            go_to_the_back().await;
         }
     }
 }
@@ -160,4 +162,18 @@ impl Drop for RunningCall<'_> {
     fn drop(&mut self) {
         self.0.running_calls.fetch_sub(1, SeqCst);
     }
+}
+
+/// A task that wakes itself joins the end of its thread's queue. Tokio's `yield_now` can put it
+/// first, so that spinning guests would hand the thread to each other for ever.
+async fn go_to_the_back() {
+    let mut has_waited = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await
 }

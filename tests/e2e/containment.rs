@@ -164,3 +164,14 @@ fn a_host_runs_in_8_gib_of_address_space_and_512_mib_of_memory() {
     assert!(most_resident < 512, "{most_resident} MiB");
     assert_lacks(host.log(), "WARN");
 }
+
+#[test]
+fn a_deep_backlog_drains_while_its_neighbours_spin_without_end() {
+    let endless = pipeline("spinners", "limits = { fuel = 1e15, timeout = \"1h\" }");
+    let rig =
+        Rig::with_config(Version::Newest, &format!("{STREAMS}{}{endless}", pipeline("p", "")));
+    let _host = rig.run();
+    rig.nats.publish_numbered("in.spinners", "spin", 16);
+    rig.nats.publish_numbered("in.p", "ok", 5_000);
+    assert_eq!(rig.nats.wait_until_settled("IN", "p"), 5_000);
+}
