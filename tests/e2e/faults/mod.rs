@@ -9,6 +9,10 @@ use std::time::{Duration, Instant};
 use crate::support::*;
 use site::{Fault, Site};
 
+/// On 2.10 a write that met a leader change can be refused for a whole duplicate window, and that
+/// of the dead letters is ten minutes.
+const LONGEST_PAUSE: Duration = Duration::from_secs(11 * 60);
+
 fn setting(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
@@ -77,7 +81,9 @@ fn run(
                     (round * share..(round + 1) * share).map(|number| pattern.input(number)),
                 )
             });
-            wait_until("the hosts to be at work", || site.nats.count("OUT") > before);
+            wait_up_to(LONGEST_PAUSE, "the hosts to be at work", || {
+                (site.nats.count("OUT") > before).then_some(())
+            });
             std::thread::sleep(Duration::from_millis(random.u64(..30)));
             site.strike(fault, &mut random);
         });

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::Value;
 
+use super::LONGEST_PAUSE;
 use crate::support::*;
 
 const ACK_WAIT: Duration = Duration::from_secs(2);
@@ -118,15 +119,9 @@ impl Site {
 
     /// Waits until nothing is left, and returns the number of deliveries.
     pub fn settle(&mut self) -> u64 {
-        // On 2.10 a write that met a leader change can be refused for a whole duplicate window.
-        let is_done = |info: &Value| info["num_pending"] == 0 && info["num_ack_pending"] == 0;
-        for _ in 0..2_000 {
-            if is_done(&self.nats.consumer("IN", "p")) {
-                break;
-            }
-            sleep(Duration::from_millis(100));
-        }
-        let deliveries = self.nats.wait_until_settled("IN", "p");
+        let deliveries = wait_up_to(LONGEST_PAUSE, "the hosts to settle everything", || {
+            self.nats.deliveries_if_settled("IN", "p")
+        });
         for host in &mut self.hosts {
             assert!(host.is_running(), "a host ended by itself");
             assert_lacks(host.log(), "a bug in the host");

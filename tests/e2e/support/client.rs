@@ -78,11 +78,16 @@ impl Client {
     #[track_caller]
     pub fn wait_until_settled(&self, stream: &str, consumer: &str) -> u64 {
         wait_for(&format!("consumer {consumer} to settle everything"), || {
-            let info = self.consumer(stream, consumer);
-            info["delivered"]["consumer_seq"]
-                .as_u64()
-                .filter(|_| info["num_pending"] == 0 && info["num_ack_pending"] == 0)
+            self.deliveries_if_settled(stream, consumer)
         })
+    }
+
+    #[track_caller]
+    pub fn deliveries_if_settled(&self, stream: &str, consumer: &str) -> Option<u64> {
+        let info = self.consumer(stream, consumer);
+        info["delivered"]["consumer_seq"]
+            .as_u64()
+            .filter(|_| info["num_pending"] == 0 && info["num_ack_pending"] == 0)
     }
 
     pub fn publish(&self, subject: &str, payload: impl Into<Vec<u8>>) {
@@ -127,12 +132,16 @@ impl Client {
     /// Shows every message of a stream, in order.
     pub fn read_each(&self, stream: &str, mut visit: impl FnMut(u64, Message)) {
         let count = self.count(stream);
+        // A reader lands on any replica, and on 2.10 a restarted one may never catch up.
+        let consumer = wait_for(&format!("a replica that has all of {stream}"), || {
+            let consumer = RUNTIME.block_on(async {
+                jetstream::new(self.0.clone())
+                    .create_consumer_on_stream(pull::OrderedConfig::default(), stream)
+                    .await
+            });
+            consumer.ok().filter(|consumer| consumer.cached_info().num_pending >= count as u64)
+        });
         RUNTIME.block_on(async {
-            let config = pull::OrderedConfig::default();
-            let consumer = jetstream::new(self.0.clone())
-                .create_consumer_on_stream(config, stream)
-                .await
-                .unwrap();
             let mut messages = consumer.messages().await.unwrap().take(count);
             while let Some(message) =
                 tokio::time::timeout(PATIENCE, messages.try_next()).await.unwrap().unwrap()
