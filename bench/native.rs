@@ -43,7 +43,8 @@ async fn tutorial(client: Client) {
     let jetstream = jetstream::new(client);
     let consumer: PullConsumer = jetstream.get_consumer_from_stream("p", "IN").await.unwrap();
     let mut messages = consumer.messages().await.unwrap();
-    while let Some(Ok(message)) = messages.next().await {
+    while let Some(message) = messages.next().await {
+        let message = message.unwrap();
         if let Some(output) = total(&message.subject, &message.payload).unwrap() {
             let sequence = message.info().unwrap().stream_sequence;
             let headers = headers(

@@ -131,14 +131,15 @@ impl Stage {
     /// Times a worker from its first delivery to its last ack, and checks its outputs.
     pub fn lap(&self, worker: Worker, messages: usize, more_config: &str) -> Lap {
         let mut process = self.start(worker, messages, more_config);
-        let left = |pause: u64| {
+        let id = process.id();
+        let mut left = |pause: u64| {
             std::thread::sleep(Duration::from_millis(pause));
+            assert!(process.is_running(), "{worker:?} ended by itself");
             let info = self.rig.nats.try_api("CONSUMER.INFO.IN.p", Value::Null)?;
             let left = info["num_pending"].as_u64()? + info["num_ack_pending"].as_u64()?;
             (info["delivered"]["consumer_seq"] != 0).then_some(left as f64)
         };
-        let clocks =
-            || (Instant::now(), cpu_time(process.id()), cpu_time(self.rig.server.process().id()));
+        let clocks = || (Instant::now(), cpu_time(id), cpu_time(self.rig.server.process().id()));
         let timed = (0..30_000).find_map(|_| left(2)).expect("the worker starts");
         let before = clocks();
         (0..30_000).find(|_| left(10) == Some(0.0)).expect("the worker finishes");
@@ -154,7 +155,7 @@ impl Stage {
             messages as u64,
             "{worker:?} had redeliveries"
         );
-        let peak_mebibytes = peak_mebibytes(process.id()).unwrap();
+        let peak_mebibytes = peak_mebibytes(id).unwrap();
         if matches!(worker, Worker::Caddis(..)) && more_config.is_empty() {
             // It gives up its lease, for which the next lap would otherwise wait.
             process.stop();
