@@ -24,7 +24,7 @@ pub use console::Console;
 use crate::model::{BlockerKind, State as Doing};
 use crate::pipeline::{Metrics, Roster};
 
-const MOST_CONNECTIONS: usize = 256;
+const MAX_CONNECTIONS: usize = 256;
 const LONGEST_HEAD: Duration = Duration::from_secs(5);
 /// Enough for a large download over a slow link.
 const LONGEST_REQUEST: Duration = Duration::from_secs(120);
@@ -53,7 +53,7 @@ impl Admin {
             .route("/metrics", get(metrics))
             .fallback(move |request: Request| async move { console.answer(request).await })
             .with_state(Arc::new(self));
-        let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(place) = places.clone().acquire_owned().await {
             let Ok((socket, peer)) = listener.accept().await else {
                 // Out of file descriptors, most likely.

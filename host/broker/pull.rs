@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::resources::{duration, limit};
 use super::session::{HEARTBEAT, News, SILENCE, Session};
-use super::wire::{self, MOST_MESSAGE_BYTES, RawMessage};
+use super::wire::{self, MAX_MESSAGE_BYTES, RawMessage};
 use super::{Broker, ConsumerInfo};
 use crate::model::{Amount, Blocker, BlockerKind, Delivery, Position, Receipt, Source, Ticket};
 
@@ -88,7 +88,7 @@ impl Puller {
 
     /// The least bytes that a pull must ask for.
     pub fn largest_message(&self) -> usize {
-        self.session.largest_message.max(2 * self.pulls.outgrown).min(MOST_MESSAGE_BYTES)
+        self.session.largest_message.max(2 * self.pulls.outgrown).min(MAX_MESSAGE_BYTES)
     }
 
     pub fn is_closed(&self) -> bool {

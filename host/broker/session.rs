@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::link::Link;
-use super::wire::{self, Frame, MOST_MESSAGE_BYTES, RawMessage};
+use super::wire::{self, Frame, MAX_MESSAGE_BYTES, RawMessage};
 use super::{Broker, client, unreachable};
 use crate::model::{Blocker, BlockerKind, Message, Position};
 
@@ -63,7 +63,7 @@ impl Session {
             largest_message: broker
                 .max_payload()
                 .saturating_add(DELIVERY_OVERHEAD)
-                .min(MOST_MESSAGE_BYTES),
+                .min(MAX_MESSAGE_BYTES),
             watchdog: Box::pin(sleep(HEARTBEAT)),
         };
         session.dial(Duration::ZERO);
@@ -157,7 +157,7 @@ impl Session {
         self.largest_message = link
             .max_payload
             .saturating_add(DELIVERY_OVERHEAD)
-            .clamp(self.largest_message, MOST_MESSAGE_BYTES);
+            .clamp(self.largest_message, MAX_MESSAGE_BYTES);
         // Other troubles are over only once a subscription has worked.
         self.trouble.take_if(|trouble| trouble.kind == BlockerKind::Broker);
         (self.state, self.subscriptions, self.heard_at) = (State::Open(link), 0, Instant::now());

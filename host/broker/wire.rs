@@ -6,8 +6,8 @@
 
 use memchr::memchr;
 
-const MOST_LINE_BYTES: usize = 1 << 20;
-pub const MOST_MESSAGE_BYTES: usize = 1 << 30;
+const MAX_LINE_BYTES: usize = 1 << 20;
+pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
@@ -36,7 +36,7 @@ pub struct Garbled;
 /// The first frame and its length, or `None` until all of it has arrived.
 pub fn parse(buffer: &[u8]) -> Result<Option<(Frame<'_>, usize)>, Garbled> {
     let Some(end) = memchr(b'\n', buffer) else {
-        return if buffer.len() > MOST_LINE_BYTES { Err(Garbled) } else { Ok(None) };
+        return if buffer.len() > MAX_LINE_BYTES { Err(Garbled) } else { Ok(None) };
     };
     let (line, after) = (buffer[..end].strip_suffix(b"\r").ok_or(Garbled)?, end + 1);
     let (verb, arguments) =
@@ -71,7 +71,7 @@ fn parse_message<'a>(
         Some(subscription) => (subscription, last),
         None => (last, &[][..]),
     };
-    if headers > total || total > MOST_MESSAGE_BYTES {
+    if headers > total || total > MAX_MESSAGE_BYTES {
         return Err(Garbled);
     }
     let subscription = number(subscription).ok_or(Garbled)?;

@@ -19,7 +19,7 @@ use crate::ops::recent::recent;
 use crate::rehearse::compare::{Comparison, Costs, Totals};
 use crate::rehearse::{Snapshot, as_received};
 
-const MOST_SHOWN_MESSAGES: u64 = 20;
+const MAX_SHOWN_MESSAGES: u64 = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -127,7 +127,7 @@ async fn compare(
     }
     if args.json {
         output::json(&json!({ "seq": sequence, "subject": subject, "changes": changes }))?;
-    } else if comparison.totals.compared() - comparison.totals.same <= MOST_SHOWN_MESSAGES {
+    } else if comparison.totals.compared() - comparison.totals.same <= MAX_SHOWN_MESSAGES {
         let kind = if args.dlq { "dead letter" } else { "message" };
         output::line(format!("{kind} {sequence} on {}", Line(&subject)))?;
         output::changes(&changes, ["old", "new"])?;
@@ -141,7 +141,7 @@ fn show(totals: &Totals) -> io::Result<()> {
     if compared + not_compared == 0 {
         return output::line("There is no stored message to compare on.");
     }
-    if let more @ 1.. = (compared - same).saturating_sub(MOST_SHOWN_MESSAGES) {
+    if let more @ 1.. = (compared - same).saturating_sub(MAX_SHOWN_MESSAGES) {
         output::line(format!("{more} more differ; --json lists all"))?;
     }
     output::line(format!(

@@ -42,14 +42,14 @@ pub fn table(
 
 /// Each place, and under it what the two sides have there.
 pub fn changes(changes: &[Change], [old_label, new_label]: [&str; 2]) -> io::Result<()> {
-    const MOST_SHOWN: usize = 20;
-    for Change { at, old, new } in changes.iter().take(MOST_SHOWN) {
+    const MAX_SHOWN: usize = 20;
+    for Change { at, old, new } in changes.iter().take(MAX_SHOWN) {
         line(format!("      {}", Line(at)))?;
         for (label, side) in [(old_label, old), (new_label, new)] {
             line(format!("        {label} {}", Line(side.as_deref().unwrap_or("(nothing)"))))?;
         }
     }
-    match changes.len().saturating_sub(MOST_SHOWN) {
+    match changes.len().saturating_sub(MAX_SHOWN) {
         0 => Ok(()),
         more => line(format!("      and {more} more")),
     }

@@ -3,7 +3,7 @@
 use super::{Ack, Config, Mistake, Mode, Order, Pipeline, Retention};
 
 /// One active host must be able to hold the position of every pending message.
-pub const MOST_PENDING_FOR_ONE_HOST: usize = 50_000;
+pub const MAX_PENDING_FOR_ONE_HOST: usize = 50_000;
 
 const RETRY_KEYS: [&str; 3] =
     ["retry.max_attempts", "retry.max_unavailable_attempts", "retry.skip_retries_on"];
@@ -87,7 +87,7 @@ pub(super) fn mistakes(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<
         refuse(&["batch"], "order = \"strict\" has one message pending, so no batch could fill");
         refuse(&["max_ack_pending"], "order = \"strict\" sets max_ack_pending to 1");
     }
-    if pipeline.needs_every_pending() && pipeline.max_ack_pending > MOST_PENDING_FOR_ONE_HOST {
+    if pipeline.needs_every_pending() && pipeline.max_ack_pending > MAX_PENDING_FOR_ONE_HOST {
         refuse(
             &["max_ack_pending"],
             "with an order key or ack = \"all\", one host holds all that is pending, which may be 50,000",

@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 
 use crate::model::text;
 
-const MOST_SHOWN: usize = 10;
+const MAX_SHOWN: usize = 10;
 
 /// A mistake in the config, ready to print. It means exit status 2.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -134,7 +134,7 @@ impl Source {
     }
 
     pub fn explain(&self, mistakes: &[Mistake]) -> ConfigError {
-        let shown = mistakes.iter().take(MOST_SHOWN).map(|mistake| {
+        let shown = mistakes.iter().take(MAX_SHOWN).map(|mistake| {
             let nearest = (1..=mistake.key.len())
                 .rev()
                 .find_map(|depth| self.places.get(&mistake.key[..depth]));

@@ -28,7 +28,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use allow::{Allow, Origin};
-pub use combinations::MOST_PENDING_FOR_ONE_HOST;
+pub use combinations::MAX_PENDING_FOR_ONE_HOST;
 pub use diagnostic::{ConfigError, Mistake};
 pub use nats::{Connection, Login, Nats, Server, Tls};
 pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate, Redrive};

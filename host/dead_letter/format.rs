@@ -13,7 +13,7 @@ use crate::model::{Header, Id, IdBuilder, Namespace, Position, Route, Write};
 
 const VERSION: &str = "1";
 /// Parts stay small even on a broker that takes far larger messages.
-const MOST_PART_BYTES: usize = 512 << 10;
+const MAX_PART_BYTES: usize = 512 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -190,7 +190,7 @@ impl DeadLetter {
         let mut set_apart = |field: Bulky| {
             let content = field.of(self);
             let key = format!("{}.{}", self.parts_id(), Parts::hash(&content));
-            let chunks = content.chunks(max_payload.clamp(1, MOST_PART_BYTES));
+            let chunks = content.chunks(max_payload.clamp(1, MAX_PART_BYTES));
             let reference = Header::new(field.parts_header(), format!("{key} {}", chunks.len()));
             for (index, chunk) in chunks.enumerate() {
                 writes.push(stored(

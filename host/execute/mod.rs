@@ -11,7 +11,7 @@ use crate::sandbox::{Compiler, Ending, Grants, GuestRuntime, Handler, Sandbox, S
 use crate::telemetry::{Span, Tracer};
 use outputs::OutputRules;
 
-const MOST_KEPT_BYTES: usize = 8 << 20;
+const MAX_KEPT_BYTES: usize = 8 << 20;
 
 /// A pipeline's immutable settings and compiled handler.
 pub struct Plan {
@@ -96,7 +96,7 @@ impl Runner {
             .iter()
             .flat_map(|tracer| messages.iter().map(|message| tracer.attempt(pipeline, message)))
             .collect();
-        while let Some(part) = next.filter(|_| bytes < MOST_KEPT_BYTES) {
+        while let Some(part) = next.filter(|_| bytes < MAX_KEPT_BYTES) {
             let trace =
                 |index: usize| spans.get(index).map(|span| &span.headers[..]).unwrap_or_default();
             let endings = match self.sandbox.call(part, trace(outcomes.len())).await {

@@ -11,7 +11,7 @@ use crate::model::{
 };
 use crate::sandbox::Handler;
 
-const MOST_OUTPUTS: usize = 10_000;
+const MAX_OUTPUTS: usize = 10_000;
 
 pub struct OutputRules {
     handler: Arc<Handler>,
@@ -36,9 +36,9 @@ impl OutputRules {
         sizes: &SizeLimits,
     ) -> Result<Vec<Write>, Box<Failure>> {
         let fail = |code: &str, reason: String| Box::new(Failure::new(Cause::Output, code, reason));
-        if outputs.len() > MOST_OUTPUTS {
+        if outputs.len() > MAX_OUTPUTS {
             let reason = format!(
-                "the handler returned {} outputs, and may return {MOST_OUTPUTS}",
+                "the handler returned {} outputs, and may return {MAX_OUTPUTS}",
                 outputs.len()
             );
             return Err(fail("too-many", reason));

@@ -17,9 +17,9 @@ use crate::model::text::Line;
 use crate::model::{Blocker, Cause, subject};
 
 /// Lookups in flight, which is also the most letters in memory.
-const MOST_AT_ONCE: u64 = 32;
+const MAX_AT_ONCE: u64 = 32;
 /// A handler chooses its codes, and may never repeat one.
-const MOST_GROUPS: usize = 1_000;
+const MAX_GROUPS: usize = 1_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
@@ -142,7 +142,7 @@ impl<'a> Listing<'a> {
             selection,
             fetched: VecDeque::new(),
             at_once: 1,
-            most_at_once: MOST_AT_ONCE,
+            most_at_once: MAX_AT_ONCE,
             on_progress: Arc::new(|_| ()),
             found: 0,
             range,
@@ -270,7 +270,7 @@ impl Summary {
         DeadLetter { pipeline, cause, code, reason, failed_at, .. }: DeadLetter,
     ) {
         let mut key = [pipeline, cause, code];
-        if self.0.len() >= MOST_GROUPS && !self.0.contains_key(&key) {
+        if self.0.len() >= MAX_GROUPS && !self.0.contains_key(&key) {
             key[2] = "(other codes)".into();
         }
         let group = self.0.entry(key).or_insert_with_key(|kind| Group::new(kind, failed_at));

@@ -12,9 +12,9 @@ use crate::dead_letter::{DeadLetter, Detail, Store};
 use crate::model::Blocker;
 
 /// About a million letters, or half of that if no two share a subject.
-const MOST_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 /// The broker lists gaps one by one, so beyond this many, reading the letters again is cheaper.
-const MOST_GAPS: u64 = 2_000_000;
+const MAX_GAPS: u64 = 2_000_000;
 const TEXT_OVERHEAD: usize = 48;
 
 #[derive(Default)]
@@ -84,7 +84,7 @@ impl Index {
                 known.entries.partition_point(|entry| entry.sequence < stream.state.first_seq);
             (is_same, removed.abs_diff(known.removed), at_front as u64)
         };
-        if !is_same_stream || lost != lost_at_front && stream.state.num_deleted > MOST_GAPS {
+        if !is_same_stream || lost != lost_at_front && stream.state.num_deleted > MAX_GAPS {
             *self.0.lock() = Known { stream_created: stream.created, removed, ..Known::default() };
         } else if lost != lost_at_front {
             let state = store
@@ -151,7 +151,7 @@ impl Index {
 
 impl Known {
     fn is_full(&self) -> bool {
-        self.entries.len() * size_of::<Entry>() + self.text_bytes >= MOST_BYTES
+        self.entries.len() * size_of::<Entry>() + self.text_bytes >= MAX_BYTES
     }
 
     fn coverage(&self) -> Coverage {

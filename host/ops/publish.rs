@@ -13,8 +13,8 @@ use crate::broker::{Broker, Notice, Writer};
 use crate::config::{Config, Mode, Pipeline};
 use crate::model::{Header, Refusal, Route, Write, WriteId, headers, subject};
 
-const MOST_IN_FLIGHT: usize = 1_000;
-const MOST_BYTES_IN_FLIGHT: usize = 8 << 20;
+const MAX_IN_FLIGHT: usize = 1_000;
+const MAX_BYTES_IN_FLIGHT: usize = 8 << 20;
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
 pub struct Publisher {
@@ -70,8 +70,8 @@ impl Publisher {
 
     pub async fn send(&mut self, number: u64, payload: Bytes) -> anyhow::Result<()> {
         // The first goes alone, so that a wrong subject costs one message and not a thousand.
-        let most = if self.stored == 0 { 1 } else { MOST_IN_FLIGHT };
-        while self.in_flight.len() >= most || self.bytes_in_flight > MOST_BYTES_IN_FLIGHT {
+        let most = if self.stored == 0 { 1 } else { MAX_IN_FLIGHT };
+        while self.in_flight.len() >= most || self.bytes_in_flight > MAX_BYTES_IN_FLIGHT {
             if let Err(error) = self.receive().await {
                 self.finish().await.ok();
                 return Err(error);

@@ -22,8 +22,8 @@ pub use address::{Resolver, SystemResolver};
 
 use crate::model::{CapabilityError, Header, Http, HttpRequest, HttpResponse, Reach, headers};
 
-const MOST_HEADERS: usize = 1_000;
-const MOST_HEADER_BYTES: usize = 64 << 10;
+const MAX_HEADERS: usize = 1_000;
+const MAX_HEADER_BYTES: usize = 64 << 10;
 /// These would let a guest reach another site behind the same address, or break the framing.
 const HOST_HEADERS: [&str; 9] = [
     "host",
@@ -144,8 +144,8 @@ impl Http for Sender {
 }
 
 fn header_map(list: &[Header]) -> Result<HeaderMap, String> {
-    if list.len() > MOST_HEADERS || headers::block_len(list) > MOST_HEADER_BYTES {
-        return Err(format!("a request may have {MOST_HEADERS} headers, of 64 KiB in all"));
+    if list.len() > MAX_HEADERS || headers::block_len(list) > MAX_HEADER_BYTES {
+        return Err(format!("a request may have {MAX_HEADERS} headers, of 64 KiB in all"));
     }
     let mut map = HeaderMap::new();
     for header in list {

@@ -50,7 +50,7 @@ pub struct Suspect {
 }
 
 impl Outages {
-    const MOST_REMEMBERED: usize = 50_000;
+    const MAX_REMEMBERED: usize = 50_000;
 
     pub fn blocker(&self) -> Option<&Blocker> {
         self.current.as_ref().map(|outage| &outage.blocker)
@@ -134,7 +134,7 @@ impl Outages {
     }
 
     fn remember(&mut self, ticket: Ticket, record: Record) {
-        if self.records.len() >= Self::MOST_REMEMBERED {
+        if self.records.len() >= Self::MAX_REMEMBERED {
             self.records.pop_first();
         }
         self.records.insert(ticket, record);

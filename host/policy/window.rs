@@ -47,7 +47,7 @@ pub struct Window {
 impl Window {
     /// The host keeps this much work waiting, and leaves the rest to other hosts.
     const HORIZON: Duration = Duration::from_millis(250);
-    const MOST_AHEAD: usize = 4_096;
+    const MAX_AHEAD: usize = 4_096;
 
     pub fn new(budget: Budget, now: Instant) -> Self {
         Self { budget, recent: 0.0, measured_at: now }
@@ -68,7 +68,7 @@ impl Window {
     /// quarter, so that pulls are few.
     pub fn demand(&self, at_work: usize, usage: Usage, asked: Amount) -> Option<Amount> {
         let most = self.budget.total.messages;
-        let ahead = (self.recent as usize).min(Self::MOST_AHEAD.max(at_work));
+        let ahead = (self.recent as usize).min(Self::MAX_AHEAD.max(at_work));
         let messages = (at_work + ahead)
             .saturating_sub(usage.unfinished + asked.messages)
             .min(most.saturating_sub(usage.inputs.messages + asked.messages))

@@ -10,9 +10,9 @@ use crate::config::cases::Part;
 use crate::model::{Header, Write, headers, text};
 
 /// For one payload.
-const MOST_CHANGES: usize = 20;
+const MAX_CHANGES: usize = 20;
 /// Each level is parsed again, so what lies deeper is compared as text.
-const MOST_DEPTH: usize = 32;
+const MAX_DEPTH: usize = 32;
 const SHOWN_BYTES: usize = 200;
 
 /// One place where they differ. A side is absent if it has nothing there.
@@ -87,15 +87,15 @@ fn members(value: &RawValue) -> Option<BTreeMap<(usize, String), &RawValue>> {
 
 fn of_json(at: &str, old: &RawValue, new: &RawValue, depth: usize, changes: &mut Vec<Change>) {
     let (old_text, new_text) = (old.get(), new.get());
-    if old_text == new_text || changes.len() >= MOST_CHANGES || is_same_scalar(old_text, new_text) {
+    if old_text == new_text || changes.len() >= MAX_CHANGES || is_same_scalar(old_text, new_text) {
         return;
     }
-    let is_same_kind = depth < MOST_DEPTH && old_text.chars().next() == new_text.chars().next();
+    let is_same_kind = depth < MAX_DEPTH && old_text.chars().next() == new_text.chars().next();
     let Some((old, new)) = is_same_kind.then(|| members(old).zip(members(new))).flatten() else {
         return changes.extend(Change::between(at.trim_end(), Some(old_text), Some(new_text)));
     };
     for key in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
-        if changes.len() >= MOST_CHANGES {
+        if changes.len() >= MAX_CHANGES {
             return;
         }
         let at = format!(

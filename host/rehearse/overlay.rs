@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use crate::model::{CapabilityError, KeyValue, KvEntry, KvExpect};
 
 /// For what one call writes, and as much again for what it reads.
-const MOST_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 /// What a server takes by default.
-const MOST_VALUE_BYTES: usize = 1 << 20;
+const MAX_VALUE_BYTES: usize = 1 << 20;
 
 /// By bucket and key. `None` is a deletion.
 pub type KvWrites = BTreeMap<(String, String), Option<Vec<u8>>>;
@@ -37,7 +37,7 @@ impl Entries {
         let size = |entry: &Option<KvEntry>| entry.as_ref().map_or(0, |entry| entry.value.len());
         let key = (bucket.into(), key.into());
         let bytes = self.bytes + size(&entry) - self.by_key.get(&key).map_or(0, size);
-        if bytes > MOST_BYTES {
+        if bytes > MAX_BYTES {
             return Err(CapabilityError::Other(
                 "a rehearsal keeps at most 64 MiB of values".into(),
             ));
@@ -116,7 +116,7 @@ impl KeyValue for Overlay {
         value: Option<Bytes>,
         expect: KvExpect,
     ) -> Result<u64, CapabilityError> {
-        if value.as_ref().is_some_and(|value| value.len() > MOST_VALUE_BYTES) {
+        if value.as_ref().is_some_and(|value| value.len() > MAX_VALUE_BYTES) {
             return Err(CapabilityError::Invalid(
                 "the value is over the 1 MiB that a broker takes by default".into(),
             ));

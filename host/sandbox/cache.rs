@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use sha2::{Digest as _, Sha256};
 
 const EXTENSION: &str = "compiled";
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_BYTES: u64 = 1 << 30;
 const CHECKSUM_BYTES: usize = 32;
 
 pub struct Cache {
@@ -77,7 +77,7 @@ impl Cache {
         let mut kept = 0;
         for (_, bytes, path) in entries.iter().rev() {
             kept += bytes;
-            if kept > MOST_BYTES {
+            if kept > MAX_BYTES {
                 // Another host may have been quicker.
                 fs::remove_file(path).ok();
             }

@@ -14,9 +14,9 @@ use crate::model::{
     CapabilityError, Header, HttpRequest, HttpResponse, KvEntry, KvExpect, Mask, Reach, subject,
 };
 
-const MOST_KV_CALLS: u32 = 10_000;
-const MOST_HTTP_CALLS: u32 = 1_000;
-pub const MOST_BODY_BYTES: usize = 16 << 20;
+const MAX_KV_CALLS: u32 = 10_000;
+const MAX_HTTP_CALLS: u32 = 1_000;
+pub const MAX_BODY_BYTES: usize = 16 << 20;
 
 /// Clones share the counts, since `wasi:http` requests run beside the guest.
 #[derive(Clone)]
@@ -83,7 +83,7 @@ impl Calls {
             return Err(self.deny("bucket", "kv", bucket));
         }
         check_key(key, self.transcript.mask())?;
-        spend(&mut self.spent.lock().kv_calls, MOST_KV_CALLS, "key-value calls")?;
+        spend(&mut self.spent.lock().kv_calls, MAX_KV_CALLS, "key-value calls")?;
         self.spent.lock().kv_waiting_since = Some(Instant::now());
         let result = operation.await;
         let mut spent = self.spent.lock();
@@ -121,14 +121,14 @@ impl Calls {
         let (url, reach) = self.reach(url)?;
         crate::model::headers::add_trace(&mut headers, &self.spent.lock().trace);
         let origin = url.origin().ascii_serialization();
-        if body.len() > MOST_BODY_BYTES {
+        if body.len() > MAX_BODY_BYTES {
             return Err(CapabilityError::Invalid(
                 "the request's body is larger than 16 MiB".into(),
             ));
         }
-        spend(&mut self.spent.lock().http_calls, MOST_HTTP_CALLS, "HTTP requests")?;
+        spend(&mut self.spent.lock().http_calls, MAX_HTTP_CALLS, "HTTP requests")?;
         let request =
-            HttpRequest { method, url, headers, body, reach, max_response_bytes: MOST_BODY_BYTES };
+            HttpRequest { method, url, headers, body, reach, max_response_bytes: MAX_BODY_BYTES };
         let limit = self.handler.settings.limits.http_timeout;
         match tokio::time::timeout(limit.0, self.grants.http.send(request)).await {
             Ok(Err(CapabilityError::Denied(why))) => {

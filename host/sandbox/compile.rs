@@ -19,7 +19,7 @@ use crate::model::text;
 /// The hidden subcommand that calls [`compile_from_stdin`].
 pub const COMPILE_COMMAND: &str = "compile-handler";
 
-const MOST_MEMORY_BYTES: u64 = 4 << 30;
+const MAX_MEMORY_BYTES: u64 = 4 << 30;
 
 pub struct Compiler {
     program: PathBuf,
@@ -110,7 +110,7 @@ pub fn compile_from_stdin(layout: Layout) -> anyhow::Result<()> {
     lower(Resource::Cpu, 1_200)?;
     // macOS refuses a limit below the address space that every process there starts with.
     if cfg!(target_os = "linux") {
-        lower(Resource::Data, MOST_MEMORY_BYTES)?;
+        lower(Resource::Data, MAX_MEMORY_BYTES)?;
     }
     let mut wasm = Vec::new();
     io::stdin().read_to_end(&mut wasm)?;

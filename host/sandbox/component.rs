@@ -12,7 +12,7 @@ use wasmtime::{Engine, ResourcesRequired, Store};
 
 use super::bindings::batch::BatchPluginPre;
 use super::bindings::{Plugin, PluginPre};
-use super::engine::{self, MOST_MEMORIES, MOST_TABLE_ELEMENTS, MOST_TABLES};
+use super::engine::{self, MAX_MEMORIES, MAX_TABLE_ELEMENTS, MAX_TABLES};
 use super::instance::State;
 use super::lane::{Lanes, Taken};
 use super::limiter::{Limiter, OverLimit};
@@ -22,7 +22,7 @@ use super::{Compiler, GuestRuntime, Layout};
 use crate::config::{Allow, GuestConfig, Limits, Size};
 use crate::model::{Http, KeyValue};
 
-const MOST_FILE_BYTES: u64 = 128 << 20;
+const MAX_FILE_BYTES: u64 = 128 << 20;
 const SINGLE: &str = "caddis:handler/handler@0.1.0";
 const BATCH: &str = "caddis:handler/batch-handler@0.1.0";
 const BUILD_HELP: &str = "build it with `cargo build --release --target wasm32-wasip2`";
@@ -165,7 +165,7 @@ async fn read_component(path: &Path) -> Result<Vec<u8>, (String, &'static str)> 
     if !metadata.is_file() {
         return Err(("is not a file".into(), "name the .wasm file itself"));
     }
-    if metadata.len() > MOST_FILE_BYTES {
+    if metadata.len() > MAX_FILE_BYTES {
         return Err(("is larger than 128 MiB".into(), BUILD_HELP));
     }
     let wasm = tokio::fs::read(path).await.map_err(unreadable)?;
@@ -217,11 +217,11 @@ fn check_needs(component: &Component, limit: Size) -> anyhow::Result<ResourcesRe
     let memory = Size(needs.max_initial_memory_size.unwrap_or(0).saturating_mul(64 << 10));
     let elements = needs.max_initial_table_size.unwrap_or(0);
     ensure!(memory <= limit, "it starts with {memory} of memory, and limits.memory is {limit}");
-    ensure!(memories <= MOST_MEMORIES, "it has {memories} memories, and may have {MOST_MEMORIES}");
-    ensure!(tables <= MOST_TABLES, "it has {tables} tables, and may have {MOST_TABLES}");
+    ensure!(memories <= MAX_MEMORIES, "it has {memories} memories, and may have {MAX_MEMORIES}");
+    ensure!(tables <= MAX_TABLES, "it has {tables} tables, and may have {MAX_TABLES}");
     ensure!(
-        elements <= MOST_TABLE_ELEMENTS as u64,
-        "a table starts with {elements} elements, and may have {MOST_TABLE_ELEMENTS}"
+        elements <= MAX_TABLE_ELEMENTS as u64,
+        "a table starts with {elements} elements, and may have {MAX_TABLE_ELEMENTS}"
     );
     try_instance(component, limit)?;
     Ok(needs)

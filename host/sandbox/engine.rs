@@ -7,11 +7,11 @@ use wasmtime::{
 
 use crate::config::Size;
 
-pub const MOST_MEMORIES: u32 = 4;
-pub const MOST_TABLES: u32 = 8;
-pub const MOST_CORE_INSTANCES: u32 = 64;
-pub const MOST_TABLE_ELEMENTS: usize = 100_000;
-const MOST_METADATA_BYTES: usize = 10 << 20;
+pub const MAX_MEMORIES: u32 = 4;
+pub const MAX_TABLES: u32 = 8;
+pub const MAX_CORE_INSTANCES: u32 = 64;
+pub const MAX_TABLE_ELEMENTS: usize = 100_000;
+const MAX_METADATA_BYTES: usize = 10 << 20;
 
 /// How linear memories sit in the address space. It changes the compiled code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -74,15 +74,15 @@ pub fn pooled(needs: &ResourcesRequired, slots: u32, memory: Size) -> wasmtime::
     let mut pool = PoolingAllocationConfig::new();
     pool.total_component_instances(slots)
         .total_stacks(slots)
-        .total_core_instances(slots * MOST_CORE_INSTANCES)
+        .total_core_instances(slots * MAX_CORE_INSTANCES)
         .total_memories(slots * needs.num_memories.max(1))
         .total_tables(slots * needs.num_tables.max(1))
-        .max_core_instances_per_component(MOST_CORE_INSTANCES)
+        .max_core_instances_per_component(MAX_CORE_INSTANCES)
         .max_memories_per_module(needs.num_memories.max(1))
         .max_tables_per_module(needs.num_tables.max(1))
-        .max_component_instance_size(MOST_METADATA_BYTES)
-        .max_core_instance_size(MOST_METADATA_BYTES)
-        .table_elements(MOST_TABLE_ELEMENTS)
+        .max_component_instance_size(MAX_METADATA_BYTES)
+        .max_core_instance_size(MAX_METADATA_BYTES)
+        .table_elements(MAX_TABLE_ELEMENTS)
         .max_memory_size(usize::try_from(memory.0).unwrap_or(usize::MAX))
         // Resetting only the pages that a call touched is far cheaper than faulting them in again.
         .linear_memory_keep_resident(2 << 20)

@@ -12,7 +12,7 @@ use crate::model::{Cause, Failure, HostFault};
 
 pub const CODE_BYTES: usize = 128;
 pub const REASON_BYTES: usize = 2 << 10;
-const MOST_FRAMES: usize = 20;
+const MAX_FRAMES: usize = 20;
 const FRAME_BYTES: usize = 200;
 
 pub fn explain(error: &wasmtime::Error, state: &State) -> Result<Failure, HostFault> {
@@ -36,13 +36,13 @@ pub fn explain(error: &wasmtime::Error, state: &State) -> Result<Failure, HostFa
     let name_of =
         |name: &str| format!("{:#}", rustc_demangle::demangle(&mask.head(name, 5 * FRAME_BYTES)));
     let frames: Vec<_> =
-        frames.take(10 * MOST_FRAMES).map(|(name, place)| (name_of(&name), place)).collect();
+        frames.take(10 * MAX_FRAMES).map(|(name, place)| (name_of(&name), place)).collect();
     // The frames that report a panic say nothing about its cause.
     let machinery = frames
         .iter()
         .rposition(|(name, _)| name.starts_with("core::panicking::"))
         .map_or(0, |last| last + 1);
-    for (depth, (name, place)) in frames[machinery..].iter().take(MOST_FRAMES).enumerate() {
+    for (depth, (name, place)) in frames[machinery..].iter().take(MAX_FRAMES).enumerate() {
         writeln!(failure.backtrace, "{depth:2}: {}", mask.head(name, FRAME_BYTES)).ok();
         if let Some(place) = place {
             writeln!(failure.backtrace, "      at {}", mask.tail(place.as_bytes(), FRAME_BYTES))

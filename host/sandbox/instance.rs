@@ -19,9 +19,9 @@ use super::wasi_http::Hooks;
 use super::{Grants, Handler};
 use crate::model::{Cause, Cost, Failure, Header, HostFault, Message, Output};
 
-const MOST_HANDLES: usize = 512;
+const MAX_HANDLES: usize = 512;
 /// The most data in one crossing from guest to host, unless the message itself is near that.
-const MOST_CROSSING_BYTES: usize = 32 << 20;
+const MAX_CROSSING_BYTES: usize = 32 << 20;
 /// A running guest is stopped at its next slice, with a backtrace. One that waits is dropped this
 /// much later.
 const TIMEOUT_GRACE: Duration = Duration::from_millis(50);
@@ -31,7 +31,7 @@ const BUSY_CALLS: u32 = 4;
 /// once, and would otherwise hold their lane while they wait for a turn.
 const SHORT_CALL: Duration = Duration::from_micros(200);
 /// A reused instance is replaced once it has grown by this much, or by a quarter of its limit.
-const MOST_REUSE_GROWTH: usize = 16 << 20;
+const MAX_REUSE_GROWTH: usize = 16 << 20;
 
 /// How a call ended for one message, before its outputs are checked.
 #[derive(Clone, Debug)]
@@ -169,7 +169,7 @@ impl Instance {
     fn new(handler: &Arc<Handler>, linked: &Linked, grants: &Grants) -> Self {
         let mut store = Store::new(linked.component().engine(), State::new(handler, grants));
         store.limiter(|state| &mut state.limiter);
-        store.set_max_component_handles(20 * MOST_HANDLES);
+        store.set_max_component_handles(20 * MAX_HANDLES);
         store.epoch_deadline_callback(|store| {
             let state = store.data();
             let left = state.deadline.saturating_duration_since(Instant::now());
@@ -197,7 +197,7 @@ impl Instance {
         self.store.set_fuel(limits.fuel)?;
         self.store.set_epoch_deadline(1);
         let input_bytes: usize = messages.iter().map(|message| message.payload.len()).sum();
-        self.store.set_hostcall_fuel(MOST_CROSSING_BYTES.max(2 * input_bytes));
+        self.store.set_hostcall_fuel(MAX_CROSSING_BYTES.max(2 * input_bytes));
         let store = &mut self.store;
         let exports = match &mut self.exports {
             Some(exports) => exports,
@@ -241,7 +241,7 @@ impl Instance {
             usize::try_from(state.handler.settings.limits.memory.0 / 4).unwrap_or(usize::MAX);
         let growth =
             state.limiter.used - *self.size_after_first_call.get_or_insert(state.limiter.used);
-        growth > MOST_REUSE_GROWTH.min(quarter)
+        growth > MAX_REUSE_GROWTH.min(quarter)
     }
 }
 
@@ -252,7 +252,7 @@ impl State {
         let mut http = WasiHttpCtx::new();
         http.set_field_size_limit(64 << 10);
         let mut table = ResourceTable::new();
-        table.set_max_capacity(MOST_HANDLES);
+        table.set_max_capacity(MAX_HANDLES);
         Self {
             handler: handler.clone(),
             limiter: Limiter::new(handler.settings.limits.memory.0),

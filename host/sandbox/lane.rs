@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use super::component::Linked;
 
 /// Each lane has its own copy of the code.
-const MOST_CODE_BYTES: usize = 4 << 20;
-const MOST_LANES: usize = 16;
+const MAX_CODE_BYTES: usize = 4 << 20;
+const MAX_LANES: usize = 16;
 
 pub struct Lanes(Box<[Lane]>);
 
@@ -33,7 +33,7 @@ pub struct Taken<'a> {
 impl Lanes {
     pub fn new(threads: usize, code_bytes: usize) -> Self {
         let count =
-            if threads > 1 && code_bytes <= MOST_CODE_BYTES { threads.min(MOST_LANES) } else { 0 };
+            if threads > 1 && code_bytes <= MAX_CODE_BYTES { threads.min(MAX_LANES) } else { 0 };
         Self((0..count).map(|_| Lane::default()).collect())
     }
 

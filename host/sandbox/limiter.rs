@@ -2,7 +2,7 @@
 
 use wasmtime::ResourceLimiter;
 
-use super::engine::{MOST_CORE_INSTANCES, MOST_MEMORIES, MOST_TABLE_ELEMENTS, MOST_TABLES};
+use super::engine::{MAX_CORE_INSTANCES, MAX_MEMORIES, MAX_TABLE_ELEMENTS, MAX_TABLES};
 use crate::model::HostFault;
 
 /// Traps at the growth itself, so that the backtrace shows who asked.
@@ -10,7 +10,7 @@ use crate::model::HostFault;
 pub enum OverLimit {
     #[error("it asked for {0} bytes in all")]
     Memory(usize),
-    #[error("it grew a table to {0} elements, and may have {MOST_TABLE_ELEMENTS}")]
+    #[error("it grew a table to {0} elements, and may have {MAX_TABLE_ELEMENTS}")]
     Table(usize),
 }
 
@@ -72,7 +72,7 @@ impl ResourceLimiter for Limiter {
         desired: usize,
         maximum: Option<usize>,
     ) -> wasmtime::Result<bool> {
-        if desired > MOST_TABLE_ELEMENTS {
+        if desired > MAX_TABLE_ELEMENTS {
             return Err(OverLimit::Table(desired).into());
         }
         let bytes = desired.saturating_sub(current) * size_of::<usize>();
@@ -85,14 +85,14 @@ impl ResourceLimiter for Limiter {
     }
 
     fn instances(&self) -> usize {
-        MOST_CORE_INSTANCES as usize
+        MAX_CORE_INSTANCES as usize
     }
 
     fn tables(&self) -> usize {
-        MOST_TABLES as usize
+        MAX_TABLES as usize
     }
 
     fn memories(&self) -> usize {
-        MOST_MEMORIES as usize
+        MAX_MEMORIES as usize
     }
 }

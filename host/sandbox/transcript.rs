@@ -22,7 +22,7 @@ const LINE_BYTES: usize = 4 << 10;
 const TAIL_BYTES: usize = 4 << 10;
 const PANIC_MARK: &str = " panicked at ";
 
-const MOST_KEPT_LINES: usize = 1_000;
+const MAX_KEPT_LINES: usize = 1_000;
 
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct LogLine {
@@ -174,8 +174,8 @@ impl Transcript {
     fn keep_line(&self, level: Level, text: &str) {
         let mut kept = self.0.handler.kept_log.lock();
         let (level, text) = match kept.len() {
-            ..MOST_KEPT_LINES => (level, text),
-            MOST_KEPT_LINES => (Level::WARN, "the handler logs too much; dropping the rest"),
+            ..MAX_KEPT_LINES => (level, text),
+            MAX_KEPT_LINES => (Level::WARN, "the handler logs too much; dropping the rest"),
             _ => return,
         };
         kept.push(LogLine { level: level.as_str().to_lowercase(), text: text.into() });

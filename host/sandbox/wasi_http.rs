@@ -12,14 +12,14 @@ use wasmtime_wasi_http::p2::bindings::http::types::{
 };
 use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpHooks, WasiHttpView as _};
 
-use super::calls::{Calls, MOST_BODY_BYTES};
+use super::calls::{Calls, MAX_BODY_BYTES};
 use super::instance::State;
 use crate::model::{CapabilityError, Header};
 
 /// Requests that one instance may have under way; more wait for their turn.
-const MOST_IN_FLIGHT: usize = 8;
+const MAX_IN_FLIGHT: usize = 8;
 /// Response bodies that one instance may leave unread.
-const MOST_UNREAD_BYTES: usize = 4 * MOST_BODY_BYTES;
+const MAX_UNREAD_BYTES: usize = 4 * MAX_BODY_BYTES;
 
 type Done = Box<dyn Future<Output = Result<(), Error>> + Send>;
 
@@ -85,8 +85,8 @@ impl WasiHttpHooks for Hooks {
         _: Done,
     ) -> Box<dyn Future<Output = Result<(http::Response<WasiBody>, Done), Error>> + Send> {
         let bounds = self.bounds.get_or_insert_with(|| Bounds {
-            in_flight: Arc::new(Semaphore::new(MOST_IN_FLIGHT)),
-            unread: Arc::new(Semaphore::new(MOST_UNREAD_BYTES)),
+            in_flight: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
+            unread: Arc::new(Semaphore::new(MAX_UNREAD_BYTES)),
         });
         let (calls, bounds) = (self.calls.clone(), bounds.clone());
         Box::new(async move {
@@ -116,7 +116,7 @@ async fn send(
     let mut body = Vec::new();
     while let Some(frame) = frames.frame().await {
         body.extend_from_slice(&frame?.into_data().unwrap_or_default());
-        if body.len() > MOST_BODY_BYTES {
+        if body.len() > MAX_BODY_BYTES {
             return Err(Error::HttpRequestBodySize(None));
         }
     }

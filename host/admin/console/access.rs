@@ -29,8 +29,8 @@ use crate::admin::Peer;
 use crate::model::Secret;
 
 /// An edited payload of 1 MiB, with every byte escaped and every line break doubled.
-pub const MOST_FORM_BYTES: usize = 7 << 20;
-const MOST_SIGN_IN_BYTES: usize = 64 << 10;
+pub const MAX_FORM_BYTES: usize = 7 << 20;
+const MAX_SIGN_IN_BYTES: usize = 64 << 10;
 const SESSION_SECONDS: i64 = 12 * 3_600;
 
 /// Someone who has shown the token.
@@ -152,7 +152,7 @@ pub async fn guard(
 
 async fn check_change(request: Request, visitor: &Visitor) -> Result<Request, Problem> {
     let (head, body) = request.into_parts();
-    let body = to_bytes(body, MOST_FORM_BYTES).await.map_err(|_| Problem::too_large())?;
+    let body = to_bytes(body, MAX_FORM_BYTES).await.map_err(|_| Problem::too_large())?;
     let is_foreign = head.headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin");
     // A proxy may add the bearer token to any request of a browser.
     if is_foreign
@@ -187,7 +187,7 @@ pub async fn sign_in(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    match timeout(LONGEST_PAGE, to_bytes(body, MOST_SIGN_IN_BYTES)).await {
+    match timeout(LONGEST_PAGE, to_bytes(body, MAX_SIGN_IN_BYTES)).await {
         Ok(Ok(body)) => admit(&app, &token, peer, &headers, &Fields::of(&body)),
         Ok(Err(_)) => StatusCode::PAYLOAD_TOO_LARGE.into_response(),
         Err(_) => StatusCode::REQUEST_TIMEOUT.into_response(),

@@ -22,8 +22,8 @@ use crate::ops::dead_letters::{Group, Listing, Selection, Summary};
 use crate::ops::index::Coverage;
 use crate::ops::replay::{Deed, Hitch, hitches};
 
-const MOST_SELECTED: usize = 200;
-const MOST_EDITED_BYTES: usize = 1 << 20;
+const MAX_SELECTED: usize = 200;
+const MAX_EDITED_BYTES: usize = 1 << 20;
 
 #[derive(Deserialize)]
 struct Request {
@@ -66,9 +66,9 @@ struct Counted {
 }
 
 async fn count(app: &App, request: &Request, query: &[u8]) -> Result<Counted, Problem> {
-    if request.all != request.seq.is_empty() || request.seq.len() > MOST_SELECTED {
+    if request.all != request.seq.is_empty() || request.seq.len() > MAX_SELECTED {
         return Err(Problem::invalid(format!(
-            "Select from 1 to {MOST_SELECTED} letters, or use “Replay all” or “Drop all”."
+            "Select from 1 to {MAX_SELECTED} letters, or use “Replay all” or “Drop all”."
         )));
     }
     let live = app.broker().await?.stream(&app.namespace.dead_letter_stream()).await?;
@@ -227,7 +227,7 @@ pub async fn carry_out(
 fn editable(payload: &[u8]) -> Result<(&str, &'static str), Problem> {
     let text = str::from_utf8(payload)
         .ok()
-        .filter(|text| text.len() <= MOST_EDITED_BYTES && !text.contains('\0'));
+        .filter(|text| text.len() <= MAX_EDITED_BYTES && !text.contains('\0'));
     let with_ending = text.and_then(|text| {
         let [returns, feeds, pairs] =
             ["\r", "\n", "\r\n"].map(|ending| text.matches(ending).count());

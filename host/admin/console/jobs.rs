@@ -21,8 +21,8 @@ use crate::model::{Blocker, Id};
 use crate::ops::dead_letters::{Examples, Listing, Selection};
 use crate::ops::replay::{Deed, Run};
 
-const MOST_AT_ONCE: usize = 4;
-const MOST_KEPT: usize = 30;
+const MAX_AT_ONCE: usize = 4;
+const MAX_KEPT: usize = 30;
 const LONGEST_WAIT: Duration = Duration::from_secs(3_600);
 
 #[derive(Default)]
@@ -82,7 +82,7 @@ pub fn start(app: &Arc<App>, visitor: &Visitor, order: Order) -> Result<Redirect
     {
         return Ok(Redirect::to(&format!("/jobs/{}", same.id)));
     }
-    if jobs.iter().filter(|job| job.is_moving()).count() >= MOST_AT_ONCE {
+    if jobs.iter().filter(|job| job.is_moving()).count() >= MAX_AT_ONCE {
         let advice = "Nothing was changed. Wait for one to end, or stop it; the dead letters’ page lists them.";
         return Err(Problem::new(
             StatusCode::TOO_MANY_REQUESTS,
@@ -90,7 +90,7 @@ pub fn start(app: &Arc<App>, visitor: &Visitor, order: Order) -> Result<Redirect
             advice,
         ));
     }
-    if jobs.len() >= MOST_KEPT
+    if jobs.len() >= MAX_KEPT
         && let Some(oldest) =
             jobs.iter().position(|job| !job.is_moving()).and_then(|index| jobs.remove(index))
     {

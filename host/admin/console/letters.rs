@@ -17,7 +17,7 @@ use crate::model::{Cause, text};
 use crate::ops::index::{Coverage, Found};
 
 const ROWS: usize = 50;
-const MOST_GROUPS: usize = 20;
+const MAX_GROUPS: usize = 20;
 const REASON_BYTES: usize = 160;
 
 #[derive(Default, Deserialize)]
@@ -147,7 +147,7 @@ fn reason(letter: &DeadLetter) -> String {
 }
 
 async fn groups(store: Store<'_>, filter: &Filter, found: &Found) -> Markup {
-    let shown = &found.groups[..found.groups.len().min(MOST_GROUPS)];
+    let shown = &found.groups[..found.groups.len().min(MAX_GROUPS)];
     let samples = fetch(store, shown.iter().map(|group| group.sample_seq).collect()).await;
     let total = found.sequences.len() as u64;
     html! {

@@ -39,8 +39,8 @@ use crate::pipeline::Roster;
 use page::Problem;
 
 /// Beyond this many, requests are refused at once, which leaves connections for health checks.
-const MOST_REQUESTS: usize = 64;
-const MOST_PAGES_AT_ONCE: usize = 8;
+const MAX_REQUESTS: usize = 64;
+const MAX_PAGES_AT_ONCE: usize = 8;
 const LONGEST_PAGE: Duration = Duration::from_secs(8);
 
 const SAFETY_HEADERS: [(&str, &str); 6] = [
@@ -117,7 +117,7 @@ impl Console {
             broker: OnceCell::new(),
             cookie_name: format!("caddis_{port}"),
             link_signs_in,
-            pages: Semaphore::new(MOST_PAGES_AT_ONCE),
+            pages: Semaphore::new(MAX_PAGES_AT_ONCE),
             readings: Default::default(),
             catalogue: Default::default(),
             jobs: Default::default(),
@@ -127,7 +127,7 @@ impl Console {
         Ok(Self {
             runtime: Some(runtime),
             routes: routes(app),
-            places: Arc::new(Semaphore::new(MOST_REQUESTS)),
+            places: Arc::new(Semaphore::new(MAX_REQUESTS)),
         })
     }
 
@@ -181,7 +181,7 @@ fn routes(app: Arc<App>) -> Router {
         .route("/jobs/{id}", get(jobs::show).post(jobs::stop))
         .route("/sign-out", post(access::sign_out))
         .fallback(async || Problem::not_found("There is no such page"))
-        .layer(axum::extract::DefaultBodyLimit::max(access::MOST_FORM_BYTES))
+        .layer(axum::extract::DefaultBodyLimit::max(access::MAX_FORM_BYTES))
         .layer(from_fn_with_state(app.clone(), access::guard))
         .route("/sign-in", get(access::follow_link).post(access::sign_in))
         .route(

@@ -6,8 +6,8 @@ use serde::Deserialize;
 
 use crate::model::text;
 
-const MOST_TEXT_BYTES: usize = 256 << 10;
-const MOST_HEX_BYTES: usize = 16 << 10;
+const MAX_TEXT_BYTES: usize = 256 << 10;
+const MAX_HEX_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -21,7 +21,7 @@ impl View {
     /// Those that suit the payload, the best first.
     pub fn all_for(payload: &[u8]) -> &'static [Self] {
         // Parsing refuses deep nesting, which would take a vast indentation.
-        if payload.len() <= MOST_TEXT_BYTES
+        if payload.len() <= MAX_TEXT_BYTES
             && serde_json::from_slice::<serde_json::Value>(payload).is_ok()
         {
             &[Self::Json, Self::Text, Self::Hex]
@@ -50,10 +50,10 @@ impl View {
                     &String::from_utf8_lossy(payload),
                     jsonformat::Indentation::TwoSpace,
                 );
-                (laid_out.as_bytes(), 2 * MOST_TEXT_BYTES)
+                (laid_out.as_bytes(), 2 * MAX_TEXT_BYTES)
             }
-            Self::Text => (payload, MOST_TEXT_BYTES),
-            Self::Hex => (payload, MOST_HEX_BYTES),
+            Self::Text => (payload, MAX_TEXT_BYTES),
+            Self::Hex => (payload, MAX_HEX_BYTES),
         };
         let shown = &bytes[..bytes.len().min(most)];
         (if self == Self::Hex { dump(shown) } else { lines(shown) }, shown.len() < bytes.len())

@@ -8,7 +8,7 @@ use super::Step;
 use crate::broker::resources::{ConsumerConfig, OWNER, duration, nanoseconds};
 use crate::broker::{Broker, ConsumerInfo, Lookup, StreamInfo};
 use crate::config::{
-    Ack, Config, MOST_PENDING_FOR_ONE_HOST, Mode, Order, Pipeline, Retention, Start,
+    Ack, Config, MAX_PENDING_FOR_ONE_HOST, Mode, Order, Pipeline, Retention, Start,
 };
 use crate::model::{Blocker, BlockerKind, subject, text};
 
@@ -266,10 +266,10 @@ pub fn check_hazards(pipeline: &Pipeline, live: &ConsumerInfo) -> Result<(), Blo
     } else if pipeline.order == Some(Order::Strict) && config.max_ack_pending != 1 {
         format!("has max_ack_pending = {}, and order = \"strict\" needs 1", config.max_ack_pending)
     } else if pipeline.needs_every_pending()
-        && live.max_ack_pending().is_none_or(|most| most > MOST_PENDING_FOR_ONE_HOST)
+        && live.max_ack_pending().is_none_or(|most| most > MAX_PENDING_FOR_ONE_HOST)
     {
         format!(
-            "has max_ack_pending = {}, and an order key or ack = \"all\" needs 1 to {MOST_PENDING_FOR_ONE_HOST}",
+            "has max_ack_pending = {}, and an order key or ack = \"all\" needs 1 to {MAX_PENDING_FOR_ONE_HOST}",
             config.max_ack_pending
         )
     } else {

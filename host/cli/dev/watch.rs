@@ -14,7 +14,7 @@ use crate::cli::build::build;
 use crate::config::{Config, Dev};
 
 const LOOK_EVERY: Duration = Duration::from_millis(150);
-const MOST_FILES: usize = 20_000;
+const MAX_FILES: usize = 20_000;
 /// What builds and tests leave among the sources.
 const LITTER: [&str; 3] = ["target", "node_modules", "__pycache__"];
 
@@ -99,7 +99,7 @@ impl Watcher {
                 .into_iter()
                 .filter_entry(is_source)
         });
-        let files = entries.flatten().take(MOST_FILES).filter_map(|entry| stamp(entry.into_path()));
+        let files = entries.flatten().take(MAX_FILES).filter_map(|entry| stamp(entry.into_path()));
         (self.config.dev.clone(), files.collect())
     }
 }

@@ -9,7 +9,7 @@ use crate::policy::outage::{Blame, CallNumber, Suspect};
 use crate::policy::{Action, Backoff, Call, Event, Verdict};
 
 /// A batch goes once it has this many bytes, so that it fits in a sandbox.
-const MOST_BATCH_BYTES: usize = 8 << 20;
+const MAX_BATCH_BYTES: usize = 8 << 20;
 /// Timers are coarse, so a fast rate may make up for this much lateness.
 const RATE_SLACK: Duration = Duration::from_millis(5);
 
@@ -153,8 +153,8 @@ impl Ledger {
 
     fn has_batch_bytes(&self) -> bool {
         let ready = self.ready.iter().filter_map(|ticket| self.entries.get(ticket));
-        self.usage.inputs.bytes >= MOST_BATCH_BYTES
-            && ready.map(|entry| entry.bytes).sum::<usize>() >= MOST_BATCH_BYTES
+        self.usage.inputs.bytes >= MAX_BATCH_BYTES
+            && ready.map(|entry| entry.bytes).sum::<usize>() >= MAX_BATCH_BYTES
     }
 
     pub(super) fn make_calls(&mut self) {
@@ -169,7 +169,7 @@ impl Ledger {
         while self.call_at().is_some_and(|at| at <= self.now) {
             let (mut tickets, mut bytes) = (Vec::new(), 0);
             while tickets.len() < self.settings.batch_size()
-                && bytes < MOST_BATCH_BYTES
+                && bytes < MAX_BATCH_BYTES
                 && let Some(ticket) = self.take_ready()
             {
                 bytes += self.entries.get(&ticket).map_or(0, |entry| entry.bytes);
