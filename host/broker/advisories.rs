@@ -37,14 +37,8 @@ impl Broker {
         stream: &str,
         consumer: &str,
     ) -> impl Stream<Item = u64> + use<> {
-        let advisories = read(
-            self.0
-                .control
-                .nats
-                .queue_subscribe(terminated_subject(stream, consumer), "caddis".into())
-                .await
-                .ok(),
-        );
+        let advisories =
+            read(self.subscribe(&terminated_subject(stream, consumer), Some("caddis")));
         advisories.filter_map(|advisory| {
             std::future::ready(advisory.reason.contains("deleted").then_some(advisory.stream_seq))
         })
@@ -53,12 +47,11 @@ impl Broker {
     /// The times at which the stream is deleted. A host with no pull open has no other quick way
     /// to learn of that.
     pub async fn stream_deletions(&self, stream: &str) -> impl Stream<Item = Timestamp> + use<> {
-        read(self.0.control.nats.subscribe(stream_deleted_subject(stream)).await.ok())
+        read(self.subscribe(&stream_deleted_subject(stream), None))
             .map(|advisory| advisory.timestamp)
     }
 }
 
-fn read(subscription: Option<async_nats::Subscriber>) -> impl Stream<Item = Advisory> {
-    let messages = futures_util::stream::iter(subscription).flatten();
+fn read(messages: super::Subscription) -> impl Stream<Item = Advisory> {
     messages.filter_map(|message| std::future::ready(serde_json::from_slice(&message.payload).ok()))
 }

@@ -1,7 +1,9 @@
 //! Calls to the JetStream API.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use async_nats::jetstream::ErrorCode;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -10,20 +12,33 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use super::Broker;
-use super::client::Unanswered;
+use super::link::{ANSWER_WITHIN, SharedConnection, Unanswered};
 use super::resources::{ConsumerInfo, StreamInfo, limit};
-use crate::model::{Blocker, BlockerKind, Message, Position, SizeLimits, StreamLimit};
+use crate::model::{
+    Blocker, BlockerKind, Message, Position, Route, SizeLimits, StreamLimit, Write,
+};
 
-const STREAM_NOT_FOUND: u32 = 10059;
-const CONSUMER_NOT_FOUND: u32 = 10014;
-const MESSAGE_NOT_FOUND: u32 = 10037;
+const NOT_FOUND: [ErrorCode; 3] =
+    [ErrorCode::STREAM_NOT_FOUND, ErrorCode::CONSUMER_NOT_FOUND, ErrorCode::NO_MESSAGE_FOUND];
 /// No leader, or no quorum, for now.
-const TEMPORARY: [u32; 5] = [10004, 10005, 10008, 10009, 10118];
+const TEMPORARY: [ErrorCode; 5] = [
+    ErrorCode::CLUSTER_INCOMPLETE,
+    ErrorCode::CLUSTER_NO_PEERS,
+    ErrorCode::CLUSTER_NOT_AVAILABLE,
+    ErrorCode::CLUSTER_NOT_LEADER,
+    ErrorCode::STREAM_OFFLINE,
+];
+
+/// What any reply of JetStream may hold.
+#[derive(Deserialize)]
+pub struct Envelope {
+    pub error: Option<ApiError>,
+}
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct ApiError {
     #[serde(default)]
-    pub err_code: u32,
+    pub err_code: ErrorCode,
     #[serde(default)]
     pub description: String,
 }
@@ -74,12 +89,7 @@ impl Broker {
     ) -> Result<Option<T>, Blocker> {
         match self.call_raw(call, body).await? {
             Ok(answer) => Ok(Some(answer)),
-            Err(error)
-                if [STREAM_NOT_FOUND, CONSUMER_NOT_FOUND, MESSAGE_NOT_FOUND]
-                    .contains(&error.err_code) =>
-            {
-                Ok(None)
-            }
+            Err(error) if NOT_FOUND.contains(&error.err_code) => Ok(None),
             Err(error) => Err(BlockerKind::Broker
                 .because(format!("the broker refused {call}: {}", error.description))),
         }
@@ -91,19 +101,27 @@ impl Broker {
         call: &str,
         body: &Value,
     ) -> Result<Result<T, ApiError>, Blocker> {
-        #[derive(Deserialize)]
-        struct Envelope {
-            error: Option<ApiError>,
-        }
+        let pool = &self.0.pool;
+        // A stored message may be large.
+        let connection = if call.starts_with("STREAM.MSG.") { &pool.bulk } else { &pool.control };
+        self.call_on(connection, call, body).await
+    }
+
+    async fn call_on<T: DeserializeOwned>(
+        &self,
+        connection: &Arc<SharedConnection>,
+        call: &str,
+        body: &Value,
+    ) -> Result<Result<T, ApiError>, Blocker> {
         let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
-        // A stored message may be large, and must not delay acks.
-        let client = if call.starts_with("STREAM.MSG.") { &self.0.writes } else { &self.0.control };
-        let answer = client.request(self.api_subject(call), &[], body).await.map_err(|why| match why {
-            Unanswered::Because(blocker) => blocker,
+        let request = Write::new(self.api_subject(call), Vec::new(), body, Route::Stored);
+        let answer = connection.request(&request).reply(ANSWER_WITHIN).await;
+        let answer = answer.map_err(|why| match why {
             Unanswered::NoResponders => BlockerKind::Broker.because(
                 "JetStream does not answer: start nats-server with -js, enable JetStream for the account, \
                  or check `domain` and `api_prefix` under [nats]",
             ),
+            why => why.explain(&request.subject),
         })?;
         let unreadable = |error| {
             BlockerKind::Broker.because(format!("the answer to {call} is unreadable: {error}"))
@@ -201,6 +219,15 @@ impl Broker {
         stream: &str,
         lookup: Lookup<'_>,
     ) -> Result<Option<StoredMessage>, Blocker> {
+        self.stored_message_on(&self.0.pool.bulk, stream, lookup).await
+    }
+
+    pub(super) async fn stored_message_on(
+        &self,
+        connection: &Arc<SharedConnection>,
+        stream: &str,
+        lookup: Lookup<'_>,
+    ) -> Result<Option<StoredMessage>, Blocker> {
         #[derive(Deserialize)]
         struct Answer {
             message: Encoded,
@@ -220,13 +247,13 @@ impl Broker {
             Lookup::Next { filter, from } => json!({ "next_by_subj": filter, "seq": from }),
         };
         let message = match self
-            .call_raw::<Answer>(&format!("STREAM.MSG.GET.{stream}"), &query)
+            .call_on::<Answer>(connection, &format!("STREAM.MSG.GET.{stream}"), &query)
             .await?
         {
             Ok(answer) => answer.message,
-            Err(error) if error.err_code == MESSAGE_NOT_FOUND => return Ok(None),
+            Err(error) if error.err_code == ErrorCode::NO_MESSAGE_FOUND => return Ok(None),
             Err(error) => {
-                let kind = if error.err_code == STREAM_NOT_FOUND {
+                let kind = if error.err_code == ErrorCode::STREAM_NOT_FOUND {
                     BlockerKind::Missing
                 } else {
                     BlockerKind::Broker

@@ -16,7 +16,9 @@ fn changed_subject(namespace: &Namespace, pipeline: &str) -> String {
 
 impl Broker {
     pub async fn is_paused(&self, namespace: &Namespace, pipeline: &str) -> Result<bool, Blocker> {
-        let last = Buckets(self.clone()).last(&namespace.control_bucket(), &key(pipeline)).await?;
+        let last = Buckets::control(self.clone())
+            .last(&namespace.control_bucket(), &key(pipeline))
+            .await?;
         Ok(last.is_some_and(|entry| !is_marker(&entry)))
     }
 
@@ -27,12 +29,12 @@ impl Broker {
         is_paused: bool,
     ) -> Result<(), Blocker> {
         let since = is_paused.then(|| jiff::Timestamp::now().to_string().into());
-        let written = Buckets(self.clone())
+        let written = Buckets::control(self.clone())
             .write(&namespace.control_bucket(), &key(pipeline), since, KvExpect::Anything)
             .await;
         written.map_err(|error| BlockerKind::Broker.because(error.to_string()))?;
         // A host that misses this reads the key at its next look.
-        self.0.control.nats.publish(changed_subject(namespace, pipeline), "".into()).await.ok();
+        self.announce(&changed_subject(namespace, pipeline));
         Ok(())
     }
 
@@ -41,10 +43,6 @@ impl Broker {
         namespace: &Namespace,
         pipeline: &str,
     ) -> impl Stream<Item = ()> + use<> {
-        futures_util::stream::iter(
-            self.0.control.nats.subscribe(changed_subject(namespace, pipeline)).await,
-        )
-        .flatten()
-        .map(drop)
+        self.subscribe(&changed_subject(namespace, pipeline), None).map(drop)
     }
 }

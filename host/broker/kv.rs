@@ -1,9 +1,12 @@
 //! Key-value buckets, in the layout that every NATS client uses.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Answer, Broker, Lookup, StoredMessage};
+use super::link::{ANSWER_WITHIN, SharedConnection};
+use super::{Answer, Broker, Lookup, PendingWrite, StoredMessage};
 use crate::config::Connection;
 use crate::model::{
     Blocker, CapabilityError, Header, KeyValue, KvEntry, KvExpect, Refusal, Route, Write, headers,
@@ -12,7 +15,10 @@ use crate::model::{
 const OPERATION: &str = "KV-Operation";
 
 #[derive(Clone)]
-pub struct Buckets(pub Broker);
+pub struct Buckets {
+    broker: Broker,
+    connection: Arc<SharedConnection>,
+}
 
 pub fn bucket_stream(bucket: &str) -> String {
     format!("KV_{bucket}")
@@ -42,13 +48,24 @@ pub fn is_marker(message: &StoredMessage) -> bool {
 }
 
 impl Buckets {
+    /// For the control bucket, whose leases and pauses must not wait behind outputs.
+    pub fn control(broker: Broker) -> Self {
+        Self { connection: broker.0.pool.control.clone(), broker }
+    }
+
+    /// For buckets whose values may be large or many.
+    pub fn bulk(broker: Broker) -> Self {
+        Self { connection: broker.0.pool.bulk.clone(), broker }
+    }
+
     pub(super) async fn last(
         &self,
         bucket: &str,
         key: &str,
     ) -> Result<Option<StoredMessage>, Blocker> {
-        self.0
-            .stored_message(
+        self.broker
+            .stored_message_on(
+                &self.connection,
                 &bucket_stream(bucket),
                 Lookup::Last { subject: &key_subject(bucket, key) },
             )
@@ -70,15 +87,16 @@ impl Buckets {
             }),
         );
         let value = value.unwrap_or_default();
-        let most = self.0.max_payload().saturating_sub(headers::block_len(&headers));
+        let most = self.connection.max_payload().saturating_sub(headers::block_len(&headers));
         if value.len() > most {
             return Err(CapabilityError::Invalid(format!(
                 "the value has {} bytes, and the broker takes {most}",
                 value.len()
             )));
         }
-        let subject = write_subject(&self.0.0.settings.api_prefix, bucket, key);
-        let answer = self.0.store(&Write::new(subject, headers, value, Route::Stored)).await;
+        let subject = write_subject(&self.broker.settings().api_prefix, bucket, key);
+        let write = Write::new(subject, headers, value, Route::Stored);
+        let answer = PendingWrite::start(&self.connection, &write).answer(ANSWER_WITHIN).await;
         if matches!(answer, Answer::Conflict) {
             return Err(CapabilityError::Conflict);
         }

@@ -69,10 +69,9 @@ impl Listener {
         });
         match news.await {
             News::Opened => self.targets.iter().for_each(|target| self.session.subscribe(target)),
-            News::Tick if self.session.expect_traffic() == News::Continues => {
+            News::Tick if self.session.is_open() => {
                 // A denial would have ended the connection by now.
                 self.session.trouble = None;
-                self.session.send("PING\r\n");
             }
             _ => {}
         }

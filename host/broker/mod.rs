@@ -1,12 +1,10 @@
-//! Everything that speaks to NATS. The only code that names async-nats.
+//! Everything that speaks to NATS.
 
 mod advisories;
 mod api;
-mod client;
 mod control;
-mod identity;
 mod kv;
-mod link;
+pub mod link;
 mod listen;
 pub mod provision;
 mod pull;
@@ -14,7 +12,6 @@ mod resources;
 mod session;
 mod settle;
 mod status;
-mod wire;
 mod write;
 
 use std::sync::Arc;
@@ -23,94 +20,89 @@ use tokio::sync::broadcast;
 
 pub use advisories::Advisory;
 pub use api::{ApiError, Lookup, StoredMessage};
-pub use client::{ConnectError, Notice};
 pub use kv::Buckets;
+pub use link::{ConnectError, Notice, Subscription, Writer, WriterEvent};
 pub use listen::Listener;
 pub use pull::{Pulled, Puller};
 pub use resources::{ConsumerInfo, StreamInfo};
 pub use settle::{Settler, ack_subjects};
-pub use write::{Answer, Writer};
+pub use write::{Answer, PendingWrite};
 
 use crate::config::Connection;
-use crate::model::{Blocker, BlockerKind};
-use client::Client;
-use identity::Identity;
-
-const OLDEST_SERVER: (i64, i64) = (2, 10);
+use crate::model::Blocker;
+use link::{Dialer, Pool};
 
 /// The connections that a process shares. Each pipeline also pulls on one of its own.
 #[derive(Clone)]
 pub struct Broker(Arc<Shared>);
 
 struct Shared {
-    settings: Connection,
-    identity: Identity,
-    /// API calls, acks and renewals, which must never queue behind a large write.
-    control: Client,
-    writes: Client,
-    notices: broadcast::Sender<Notice>,
+    dialer: Arc<Dialer>,
+    pool: Pool,
 }
 
 impl Broker {
     /// Tries once. From then on the connections mend themselves.
     pub async fn connect(settings: &Connection) -> Result<Self, ConnectError> {
-        let identity = Identity::new(settings).map_err(ConnectError::Refused)?;
-        let notices = broadcast::Sender::new(256);
-        let control = Client::connect(settings, &identity, "control", notices.clone()).await?;
-        if !control.nats.is_server_compatible(OLDEST_SERVER.0, OLDEST_SERVER.1, 0) {
-            return Err(ConnectError::Refused(format!(
-                "the broker at {} is nats-server {}, and Caddis needs 2.10 or later; upgrade it",
-                settings.describe(),
-                control.nats.server_info().version
-            )));
-        }
-        let writes = Client::connect(settings, &identity, "writes", notices.clone()).await?;
-        Ok(Self(Arc::new(Shared {
-            settings: settings.clone(),
-            identity,
-            control,
-            writes,
-            notices,
-        })))
+        let dialer = Arc::new(Dialer::new(settings)?);
+        let pool = Pool::connect(&dialer).await?;
+        Ok(Self(Arc::new(Shared { dialer, pool })))
     }
 
     pub fn notices(&self) -> broadcast::Receiver<Notice> {
-        self.0.notices.subscribe()
+        self.0.pool.notices.subscribe()
     }
 
     /// Why the broker cannot be reached now, if that is so.
     pub fn trouble(&self) -> Option<Blocker> {
-        self.0.control.trouble().or_else(|| self.0.writes.trouble())
+        self.0.pool.trouble()
     }
 
     /// The most bytes of headers and payload in one message.
     pub fn max_payload(&self) -> usize {
-        self.0.writes.nats.max_payload()
+        self.0.pool.bulk.max_payload()
     }
 
     /// Where the broker is, fit to show.
     pub fn describe(&self) -> String {
-        self.0.settings.describe()
+        self.settings().describe()
     }
 
     pub fn version(&self) -> String {
-        self.0.control.nats.server_info().version
+        self.0.dialer.server().version
+    }
+
+    /// A subject for replies that nobody else uses.
+    pub fn new_inbox(&self) -> String {
+        self.0.dialer.new_inbox()
+    }
+
+    /// Publishes an empty message, which is lost if the broker cannot be reached.
+    pub fn announce(&self, subject: &str) {
+        self.0.pool.control.publish(subject, "", b"").ok();
+    }
+
+    pub fn subscribe(&self, subject: &str, queue_group: Option<&str>) -> Subscription {
+        self.0.pool.control.subscribe(subject, queue_group)
+    }
+
+    pub fn writer(&self) -> Writer {
+        self.0.pool.writer()
+    }
+
+    fn settings(&self) -> &Connection {
+        &self.0.dialer.settings
     }
 
     /// Whether JetStream is known to run on the one server that this process is connected to.
     fn is_single_server(&self) -> bool {
-        let info = self.0.control.nats.server_info();
-        info.jetstream
-            && info.cluster.is_none()
-            && self.0.settings.api_prefix == Connection::DEFAULT_API_PREFIX
+        let server = self.0.dialer.server();
+        server.jetstream
+            && server.cluster.is_none()
+            && self.settings().api_prefix == Connection::DEFAULT_API_PREFIX
     }
 
     fn api_subject(&self, call: &str) -> String {
-        format!("{}.{call}", self.0.settings.api_prefix)
+        format!("{}.{call}", self.settings().api_prefix)
     }
-}
-
-fn unreachable(settings: &Connection, why: &str) -> Blocker {
-    BlockerKind::Broker
-        .because(format!("cannot reach the broker at {}: {why}", settings.describe()))
 }

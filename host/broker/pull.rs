@@ -6,9 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
+use super::link::{MAX_MESSAGE_BYTES, RawMessage, wire};
 use super::resources::{duration, limit};
 use super::session::{HEARTBEAT, News, SILENCE, Session};
-use super::wire::{self, MAX_MESSAGE_BYTES, RawMessage};
 use super::{Broker, ConsumerInfo};
 use crate::model::{Amount, Blocker, BlockerKind, Delivery, Position, Receipt, Source, Ticket};
 
@@ -139,13 +139,8 @@ impl Puller {
             heartbeat.as_nanos(),
         );
         pulls.made += 1;
-        self.session.send(format!(
-            "PUB {} {}.{lane}.{} {}\r\n{request}\r\n",
-            pulls.subject,
-            pulls.inbox,
-            pulls.made,
-            request.len()
-        ));
+        let reply = format!("{}.{lane}.{}", pulls.inbox, pulls.made);
+        self.session.publish(&pulls.subject, &reply, &request);
         pulls.lanes[lane] = Some(OpenPull {
             serial: pulls.made,
             left,
@@ -172,16 +167,14 @@ impl Puller {
             pulled.deliveries.extend(pulls.on_delivery(&message, now));
             Ok(())
         });
-        let mut news = receiving.await;
+        let news = receiving.await;
         if news == News::Tick {
             let is_silent = |pull: &mut OpenPull| pull.heard_at.elapsed() >= SILENCE;
-            if pulls.lanes.iter_mut().filter_map(|lane| lane.take_if(is_silent)).count() > 0 {
-                news = session.expect_traffic();
-            }
+            pulls.lanes.iter_mut().for_each(|lane| _ = lane.take_if(is_silent));
         }
         if news == News::Opened {
             // A new inbox, so that the server drops the pulls of the old connection.
-            pulls.inbox = session.broker.0.control.nats.new_inbox();
+            pulls.inbox = session.broker.new_inbox();
             (0..pulls.lanes.len())
                 .for_each(|lane| session.subscribe(&format!("{}.{lane}.*", pulls.inbox)));
         }

@@ -1,6 +1,5 @@
 //! The one ordered queue of a pipeline's acks, naks, terms and renewals.
 
-use async_nats::Subject;
 use bytes::Bytes;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinHandle;
@@ -31,7 +30,7 @@ impl Broker {
 impl Settler {
     pub fn send(&self, mut signals: Vec<Signal>) {
         // In an outage, renewals would pile up without end and arrive too late.
-        if !signals.is_empty() && self.broker.0.control.trouble().is_some() {
+        if !signals.is_empty() && self.broker.0.pool.control.trouble().is_some() {
             signals.retain(|signal| signal.settlement.is_some());
         }
         if !signals.is_empty() {
@@ -59,8 +58,8 @@ async fn send_all(broker: Broker, mut batches: UnboundedReceiver<Vec<Signal>>) {
                 Some(Settlement::Term) => Bytes::from_static(b"+TERM"),
                 None => Bytes::from_static(b"+WPI"),
             };
-            if let Ok(subject) = Subject::from_utf8(address) {
-                broker.0.control.nats.publish(subject, body).await.ok();
+            if let Ok(subject) = str::from_utf8(&address) {
+                broker.0.pool.control.publish(subject, "", &body).ok();
             }
         }
     }

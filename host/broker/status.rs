@@ -7,7 +7,7 @@ use futures_util::StreamExt as _;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Broker, Notice};
-use crate::model::{Blocker, BlockerKind, HostStatus, Namespace};
+use crate::model::{Blocker, HostStatus, Namespace};
 
 /// Nobody knows how many hosts there are, so the question stays open this long after each answer.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -20,20 +20,16 @@ impl Broker {
         namespace: &Namespace,
         report: impl Fn() -> Vec<(String, HostStatus)>,
     ) {
-        let nats = &self.0.control.nats;
         let answers = namespace.status_subject("reply.");
-        let mut questions =
-            futures_util::stream::iter(nats.subscribe(namespace.status_subject("ask")).await)
-                .flatten();
+        let mut questions = self.subscribe(&namespace.status_subject("ask"), None);
         while let Some(question) = questions.next().await {
             // Otherwise anyone could have this host publish on a subject of their choice.
             let Some(reply) = question.reply.filter(|reply| reply.starts_with(&answers)) else {
                 continue;
             };
             for entry in report() {
-                nats.publish(reply.clone(), serde_json::to_vec(&entry).unwrap_or_default().into())
-                    .await
-                    .ok();
+                let answer = serde_json::to_vec(&entry).unwrap_or_default();
+                self.0.pool.control.publish(&reply, "", &answer).ok();
             }
         }
     }
@@ -43,23 +39,17 @@ impl Broker {
         &self,
         namespace: &Namespace,
     ) -> Result<BTreeMap<String, Vec<HostStatus>>, Blocker> {
-        let nats = &self.0.control.nats;
-        let failed = |error: &dyn std::error::Error| {
-            BlockerKind::Broker.because(format!("cannot ask the hosts: {error}"))
-        };
         let mut notices = self.notices();
         let reply = namespace.status_subject(&format!("reply.{:016x}", fastrand::u64(..)));
-        let mut answers = nats.subscribe(reply.clone()).await.map_err(|error| failed(&error))?;
+        let mut answers = self.subscribe(&reply, None);
         let ask = namespace.status_subject("ask");
-        nats.publish_with_reply(ask.clone(), reply.clone(), "".into())
-            .await
-            .map_err(|error| failed(&error))?;
+        self.0.pool.control.publish(&ask, &reply, b"")?;
 
         let mut hosts: BTreeMap<String, Vec<HostStatus>> = BTreeMap::new();
         let end = Instant::now() + LONGEST_WAIT;
         let mut until = end;
         while let Ok(Some(answer)) = timeout_at(until, answers.next()).await {
-            if answer.status == Some(async_nats::StatusCode::NO_RESPONDERS) {
+            if answer.is_no_responders {
                 break;
             }
             let Ok((pipeline, status)) = serde_json::from_slice(&answer.payload) else {

@@ -1,22 +1,67 @@
-//! Sends writes without waiting, and gathers the answers.
+//! Stores a write, and reads what the stream answers.
 
+use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 
-use async_nats::{StatusCode, Subscriber};
-use futures_util::{FutureExt as _, StreamExt as _};
+use async_nats::jetstream::ErrorCode;
 use serde::Deserialize;
-use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use tokio::task::coop::unconstrained;
+use serde::de::IgnoredAny;
 
 use super::Broker;
-use super::api::ApiError;
-use super::client::{Unanswered, header_map};
-use crate::model::{Blocker, BlockerKind, Refusal, Route, Write, WriteId};
+use super::api::{ApiError, Envelope};
+use super::link::{ANSWER_WITHIN, Request, SharedConnection, Unanswered};
+use crate::model::{Blocker, BlockerKind, Refusal, Route, Write};
 
-const MESSAGE_TOO_LARGE: u32 = 10054;
-const HEADERS_TOO_LARGE: u32 = 10097;
-const WRONG_LAST_SEQUENCE: [u32; 2] = [10071, 10164];
-const NO_ROOM: [u32; 4] = [10002, 10023, 10047, 10077];
+const WRONG_LAST_SEQUENCE: [ErrorCode; 2] =
+    [ErrorCode::STREAM_WRONG_LAST_SEQUENCE, ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT];
+const NO_ROOM: [ErrorCode; 5] = [
+    ErrorCode::ACCOUNT_RESOURCES_EXCEEDED,
+    ErrorCode::INSUFFICIENT_RESOURCES,
+    ErrorCode::MEMORY_RESOURCES_EXCEEDED,
+    ErrorCode::STORAGE_RESOURCES_EXCEEDED,
+    ErrorCode::STREAM_STORE_FAILED,
+];
+/// async-nats has no name for it.
+const SOURCE_HEADER_NOT_ALLOWED: ErrorCode = ErrorCode(10227);
+/// Refusals of one message's size or headers, by a stream that takes others.
+const ABOUT_THE_MESSAGE: &[ErrorCode] = &[
+    ErrorCode::BAD_REQUEST,
+    ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM,
+    ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM,
+    ErrorCode::STREAM_NOT_MATCH,
+    ErrorCode::STREAM_WRONG_LAST_MESSAGE_ID,
+    ErrorCode::STREAM_EXPECTED_LAST_SEQ_PER_SUBJECT_INVALID,
+    ErrorCode::STREAM_ROLLUP_FAILED,
+    ErrorCode::REQUIRED_API_LEVEL,
+    SOURCE_HEADER_NOT_ALLOWED,
+    ErrorCode::MESSAGE_TTL_INVALID,
+    ErrorCode::MESSAGE_TTL_DISABLED,
+    ErrorCode::MESSAGE_INCR_DISABLED,
+    ErrorCode::MESSAGE_INCR_MISSING,
+    ErrorCode::MESSAGE_INCR_PAYLOAD,
+    ErrorCode::MESSAGE_INCR_INVALID,
+    ErrorCode::MESSAGE_COUNTER_BROKEN,
+    ErrorCode::MESSAGE_SCHEDULES_DISABLED,
+    ErrorCode::MESSAGE_SCHEDULES_PATTERN_INVALID,
+    ErrorCode::MESSAGE_SCHEDULES_TARGET_INVALID,
+    ErrorCode::MESSAGE_SCHEDULES_TTL_INVALID,
+    ErrorCode::MESSAGE_SCHEDULES_ROLLUP_INVALID,
+    ErrorCode::MESSAGE_SCHEDULES_SOURCE_INVALID,
+    ErrorCode::MESSAGE_SCHEDULES_SCHEDULER_INVALID,
+    ErrorCode::MESSAGE_SCHEDULES_TIME_ZONE_INVALID,
+    ErrorCode::ATOMIC_PUBLISH_DISABLED,
+    ErrorCode::ATOMIC_PUBLISH_MISSING_SEQ,
+    ErrorCode::ATOMIC_PUBLISH_INCOMPLETE_BATCH,
+    ErrorCode::ATOMIC_PUBLISH_UNSUPPORTED_HEADER,
+    ErrorCode::ATOMIC_PUBLISH_INVALID_BATCH_ID,
+    ErrorCode::ATOMIC_PUBLISH_TOO_LARGE_BATCH,
+    ErrorCode::ATOMIC_PUBLISH_INVALID_BATCH_COMMIT,
+    ErrorCode::ATOMIC_PUBLISH_CONTAINS_DUPLICATE_MESSAGE,
+];
+/// The same, where the code is that of a full stream. The last is how 2.10 spells it.
+const STORE_FAILURES_ABOUT_THE_MESSAGE: [&str; 3] =
+    ["maximum messages per subject exceeded", "message too large", "message to large"];
 
 #[derive(Debug)]
 pub enum Answer {
@@ -31,27 +76,63 @@ pub enum Answer {
     Unsent(Blocker),
 }
 
+/// Any service may listen on an output's subject and answer with JSON. So a reply is a PubAck only
+/// if it has no field that a PubAck lacks.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PubAck<'a> {
+    #[serde(borrow)]
+    stream: Cow<'a, str>,
+    seq: u64,
+    #[serde(default)]
+    duplicate: bool,
+    #[serde(rename = "domain")]
+    _domain: Option<IgnoredAny>,
+    #[serde(rename = "val")]
+    _counter: Option<IgnoredAny>,
+    #[serde(rename = "batch")]
+    _batch: Option<IgnoredAny>,
+    #[serde(rename = "count")]
+    _batch_size: Option<IgnoredAny>,
+}
+
+impl PubAck<'_> {
+    fn names_a_stream(&self) -> bool {
+        let is_allowed = |byte| byte > b' ' && !matches!(byte, b'.' | b'*' | b'>' | b'/' | b'\\');
+        !self.stream.is_empty() && self.stream.bytes().all(is_allowed)
+    }
+}
+
 impl Answer {
+    /// A reply that is not a stream's counts as no stream.
     pub(super) fn read(reply: &[u8]) -> Self {
-        #[derive(Deserialize)]
-        struct Confirmation {
-            #[serde(default)]
-            seq: u64,
-            #[serde(default)]
-            duplicate: bool,
-            error: Option<ApiError>,
+        // serde would fill a struct from an array too.
+        if !reply.starts_with(b"{") {
+            return Self::NoStream;
         }
-        match serde_json::from_slice(reply) {
-            Ok(Confirmation { error: Some(error), .. })
-                if WRONG_LAST_SEQUENCE.contains(&error.err_code) =>
-            {
-                Self::Conflict
-            }
-            Ok(Confirmation { error: Some(error), .. }) => Self::Refused(error),
-            Ok(Confirmation { seq: sequence @ 1.., .. }) => Self::Done(sequence),
-            Ok(Confirmation { duplicate: true, .. }) => Self::FalseDuplicate,
-            // A plain subscriber answered.
+        match serde_json::from_slice(reply).ok().filter(PubAck::names_a_stream) {
+            Some(PubAck { seq: sequence @ 1.., .. }) => return Self::Done(sequence),
+            Some(PubAck { duplicate: true, .. }) => return Self::FalseDuplicate,
+            _ => {}
+        }
+        match serde_json::from_slice(reply).ok().and_then(|Envelope { error }| error) {
+            Some(error) if WRONG_LAST_SEQUENCE.contains(&error.err_code) => Self::Conflict,
+            Some(error) if error.err_code != ErrorCode::default() => Self::Refused(error),
             _ => Self::NoStream,
+        }
+    }
+
+    pub(super) fn unanswered(why: Unanswered, subject: &str) -> Self {
+        match why {
+            Unanswered::NoResponders => Self::NoStream,
+            Unanswered::Because(blocker) => Self::Unsent(blocker),
+            Unanswered::Unfit(description) => {
+                Self::Refused(ApiError { err_code: ErrorCode::BAD_REQUEST, description })
+            }
+            Unanswered::TimedOut => Self::Unsent(BlockerKind::Broker.because(format!(
+                "no stream confirmed a message on `{subject}`: the broker is overloaded or has no leader, \
+                 or no stream stores the subject"
+            ))),
         }
     }
 
@@ -75,13 +156,15 @@ impl Answer {
                      this ends with its duplicate window"
                 ),
             ),
-            Self::Conflict => {
-                for_now(BlockerKind::Broker, format!("a write to `{subject}` met another"))
-            }
+            Self::Conflict => Err(Refusal::Never(format!(
+                "a write to `{subject}` met another: the last sequence is not the one that it expects"
+            ))),
             Self::Refused(ApiError { err_code, description }) => {
                 let said =
                     format!("the stream behind `{subject}` refuses the write: {description}");
-                if [MESSAGE_TOO_LARGE, HEADERS_TOO_LARGE].contains(&err_code) {
+                if ABOUT_THE_MESSAGE.contains(&err_code)
+                    || STORE_FAILURES_ABOUT_THE_MESSAGE.contains(&&*description)
+                {
                     Err(Refusal::Never(said))
                 } else if NO_ROOM.contains(&err_code) {
                     for_now(
@@ -96,128 +179,37 @@ impl Answer {
     }
 }
 
-type Batch = Vec<(WriteId, Arc<Write>)>;
+/// A write that is on its way.
+pub struct PendingWrite {
+    request: Request,
+    subject: String,
+    route: Route,
+}
 
-/// Has a reply inbox of its own, so no shared pool of permits can starve it. Its caller bounds
-/// what is queued.
-pub struct Writer {
-    queue: UnboundedSender<Batch>,
-    inbox: String,
-    replies: Subscriber,
-    /// Answers that do not come from the broker.
-    local: UnboundedReceiver<(WriteId, Answer)>,
+impl PendingWrite {
+    pub(super) fn start(connection: &Arc<SharedConnection>, write: &Write) -> Self {
+        let request = connection.request(write);
+        Self { request, subject: write.subject.clone(), route: write.route }
+    }
+
+    pub async fn answer(self, within: Duration) -> Answer {
+        match self.request.reply(within).await {
+            Ok(_) if self.route == Route::Core => Answer::Done(0),
+            Ok(reply) => Answer::read(&reply),
+            Err(why) => Answer::unanswered(why, &self.subject),
+        }
+    }
 }
 
 impl Broker {
+    /// Sends a write at once, so that many can be in flight, in order.
+    pub fn start_write(&self, write: &Write) -> PendingWrite {
+        PendingWrite::start(&self.0.pool.bulk, write)
+    }
+
     /// Stores one write and waits for the answer.
     pub async fn store(&self, write: &Write) -> Answer {
-        match self
-            .0
-            .writes
-            .request(write.subject.clone(), &write.headers, write.payload.clone())
-            .await
-        {
-            Ok(reply) => Answer::read(&reply),
-            Err(Unanswered::NoResponders) => Answer::NoStream,
-            Err(Unanswered::Because(blocker)) => Answer::Unsent(blocker),
-        }
-    }
-
-    pub async fn writer(&self) -> Result<Writer, Blocker> {
-        let nats = &self.0.writes.nats;
-        let inbox = format!("{}.", nats.new_inbox());
-        let replies = nats.subscribe(format!("{inbox}*")).await;
-        let replies = replies
-            .map_err(|error| BlockerKind::Broker.because(format!("cannot subscribe: {error}")))?;
-        let ((queue, batches), (answers, local)) =
-            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        tokio::spawn(send_all(self.clone(), inbox.clone(), batches, answers));
-        Ok(Writer { queue, inbox, replies, local })
-    }
-}
-
-impl Writer {
-    pub fn send(&self, batch: Batch) {
-        if !batch.is_empty() {
-            self.queue.send(batch).ok();
-        }
-    }
-
-    /// Waits for one answer and takes all that have come. It may be cancelled at any point.
-    pub async fn receive(&mut self, answers: &mut Vec<(WriteId, Answer)>) {
-        tokio::select! {
-            Some(reply) = self.replies.next() => answers.extend(self.read(&reply)),
-            Some(answer) = self.local.recv() => answers.push(answer),
-            else => std::future::pending().await,
-        }
-        while let Some(Some(reply)) = unconstrained(self.replies.next()).now_or_never() {
-            answers.extend(self.read(&reply));
-        }
-        answers.extend(std::iter::from_fn(|| self.local.try_recv().ok()));
-    }
-
-    fn read(&self, reply: &async_nats::Message) -> Option<(WriteId, Answer)> {
-        let id = reply.subject.strip_prefix(&self.inbox)?.parse().ok()?;
-        let is_unheard = reply.status == Some(StatusCode::NO_RESPONDERS);
-        Some((id, if is_unheard { Answer::NoStream } else { Answer::read(&reply.payload) }))
-    }
-}
-
-async fn send_all(
-    broker: Broker,
-    inbox: String,
-    mut batches: UnboundedReceiver<Batch>,
-    answers: UnboundedSender<(WriteId, Answer)>,
-) {
-    let client = &broker.0.writes;
-    while let Some(batch) = batches.recv().await {
-        let trouble = client.trouble();
-        let mut core = Vec::new();
-        for (id, write) in batch {
-            if let Some(trouble) = &trouble {
-                answers.send((id, Answer::Unsent(trouble.clone()))).ok();
-                continue;
-            }
-            let (subject, headers, payload) = (
-                write.subject.clone(),
-                header_map(&write.headers, write.stamp),
-                write.payload.clone(),
-            );
-            let sent = match write.route {
-                Route::Stored => {
-                    client
-                        .nats
-                        .publish_with_reply_and_headers(
-                            subject,
-                            format!("{inbox}{id}"),
-                            headers,
-                            payload,
-                        )
-                        .await
-                }
-                Route::Core => client
-                    .nats
-                    .publish_with_headers(subject, headers, payload)
-                    .await
-                    .map(|()| core.push(id)),
-            };
-            if let Err(error) = sent {
-                let is_too_large = error.kind() == async_nats::PublishErrorKind::MaxPayloadExceeded;
-                let err_code = if is_too_large { MESSAGE_TOO_LARGE } else { 0 };
-                answers
-                    .send((
-                        id,
-                        Answer::Refused(ApiError { err_code, description: error.to_string() }),
-                    ))
-                    .ok();
-            }
-        }
-        // Core writes stay in the budget until they have left the process.
-        if !core.is_empty() && client.nats.flush().await.is_ok() {
-            for id in core {
-                answers.send((id, Answer::Done(0))).ok();
-            }
-        }
+        self.start_write(write).answer(ANSWER_WITHIN).await
     }
 }
 
@@ -225,19 +217,79 @@ async fn send_all(
 mod tests {
     use super::*;
 
+    fn result(reply: &str) -> Result<u64, Refusal> {
+        Answer::read(reply.as_bytes()).into_result("out")
+    }
+
+    fn kind(reply: &str) -> Option<BlockerKind> {
+        match result(reply) {
+            Err(Refusal::ForNow(blocker)) => Some(blocker.kind),
+            _ => None,
+        }
+    }
+
     #[test]
-    fn only_a_sequence_above_zero_confirms() {
-        let result = |reply: &str| Answer::read(reply.as_bytes()).into_result("out");
-        assert_eq!(result(r#"{"stream":"OUT","seq":7,"duplicate":true}"#), Ok(7));
+    fn every_form_of_pub_ack_confirms() {
         for reply in [
-            r#"{"stream":"OUT","seq":0,"duplicate":true}"#,
-            r#"{"error":{"err_code":10077},"seq":7}"#,
+            r#"{"stream":"OUT","seq":7}"#,
+            r#"{"stream":"OUT", "seq":7,"duplicate": true}"#,
+            r#"{"stream":"caf\u00e9","domain":"hub","seq":7}"#,
+            r#"{"stream":"OUT","seq":7,"val":"12","batch":"b","count":1}"#,
+        ] {
+            assert_eq!(result(reply), Ok(7), "{reply}");
+        }
+    }
+
+    #[test]
+    fn another_services_reply_neither_confirms_nor_refuses() {
+        for reply in [
+            r#"{"seq":7}"#,
+            r#"{"stream":"OUT"}"#,
+            r#"{"stream":"OUT","seq":0}"#,
+            r#"{"stream":"","seq":7}"#,
+            r#"{"stream":"orders.eu","seq":7}"#,
+            r#"{"stream":true,"seq":7}"#,
+            r#"{"stream":"OUT","seq":"7"}"#,
+            r#"{"stream":"OUT","seq":7,"status":"queued"}"#,
+            r#"{"stream":"OUT","seq":7} and more"#,
+            r#"{"result":{"stream":"OUT","seq":7}}"#,
+            r#"["OUT",7,false,null,null,null,null]"#,
+            r#"{"duplicate":true}"#,
+            r#"{"error":{"code":400,"description":"message too large"}}"#,
             "{}",
             "ok",
             "",
         ] {
-            assert!(matches!(result(reply), Err(Refusal::ForNow(_))), "{reply}");
+            assert_eq!(kind(reply), Some(BlockerKind::Missing), "{reply}");
         }
-        assert!(matches!(result(r#"{"error":{"err_code":10054}}"#), Err(Refusal::Never(_))));
+    }
+
+    #[test]
+    fn a_refusal_is_final_only_if_it_is_about_the_message() {
+        let refusal = |code: u32, text: &str| {
+            format!(
+                r#"{{"error":{{"err_code":{code},"description":"{text}"}},"stream":"OUT","seq":7}}"#
+            )
+        };
+        for (code, text) in [
+            (10054, "message size exceeds maximum allowed"),
+            (10071, "wrong last sequence: 3"),
+            (10077, "maximum messages per subject exceeded"),
+            (10077, "message to large"),
+            (10111, "rollup not permitted"),
+        ] {
+            assert!(matches!(result(&refusal(code, text)), Err(Refusal::Never(_))), "{text}");
+        }
+        for (code, text, expected) in [
+            (10077, "maximum messages exceeded", BlockerKind::Full),
+            (10077, "maximum bytes exceeded", BlockerKind::Full),
+            (10109, "invalid operation on sealed stream", BlockerKind::Broker),
+            (10009, "JetStream cluster can not handle request", BlockerKind::Broker),
+            (10158, "duplicate message id is in process", BlockerKind::Broker),
+        ] {
+            assert_eq!(kind(&refusal(code, text)), Some(expected), "{text}");
+        }
+        let false_duplicate = r#"{"stream":"OUT","seq":0,"duplicate":true}"#;
+        assert_eq!(kind(false_duplicate), Some(BlockerKind::Broker));
     }
 }

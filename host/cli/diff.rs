@@ -121,7 +121,8 @@ async fn compare(
     args: &Args,
 ) -> anyhow::Result<()> {
     let subject = message.subject.clone();
-    let changes = comparison.add(sequence, message, Snapshot::of(Buckets(broker.clone()))).await?;
+    let changes =
+        comparison.add(sequence, message, Snapshot::of(Buckets::bulk(broker.clone()))).await?;
     if changes.is_empty() {
         return Ok(());
     }

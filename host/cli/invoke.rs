@@ -106,7 +106,7 @@ async fn of_dead_letter(context: &Context, sequence: u64) -> anyhow::Result<Scen
     Ok(Scene {
         message: as_received(pipeline, letter.message()),
         sizes: broker.size_limits(&pipeline.allow.publish).await,
-        buckets: Snapshot::of(Buckets(broker)),
+        buckets: Snapshot::of(Buckets::bulk(broker)),
         pipeline: letter.pipeline,
         failed_in: Some(letter.handler_digest),
         config,

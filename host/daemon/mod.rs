@@ -107,7 +107,10 @@ impl Daemon {
         let services = Arc::new(Services {
             provisioner: Provisioner::new(broker.clone(), loader.config.clone()),
             guests: loader.guests.clone(),
-            grants: Grants { kv: Arc::new(Buckets(broker.clone())), http: loader.http.clone() },
+            grants: Grants {
+                kv: Arc::new(Buckets::bulk(broker.clone())),
+                http: loader.http.clone(),
+            },
             observer: self.observer,
             tracer: self.tracer,
             drain: CancellationToken::new(),

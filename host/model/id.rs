@@ -15,6 +15,13 @@ impl Id {
         let keyed = RandomState::new().hash_one(0);
         IdBuilder::default().number(keyed).number(fastrand::u64(..)).finish()
     }
+
+    pub fn hex(self) -> [u8; 32] {
+        let mut digits = [0; 32];
+        // It fails only if the lengths do not match.
+        hex::encode_to_slice(self.0, &mut digits).ok();
+        digits
+    }
 }
 
 impl std::str::FromStr for Id {
@@ -27,9 +34,7 @@ impl std::str::FromStr for Id {
 
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut digits = [0; 32];
-        hex::encode_to_slice(self.0, &mut digits).map_err(|_| fmt::Error)?;
-        f.write_str(str::from_utf8(&digits).map_err(|_| fmt::Error)?)
+        f.write_str(str::from_utf8(&self.hex()).map_err(|_| fmt::Error)?)
     }
 }
 

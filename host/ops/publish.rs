@@ -1,33 +1,38 @@
 //! Stores test messages, many in flight, and knows how many arrived.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use bytes::Bytes;
-use tokio::sync::broadcast;
 
 use crate::broker::provision::{Pass, Provisioner};
-use crate::broker::{Broker, Notice, Writer};
+use crate::broker::{Answer, Broker, PendingWrite};
 use crate::config::{Config, Mode, Pipeline};
-use crate::model::{Header, Refusal, Route, Write, WriteId, headers, subject};
+use crate::model::{Blocker, Header, Refusal, Route, Write, headers, subject};
 
 const MAX_IN_FLIGHT: usize = 1_000;
 const MAX_BYTES_IN_FLIGHT: usize = 8 << 20;
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
 pub struct Publisher {
-    writer: Writer,
-    notices: broadcast::Receiver<Notice>,
-    subject: String,
-    route: Route,
-    headers: Vec<Header>,
-    /// The size of each unconfirmed message, by the caller's number for it.
-    in_flight: BTreeMap<WriteId, usize>,
+    broker: Broker,
+    /// The subject, headers and route of every message.
+    template: Write,
+    /// Oldest first.
+    in_flight: VecDeque<InFlight>,
     bytes_in_flight: usize,
+    has_given_up: bool,
     pub most_payload_bytes: usize,
     pub stored: u64,
+}
+
+struct InFlight {
+    /// The caller's number for the message.
+    number: u64,
+    bytes: usize,
+    write: PendingWrite,
 }
 
 impl Publisher {
@@ -55,15 +60,14 @@ impl Publisher {
             pipeline.mode == Mode::Core && subject::any_covers(&pipeline.subjects, &subject)
         };
         let is_core = config.pipelines.values().any(listens) && declared.is_none();
+        let route = if is_core { Route::Core } else { Route::Stored };
         Ok(Self {
-            route: if is_core { Route::Core } else { Route::Stored },
-            notices: broker.notices(),
-            writer: broker.writer().await?,
+            broker: broker.clone(),
             most_payload_bytes: broker.max_payload().saturating_sub(headers::block_len(&headers)),
-            subject,
-            headers,
-            in_flight: BTreeMap::new(),
+            template: Write::new(subject, headers, Bytes::new(), route),
+            in_flight: VecDeque::new(),
             bytes_in_flight: 0,
+            has_given_up: false,
             stored: 0,
         })
     }
@@ -77,10 +81,11 @@ impl Publisher {
                 return Err(error);
             }
         }
-        self.in_flight.insert(number, payload.len());
-        self.bytes_in_flight += payload.len();
-        let write = Write::new(self.subject.clone(), self.headers.clone(), payload, self.route);
-        self.writer.send(vec![(number, Arc::new(write))]);
+        let bytes = payload.len();
+        self.template.payload = payload;
+        let write = self.broker.start_write(&self.template);
+        self.in_flight.push_back(InFlight { number, bytes, write });
+        self.bytes_in_flight += bytes;
         Ok(())
     }
 
@@ -94,30 +99,26 @@ impl Publisher {
         result
     }
 
+    /// Waits for the answer to the oldest message.
     async fn receive(&mut self) -> anyhow::Result<()> {
-        let mut answers = Vec::new();
-        let silence = tokio::select! {
-            () = self.writer.receive(&mut answers) => None,
-            Ok(Notice::Denied { blocker, .. } | Notice::Disconnected(blocker)) = self.notices.recv() => Some(blocker.detail),
-            () = tokio::time::sleep(ANSWER_WITHIN) => Some(format!("no stream confirmed a message on `{}`", self.subject)),
+        let Some(InFlight { number, bytes, write }) = self.in_flight.pop_front() else {
+            return Ok(());
         };
-        if let Some(why) = silence {
-            self.in_flight.clear();
-            bail!(why);
-        }
-        let mut result = Ok(());
-        for (number, answer) in answers {
-            let Some(bytes) = self.in_flight.remove(&number) else { continue };
-            self.bytes_in_flight -= bytes;
-            match answer.into_result(&self.subject) {
-                Ok(_) => self.stored += 1,
-                Err(
-                    Refusal::ForNow(crate::model::Blocker { detail, .. }) | Refusal::Never(detail),
-                ) => {
-                    result = result.and(Err(anyhow!("message {number} was not stored: {detail}")));
-                }
+        self.bytes_in_flight -= bytes;
+        // After a silence, waiting as long again for each of the rest could take hours.
+        let within = if self.has_given_up { Duration::ZERO } else { ANSWER_WITHIN };
+        match write.answer(within).await {
+            Answer::Unsent(blocker) => {
+                self.has_given_up = true;
+                bail!(blocker.detail)
             }
+            answer => match answer.into_result(&self.template.subject) {
+                Ok(_) => self.stored += 1,
+                Err(Refusal::ForNow(Blocker { detail, .. }) | Refusal::Never(detail)) => {
+                    bail!("message {number} was not stored: {detail}")
+                }
+            },
         }
-        result
+        Ok(())
     }
 }

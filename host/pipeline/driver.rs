@@ -17,7 +17,7 @@ use super::report::Reporter;
 use super::workers::Workers;
 use super::{Assignment, Pipeline, Services};
 use crate::broker::provision::Pass;
-use crate::broker::{Answer, Notice, Settler, Writer, ack_subjects};
+use crate::broker::{Answer, Notice, Settler, Writer, WriterEvent, ack_subjects};
 use crate::dead_letter::DeadLetter;
 use crate::execute::Plan;
 use crate::model::{Blocker, BlockerKind, Refusal, SizeLimits, State, WriteId, subject, text};
@@ -55,7 +55,7 @@ impl Driver {
         let assignment = assignments.borrow_and_update().clone();
         let Assignment { pipeline, plan, services } = assignment.clone();
         let (settings, broker) = (&pipeline.settings, &services.broker);
-        let writer = broker.writer().await?;
+        let writer = broker.writer();
         pipeline.health.begin();
         pipeline.loaded(&plan);
         Ok(Self {
@@ -115,7 +115,11 @@ impl Driver {
             self.ledger.set_time(now);
             self.take_in(now);
             returned.drain(..).for_each(|(call, outcomes)| self.ledger.returned(call, outcomes));
-            answers.drain(..).for_each(|(id, answer)| self.on_answer(id, answer));
+            for event in answers.drain(..) {
+                if let WriterEvent::Answer(id, answer) = event {
+                    self.on_answer(id, answer);
+                }
+            }
             found.drain(..).for_each(|(ticket, found)| self.ledger.found(ticket, found));
             report.into_iter().for_each(|report| self.on_report(report, now));
             notice.into_iter().for_each(|notice| self.on_notice(notice, now));
@@ -284,7 +288,7 @@ impl Driver {
             }
         }
         self.workers.submit(&mut calls, self.ledger.room_for_outputs());
-        self.writer.send(writes);
+        self.writer.send(&writes);
         self.settler.send(signals);
         if self.errands.blocker().is_none() {
             self.intake.ask(&mut self.ledger);

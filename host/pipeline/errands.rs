@@ -43,7 +43,7 @@ impl Errands {
         Self {
             context: Arc::new(Context {
                 pipeline: pipeline.clone(),
-                buckets: Buckets(services.broker.clone()),
+                buckets: Buckets::bulk(services.broker.clone()),
                 namespace: services.config.namespace.clone(),
             }),
             running: FuturesUnordered::new(),

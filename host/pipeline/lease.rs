@@ -43,7 +43,7 @@ struct LeaseKey {
 impl Lease {
     pub fn seek(pipeline: &Pipeline, services: &Services) -> Self {
         let key = LeaseKey {
-            buckets: Buckets(services.broker.clone()),
+            buckets: Buckets::control(services.broker.clone()),
             bucket: services.config.namespace.control_bucket(),
             key: format!("active.{}", pipeline.name),
             token: Id::random().to_string(),

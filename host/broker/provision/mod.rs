@@ -26,8 +26,8 @@ use consumer::ConsumerSpec;
 use stream::StreamSpec;
 
 /// Another host made it first, and differently; or it is gone again.
-const RACES: [u32; 4] = [10058, 10148, 10149, 10059];
-const SUBJECTS_OVERLAP: u32 = 10065;
+const RACES: [u64; 4] = [10058, 10148, 10149, 10059];
+const SUBJECTS_OVERLAP: u64 = 10065;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {
@@ -359,12 +359,12 @@ impl Provisioner {
             ),
         };
         if let Err(error) = self.broker.call_raw::<IgnoredAny>(&call, &body).await? {
-            let kind = if RACES.contains(&error.err_code) {
+            let kind = if RACES.contains(&error.err_code.0) {
                 BlockerKind::Broker
             } else {
                 BlockerKind::Conflict
             };
-            let hint = if error.err_code == SUBJECTS_OVERLAP {
+            let hint = if error.err_code.0 == SUBJECTS_OVERLAP {
                 "; `caddis check` names that stream"
             } else {
                 ""

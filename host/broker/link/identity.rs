@@ -20,7 +20,7 @@ pub struct Identity {
 }
 
 struct Signer {
-    key: Arc<KeyPair>,
+    key: KeyPair,
     jwt: Option<String>,
 }
 
@@ -41,28 +41,6 @@ impl Identity {
         };
         let tls = settings.tls.as_ref().map(tls_config).transpose()?;
         Ok(Self { login: settings.login.clone(), signer, tls })
-    }
-
-    pub fn options(&self) -> async_nats::ConnectOptions {
-        let options = async_nats::ConnectOptions::new();
-        let options = match (&self.login, &self.signer) {
-            (Some(Login::Token(token)), _) => options.token(token.expose().into()),
-            (Some(Login::Password { user, password }), _) => {
-                options.user_and_password(user.expose().into(), password.expose().into())
-            }
-            (_, Some(Signer { key, jwt: None })) => options.nkey(key.seed().unwrap_or_default()),
-            (_, Some(Signer { key, jwt: Some(jwt) })) => {
-                let key = key.clone();
-                options.jwt(jwt.clone(), move |nonce| {
-                    std::future::ready(key.sign(&nonce).map_err(async_nats::AuthError::new))
-                })
-            }
-            _ => options,
-        };
-        match &self.tls {
-            Some(tls) => options.tls_client_config(ClientConfig::clone(tls)).require_tls(true),
-            None => options,
-        }
     }
 
     /// The login's fields of a CONNECT.
@@ -94,7 +72,7 @@ impl Signer {
             .filter(|word| word.starts_with("SU"))
             .find_map(|word| KeyPair::from_seed(word).ok())?;
         let jwt = words.clone().find(|word| word.starts_with("ey") && word.contains('.'));
-        Some(Self { key: Arc::new(key), jwt: jwt.map(str::to_owned) })
+        Some(Self { key, jwt: jwt.map(str::to_owned) })
     }
 }
 

@@ -1,10 +1,15 @@
-//! Reads what a server sends on a pull connection.
+//! Reads what a server sends.
 //!
 //! async-nats drops its connection on a subject or a header that is not well-formed text, with
 //! every delivery behind it, and silently alters some that it accepts. A stream stores such bytes
 //! from any publisher, so deliveries are framed here, where nothing is decoded.
 
+use std::ops::Deref;
+
+use bytes::Bytes;
 use memchr::memchr;
+
+use crate::model::{Message, Position};
 
 const MAX_LINE_BYTES: usize = 1 << 20;
 pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
@@ -27,6 +32,23 @@ pub struct RawMessage<'a> {
     pub reply: &'a [u8],
     pub header_block: &'a [u8],
     pub payload: &'a [u8],
+}
+
+impl RawMessage<'_> {
+    /// Copies, so that a small message that is held for long does not pin the read buffer.
+    pub fn decode(&self, position: Option<Position>, attempt: u32) -> Message {
+        Message::decode(
+            position,
+            attempt,
+            self.subject,
+            Bytes::copy_from_slice(self.header_block),
+            Bytes::copy_from_slice(self.payload),
+        )
+    }
+
+    pub(super) fn is_no_responders(&self) -> bool {
+        self.payload.is_empty() && self.header_block.starts_with(b"NATS/1.0 503")
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -97,6 +119,39 @@ pub fn number<T: TryFrom<u64>>(digits: &[u8]) -> Option<T> {
         number.checked_mul(10)?.checked_add(char::from(*digit).to_digit(10)?.into())
     };
     digits.iter().try_fold(0, append).filter(|_| !digits.is_empty())?.try_into().ok()
+}
+
+/// The reverse of [`number`], on the stack.
+pub(super) struct Decimal {
+    digits: [u8; 20],
+    start: usize,
+}
+
+impl Decimal {
+    pub fn of(mut number: u64) -> Self {
+        let (mut digits, mut start) = ([0; 20], 20);
+        loop {
+            start -= 1;
+            digits[start] = b'0' + (number % 10) as u8;
+            number /= 10;
+            if number == 0 {
+                return Self { digits, start };
+            }
+        }
+    }
+}
+
+impl Deref for Decimal {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.digits[self.start..]
+    }
+}
+
+/// The text of an `-ERR`, without its quotes and fit for a log.
+pub(super) fn error_text(said: &[u8]) -> String {
+    String::from_utf8_lossy(said).trim_matches('\'').replace(char::is_control, " ")
 }
 
 #[cfg(test)]

@@ -1,0 +1,24 @@
+//! Connections to NATS. A pipeline drives a [`Connection`] of its own; everything else travels on
+//! a few that the process shares, each driven by a task.
+
+mod connection;
+mod dial;
+mod identity;
+mod request;
+mod router;
+mod send_buffer;
+mod shared;
+mod socket;
+mod subscription;
+pub mod wire;
+mod writer;
+
+pub use connection::{Connection, Event};
+pub use dial::ConnectError;
+pub(super) use dial::{ANSWER_WITHIN, Dialer};
+pub(super) use request::{Request, Unanswered};
+pub use router::Notice;
+pub(super) use shared::{Pool, SharedConnection};
+pub use subscription::{Received, Subscription};
+pub use wire::{MAX_MESSAGE_BYTES, RawMessage};
+pub use writer::{Writer, WriterEvent};

@@ -1,0 +1,82 @@
+//! One message on a shared connection, and the wait for its answer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::oneshot;
+
+use super::router::{REQUESTS, Token};
+use super::shared::SharedConnection;
+use crate::model::{Blocker, BlockerKind, Write};
+
+/// Why a message got no answer.
+#[derive(Debug)]
+pub enum Unanswered {
+    NoResponders,
+    TimedOut,
+    /// It was not sent, and never can be; the text says why.
+    Unfit(String),
+    Because(Blocker),
+}
+
+impl Unanswered {
+    pub fn explain(self, subject: &str) -> Blocker {
+        let subject = subject.escape_debug();
+        BlockerKind::Broker.because(match self {
+            Self::Because(blocker) => return blocker,
+            Self::NoResponders => format!("nobody listens on `{subject}`"),
+            Self::TimedOut => {
+                format!("the broker did not answer `{subject}`: it is overloaded, or has no leader")
+            }
+            Self::Unfit(why) => format!("cannot send to `{subject}`: {why}"),
+        })
+    }
+}
+
+/// The router's end of a request.
+pub struct Waiter {
+    pub subject: String,
+    pub reply: oneshot::Sender<Result<Bytes, Unanswered>>,
+}
+
+/// Dropping it forgets the request, so a late answer finds nobody.
+pub struct Request {
+    connection: Arc<SharedConnection>,
+    id: u64,
+    reply: oneshot::Receiver<Result<Bytes, Unanswered>>,
+}
+
+impl SharedConnection {
+    /// Queues the message at once, so that requests leave in the order of the calls. The answer to
+    /// a core write is empty, and comes when the server has read it.
+    pub fn request(self: &Arc<Self>, write: &Write) -> Request {
+        let (sender, reply) = oneshot::channel();
+        let waiter = Waiter { subject: write.subject.clone(), reply: sender };
+        let mut router = self.router();
+        let id = router.next_number() as u64;
+        match router.write(write, Token { writer: REQUESTS, id }) {
+            Ok(()) => _ = router.requests.insert(id, waiter),
+            Err(why) => _ = waiter.reply.send(Err(why)),
+        }
+        Request { connection: self.clone(), id, reply }
+    }
+}
+
+impl Request {
+    /// A denial or a lost connection ends the wait at once, with its real reason.
+    pub async fn reply(mut self, within: Duration) -> Result<Bytes, Unanswered> {
+        match tokio::time::timeout(within, &mut self.reply).await {
+            Ok(Ok(reply)) => reply,
+            _ => Err(Unanswered::TimedOut),
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        if !self.reply.is_terminated() {
+            self.connection.router().requests.remove(&self.id);
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! The state of a shared connection: what its users have queued, and who awaits what. No I/O.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::task::Waker;
+
+use bytes::{Buf as _, Bytes};
+use tokio::sync::broadcast;
+
+use super::connection::{Connection, Event, MAX_UNSENT_BYTES};
+use super::request::{Unanswered, Waiter};
+use super::send_buffer::SendBuffer;
+use super::subscription::Subscriber;
+use super::wire::{self, Decimal, RawMessage};
+use super::writer::{Mailbox, WriterEvent};
+use crate::broker::Answer;
+use crate::model::{Blocker, BlockerKind, Route, Write, subject};
+
+/// Refusing here leaves room for one more message of any size before the connection gives up.
+const MAX_QUEUED_BYTES: usize = MAX_UNSENT_BYTES / 2;
+const INBOX_SID: usize = 0;
+/// Stands for a writer's number in the [`Token`] of a request.
+pub const REQUESTS: usize = 0;
+
+#[derive(Clone, Debug)]
+pub enum Notice {
+    /// A shared connection broke; whatever was in flight on it may be lost.
+    Disconnected(Blocker),
+    Connected,
+    /// The account may not use this subject.
+    Denied {
+        subject: String,
+        blocker: Blocker,
+    },
+}
+
+/// Says whom an answer is for. It is the last two tokens of a reply subject.
+#[derive(Clone, Copy)]
+pub struct Token {
+    pub writer: usize,
+    pub id: u64,
+}
+
+pub struct Router {
+    /// Why nothing can be sent. Until the first dial ends there is none, and sends wait for it.
+    pub trouble: Option<Blocker>,
+    pub max_payload: usize,
+    pub requests: BTreeMap<u64, Waiter>,
+    pub writers: BTreeMap<usize, Mailbox>,
+    pub subscribers: BTreeMap<usize, Subscriber>,
+    last_number: usize,
+    /// Ends with a dot.
+    inbox: String,
+    is_inbox_subscribed: bool,
+    queued: SendBuffer,
+    /// What the connection has taken and not yet written.
+    pub unsent_bytes: usize,
+    /// The core writes among what is queued.
+    unflushed: Vec<Token>,
+    /// The core writes ahead of each unanswered flush.
+    flushes: VecDeque<Vec<Token>>,
+    task: Option<Waker>,
+    notices: broadcast::Sender<Notice>,
+}
+
+impl Router {
+    pub fn new(inbox: &str, max_payload: usize, notices: broadcast::Sender<Notice>) -> Self {
+        Self {
+            trouble: None,
+            max_payload,
+            requests: BTreeMap::new(),
+            writers: BTreeMap::new(),
+            subscribers: BTreeMap::new(),
+            last_number: 0,
+            inbox: format!("{inbox}."),
+            is_inbox_subscribed: false,
+            queued: SendBuffer::default(),
+            unsent_bytes: 0,
+            unflushed: Vec::new(),
+            flushes: VecDeque::new(),
+            task: None,
+            notices,
+        }
+    }
+
+    /// For a request, a writer or a subscription. Never 0, and never used again.
+    pub fn next_number(&mut self) -> usize {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    /// Queues a write, whose answer goes to `token`.
+    pub fn write(&mut self, write: &Write, token: Token) -> Result<(), Unanswered> {
+        self.admit(&write.subject, write.size())?;
+        if write.route == Route::Core {
+            self.queued.write(write, &[]);
+            self.unflushed.push(token);
+            return Ok(());
+        }
+        if !std::mem::replace(&mut self.is_inbox_subscribed, true) {
+            self.queued.subscribe(INBOX_SID, &self.inbox_filter(), None);
+        }
+        let (writer, id) = (Decimal::of(token.writer as u64), Decimal::of(token.id));
+        self.queued.write(write, &[self.inbox.as_bytes(), &writer, b".", &id]);
+        Ok(())
+    }
+
+    pub fn publish(&mut self, subject: &str, reply: &str, body: &[u8]) -> Result<(), Unanswered> {
+        self.admit(subject, body.len())?;
+        self.queued.publish(subject.as_bytes(), reply.as_bytes(), body);
+        Ok(())
+    }
+
+    pub fn subscribe(&mut self, subscriber: Subscriber) -> usize {
+        let sid = self.next_number();
+        if self.trouble.is_none() {
+            subscriber.encode(sid, &mut self.queued);
+            self.wake_task();
+        }
+        self.subscribers.insert(sid, subscriber);
+        sid
+    }
+
+    pub fn unsubscribe(&mut self, sid: usize) {
+        self.subscribers.remove(&sid);
+        if self.trouble.is_none() {
+            self.queued.unsubscribe(sid);
+            self.wake_task();
+        }
+    }
+
+    /// Refuses what cannot be sent now, and what would make the server hang up on everyone.
+    fn admit(&mut self, subject: &str, size: usize) -> Result<(), Unanswered> {
+        if let Some(trouble) = &self.trouble {
+            return Err(Unanswered::Because(trouble.clone()));
+        }
+        if !(1..=subject::MAX_BYTES).contains(&subject.len())
+            || subject.bytes().any(|byte| byte <= b' ')
+        {
+            return Err(Unanswered::Unfit(
+                "its subject is empty or too long, or holds a space or a control character".into(),
+            ));
+        }
+        if size > self.max_payload {
+            return Err(Unanswered::Unfit(format!(
+                "it takes {size} bytes with its headers, and the broker's max_payload is {}",
+                self.max_payload
+            )));
+        }
+        if self.unsent_bytes + self.queued.remaining() > MAX_QUEUED_BYTES {
+            return Err(Unanswered::Because(BlockerKind::Broker.because(
+                "the broker takes writes more slowly than they come: it is overloaded, or the network is slow",
+            )));
+        }
+        self.wake_task();
+        Ok(())
+    }
+
+    fn wake_task(&mut self) {
+        if let Some(task) = self.task.take() {
+            task.wake();
+        }
+    }
+
+    fn inbox_filter(&self) -> String {
+        format!("{}*.*", self.inbox)
+    }
+
+    /// Gives the connection what is queued. `task` is woken when there is more.
+    pub fn hand_over(&mut self, connection: &mut Connection, task: &Waker) {
+        self.task = Some(task.clone());
+        let Some(max_payload) = connection.max_payload() else { return };
+        connection.append(&mut self.queued);
+        if !self.unflushed.is_empty() {
+            connection.flush();
+            self.flushes.push_back(std::mem::take(&mut self.unflushed));
+        }
+        self.max_payload = max_payload;
+        self.unsent_bytes = connection.unsent_bytes();
+    }
+
+    pub fn on_event(&mut self, event: Event<'_>) {
+        match event {
+            Event::Message(reply) if reply.subscription == INBOX_SID => self.on_reply(&reply),
+            Event::Message(message) => {
+                if let Some(subscriber) = self.subscribers.get_mut(&message.subscription) {
+                    subscriber.deliver(&message);
+                }
+            }
+            Event::Flushed => {
+                for token in self.flushes.pop_front().unwrap_or_default() {
+                    self.answer(token, || Ok(Bytes::new()), || Answer::Done(0));
+                }
+            }
+            Event::Opened { max_payload } => self.on_opened(max_payload),
+            Event::Denied { subject, blocker } => self.on_denied(subject, blocker),
+            Event::Lost(blocker) => self.on_lost(blocker),
+        }
+    }
+
+    fn on_reply(&mut self, reply: &RawMessage<'_>) {
+        let Some(token) = self.token_of(reply.subject) else { return };
+        if reply.is_no_responders() {
+            self.answer(token, || Err(Unanswered::NoResponders), || Answer::NoStream);
+        } else {
+            let body = reply.payload;
+            self.answer(token, || Ok(Bytes::copy_from_slice(body)), || Answer::read(body));
+        }
+    }
+
+    fn token_of(&self, subject: &[u8]) -> Option<Token> {
+        let mut numbers = subject.strip_prefix(self.inbox.as_bytes())?.splitn(2, |b| *b == b'.');
+        Some(Token { writer: wire::number(numbers.next()?)?, id: wire::number(numbers.next()?)? })
+    }
+
+    fn answer(
+        &mut self,
+        token: Token,
+        for_request: impl FnOnce() -> Result<Bytes, Unanswered>,
+        for_writer: impl FnOnce() -> Answer,
+    ) {
+        if token.writer == REQUESTS {
+            if let Some(waiter) = self.requests.remove(&token.id) {
+                waiter.reply.send(for_request()).ok();
+            }
+        } else if let Some(mailbox) = self.writers.get_mut(&token.writer) {
+            mailbox.deliver(WriterEvent::Answer(token.id, for_writer()));
+        }
+    }
+
+    fn on_opened(&mut self, max_payload: usize) {
+        self.max_payload = max_payload;
+        if self.trouble.take().is_some() {
+            for (sid, subscriber) in &self.subscribers {
+                subscriber.encode(*sid, &mut self.queued);
+            }
+            self.notices.send(Notice::Connected).ok();
+        }
+        self.tell_writers(|| WriterEvent::Opened);
+    }
+
+    fn on_denied(&mut self, subject: String, blocker: Blocker) {
+        let is_inbox = subject == self.inbox_filter();
+        // The next write asks again, since the permission may be granted by then.
+        self.is_inbox_subscribed &= !is_inbox;
+        self.fail_requests(|waiter| is_inbox || waiter.subject == subject, &blocker);
+        self.tell_writers(|| WriterEvent::Denied {
+            subject: subject.clone(),
+            blocker: blocker.clone(),
+        });
+        self.notices.send(Notice::Denied { subject, blocker }).ok();
+    }
+
+    fn on_lost(&mut self, blocker: Blocker) {
+        if self.trouble.replace(blocker.clone()).is_some() {
+            return;
+        }
+        self.queued = SendBuffer::default();
+        self.unsent_bytes = 0;
+        self.is_inbox_subscribed = false;
+        self.unflushed.clear();
+        self.flushes.clear();
+        self.fail_requests(|_| true, &blocker);
+        self.tell_writers(|| WriterEvent::Lost(blocker.clone()));
+        self.notices.send(Notice::Disconnected(blocker)).ok();
+    }
+
+    fn fail_requests(&mut self, matches: impl Fn(&Waiter) -> bool, blocker: &Blocker) {
+        for (_, waiter) in self.requests.extract_if(.., |_, waiter| matches(waiter)) {
+            waiter.reply.send(Err(Unanswered::Because(blocker.clone()))).ok();
+        }
+    }
+
+    fn tell_writers(&mut self, event: impl Fn() -> WriterEvent) {
+        self.writers.values_mut().for_each(|mailbox| mailbox.deliver(event()));
+    }
+}
