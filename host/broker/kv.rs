@@ -16,7 +16,7 @@ const OPERATION: &str = "KV-Operation";
 
 #[derive(Clone)]
 pub struct Buckets {
-    broker: Broker,
+    pub broker: Broker,
     connection: Arc<SharedConnection>,
 }
 

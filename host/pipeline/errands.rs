@@ -123,12 +123,12 @@ fn found(message: Option<Message>) -> Found {
 
 impl Context {
     fn store(&self) -> Store<'_> {
-        Store { broker: &self.buckets.0, namespace: &self.namespace }
+        Store { broker: &self.buckets.broker, namespace: &self.namespace }
     }
 
     async fn stored(&self, sequence: u64) -> Result<Option<StoredMessage>, Blocker> {
         self.buckets
-            .0
+            .broker
             .stored_message(&self.pipeline.settings.stream, Lookup::Sequence(sequence))
             .await
     }

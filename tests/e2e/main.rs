@@ -14,6 +14,7 @@ mod docs;
 mod faults;
 mod flow;
 mod limits;
+mod link;
 mod loading;
 mod observing;
 mod outages;

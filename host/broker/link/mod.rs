@@ -3,6 +3,8 @@
 
 mod connection;
 mod dial;
+#[cfg(test)]
+mod fuzz;
 mod identity;
 mod request;
 mod router;

@@ -274,3 +274,22 @@ impl Router {
         self.writers.values_mut().for_each(|mailbox| mailbox.deliver(event()));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_queue_is_bounded_and_ends_with_the_socket() {
+        let mut router = Router::new("inbox", 1 << 20, broadcast::Sender::new(1));
+        let write = Write::new("out".into(), Vec::new(), vec![0; 1 << 20].into(), Route::Core);
+        let token = Token { writer: REQUESTS, id: 1 };
+        let accepted = (0..1_000).filter(|_| router.write(&write, token).is_ok()).count();
+        assert_eq!(accepted, MAX_QUEUED_BYTES >> 20);
+
+        router.on_event(Event::Lost(BlockerKind::Broker.because("gone")));
+        assert!(router.write(&write, token).is_err());
+        router.on_event(Event::Opened { max_payload: 1 << 20 });
+        assert_eq!((router.queued.remaining(), router.unflushed.len()), (0, 0));
+    }
+}

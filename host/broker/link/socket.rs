@@ -79,3 +79,26 @@ pub fn describe(error: &io::Error) -> String {
         _ => error.to_string(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt as _;
+
+    use super::*;
+
+    #[test]
+    fn reads_while_it_cannot_write() {
+        let (near, mut far) = tokio::io::duplex(16);
+        let mut socket = Socket::new(near);
+        let mut context = Context::from_waker(std::task::Waker::noop());
+        socket.unsent.put([&[0; 100]]);
+        far.write_all(b"PING\r\n").now_or_never().unwrap().unwrap();
+        assert!(socket.poll_exchange(&mut context).is_ready());
+        assert_eq!((&socket.received[..], socket.unsent.remaining()), (&b"PING\r\n"[..], 84));
+        assert!(!socket.has_drained);
+
+        far.read_exact(&mut [0; 16]).now_or_never().unwrap().unwrap();
+        assert!(socket.poll_exchange(&mut context).is_pending());
+        assert!(socket.has_drained);
+    }
+}

@@ -109,3 +109,21 @@ impl Drop for Subscription {
         self.connection.router().unsubscribe(self.sid);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_reader_loses_what_is_past_the_bound() {
+        let (mut subscriber, payload) = (Subscriber::default(), &vec![0; 1 << 20]);
+        let message =
+            RawMessage { subject: b"a", subscription: 1, reply: b"", header_block: b"", payload };
+        let context = Context::from_waker(Waker::noop());
+        for _ in 0..2 {
+            (0..50).for_each(|_| subscriber.deliver(&message));
+            let kept = (0..).take_while(|_| subscriber.poll_next(&context).is_ready()).count();
+            assert_eq!(kept, MAX_QUEUED_BYTES >> 20);
+        }
+    }
+}

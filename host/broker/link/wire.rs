@@ -188,16 +188,8 @@ mod tests {
     }
 
     #[test]
-    fn damaged_input_never_panics_or_overruns() {
-        let mut random = fastrand::Rng::with_seed(3);
-        for _ in 0..50_000 {
-            let mut bytes = DELIVERY.to_vec();
-            for _ in 0..random.usize(1..4) {
-                bytes.insert(random.usize(..bytes.len()), *random.choice(b" 9\r\n-").unwrap());
-                bytes.remove(random.usize(..bytes.len()));
-            }
-            assert!(parse(&bytes).ok().flatten().is_none_or(|(_, length)| length <= bytes.len()));
-        }
+    fn refuses_what_would_fill_the_memory() {
         assert_eq!(parse(b"MSG a 1 99999999999\r\n"), Err(Garbled));
+        assert_eq!(parse(&vec![b'a'; MAX_LINE_BYTES + 1]), Err(Garbled));
     }
 }
