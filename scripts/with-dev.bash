@@ -5,6 +5,7 @@ PATH=$(cd "$(dirname "$1")" && pwd):$PATH
 cd "${2:-$(dirname "${BASH_SOURCE[0]}")/..}"
 unset NATS_URL
 scratch=$(mktemp -d)
+touch "$scratch/events" "$scratch/log"
 caddis dev >"$scratch/events" 2>"$scratch/log" &
 dev=$!
 trap 'kill "$dev" 2>/dev/null; wait "$dev" || true; rm -rf "$scratch"' EXIT
@@ -13,7 +14,9 @@ trap 'kill "$dev" 2>/dev/null; wait "$dev" || true; rm -rf "$scratch"' EXIT
 await() {
   local file=$scratch/$1 count=$2 pattern=$3
   for _ in $(seq 1200); do
-    [ "$(grep -cE "$pattern" "$file")" -lt "$count" ] || return 0
+    if [ "$(grep -cE "$pattern" "$file")" -ge "$count" ]; then
+      return
+    fi
     kill -0 "$dev" 2>/dev/null || break
     sleep 0.1
   done

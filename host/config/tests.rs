@@ -103,9 +103,6 @@ fn tables_must_agree() {
 }
 
 #[test]
-fn a_feature_that_is_not_built_is_refused() {}
-
-#[test]
 fn no_error_shows_a_password() {
     for more in [
         "[nats]\nurl = \"http://me:hunter2@host\"",

@@ -68,7 +68,9 @@ fn every_link_in_the_manual_leads_somewhere() {
 /// The unruly guest stands in for each handler.
 #[test]
 fn every_recipe_of_the_cookbook_handles_a_message() {
-    for recipe in configs(&Path::new(ROOT).join("docs/patterns.md")) {
+    let recipes = configs(&Path::new(ROOT).join("docs/patterns.md"));
+    assert!(!recipes.is_empty());
+    for recipe in recipes {
         let (config, rig) = (
             Config::parse(Path::new(""), &recipe).unwrap(),
             Rig::with_config(Version::Newest, &recipe),

@@ -259,5 +259,5 @@ fn a_pull_sized_for_a_burst_does_not_stay_open_for_slow_work() {
     let mut next = || serde_json::from_slice::<Value>(&pulls.next().payload).unwrap();
     let deep =
         std::iter::repeat_with(&mut next).find(|pull| pull["batch"].as_u64() > Some(2)).unwrap();
-    assert!(deep["expires"].as_u64() <= Some(1_000_000_000), "{deep}");
+    assert!((1..=1_000_000_000).contains(&deep["expires"].as_u64().unwrap()), "{deep}");
 }

@@ -55,7 +55,7 @@ fn a_retry_that_succeeds_keeps_its_id_and_leaves_no_dead_letter() {
     rig.nats.publish("in.p", "mark; retry-until 3; echo");
     let echo = rig.nats.echoes(1).remove(0);
     assert_eq!((&echo["attempt"], rig.nats.wait_until_settled("IN", "p")), (&json!(3), 3));
-    assert!(host.marks().iter().all(|mark| mark["id"] == echo["id"]));
+    assert!(host.marks().iter().map(|mark| &mark["id"]).eq([&echo["id"]; 3]));
     assert_eq!(rig.nats.count("CADDIS_DLQ"), 0);
 }
 

@@ -209,6 +209,7 @@ fn a_pipeline_that_never_loaded_holds_up_no_reload() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
 fn a_hundred_reloads_leak_nothing() {
     let port = Port::reserve();
     let admin = format!("\n[admin]\nlisten = \"127.0.0.1:{}\"", port.number);
@@ -230,7 +231,7 @@ fn a_hundred_reloads_leak_nothing() {
     let reserved_gibibytes = || host.memory_figure("vsz") >> 10;
     churn(0..20);
     let before = (host.resident_mebibytes(), reserved_gibibytes());
-    let open_files = || fs::read_dir(format!("/proc/{}/fd", host.id())).map_or(0, Iterator::count);
+    let open_files = || fs::read_dir(format!("/proc/{}/fd", host.id())).unwrap().count();
     let files_before = open_files();
     churn(20..120);
     wait_until("the old connections to close", || open_files() <= files_before + 2);

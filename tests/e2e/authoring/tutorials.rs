@@ -96,8 +96,9 @@ impl Author {
 
     /// The compiler's message is shown, and the old version goes on.
     fn make_a_mistake_in(&mut self, file: &str) {
+        let before = self.log().len();
         self.save(file, "this is ( no program\n", "the build failed");
-        assert_has(self.log(), file);
+        assert_has(&self.log()[before..], file);
         assert!(self.shell("echo '{\"name\": \"Grace\"}' | caddis publish names.new"));
         self.wait_for_dev("Hello, Grace", 1);
         assert!(!self.shell("caddis test"), "it tested the old build");
@@ -116,6 +117,7 @@ impl Drop for Author {
 #[test]
 fn rust() {
     let mut author = Author::follow("rust.md");
+    assert_has(&author.printed, "test result: ok. 1 passed");
     author.make_a_mistake_in("src/lib.rs");
 
     let panics = "#[caddis_sdk::handler]\nfn handle(message: caddis_sdk::Message) -> caddis_sdk::Result<()> {\n    \
@@ -131,10 +133,15 @@ fn rust() {
 
 #[test]
 fn python() {
-    Author::follow("python.md").make_a_mistake_in("src/handler.py");
+    let mut author = Author::follow("python.md");
+    // Each language's runner succeeds when it finds no test.
+    assert_has(&author.printed, "Ran 3 tests");
+    author.make_a_mistake_in("src/handler.py");
 }
 
 #[test]
 fn javascript() {
-    Author::follow("javascript.md").make_a_mistake_in("src/handler.js");
+    let mut author = Author::follow("javascript.md");
+    assert_has(&author.printed, " pass 3");
+    author.make_a_mistake_in("src/handler.js");
 }
