@@ -1,40 +1,63 @@
-# `make demo` needs only Rust. `make test` also needs Python, Node and Chromium with chromedriver.
+# What a machine with Rust lacks is installed on Debian, and named elsewhere.
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 PLUGINS := -p price -p webhook -p checkout
 GUESTS := --workspace --exclude caddis
 
-.PHONY: build setup guests demo lint test chaos bench webhooks package
+# The host that `demo` and `webhooks` run. `cargo install` reuses the release build, and the tests the dev one.
+PROFILE := release
+CADDIS := $(TARGET)/$(PROFILE:dev=debug)/caddis
+
+# Most end-to-end tests wait, so more run at once than there are cores.
+TEST_THREADS := 8
+SIM_SEEDS ?= 100000
+
+# Where scripts/setup-tests puts a Node if the machine's is too old.
+export PATH := $(abspath $(TARGET))/node/node_modules/.bin:$(PATH)
+
+.PHONY: build setup setup-tests guests demo lint test test-units test-e2e test-authoring chaos bench webhooks package
 
 build: guests
-	cargo build --locked --release
+	cargo build --locked --profile $(PROFILE)
 
 setup:
 	@scripts/setup
 
+setup-tests: setup
+	@scripts/setup-tests
+
 guests: setup
 	cargo build --locked --release --target wasm32-wasip2 $(PLUGINS) -p unruly -p totals
 
-demo: guests
-	cargo build --locked
-	@scripts/demo $(TARGET)/debug/caddis
+demo: build
+	@scripts/demo $(CADDIS)
 
-lint: setup
+lint: setup-tests
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked $(GUESTS) --all-targets -- -D warnings
 	cargo clippy --locked $(GUESTS) --exclude caddis-sdk-macros --target wasm32-wasip2 -- -D warnings
 	rustfmt --check --edition 2024 templates/rust/src/lib.rs
+	shellcheck --external-sources --shell bash .ci/run $$(find scripts -maxdepth 1 -type f)
+	shellcheck templates/*/build.sh
 	scripts/lint-languages
 
-# Most end-to-end tests wait, so more run at once than there are cores. Those that compile run apart.
-test: lint guests
-	cargo test --locked $(GUESTS)
-	cargo test --locked -- --test-threads 4 --skip authoring::
-	cargo test --locked --test e2e -- --test-threads 2 authoring::
+test: lint test-units test-e2e test-authoring
 
-# The fault suite at full size. CHAOS_SEED replays a run.
+test-units: setup
+	cargo test --locked --lib
+	cargo test --locked $(GUESTS)
+
+test-e2e: setup-tests guests
+	cargo test --locked --test e2e -- --test-threads $(TEST_THREADS) --skip authoring::
+
+# These compile a great deal, so they run apart from the tests that watch leases.
+test-authoring: setup-tests guests
+	cargo test --locked --test e2e -- --test-threads 3 authoring::
+
+# The simulation and the fault suite at full size. CHAOS_SEED replays a run of the suite.
 chaos: guests
+	SIM_SEEDS=$(SIM_SEEDS) cargo test --locked --release --lib flow::simulation -- --nocapture
 	CHAOS_MESSAGES=$(or $(CHAOS_MESSAGES),250000) CHAOS_FAULTS=$(or $(CHAOS_FAULTS),50) \
 		cargo test --locked --release --test e2e faults::survives -- --nocapture --test-threads 2
 
@@ -43,9 +66,8 @@ bench: guests
 	cargo bench --locked --bench bench -- $(SECTIONS)
 
 # Real GitHub events through the webhook handler. Needs npm.
-webhooks: guests
-	cargo build --locked
-	@scripts/webhooks $(TARGET)/debug/caddis
+webhooks: build
+	@scripts/webhooks $(CADDIS)
 
 # Proves that `cargo install` works from git and from an archive.
 package: setup
