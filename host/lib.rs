@@ -10,6 +10,7 @@ pub mod config;
 pub mod daemon;
 pub mod dead_letter;
 pub mod execute;
+pub mod letter_store;
 pub mod model;
 pub mod ops;
 pub mod outbound;

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::Admin;
 use crate::broker::Lookup;
 use crate::config::Mode;
-use crate::dead_letter::Store;
+use crate::letter_store::Store;
 use crate::model::{BlockerKind, State};
 use crate::pipeline::{Labels, Pipeline, Services};
 

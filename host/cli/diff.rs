@@ -11,7 +11,7 @@ use super::{Context, output};
 use crate::broker::{Broker, Buckets, Lookup};
 use crate::config::{ConfigError, Mode, Size};
 use crate::daemon::Loader;
-use crate::dead_letter::{Detail, Store};
+use crate::letter_store::{Detail, Store};
 use crate::model::Message;
 use crate::model::text::{self, Line};
 use crate::ops::dead_letters::{Listing, Selection};

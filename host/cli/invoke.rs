@@ -12,7 +12,7 @@ use super::{Context, input, output};
 use crate::broker::Buckets;
 use crate::config::{Config, ConfigError, Mode, Pipeline, Retry, Size};
 use crate::daemon::Loader;
-use crate::dead_letter::{Detail, Store};
+use crate::letter_store::{Detail, Store};
 use crate::model::text::{self, Line};
 use crate::model::{Header, Http, Message, SizeLimits};
 use crate::policy::{Backoff, Verdict};

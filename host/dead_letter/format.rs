@@ -17,11 +17,11 @@ const MAX_PART_BYTES: usize = 512 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Unreadable(pub(super) String);
+pub struct Unreadable(String);
 
 /// A field that is stored in parts when the letter would be too large with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Bulky {
+pub(crate) enum Bulky {
     Subject,
     Code,
     Reason,
@@ -33,14 +33,14 @@ pub(super) enum Bulky {
 }
 
 /// Where the parts of one field are: on `<parts subject>.<key>.<0 to count - 1>`.
-pub(super) struct Parts {
+pub(crate) struct Parts {
     pub field: Bulky,
     pub key: String,
     pub count: usize,
 }
 
 /// Where a letter is stored: with the dead letters, or as a replay.
-pub(super) struct Envelope {
+pub(crate) struct Envelope {
     pub subject: String,
     pub id: String,
     pub headers: Vec<Header>,
@@ -156,7 +156,7 @@ impl DeadLetter {
         })
     }
 
-    pub(super) fn encode_as(
+    pub(crate) fn encode_as(
         &self,
         envelope: Envelope,
         namespace: &Namespace,
@@ -234,7 +234,7 @@ impl DeadLetter {
     }
 
     /// The letter, with empty fields where parts are still to be fetched.
-    pub(super) fn decode(
+    pub(crate) fn decode(
         header_block: &[u8],
         payload: Bytes,
     ) -> Result<(Self, Vec<Parts>), Unreadable> {

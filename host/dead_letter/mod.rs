@@ -1,14 +1,12 @@
-//! Dead letters: their stored format, which `docs/dead-letters.md` describes, and reading them back.
+//! Dead letters and their stored format, which `docs/dead-letters.md` describes. There is no I/O here.
 
 mod format;
-mod replay;
-mod store;
 
 use bytes::Bytes;
 use jiff::Timestamp;
 
 pub use format::Unreadable;
-pub use store::{Detail, ReadError, Store};
+pub(crate) use format::{Bulky, Envelope, Parts};
 
 use crate::model::{Failure, Id, IdBuilder, Message, PastFailure, Position};
 

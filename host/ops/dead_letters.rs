@@ -12,7 +12,8 @@ use serde::Serialize;
 
 use crate::broker::StoredMessage;
 use crate::config::Period;
-use crate::dead_letter::{DeadLetter, Detail, ReadError, Store};
+use crate::dead_letter::DeadLetter;
+use crate::letter_store::{Detail, ReadError, Store};
 use crate::model::text::Line;
 use crate::model::{Blocker, Cause, subject};
 

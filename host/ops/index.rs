@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::dead_letters::{Facets, Group, Listing, Selection};
-use crate::dead_letter::{DeadLetter, Detail, Store};
+use crate::dead_letter::DeadLetter;
+use crate::letter_store::{Detail, Store};
 use crate::model::Blocker;
 
 /// About a million letters, or half of that if no two share a subject.

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::dead_letters::{Listing, Selection};
 use crate::config::Redrive;
-use crate::dead_letter::{Detail, Store};
+use crate::letter_store::{Detail, Store};
 use crate::model::{Blocker, text};
 
 /// Never returns.
@@ -70,7 +70,7 @@ async fn replay_due(
                 Ok(Some(whole)) => {
                     replayed += u64::from(store.replay(sequence, &whole, "redrive").await?);
                 }
-                Err(crate::dead_letter::ReadError::Broker(blocker)) => return Err(blocker),
+                Err(crate::letter_store::ReadError::Broker(blocker)) => return Err(blocker),
                 // Another host was quicker, or it is damaged.
                 Ok(None) | Err(_) => {}
             }

@@ -11,7 +11,8 @@ use tokio_util::sync::CancellationToken;
 use super::dead_letters::{Examples, Listing, Selection};
 use crate::broker::Lookup;
 use crate::config::Rate;
-use crate::dead_letter::{DeadLetter, Detail, Store};
+use crate::dead_letter::DeadLetter;
+use crate::letter_store::{Detail, Store};
 use crate::model::{Blocker, Id, State};
 
 const AT_ONCE: usize = 32;

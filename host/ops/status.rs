@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::broker::Broker;
 use crate::config::{Config, Mode};
-use crate::dead_letter::Store;
+use crate::letter_store::Store;
 use crate::model::{Blocker, HostStatus, State, text};
 
 #[derive(Clone, Debug, Serialize)]

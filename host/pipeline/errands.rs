@@ -10,7 +10,7 @@ use futures_util::{FutureExt as _, StreamExt as _};
 
 use super::{Pipeline, Services};
 use crate::broker::{Advisory, Buckets, Lookup, StoredMessage};
-use crate::dead_letter::Store;
+use crate::letter_store::Store;
 use crate::model::{
     Blocker, BlockerKind, CapabilityError, Cause, Failure, Id, KeyValue as _, KvExpect, Message,
     Namespace, Source, Ticket,

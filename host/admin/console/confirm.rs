@@ -17,7 +17,7 @@ use super::page::{Page, Problem, Section};
 use super::widgets::{self, with_code};
 use super::{App, State, letter, letters};
 use crate::config::Rate;
-use crate::dead_letter::Detail;
+use crate::letter_store::Detail;
 use crate::ops::dead_letters::{Group, Listing, Selection, Summary};
 use crate::ops::index::Coverage;
 use crate::ops::replay::{Deed, Hitch, hitches};

@@ -13,7 +13,8 @@ use super::payload::{View, lines};
 use super::widgets::{self, plain};
 use super::{App, State};
 use crate::config::Size;
-use crate::dead_letter::{DeadLetter, Detail};
+use crate::dead_letter::DeadLetter;
+use crate::letter_store::Detail;
 use crate::model::{PastFailure, text};
 use crate::ops::export::whole;
 

@@ -12,7 +12,8 @@ use super::filter::{Filter, decode};
 use super::page::{Page, Problem, Section};
 use super::widgets::{self, plain};
 use super::{App, State};
-use crate::dead_letter::{DeadLetter, Detail, Store};
+use crate::dead_letter::DeadLetter;
+use crate::letter_store::{Detail, Store};
 use crate::model::{Cause, text};
 use crate::ops::index::{Coverage, Found};
 

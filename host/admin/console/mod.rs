@@ -33,7 +33,7 @@ use tower::ServiceExt as _;
 
 use crate::broker::Broker;
 use crate::config::{Config, Connection};
-use crate::dead_letter::Store;
+use crate::letter_store::Store;
 use crate::model::{Blocker, BlockerKind, Namespace};
 use crate::pipeline::Roster;
 use page::Problem;

@@ -7,7 +7,7 @@ use maud::{DOCTYPE, Markup, html};
 
 use super::access::Visitor;
 use super::widgets::{plain, with_code};
-use crate::dead_letter::ReadError;
+use crate::letter_store::ReadError;
 use crate::model::Blocker;
 
 #[derive(Clone)]

@@ -12,7 +12,7 @@ use super::filters::Choice;
 use super::{Letters, bar, follow};
 use crate::cli::output;
 use crate::config::{ConfigError, Rate};
-use crate::dead_letter::{Detail, ReadError, Store};
+use crate::letter_store::{Detail, ReadError, Store};
 use crate::model::BlockerKind;
 use crate::model::text::{self, Line};
 use crate::ops::dead_letters::Listing;

@@ -5,7 +5,7 @@ use anyhow::ensure;
 use super::Letters;
 use super::filters::Choice;
 use crate::cli::output;
-use crate::dead_letter::Detail;
+use crate::letter_store::Detail;
 use crate::model::text;
 use crate::ops::export::whole;
 

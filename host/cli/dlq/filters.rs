@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use super::Letters;
 use crate::config::{ConfigError, Filter, Name};
-use crate::dead_letter::Detail;
+use crate::letter_store::Detail;
 use crate::model::Cause;
 use crate::ops::dead_letters::{Listing, Selection, parse_time};
 

@@ -3,7 +3,8 @@
 use super::filters::Filters;
 use super::{Letters, follow};
 use crate::cli::output;
-use crate::dead_letter::{DeadLetter, Detail};
+use crate::dead_letter::DeadLetter;
+use crate::letter_store::Detail;
 use crate::model::text;
 use crate::ops::export::Brief;
 

@@ -13,7 +13,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{Context, examples};
 use crate::config::Config;
-use crate::dead_letter::Store;
+use crate::letter_store::Store;
 use crate::ops::dead_letters::{Listing, Selection};
 
 #[derive(clap::Subcommand)]

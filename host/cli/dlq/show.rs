@@ -5,7 +5,8 @@ use std::io::{self, IsTerminal as _, Write as _};
 use anyhow::Context as _;
 
 use crate::cli::output;
-use crate::dead_letter::{DeadLetter, Detail, Store};
+use crate::dead_letter::DeadLetter;
+use crate::letter_store::{Detail, Store};
 use crate::model::Position;
 use crate::model::text::{self, Line, escaped};
 use crate::ops::export::whole;

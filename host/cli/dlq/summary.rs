@@ -3,7 +3,7 @@
 use super::filters::Filters;
 use super::{Letters, follow};
 use crate::cli::output;
-use crate::dead_letter::Detail;
+use crate::letter_store::Detail;
 use crate::model::text;
 use crate::ops::dead_letters::Summary;
 

@@ -1,12 +1,13 @@
-//! Reads dead letters from the broker.
+//! The dead letters that the broker holds: reading, replaying and dropping them.
+
+mod replay;
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::format::{Bulky, Parts};
-use super::{DeadLetter, Unreadable};
 use crate::broker::{Broker, Lookup, StoredMessage};
+use crate::dead_letter::{Bulky, DeadLetter, Parts, Unreadable};
 use crate::model::{Blocker, BlockerKind, Namespace};
 
 #[derive(Clone, Copy)]
@@ -89,13 +90,13 @@ impl Store<'_> {
         self.open(stored.sequence, &stored.header_block, stored.payload, detail).await
     }
 
-    pub(super) async fn fetch(&self, lookup: Lookup<'_>) -> Result<Option<StoredMessage>, Blocker> {
+    async fn fetch(&self, lookup: Lookup<'_>) -> Result<Option<StoredMessage>, Blocker> {
         absent_if_missing(
             self.broker.stored_message(&self.namespace.dead_letter_stream(), lookup).await,
         )
     }
 
-    pub(super) async fn part(&self, subject: &str) -> Result<Option<StoredMessage>, Blocker> {
+    async fn part(&self, subject: &str) -> Result<Option<StoredMessage>, Blocker> {
         absent_if_missing(
             self.broker
                 .stored_message(&self.namespace.parts_stream(), Lookup::Last { subject })
@@ -103,7 +104,7 @@ impl Store<'_> {
         )
     }
 
-    pub(super) async fn open(
+    async fn open(
         &self,
         sequence: u64,
         header_block: &[u8],

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::format::Envelope;
-use super::{DeadLetter, Detail, ReadError, Store};
+use super::{Detail, ReadError, Store};
 use crate::broker::{Answer, Lookup, StoredMessage};
+use crate::dead_letter::{DeadLetter, Envelope};
 use crate::model::headers::{self, EXPECTED_LAST_ON_SUBJECT};
 use crate::model::{
     Blocker, BlockerKind, Cause, Failure, Header, Id, IdBuilder, Message, PastFailure, Refusal,
