@@ -181,7 +181,7 @@ pub struct Limits {
     pub fuel: u64,
     /// All memories and tables together.
     pub memory: Size,
-    /// By the clock, so waiting counts.
+    /// Computing, sleeping and waiting for a service or a bucket count. Waiting for a core does not.
     pub timeout: Period,
     /// For each request.
     pub http_timeout: Period,

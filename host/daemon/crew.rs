@@ -77,7 +77,7 @@ impl Crew {
         let release = Release::load(loader, &running, &self.metrics).await?;
         let services = Arc::new(Services {
             provisioner: old.provisioner.succeeded_by(config.clone()),
-            grants: Grants { kv: old.grants.kv.clone(), http: release.loader.http.clone() },
+            grants: Grants { http: release.loader.http.clone(), ..old.grants.clone() },
             broker: old.broker.clone(),
             guests: old.guests.clone(),
             observer: old.observer.clone(),

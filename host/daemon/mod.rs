@@ -110,6 +110,7 @@ impl Daemon {
             grants: Grants {
                 kv: Arc::new(Buckets::bulk(broker.clone())),
                 http: loader.http.clone(),
+                fence: Default::default(),
             },
             observer: self.observer,
             tracer: self.tracer,

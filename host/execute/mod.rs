@@ -5,9 +5,11 @@ mod outputs;
 use std::path::Path;
 use std::sync::Arc;
 
+use smallvec::smallvec;
+
 use crate::config::{Config, ConfigError, GuestConfig, Mistake};
 use crate::model::{Cause, Cost, Message, Outcome, SizeLimits, headers};
-use crate::sandbox::{Compiler, Ending, Grants, GuestRuntime, Handler, Sandbox, Settings};
+use crate::sandbox::{Compiler, Grants, GuestRuntime, Handler, Sandbox, Settings};
 use crate::telemetry::{Span, Tracer};
 use outputs::OutputRules;
 
@@ -99,27 +101,29 @@ impl Runner {
         while let Some(part) = next.filter(|_| bytes < MAX_KEPT_BYTES) {
             let trace =
                 |index: usize| spans.get(index).map(|span| &span.headers[..]).unwrap_or_default();
-            let endings = match self.sandbox.call(part, trace(outcomes.len())).await {
-                Ok(endings) => endings,
-                Err(Ending::Failed(_)) if part.len() > 1 => {
+            let unchecked = match self.sandbox.call(part, trace(outcomes.len())).await {
+                Ok(unchecked) => unchecked,
+                Err(Outcome::Failed(_)) if part.len() > 1 => {
                     let (first, second) = part.split_at(part.len() / 2);
                     later.push(second);
                     next = Some(first);
                     continue;
                 }
-                Err(ending) => vec![ending; part.len()],
+                Err(outcome) => smallvec![outcome; part.len()],
             };
-            for (message, mut ending) in part.iter().zip(endings) {
-                if let Ending::Returned(outputs) = &mut ending {
-                    outputs.iter_mut().for_each(|output| {
-                        headers::add_trace(&mut output.headers, trace(outcomes.len()))
-                    });
-                }
-                let mut outcome = self.outcome(message, ending, sizes);
+            for (message, outcome) in part.iter().zip(unchecked) {
+                let mut outcome = outcome.and_then(|mut outputs| {
+                    for output in &mut outputs {
+                        headers::add_trace(&mut output.headers, trace(outcomes.len()));
+                    }
+                    self.plan.outputs.check(message, outputs, sizes)
+                });
                 if let Outcome::Failed(failure) | Outcome::Unavailable(failure) = &mut outcome {
                     failure.handler_digest = Some(self.plan.handler.digest.clone());
                 }
-                spans.get(outcomes.len()).into_iter().for_each(|span| span.end(&outcome));
+                if let Some(span) = spans.get(outcomes.len()) {
+                    span.end(&outcome);
+                }
                 bytes += outcome.weight();
                 outcomes.push(outcome);
             }
@@ -128,18 +132,5 @@ impl Runner {
             next = later.pop().filter(|_| !has_hung);
         }
         outcomes
-    }
-
-    fn outcome(&self, message: &Message, ending: Ending, sizes: &SizeLimits) -> Outcome {
-        match ending {
-            Ending::Returned(outputs) => self
-                .plan
-                .outputs
-                .check(message, outputs, sizes)
-                .map_or_else(Outcome::Failed, Outcome::Outputs),
-            Ending::Failed(failure) => Outcome::Failed(failure),
-            Ending::Unavailable(failure) => Outcome::Unavailable(failure),
-            Ending::HostFault(fault) => Outcome::HostFault(fault),
-        }
     }
 }

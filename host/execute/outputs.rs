@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use crate::config::Allow;
 use crate::model::headers::HOPS;
 use crate::model::{
@@ -113,7 +115,7 @@ fn is_hosts(name: &str) -> bool {
 }
 
 /// Ids that a rerun repeats, even if it returns the outputs in another order.
-fn output_ids(base: &IdBuilder, input: &Message, outputs: &[Output]) -> Vec<Id> {
+fn output_ids(base: &IdBuilder, input: &Message, outputs: &[Output]) -> SmallVec<[Id; 4]> {
     let mut on_subject: HashMap<&str, usize> = HashMap::new();
     if outputs.len() > 1 {
         for output in outputs.iter().filter(|output| output.dedupe_id.is_none()) {
@@ -152,7 +154,7 @@ mod tests {
             payload: payload.as_bytes().to_vec(),
             dedupe_id: id.map(String::from),
         });
-        output_ids(&IdBuilder::default(), &input, &outputs.collect::<Vec<_>>())
+        output_ids(&IdBuilder::default(), &input, &outputs.collect::<Vec<_>>()).into_vec()
     }
 
     #[test]

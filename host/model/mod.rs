@@ -2,7 +2,9 @@
 
 mod blocker;
 mod capability;
+pub mod clock;
 mod delivery;
+mod fence;
 pub mod headers;
 mod id;
 mod message;
@@ -19,6 +21,7 @@ pub use capability::{
     CapabilityError, Http, HttpRequest, HttpResponse, KeyValue, KvEntry, KvExpect, Reach,
 };
 pub use delivery::{Amount, Delivery, Receipt, Settlement, Signal, Source, Ticket};
+pub use fence::Fence;
 pub use headers::Header;
 pub use id::{Id, IdBuilder};
 pub use message::{Flaw, Message, Output, PastFailure, Position, Replayed};

@@ -8,14 +8,29 @@ use serde::Serialize;
 
 use super::Write;
 
+/// How a call ended for one message. By default its outputs are checked, and have their ids.
 #[derive(Clone, Debug)]
-pub enum Outcome {
-    /// Checked outputs, with their ids.
-    Outputs(Vec<Write>),
+pub enum Outcome<O = Write> {
+    Outputs(Vec<O>),
     Failed(Box<Failure>),
     /// Something that the handler needs is down.
     Unavailable(Box<Failure>),
     HostFault(HostFault),
+}
+
+impl<O> Outcome<O> {
+    /// Turns its outputs into others, or into a failure.
+    pub fn and_then<P>(
+        self,
+        check: impl FnOnce(Vec<O>) -> Result<Vec<P>, Box<Failure>>,
+    ) -> Outcome<P> {
+        match self {
+            Self::Outputs(outputs) => check(outputs).map_or_else(Outcome::Failed, Outcome::Outputs),
+            Self::Failed(failure) => Outcome::Failed(failure),
+            Self::Unavailable(failure) => Outcome::Unavailable(failure),
+            Self::HostFault(fault) => Outcome::HostFault(fault),
+        }
+    }
 }
 
 impl Outcome {

@@ -17,7 +17,7 @@ pub use overlay::{KvWrites, Snapshot};
 use crate::config::{Mode, Pipeline};
 use crate::execute::{Plan, Runner};
 use crate::model::{
-    Cost, Failure, Header, HostFault, Http, Message, Outcome, Position, SizeLimits, Write,
+    Cost, Failure, Fence, Header, HostFault, Http, Message, Outcome, Position, SizeLimits, Write,
 };
 use crate::sandbox::{Grants, GuestRuntime, LogLine};
 use overlay::Overlay;
@@ -49,7 +49,8 @@ impl Stage {
         http: Arc<dyn Http>,
     ) -> Result<Performance, HostFault> {
         let (kv, sizes) = (Arc::new(Overlay::new(buckets)), self.sizes.clone());
-        let mut runner = Runner::new(self.plan.clone(), Grants { kv: kv.clone(), http }, None);
+        let grants = Grants { kv: kv.clone(), http, fence: Fence::default() };
+        let mut runner = Runner::new(self.plan.clone(), grants, None);
         let calling = self.guests.spawn(async move {
             let began = Instant::now();
             let outcome = match &message.flaw {

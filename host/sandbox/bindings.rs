@@ -28,25 +28,6 @@ pub fn headers_out(headers: Vec<types::Header>) -> Vec<model::Header> {
     headers.into_iter().map(|types::Header { name, value }| model::Header { name, value }).collect()
 }
 
-impl From<&model::Message> for types::Message {
-    fn from(message: &model::Message) -> Self {
-        Self {
-            id: message.id.to_string(),
-            subject: message.subject.clone(),
-            headers: headers_in(message.headers.clone()),
-            payload: message.payload.to_vec(),
-            position: message.position.as_ref().map(|position| types::Position {
-                stream_name: position.stream.to_string(),
-                sequence: position.sequence,
-                stored_at_ns: position.stored_at_ns,
-            }),
-            reply_to: message.reply_to.clone(),
-            attempt: message.attempt,
-            replays: message.replays,
-        }
-    }
-}
-
 impl From<types::Output> for model::Output {
     fn from(types::Output { subject, headers, payload, dedupe_id }: types::Output) -> Self {
         Self { subject, headers: headers_out(headers), payload, dedupe_id }

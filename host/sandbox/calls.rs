@@ -1,30 +1,37 @@
 //! A guest's calls to the world: each is checked against the grants and the call's allowance.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::task::Poll;
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 
 use super::transcript::Transcript;
+use super::watchdog::Watchdog;
 use super::{Grants, Handler};
 use crate::config::Allow;
 use crate::model::{
-    CapabilityError, Header, HttpRequest, HttpResponse, KvEntry, KvExpect, Mask, Reach, subject,
+    CapabilityError, Header, HostFault, HttpRequest, HttpResponse, KvEntry, KvExpect, Mask, Reach,
+    subject,
 };
 
 const MAX_KV_CALLS: u32 = 10_000;
 const MAX_HTTP_CALLS: u32 = 1_000;
 pub const MAX_BODY_BYTES: usize = 16 << 20;
 
-/// Clones share the counts, since `wasi:http` requests run beside the guest.
-#[derive(Clone)]
+/// Shared by a sandbox, its instance and the HTTP requests that run beside the guest.
 pub struct Calls {
-    handler: Arc<Handler>,
+    pub handler: Arc<Handler>,
+    pub transcript: Transcript,
+    pub watchdog: Watchdog,
     grants: Grants,
-    transcript: Transcript,
-    spent: Arc<Mutex<Spent>>,
+    spent: Mutex<Spent>,
 }
 
 #[derive(Default)]
@@ -32,13 +39,24 @@ struct Spent {
     trace: Vec<Header>,
     kv_calls: u32,
     http_calls: u32,
-    kv_waiting_since: Option<Instant>,
+    /// By the call's own time.
+    kv_waiting_since: Option<Duration>,
     kv_outage: Option<String>,
 }
 
 impl Calls {
-    pub fn new(handler: Arc<Handler>, grants: Grants, transcript: Transcript) -> Self {
-        Self { handler, grants, transcript, spent: Arc::default() }
+    pub fn new(handler: Arc<Handler>, grants: Grants) -> Arc<Self> {
+        let transcript = Transcript::new(handler.clone());
+        let (watchdog, spent) = Default::default();
+        Arc::new(Self { handler, transcript, watchdog, grants, spent })
+    }
+
+    /// Parts from any request that a dropped instance left running, so that it cannot touch the
+    /// next call.
+    pub fn detach(self: &mut Arc<Self>) {
+        if Arc::strong_count(self) > 1 {
+            *self = Self::new(self.handler.clone(), self.grants.clone());
+        }
     }
 
     pub fn begin_call(&self, trace: &[Header]) {
@@ -50,7 +68,7 @@ impl Calls {
     pub fn kv_outage(&self) -> Option<String> {
         let spent = self.spent.lock();
         let long = (self.handler.settings.limits.timeout.0 / 2).min(Duration::from_secs(1));
-        let hung = spent.kv_waiting_since.filter(|since| since.elapsed() >= long);
+        let hung = spent.kv_waiting_since.filter(|since| self.watchdog.elapsed() >= *since + long);
         spent.kv_outage.clone().or(hung.map(|_| "the key-value store did not answer".into()))
     }
 
@@ -69,8 +87,8 @@ impl Calls {
         value: Option<Vec<u8>>,
         expect: KvExpect,
     ) -> Result<u64, CapabilityError> {
-        self.kv(bucket, key, self.grants.kv.write(bucket, key, value.map(Bytes::from), expect))
-            .await
+        let write = self.grants.kv.write(bucket, key, value.map(Bytes::from), expect);
+        self.kv(bucket, key, self.fenced(write)).await
     }
 
     async fn kv<T>(
@@ -84,7 +102,7 @@ impl Calls {
         }
         check_key(key, self.transcript.mask())?;
         spend(&mut self.spent.lock().kv_calls, MAX_KV_CALLS, "key-value calls")?;
-        self.spent.lock().kv_waiting_since = Some(Instant::now());
+        self.spent.lock().kv_waiting_since = Some(self.watchdog.elapsed());
         let result = operation.await;
         let mut spent = self.spent.lock();
         spent.kv_waiting_since = None;
@@ -111,6 +129,7 @@ impl Calls {
         }
     }
 
+    /// Must run inside [`Self::spawn_request`].
     pub async fn http(
         &self,
         method: String,
@@ -130,7 +149,7 @@ impl Calls {
         let request =
             HttpRequest { method, url, headers, body, reach, max_response_bytes: MAX_BODY_BYTES };
         let limit = self.handler.settings.limits.http_timeout;
-        match tokio::time::timeout(limit.0, self.grants.http.send(request)).await {
+        match self.fenced(timeout(limit.0, self.grants.http.send(request))).await {
             Ok(Err(CapabilityError::Denied(why))) => {
                 Err(self.deny(&format!("{why}, so"), "http", &origin))
             }
@@ -138,6 +157,48 @@ impl Calls {
             Err(_) => {
                 Err(CapabilityError::Unavailable(format!("{origin} did not answer within {limit}")))
             }
+        }
+    }
+
+    /// Starts a request on the HTTP threads. Dropping the result cancels it.
+    pub fn spawn_request<F, R>(
+        self: &Arc<Self>,
+        request: R,
+    ) -> impl Future<Output = F::Output> + use<F, R>
+    where
+        R: FnOnce(Arc<Self>) -> F,
+        F: Future<Output: Send> + Send + 'static,
+    {
+        let (request, calls) = (request(self.clone()), self.clone());
+        // From the answer until a guest thread takes it, the call waits for a core.
+        let task = async move { (request.await, calls.watchdog.pause()) };
+        let (task, calls) =
+            (AbortOnDropHandle::new(self.handler.share.http.spawn(task)), self.clone());
+        async move {
+            match task.await {
+                Ok((answer, _pause)) => answer,
+                Err(error) => {
+                    let fault = format!("the host could not finish an HTTP request: {error}");
+                    calls.watchdog.abort(HostFault(fault)).await
+                }
+            }
+        }
+    }
+
+    /// Checks the fence before every poll, so also after each wait on the way out, such as for a
+    /// name or a connection.
+    async fn fenced<T>(&self, effect: impl Future<Output = T>) -> T {
+        let result = {
+            let mut effect = pin!(effect);
+            poll_fn(|context| match self.grants.fence.is_open() {
+                true => effect.as_mut().poll(context).map(Ok),
+                false => Poll::Ready(Err("this host no longer holds the pipeline's leader lease")),
+            })
+            .await
+        };
+        match result {
+            Ok(result) => result,
+            Err(reason) => self.watchdog.abort(HostFault(reason.into())).await,
         }
     }
 

@@ -7,20 +7,20 @@ use std::sync::Arc;
 use anyhow::{Context as _, ensure};
 use parking_lot::Mutex;
 use sha2::{Digest as _, Sha256};
-use wasmtime::component::{Component, HasSelf, Linker};
+use wasmtime::component::{Component, ComponentExportIndex, HasSelf, InstancePre, Linker};
 use wasmtime::{Engine, ResourcesRequired, Store};
 
 use super::bindings::batch::BatchPluginPre;
 use super::bindings::{Plugin, PluginPre};
 use super::engine::{self, MAX_MEMORIES, MAX_TABLE_ELEMENTS, MAX_TABLES};
 use super::instance::State;
-use super::lane::{Lanes, Taken};
 use super::limiter::{Limiter, OverLimit};
 use super::schedule::Share;
+use super::thread_engine::{Taken, ThreadEngines};
 use super::transcript::{LogLine, LogRate};
 use super::{Compiler, GuestRuntime, Layout};
 use crate::config::{Allow, GuestConfig, Limits, Size};
-use crate::model::{Http, KeyValue};
+use crate::model::{Fence, Http, KeyValue};
 
 const MAX_FILE_BYTES: u64 = 128 << 20;
 const SINGLE: &str = "caddis:handler/handler@0.1.0";
@@ -45,6 +45,8 @@ pub struct Settings {
 pub struct Grants {
     pub kv: Arc<dyn KeyValue>,
     pub http: Arc<dyn Http>,
+    /// While it is closed, an HTTP request or a bucket write ends the call as a host fault.
+    pub fence: Fence,
 }
 
 /// A compiled and linked component, ready to be called. The alignment keeps its reference count,
@@ -55,7 +57,7 @@ pub struct Handler {
     pub digest: String,
     pub settings: Settings,
     pub(super) linked: Linked,
-    lanes: Lanes,
+    thread_engines: ThreadEngines,
     pub(super) share: Share,
     pub(super) log_rate: LogRate,
     /// Apart, so that a flood of the guest's own lines hides no denial.
@@ -63,17 +65,15 @@ pub struct Handler {
     pub(super) kept_log: Mutex<Vec<LogLine>>,
 }
 
-pub(super) enum Linked {
-    Single(PluginPre<State>),
-    Batch(BatchPluginPre<State>),
+pub(super) struct Linked {
+    pub instance: InstancePre<State>,
+    pub function: ComponentExportIndex,
+    pub takes_batches: bool,
 }
 
 impl Linked {
     pub fn component(&self) -> &Component {
-        match self {
-            Self::Single(linked) => linked.instance_pre().component(),
-            Self::Batch(linked) => linked.instance_pre().component(),
-        }
+        self.instance.component()
     }
 }
 
@@ -129,14 +129,24 @@ impl Handler {
             fail(format!("does not match the handler interface: {error:#}"), help)
         })?;
         let share = guests.share(component.engine());
-        let may_have_lanes = layout == Layout::Roomy && !settings.reuse && settings.concurrency > 1;
-        let lanes = Lanes::new(if may_have_lanes { guests.threads } else { 0 }, artifact.len());
+        let may_have_more = layout == Layout::Roomy && !settings.reuse && settings.concurrency > 1;
+        let thread_engines =
+            ThreadEngines::new(if may_have_more { guests.threads } else { 0 }, artifact.len());
         let (log_rate, denial_rate, kept_log) = Default::default();
-        Ok(Self { digest, settings, linked, lanes, share, log_rate, denial_rate, kept_log })
+        Ok(Self {
+            digest,
+            settings,
+            linked,
+            thread_engines,
+            share,
+            log_rate,
+            denial_rate,
+            kept_log,
+        })
     }
 
-    pub(super) fn take_lane(&self) -> Option<Taken<'_>> {
-        self.lanes.take(|| {
+    pub(super) fn take_thread_engine(&self) -> Option<Taken<'_>> {
+        self.thread_engines.take(|| {
             let original = self.linked.component();
             let engine =
                 engine::pooled(&original.resources_required()?, 1, self.settings.limits.memory)
@@ -253,10 +263,17 @@ fn link(component: &Component, export: &str) -> wasmtime::Result<Linked> {
     super::wasi_http::add_to_linker(&mut linker)?;
     Plugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
     component.initialize_copy_on_write_image()?;
-    let imports = linker.instantiate_pre(component)?;
-    Ok(if export == SINGLE {
-        Linked::Single(PluginPre::new(imports)?)
+    let instance = linker.instantiate_pre(component)?;
+    let takes_batches = export == BATCH;
+    // The generated bindings check the function's type.
+    let name = if takes_batches {
+        BatchPluginPre::new(instance.clone()).map(|_| "handle-batch")?
     } else {
-        Linked::Batch(BatchPluginPre::new(imports)?)
-    })
+        PluginPre::new(instance.clone()).map(|_| "handle")?
+    };
+    let interface = component.get_export_index(None, export);
+    let Some(function) = component.get_export_index(interface.as_ref(), name) else {
+        wasmtime::bail!("{export} has no function `{name}`");
+    };
+    Ok(Linked { instance, function, takes_batches })
 }

@@ -25,11 +25,11 @@ pub fn explain(error: &wasmtime::Error, state: &State) -> Result<Failure, HostFa
     if error.is::<PoolConcurrencyLimitError>() || (is_system && trace.is_none()) {
         return Err(HostFault(format!("the host cannot make a sandbox: {error:#}")));
     }
-    let mask = state.transcript.mask();
+    let mask = state.calls.transcript.mask();
     let (cause, code, reason) = classify(error, trace.is_some(), state);
     let mut failure = Failure::new(cause, code, mask.head(reason, REASON_BYTES));
-    failure.guest_output = state.transcript.tail();
-    if let Some((place, _)) = state.transcript.panic() {
+    failure.guest_output = state.calls.transcript.tail();
+    if let Some((place, _)) = state.calls.transcript.panic() {
         failure.backtrace = format!("panicked at {}\n", mask.head(place, FRAME_BYTES));
     }
     let frames = trace.map(WasmBacktrace::frames).unwrap_or_default().iter().flat_map(places);
@@ -69,7 +69,7 @@ fn classify(
     is_inside_guest: bool,
     state: &State,
 ) -> (Cause, &'static str, String) {
-    let limits = &state.handler.settings.limits;
+    let limits = &state.settings().limits;
     let root = error.root_cause().to_string();
     let over_memory = |how: &str| {
         (
@@ -108,7 +108,7 @@ fn classify(
             ),
         };
     }
-    match (error.downcast_ref::<Trap>(), state.transcript.panic()) {
+    match (error.downcast_ref::<Trap>(), state.calls.transcript.panic()) {
         (Some(Trap::OutOfFuel), _) => {
             (Cause::Fuel, "", format!("the handler used all of its {} fuel", limits.fuel))
         }

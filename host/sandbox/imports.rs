@@ -17,13 +17,13 @@ impl log::Host for State {
             log::Level::Warn => Level::WARN,
             log::Level::Error => Level::ERROR,
         };
-        self.transcript.log(level, &text);
+        self.calls.transcript.log(level, &text);
     }
 }
 
 impl config::Host for State {
     fn get(&mut self, key: String) -> Option<String> {
-        self.handler.settings.config.get(&key).map(str::to_owned)
+        self.settings().config.get(&key).map(str::to_owned)
     }
 }
 
@@ -71,7 +71,10 @@ impl kv::Host for State {
 impl http::Host for State {
     async fn send(&mut self, request: http::Request) -> Result<http::Response, http::Error> {
         let http::Request { method, url, headers, body } = request;
-        let response = self.calls.http(method, &url, headers_out(headers), body.into()).await?;
+        let sending = self.calls.spawn_request(|calls| async move {
+            calls.http(method, &url, headers_out(headers), body.into()).await
+        });
+        let response = sending.await?;
         Ok(http::Response {
             status: response.status,
             headers: headers_in(response.headers),

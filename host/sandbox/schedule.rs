@@ -10,7 +10,7 @@ use std::thread::{self, Thread};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use wasmtime::{Engine, EngineWeak};
@@ -22,10 +22,19 @@ const IDLE_SLICES: u32 = 25;
 
 /// Guests run apart from all I/O, so that no handler can delay a lease or a heartbeat.
 pub struct GuestRuntime {
-    runtime: Option<Runtime>,
+    guests: Background,
+    /// Runs the guests' HTTP requests. On the guests' threads a connection would wait for a core,
+    /// and the service would seem slow.
+    http: Background,
     clock: Arc<Clock>,
     clock_thread: Thread,
     pub(super) threads: usize,
+}
+
+/// A runtime that may be dropped anywhere, since it does not wait for its tasks.
+struct Background {
+    handle: Handle,
+    runtime: Option<Runtime>,
 }
 
 #[derive(Default)]
@@ -40,34 +49,33 @@ struct Clock {
 impl GuestRuntime {
     pub fn new() -> io::Result<Self> {
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        let runtime = Builder::new_multi_thread()
-            .worker_threads(threads)
-            .thread_name("caddis-guest")
-            // One poll can take a whole slice, so look for other work and timers after each.
-            .global_queue_interval(1)
-            .event_interval(1)
-            // These resolve names for HTTP calls.
-            .max_blocking_threads(32)
-            .enable_all()
-            .build()?;
+        let guests = Background::start(
+            Builder::new_multi_thread()
+                .worker_threads(threads)
+                .thread_name("caddis-guest")
+                // One poll can take a whole slice, so look for other work and timers after each.
+                .global_queue_interval(1)
+                .event_interval(1),
+        )?;
+        let http = Background::start(
+            Builder::new_multi_thread()
+                .worker_threads(threads.div_ceil(2))
+                .thread_name("caddis-http")
+                // These resolve names.
+                .max_blocking_threads(32),
+        )?;
         let clock = Arc::new(Clock::default());
         let ticking = Arc::downgrade(&clock);
         let clock_thread =
             thread::Builder::new().name("caddis-epoch".into()).spawn(move || tick(&ticking))?;
-        Ok(Self {
-            runtime: Some(runtime),
-            clock,
-            clock_thread: clock_thread.thread().clone(),
-            threads,
-        })
+        Ok(Self { guests, http, clock, clock_thread: clock_thread.thread().clone(), threads })
     }
 
     pub fn spawn<T: Send + 'static>(
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<T> {
-        let _inside = self.runtime.as_ref().map(Runtime::enter);
-        tokio::spawn(task)
+        self.guests.handle.spawn(task)
     }
 
     pub(super) fn share(&self, engine: &Engine) -> Share {
@@ -75,13 +83,21 @@ impl GuestRuntime {
             clock: self.clock.clone(),
             clock_thread: self.clock_thread.clone(),
             places: Arc::new(Semaphore::new(self.threads)),
+            http: self.http.handle.clone(),
         };
         share.tick_for(engine);
         share
     }
 }
 
-impl Drop for GuestRuntime {
+impl Background {
+    fn start(builder: &mut Builder) -> io::Result<Self> {
+        let runtime = builder.enable_all().build()?;
+        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
+    }
+}
+
+impl Drop for Background {
     fn drop(&mut self) {
         if let Some(runtime) = self.runtime.take() {
             runtime.shutdown_background();
@@ -116,6 +132,7 @@ pub(super) struct Share {
     clock: Arc<Clock>,
     clock_thread: Thread,
     places: Arc<Semaphore>,
+    pub http: Handle,
 }
 
 /// Keeps the clock going while it lives.

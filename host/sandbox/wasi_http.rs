@@ -54,7 +54,7 @@ pub fn add_to_linker(linker: &mut Linker<State>) -> wasmtime::Result<()> {
 }
 
 pub struct Hooks {
-    calls: Calls,
+    calls: Arc<Calls>,
     /// Made on first use: most instances never send a request.
     bounds: Option<Bounds>,
 }
@@ -66,7 +66,7 @@ struct Bounds {
 }
 
 impl Hooks {
-    pub fn new(calls: Calls) -> Self {
+    pub fn new(calls: Arc<Calls>) -> Self {
         Self { calls, bounds: None }
     }
 
@@ -88,10 +88,10 @@ impl WasiHttpHooks for Hooks {
             in_flight: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
             unread: Arc::new(Semaphore::new(MAX_UNREAD_BYTES)),
         });
-        let (calls, bounds) = (self.calls.clone(), bounds.clone());
-        Box::new(async move {
+        let bounds = bounds.clone();
+        Box::new(self.calls.spawn_request(|calls| async move {
             Ok((send(&calls, bounds, request).await?, Box::new(async { Ok(()) }) as Done))
-        })
+        }))
     }
 
     fn set_host_header(&mut self) -> bool {

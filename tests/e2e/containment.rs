@@ -14,7 +14,7 @@ fn beside_a_healthy_pipeline(settings: &str) -> Rig {
 #[test]
 fn abuse_ends_with_its_cause_while_a_neighbour_flows_and_memory_stays_bounded() {
     let rig = beside_a_healthy_pipeline(
-        "concurrency = 4\nlimits = { fuel = 1e18, timeout = \"3s\", memory = \"64MiB\" }\nretry.max_attempts = 1",
+        "concurrency = 4\nlimits = { fuel = 1e18, timeout = \"1s\", memory = \"64MiB\" }\nretry.max_attempts = 1",
     );
     let mut host = rig.run();
     let abuses = BTreeMap::from([
@@ -55,7 +55,7 @@ fn abuse_ends_with_its_cause_while_a_neighbour_flows_and_memory_stays_bounded() 
 #[test]
 fn spinners_on_every_thread_time_out_and_stop_nothing_else() {
     let rig = beside_a_healthy_pipeline(
-        "concurrency = 64\nlimits = { fuel = 1e18, timeout = \"2s\" }\nretry.skip_retries_on = [\"timeout\"]",
+        "concurrency = 64\nlimits = { fuel = 1e18, timeout = \"50ms\" }\nretry.skip_retries_on = [\"timeout\"]",
     );
     let mut host = rig.run();
     rig.nats.publish_numbered("in.p", "spin", 5_000);
@@ -68,6 +68,35 @@ fn spinners_on_every_thread_time_out_and_stop_nothing_else() {
     );
     assert_eq!(rig.status("p")["state"], "running");
     host.stop();
+}
+
+/// Each call computes for a small part of its timeout, and all together for several timeouts. Each
+/// also waits for a service or a bucket, whose answer comes while the cores are busy.
+#[test]
+fn waiting_for_a_core_is_nobodys_timeout() {
+    let (mock, threads) = (Mock::start(), std::thread::available_parallelism().unwrap().get());
+    let calls = (128 * threads).min(512);
+    let rig = Rig::new(&format!(
+        r#"{}concurrency = {calls}
+        limits = {{ timeout = "1500ms", http_timeout = "1s" }}
+        retry = {{ max_attempts = 1, max_unavailable_attempts = 1 }}
+        allow.kv = ["b"]
+        [buckets.b]"#,
+        mock.grant()
+    ));
+    rig.run().stop();
+    let url = format!("{}/ok", mock.origin());
+    for wait in
+        ["sleep 1; echo", "kv-put b k v", &format!("http {url}"), &format!("wasi-http {url}")]
+    {
+        let script = format!("compute 15000000; {wait}; compute 15000000");
+        rig.nats.publish_numbered("in.p", &script, calls / 4);
+    }
+    let _host = rig.run();
+    rig.nats.wait_until_settled("IN", "p");
+    assert_eq!((rig.nats.count("OUT"), rig.nats.count("CADDIS_DLQ")), (calls, 0));
+    assert!(rig.nats.echoes(calls).iter().all(|echo| echo["attempt"] == 1));
+    assert_eq!(mock.calls(), calls / 2);
 }
 
 /// Both pipelines do the same work in each call, so their counts show their shares of the CPU.

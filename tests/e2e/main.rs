@@ -12,6 +12,7 @@ mod containment;
 mod dead_letters;
 mod docs;
 mod faults;
+mod fence;
 mod flow;
 mod limits;
 mod link;

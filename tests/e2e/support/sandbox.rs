@@ -7,7 +7,8 @@ use async_trait::async_trait;
 use caddis::config::{Config, ConfigError};
 use caddis::execute::{Plan, Purpose, Runner};
 use caddis::model::{
-    CapabilityError, Failure, KeyValue, KvEntry, KvExpect, Message, Outcome, SizeLimits, Write,
+    CapabilityError, Failure, Fence, KeyValue, KvEntry, KvExpect, Message, Outcome, SizeLimits,
+    Write,
 };
 use caddis::outbound::{Sender, SystemResolver};
 use caddis::sandbox::{Compiler, Grants, GuestRuntime};
@@ -45,13 +46,29 @@ impl KeyValue for BrokenBuckets {
 
 impl Sandbox {
     pub fn new(settings: &str) -> Self {
+        Self::with_grants(settings, Self::grants())
+    }
+
+    pub fn grants() -> Grants {
+        Grants {
+            kv: Arc::new(BrokenBuckets),
+            http: Arc::new(Sender::new(None, Arc::new(SystemResolver)).unwrap()),
+            fence: Fence::default(),
+        }
+    }
+
+    pub fn with_grants(settings: &str, grants: Grants) -> Self {
         let compiler = Compiler::new(CADDIS.into())
             .with_cache(format!("{SCRATCH}/cache/caddis").into())
             .unwrap();
-        Self::load(settings, &compiler).unwrap_or_else(|error| panic!("{error}"))
+        Self::build(settings, &compiler, grants).unwrap_or_else(|error| panic!("{error}"))
     }
 
     pub fn load(settings: &str, compiler: &Compiler) -> Result<Self, ConfigError> {
+        Self::build(settings, compiler, Self::grants())
+    }
+
+    fn build(settings: &str, compiler: &Compiler, grants: Grants) -> Result<Self, ConfigError> {
         let config = Config::parse(Path::new("config.toml"), &pipeline("p", settings))?;
         let guests = GuestRuntime::new().unwrap();
         let plan = RUNTIME.block_on(Plan::load(
@@ -62,10 +79,6 @@ impl Sandbox {
             compiler,
             &guests,
         ))?;
-        let grants = Grants {
-            kv: Arc::new(BrokenBuckets),
-            http: Arc::new(Sender::new(None, Arc::new(SystemResolver)).unwrap()),
-        };
         Ok(Self { runner: Some(Runner::new(Arc::new(plan), grants, None)), guests })
     }
 

@@ -15,6 +15,7 @@ pub fn obey(verb: &str, words: Words<'_>) -> Result<()> {
         "spin" => loop {
             black_box(());
         },
+        "compute" => (0..words.number(0).unwrap_or(0_u64)).for_each(|step| _ = black_box(step)),
         "recurse" => _ = recurse(0),
         "alloc" => drop(megabytes()),
         "leak" => _ = megabytes().leak(),

@@ -1,7 +1,8 @@
 //! An engine for each thread, for a handler that makes instances as fast as it can.
 //!
 //! Threads that share an engine fight over its pool and its reference counts, and pass each slot's
-//! pages back and forth. A lane has one slot, which stays in its thread's cache.
+//! pages back and forth. A thread's own engine has one slot, which stays in its
+//! cache.
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -9,16 +10,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::component::Linked;
 
-/// Each lane has its own copy of the code.
+/// Each engine has its own copy of the code.
 const MAX_CODE_BYTES: usize = 4 << 20;
-const MAX_LANES: usize = 16;
+const MAX_ENGINES: usize = 16;
 
-pub struct Lanes(Box<[Lane]>);
+pub struct ThreadEngines(Box<[ThreadEngine]>);
 
 /// Aligned, so that no two share a cache line.
 #[derive(Default)]
 #[repr(align(128))]
-struct Lane {
+struct ThreadEngine {
     /// `None` if it could not be made.
     linked: OnceLock<Option<Linked>>,
     is_taken: AtomicBool,
@@ -30,18 +31,18 @@ pub struct Taken<'a> {
     is_taken: &'a AtomicBool,
 }
 
-impl Lanes {
+impl ThreadEngines {
     pub fn new(threads: usize, code_bytes: usize) -> Self {
         let count =
-            if threads > 1 && code_bytes <= MAX_CODE_BYTES { threads.min(MAX_LANES) } else { 0 };
-        Self((0..count).map(|_| Lane::default()).collect())
+            if threads > 1 && code_bytes <= MAX_CODE_BYTES { threads.min(MAX_ENGINES) } else { 0 };
+        Self((0..count).map(|_| ThreadEngine::default()).collect())
     }
 
-    /// This thread's lane, if it is free. It is made on first use.
+    /// This thread's engine, if it is free. It is made on first use.
     pub fn take(&self, make: impl FnOnce() -> Option<Linked>) -> Option<Taken<'_>> {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static THREAD: usize = THREADS.fetch_add(1, Relaxed));
-        let Lane { linked, is_taken } =
+        let ThreadEngine { linked, is_taken } =
             self.0.get(THREAD.with(|number| number.checked_rem(self.0.len()))?)?;
         let linked = linked.get_or_init(make).as_ref()?;
         (!is_taken.swap(true, Acquire)).then(|| Taken { linked, is_taken })
