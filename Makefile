@@ -56,10 +56,11 @@ test-authoring: setup-tests guests
 	cargo test --locked --test e2e -- --test-threads 3 authoring::
 
 # The simulation and the fault suite at full size. CHAOS_SEED replays a run of the suite.
+# CHAOS_MESSAGES and CHAOS_FAULTS are totals. CHAOS_ONLY=dedupe keeps the set-ups with that in their names.
 chaos: guests
 	SIM_SEEDS=$(SIM_SEEDS) cargo test --locked --release --lib flow::simulation -- --nocapture
-	CHAOS_MESSAGES=$(or $(CHAOS_MESSAGES),250000) CHAOS_FAULTS=$(or $(CHAOS_FAULTS),50) \
-		cargo test --locked --release --test e2e faults::survives -- --nocapture --test-threads 2
+	CHAOS_MESSAGES=$(or $(CHAOS_MESSAGES),10000000) CHAOS_FAULTS=$(or $(CHAOS_FAULTS),1000) \
+		cargo test --locked --release --test e2e faults::survives -- --nocapture
 
 # SECTIONS="transform latency" runs only those.
 bench: guests

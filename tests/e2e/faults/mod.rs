@@ -1,167 +1,112 @@
-//! The fault suite: real hosts and servers under load and faults, with every input accounted for
-//! from outside. CHAOS_SEED, CHAOS_MESSAGES and CHAOS_FAULTS set each run's seed and size.
+//! The fault suite: real hosts and servers under load and faults, with every input and its runs
+//! accounted for from outside.
+//!
+//! CHAOS_MESSAGES and CHAOS_FAULTS are totals over all set-ups. Without them, each kind of fault
+//! strikes once in each. CHAOS_SEED picks the schedules of faults. CHAOS_ONLY keeps the set-ups
+//! whose names contain it, each at the size that it has in the whole.
 
 mod account;
+mod host;
+mod inputs;
+mod runs;
+mod setup;
 mod site;
+mod tally;
 
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::Instant;
 
-use crate::support::*;
+use parking_lot::Mutex;
+
+use inputs::Inputs;
+use runs::RunCounter;
+use setup::{SETUPS, Setup};
 use site::{Fault, Site};
+use tally::Tally;
 
-/// On 2.10 a write that met a leader change can be refused for a whole duplicate window, and that
-/// of the dead letters is ten minutes.
-const LONGEST_PAUSE: Duration = Duration::from_secs(11 * 60);
+const MAX_ATTEMPTS: u32 = 3;
+/// A run mostly waits for its faults to pass.
+const RUNS_AT_ONCE: usize = 7;
 
-fn setting(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
-/// The pipeline's settings, each with an invariant of its own in `account`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pattern {
-    Plain,
-    Ordered,
-    AckAll,
-    /// Every input has a twin with the same key.
-    Dedupe,
-    Batch,
-}
-
-impl Pattern {
-    fn settings(self) -> &'static str {
-        match self {
-            Self::Plain => "",
-            Self::Ordered => "order.key = \"subject\"",
-            Self::AckAll => "ack = \"all\"",
-            Self::Dedupe => "dedupe.key = \"subject\"",
-            Self::Batch => "batch.size = 20",
+#[test]
+fn survives_with_every_input_accounted_for() {
+    let (seed, began) = (setting("CHAOS_SEED").unwrap_or(1), Instant::now());
+    let only = std::env::var("CHAOS_ONLY").unwrap_or_default();
+    let waiting = SETUPS.into_iter().enumerate();
+    let waiting = Mutex::new(waiting.filter(|(_, setup)| setup.to_string().contains(&only)));
+    let (total, failed) = (Mutex::new(Tally::default()), Mutex::new(Vec::new()));
+    let next = || waiting.lock().next();
+    let work = || {
+        while let Some((index, setup)) = next() {
+            println!("{setup}: starts with CHAOS_SEED={seed}");
+            let random = fastrand::Rng::with_seed((seed * SETUPS.len() + index) as u64);
+            // A thread of its own names the run in a panic, and lets the others go on.
+            let running = thread::Builder::new().name(setup.to_string());
+            let tally = running.spawn(move || run(setup, random)).unwrap().join();
+            if let Ok(tally) = &tally {
+                total.lock().add(tally);
+            }
+            if !tally.is_ok_and(|tally| tally.flaws.is_empty()) {
+                failed.lock().push(setup.to_string());
+            }
         }
-    }
+    };
+    thread::scope(|scope| (0..RUNS_AT_ONCE).for_each(|_| _ = scope.spawn(work)));
 
-    /// Mostly healthy; some fail once, some are rejected, and a few always trap.
-    fn input(self, number: usize) -> (String, Vec<u8>) {
-        let (key, kind) =
-            if self == Self::Dedupe { (number / 2, number / 2) } else { (number % 97, number) };
-        let script = match kind % 100 {
-            0 => "panic always",
-            1..=3 => "reject always",
-            4..=8 => "retry-until 2; echo",
-            _ => "echo",
-        };
-        (format!("in.{key}"), format!("{script} #{number}").into())
-    }
+    let (total, failed) = (total.into_inner(), failed.into_inner());
+    println!("total with CHAOS_SEED={seed}: {total}, in {:.0?}", began.elapsed());
+    assert!(failed.is_empty(), "these failed with CHAOS_SEED={seed}: {failed:?}");
+    assert!(total.inputs > 0, "no set-up has CHAOS_ONLY={only} in its name");
 }
 
-/// Publishes a share of the messages around each fault, so that every fault meets work in flight.
-fn run(
-    version: Version,
-    nodes: usize,
-    pattern: Pattern,
-    kinds: &[Fault],
-    messages: usize,
-    faults: usize,
-) {
-    let (seed, began) = (setting("CHAOS_SEED", 1), Instant::now());
-    let name = format!("{pattern:?} on {version:?} with {nodes} nodes");
-    println!("{name}: CHAOS_SEED={seed}");
-    let mut random = fastrand::Rng::with_seed((seed * 100 + nodes * 10 + version as usize) as u64);
-    let mut site = Site::start(version, nodes, pattern.settings());
-    let (publisher, share) = (site.nats.clone(), messages.div_ceil(faults));
-    let mut schedule = Vec::new();
-    for round in 0..faults {
-        if schedule.is_empty() {
-            schedule = kinds.to_vec();
-            random.shuffle(&mut schedule);
-        }
-        let (fault, before) = (schedule.pop().unwrap(), site.nats.count("OUT"));
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                publisher.publish_all(
-                    (round * share..(round + 1) * share).map(|number| pattern.input(number)),
-                )
-            });
-            wait_up_to(LONGEST_PAUSE, "the hosts to be at work", || {
-                (site.nats.count("OUT") > before).then_some(())
-            });
-            std::thread::sleep(Duration::from_millis(random.u64(..30)));
-            site.strike(fault, &mut random);
+fn setting(name: &str) -> Option<usize> {
+    let value = std::env::var(name).ok()?;
+    Some(value.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {value:?}")))
+}
+
+/// A set-up's part of a total.
+fn share(total: &str, percent: fn(&Setup) -> usize, setup: Setup) -> usize {
+    (setting(total).unwrap_or(0) * percent(&setup)).div_ceil(SETUPS.iter().map(percent).sum())
+}
+
+/// Goes through the set-up's kinds of fault as often as it takes, in a new order each time.
+fn schedule(setup: Setup, random: &mut fastrand::Rng) -> Vec<Fault> {
+    let mut cycle = setup.cycle();
+    let count = share("CHAOS_FAULTS", |setup| setup.percent_of_faults, setup).max(cycle.len());
+    let shuffled = || {
+        random.shuffle(&mut cycle);
+        cycle.clone()
+    };
+    std::iter::repeat_with(shuffled).flatten().take(count).collect()
+}
+
+/// Publishes a round of inputs around each fault, which strikes when the round's slow call begins.
+fn run(setup: Setup, mut random: fastrand::Rng) -> Tally {
+    let (schedule, began) = (schedule(setup, &mut random), Instant::now());
+    // Rounds with a purge come on top, since most of their inputs may never be handled.
+    let whole_rounds = schedule.iter().filter(|fault| **fault != Fault::PurgeInputs).count();
+    let messages = share("CHAOS_MESSAGES", |setup| setup.percent_of_messages, setup);
+    let inputs = Inputs::new(setup, schedule.len(), messages.div_ceil(whole_rounds));
+
+    let counter = RunCounter::start(inputs);
+    let mut site = Site::start(setup, &counter);
+    let (publisher, mut sequences) = (site.nats.clone(), Vec::with_capacity(inputs.count()));
+    for (round, fault) in schedule.iter().enumerate() {
+        site.prepare_for(*fault);
+        let numbers = inputs.round(round);
+        let messages = numbers.clone().map(|number| inputs.message(number));
+        thread::scope(|scope| {
+            scope.spawn(|| sequences.extend(publisher.publish_all(messages)));
+            let busy = counter.wait_for_slow_call(numbers.start, site.patience);
+            site.strike(*fault, busy, &mut random);
         });
     }
-    let deliveries = site.settle();
-    let tally = account::for_every_input(&site.nats, pattern, share * faults);
-    println!(
-        "{name}: {faults} faults, {deliveries} deliveries, {tally}, in {:.0?}",
-        began.elapsed()
-    );
-}
-
-fn survives(version: Version, nodes: usize) {
-    let kinds = if nodes == 1 { Fault::FOR_ONE_SERVER } else { Fault::FOR_A_CLUSTER };
-    run(
-        version,
-        nodes,
-        Pattern::Plain,
-        kinds,
-        setting("CHAOS_MESSAGES", 10_000),
-        setting("CHAOS_FAULTS", kinds.len()),
-    );
-}
-
-#[test]
-fn survives_on_the_oldest_server() {
-    survives(Version::Oldest, 1);
-}
-
-#[test]
-fn survives_on_the_newest_server() {
-    survives(Version::Newest, 1);
-}
-
-#[test]
-fn survives_on_the_oldest_cluster() {
-    survives(Version::Oldest, 3);
-}
-
-#[test]
-fn survives_on_the_newest_cluster() {
-    survives(Version::Newest, 3);
-}
-
-#[test]
-fn leader_changes_on_2_10_lose_and_double_nothing() {
-    run(Version::Oldest, 3, Pattern::Plain, &[Fault::ChangeLeaders], 10_000, 5);
-}
-
-/// A quarter of the size of the plain runs.
-fn pattern_holds(pattern: Pattern, version: Version) {
-    let kinds = Fault::FOR_ONE_SERVER;
-    run(
-        version,
-        1,
-        pattern,
-        kinds,
-        setting("CHAOS_MESSAGES", 16_000) / 4,
-        setting("CHAOS_FAULTS", 4 * kinds.len()) / 4,
-    );
-}
-
-#[test]
-fn survives_with_order() {
-    Version::BOTH.into_iter().for_each(|version| pattern_holds(Pattern::Ordered, version));
-}
-
-#[test]
-fn survives_with_ack_all() {
-    Version::BOTH.into_iter().for_each(|version| pattern_holds(Pattern::AckAll, version));
-}
-
-#[test]
-fn survives_with_dedupe() {
-    pattern_holds(Pattern::Dedupe, Version::Oldest);
-}
-
-#[test]
-fn survives_with_batches() {
-    pattern_holds(Pattern::Batch, Version::Newest);
+    let deliveries = site.settle(sequences.iter().copied().max().unwrap()) as usize;
+    let tally = account::for_every_input(&site, inputs, &sequences, &counter);
+    let tally = Tally { faults: schedule.len(), deliveries, ..tally };
+    println!("{setup}: {tally}, in {:.0?}", began.elapsed());
+    if !tally.flaws.is_empty() {
+        println!("{setup}: the faults were {schedule:?}\n  {}", tally.examples.join("\n  "));
+    }
+    tally
 }

@@ -1,18 +1,27 @@
 //! Two hosts behind proxies, their servers, and what can be done to them.
 
+use std::ops::RangeInclusive;
 use std::thread::sleep;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::LONGEST_PAUSE;
+use super::host::{Config, Host};
+use super::runs::RunCounter;
+use super::setup::{Faults, Setup};
 use crate::support::*;
 
 const ACK_WAIT: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
+    /// SIGTERM, and a new process.
+    StopHost,
+    PauseAndResume,
+    ReloadInPlace,
+    /// A reload that makes the pipeline drain and start again.
+    ReloadStructure,
     KillHost,
     FreezeHost,
     RestartServer,
@@ -22,12 +31,15 @@ pub enum Fault {
     DropConnections,
     StallConnections,
     HalfOpenConnections,
+    PurgeInputs,
     ChangeLeaders,
 }
 
 impl Fault {
-    pub const FOR_A_CLUSTER: &[Self] = &[
-        Self::ChangeLeaders,
+    pub const CLEAN: &[Self] =
+        &[Self::StopHost, Self::PauseAndResume, Self::ReloadInPlace, Self::ReloadStructure];
+    /// Without the one that needs a cluster.
+    pub const HARD: &[Self] = &[
         Self::KillHost,
         Self::FreezeHost,
         Self::RestartServer,
@@ -36,61 +48,82 @@ impl Fault {
         Self::DropConnections,
         Self::StallConnections,
         Self::HalfOpenConnections,
+        Self::PurgeInputs,
     ];
-    pub const FOR_ONE_SERVER: &[Self] = Self::FOR_A_CLUSTER.split_at(1).1;
 }
 
 pub struct Site {
     /// Goes straight to the servers.
     pub nats: Client,
-    hosts: [Process; 2],
-    project: Project,
+    /// The sequences that a purge removed, apart from those that were settled before it.
+    purged: Vec<RangeInclusive<u64>>,
+    /// How long the hosts may do nothing.
+    pub patience: Duration,
+    hosts: [Host; 2],
     proxies: Vec<Proxy>,
     cluster: Cluster,
 }
 
 impl Site {
-    pub fn start(version: Version, nodes: usize, settings: &str) -> Self {
-        let cluster = Cluster::start(version, nodes);
-        let proxies: Vec<Proxy> =
-            cluster.servers.iter().map(|server| Proxy::to(server.port.number)).collect();
-        let config = format!(
-            "streams.IN = {{ subjects = [\"in.>\"], replicas = {nodes} }}\nstreams.OUT = {{ subjects = [\"out.>\"], replicas = {nodes} }}\n{}",
-            pipeline(
-                "p",
-                &format!(
-                    "{settings}\nsubjects = []\nack_wait = \"{ACK_WAIT:?}\"\nretry = {{ max_attempts = 2, initial_delay = \"100ms\" }}"
-                )
-            )
-        );
-        let urls: Vec<&str> = proxies.iter().map(|proxy| &*proxy.url).collect();
-        let project = Project::at(&urls.join(","), &config);
+    pub fn start(setup: Setup, counter: &RunCounter) -> Self {
+        let cluster = Cluster::start(setup.version, setup.nodes);
+        let proxy = |server: &Server| Proxy::tapped(server.port.number, counter.tap());
+        let proxies: Vec<Proxy> = cluster.servers.iter().map(proxy).collect();
+        let urls = proxies.iter().map(|proxy| &*proxy.url).collect::<Vec<_>>().join(",");
+        // A deadline that passes on a busy machine is a hard fault, so clean runs get long ones.
+        let ack_wait = if setup.faults == Faults::Clean { 10 * ACK_WAIT } else { ACK_WAIT };
+        let config = |host| Config {
+            replicas: setup.nodes,
+            ack_wait,
+            drain_timeout: 2 * ack_wait,
+            settings: format!("{}\n{}", setup.pattern_setting(), counter.settings(host)),
+            reuses_instances: false,
+            has_filter: false,
+        };
+        // On 2.10 a write that met a leader change can be refused for a whole duplicate window,
+        // and that of the dead letters is ten minutes.
+        let minutes = if setup.version == Version::Oldest && setup.nodes > 1 { 11 } else { 3 };
         Self {
             nats: Client::connect(&cluster.urls()),
-            hosts: [project.run(), project.run()],
-            project,
+            purged: Vec::new(),
+            patience: Duration::from_mins(minutes),
+            hosts: [0, 1].map(|host| Host::start(&urls, config(host))),
             proxies,
             cluster,
         }
     }
 
-    /// The sleeps here are the faults' own lengths.
-    pub fn strike(&mut self, fault: Fault, random: &mut fastrand::Rng) {
-        let (host, node) = (random.usize(..self.hosts.len()), random.usize(..self.proxies.len()));
+    /// A host that is still starting takes no orders.
+    pub fn prepare_for(&self, fault: Fault) {
+        if Fault::CLEAN.contains(&fault) {
+            self.hosts.iter().for_each(|host| host.process.wait_for_log("INFO running"));
+        }
+    }
+
+    /// `busy` is a host that is in a call. The sleeps here are the faults' own lengths.
+    pub fn strike(&mut self, fault: Fault, busy: usize, random: &mut fastrand::Rng) {
         let (brief, long) =
             (ACK_WAIT.mul_f64(random.f64() / 4.0), ACK_WAIT.mul_f64(1.1 + random.f64() / 2.0));
         let either = if random.bool() { brief } else { long };
-        let server = &mut self.cluster.servers[node];
+        let server = &mut self.cluster.servers[random.usize(..self.proxies.len())];
+        let host = &mut self.hosts[busy];
         match fault {
-            Fault::KillHost => {
-                assert!(self.hosts[host].is_running(), "a host ended by itself");
-                self.hosts[host].kill();
-                self.hosts[host] = self.project.spawn("run");
+            Fault::StopHost => host.restart(Process::stop),
+            Fault::PauseAndResume => {
+                // The command fails while a host or the broker is still getting over a fault.
+                let order =
+                    |command| wait_until(command, || host.project.caddis(command).code == 0);
+                order("pause p");
+                sleep(brief);
+                order("resume p");
             }
+            Fault::ReloadInPlace => self.reload(busy, |config| config.reuses_instances ^= true),
+            Fault::ReloadStructure => self.reload(busy, |config| config.has_filter ^= true),
+            Fault::KillHost => host.restart(Process::kill),
             Fault::FreezeHost => {
-                self.hosts[host].signal(Signal::STOP);
+                host.process.signal(Signal::STOP);
                 sleep(long);
-                self.hosts[host].signal(Signal::CONT);
+                host.process.signal(Signal::CONT);
             }
             Fault::RestartServer => {
                 server.stop();
@@ -98,7 +131,7 @@ impl Site {
             }
             Fault::KillServer | Fault::KeepServerDown => {
                 server.kill();
-                sleep(if matches!(fault, Fault::KillServer) { brief } else { long });
+                sleep(if fault == Fault::KillServer { brief } else { long });
                 server.resume();
             }
             Fault::DropConnections => self.proxies.iter().for_each(Proxy::drop_connections),
@@ -108,6 +141,7 @@ impl Site {
                 sleep(either);
                 self.proxies.iter().for_each(|proxy| proxy.stall(false));
             }
+            Fault::PurgeInputs => self.purge(),
             Fault::ChangeLeaders => {
                 for stream in ["OUT", "CADDIS_DLQ", "IN"] {
                     self.nats.try_api(&format!("STREAM.LEADER.STEPDOWN.{stream}"), Value::Null);
@@ -117,15 +151,34 @@ impl Site {
         }
     }
 
-    /// Waits until nothing is left, and returns the number of deliveries.
-    pub fn settle(&mut self) -> u64 {
-        let deliveries = wait_up_to(LONGEST_PAUSE, "the hosts to settle everything", || {
+    fn reload(&mut self, first: usize, change: fn(&mut Config)) {
+        self.hosts[first].reload(change);
+        self.hosts[1 - first].reload(change);
+    }
+
+    /// Purges all that is stored by now. Naming the sequence leaves no doubt about what went.
+    fn purge(&mut self) {
+        let last = self.nats.stream("IN")["state"]["last_seq"].as_u64().unwrap();
+        let floor = self.nats.consumer("IN", "p")["ack_floor"]["stream_seq"].as_u64().unwrap();
+        self.nats.api("STREAM.PURGE.IN", json!({ "seq": last + 1 }));
+        self.purged.push(floor + 1..=last);
+    }
+
+    pub fn is_purged(&self, sequence: u64) -> bool {
+        self.purged.iter().any(|purged| purged.contains(&sequence))
+    }
+
+    /// Waits until nothing is left up to the `last` sequence, and returns the number of deliveries.
+    pub fn settle(&mut self, last: u64) -> u64 {
+        // A consumer on a replica that lags has nothing pending, and is not done.
+        wait_up_to(self.patience, "the last input to be delivered", || {
+            let delivered = self.nats.consumer("IN", "p")["delivered"]["stream_seq"].as_u64();
+            (delivered >= Some(last) || self.is_purged(last)).then_some(())
+        });
+        let deliveries = wait_up_to(self.patience, "the hosts to settle everything", || {
             self.nats.deliveries_if_settled("IN", "p")
         });
-        for host in &mut self.hosts {
-            assert!(host.is_running(), "a host ended by itself");
-            assert_lacks(host.log(), "a bug in the host");
-        }
+        self.hosts.iter_mut().for_each(Host::assert_well);
         deliveries
     }
 }

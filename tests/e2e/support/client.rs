@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_nats::jetstream::{self, consumer::pull};
-use async_nats::{ConnectOptions, HeaderMap, Message, Request, Subscriber};
+use async_nats::{ConnectOptions, Message, Request, Subscriber};
 use futures_util::{StreamExt as _, TryStreamExt as _};
 use serde_json::{Value, json};
 
@@ -101,32 +101,9 @@ impl Client {
         );
     }
 
-    /// Stores each message exactly once, through any outage.
-    pub fn publish_all(&self, messages: impl IntoIterator<Item = (String, Vec<u8>)>) {
-        let store = async |(subject, payload): (String, Vec<u8>)| {
-            let mut headers = HeaderMap::new();
-            headers.insert("Nats-Msg-Id", format!("{:x}", fastrand::u128(..)));
-            let payload = bytes::Bytes::from(payload);
-            loop {
-                let request = Request::new()
-                    .headers(headers.clone())
-                    .payload(payload.clone())
-                    .timeout(Some(Duration::from_secs(2)));
-                let answer = self.0.send_request(subject.clone(), request).await.ok();
-                let answer =
-                    answer.and_then(|answer| serde_json::from_slice::<Value>(&answer.payload).ok());
-                if answer.is_some_and(|answer| {
-                    answer["error"].is_null() && answer["seq"].as_u64() > Some(0)
-                }) {
-                    return;
-                }
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-        };
-        let all = futures_util::stream::iter(messages).for_each_concurrent(500, store);
-        RUNTIME
-            .block_on(async { tokio::time::timeout(3 * PATIENCE, all).await })
-            .expect("a stream stores the messages");
+    /// Stores each message exactly once, through any outage, and returns their sequences.
+    pub fn publish_all(&self, messages: impl IntoIterator<Item = (String, Vec<u8>)>) -> Vec<u64> {
+        RUNTIME.block_on(super::publish::store_all(&self.0, messages))
     }
 
     /// Shows every message of a stream, in order.

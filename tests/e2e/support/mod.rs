@@ -8,6 +8,7 @@ mod mock;
 mod process;
 mod project;
 mod proxy;
+mod publish;
 mod sandbox;
 mod server;
 

@@ -1,11 +1,22 @@
 //! Stands between a host and a server, and breaks their connections on request.
 
-use tokio::io::copy_bidirectional;
+use std::io::{self, BufRead as _};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, ReadBuf, copy_bidirectional_with_sizes};
+use tokio::net::tcp::ReadHalf;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::RUNTIME;
+
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// Is shown each whole line that a client sends.
+type Tap = Arc<dyn Fn(&[u8]) + Send + Sync>;
 
 #[derive(Clone, Copy, Default)]
 struct Orders {
@@ -23,12 +34,17 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn to(port: u16) -> Self {
+        Self::tapped(port, |_| {})
+    }
+
+    pub fn tapped(port: u16, tap: impl Fn(&[u8]) + Send + Sync + 'static) -> Self {
+        let tap: Tap = Arc::new(tap);
         let listener = RUNTIME.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let url = format!("nats://{}", listener.local_addr().unwrap());
         let (orders, watched) = watch::channel(Orders::default());
         let listening = RUNTIME.spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(relay(client, port, watched.clone()));
+                tokio::spawn(relay(client, port, tap.clone(), watched.clone()));
             }
         });
         Self { url, orders, _listening: AbortOnDropHandle::new(listening) }
@@ -51,12 +67,17 @@ impl Proxy {
 async fn relay(
     mut client: TcpStream,
     port: u16,
+    tap: Tap,
     mut orders: watch::Receiver<Orders>,
 ) -> Option<()> {
     let first = *orders.borrow_and_update();
     let mut server = TcpStream::connect(("127.0.0.1", port)).await.ok()?;
     client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
-    let mut copying = std::pin::pin!(copy_bidirectional(&mut client, &mut server));
+    let (reader, writer) = client.split();
+    let mut client = tokio::io::join(Tapped { reader, line: Vec::new(), tap }, writer);
+    let copying =
+        copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER_BYTES, BUFFER_BYTES);
+    let mut copying = std::pin::pin!(copying);
     loop {
         let now = *orders.borrow_and_update();
         if now.drops != first.drops {
@@ -66,5 +87,30 @@ async fn relay(
             _ = &mut copying, if !now.is_stalled && now.silences == first.silences => return None,
             changed = orders.changed() => changed.ok()?,
         }
+    }
+}
+
+struct Tapped<'a> {
+    reader: ReadHalf<'a>,
+    /// The start of a line whose end has not come yet.
+    line: Vec<u8>,
+    tap: Tap,
+}
+
+impl AsyncRead for Tapped<'_> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self { reader, line, tap } = &mut *self;
+        let before = buffer.filled().len();
+        ready!(Pin::new(reader).poll_read(context, buffer))?;
+        let mut fresh = &buffer.filled()[before..];
+        while fresh.read_until(b'\n', line)? > 0 && line.ends_with(b"\n") {
+            tap(line);
+            line.clear();
+        }
+        Poll::Ready(Ok(()))
     }
 }

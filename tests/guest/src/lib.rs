@@ -2,6 +2,7 @@
 //! that is no command is rejected.
 
 mod abuse;
+mod runs;
 mod world;
 
 use std::str::FromStr;
@@ -58,6 +59,8 @@ fn obey(message: &Message, verb: &str, words: Words<'_>, outputs: &mut Vec<Outpu
         "ok" => {}
         "echo" => outputs.push(echo(message, Value::Null)?),
         "mark" => info!("mark {}", describe(message, Value::Null)),
+        "stamp" => outputs.push(runs::stamp(message)?),
+        "tell" => runs::tell(message)?,
         "retry" => return Err(delayed(Failure::retry("asked to retry").code("again"))),
         "retry-until" if Some(message.attempt) < words.number(0) => {
             return Err(Failure::retry("too early"));
