@@ -71,6 +71,7 @@ impl Needs {
             let stream = &pipeline.stream;
             let settings = ConsumerSpec { config, name, pipeline }.settings(pipeline.start);
             needs.call(&format!("STREAM.INFO.{stream}"));
+            needs.read(stream);
             needs.subscribe([
                 terminated_subject(stream, &settings.name),
                 stream_deleted_subject(stream),
@@ -83,10 +84,6 @@ impl Needs {
                 needs.pull(stream, &settings.name);
             } else {
                 needs.consumer(stream, &settings);
-            }
-            if pipeline.mode == Mode::Adopt || pipeline.needs_every_pending() || config.has_admin()
-            {
-                needs.read(stream);
             }
         }
         Ok(needs.needs)
