@@ -2,26 +2,9 @@
 
 use std::fs;
 
-use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::*;
-
-/// Returns the host's last word on it.
-#[track_caller]
-fn reload(rig: &Rig, host: &Process, config: &str) -> String {
-    let endings = || -> Vec<String> {
-        let log = host.log();
-        log.lines()
-            .filter(|line| line.contains(" reloaded ") || line.contains("reload failed"))
-            .map(String::from)
-            .collect()
-    };
-    let before = endings().len();
-    rig.write("config.toml", config);
-    host.signal(Signal::HUP);
-    wait_for("the reload", || endings().get(before).cloned())
-}
 
 fn with(settings: &str) -> String {
     format!("{STREAMS}{}", pipeline("p", settings))
@@ -61,7 +44,7 @@ fn reloads_under_load_lose_nothing_and_spend_no_attempt() {
             rig.nats.publish_numbered("in.p", "sleep 3; echo", 149);
             wait_until("the slow call", || host.marks().len() > round);
             let settings = format!("{kind}\n{change}\nconfig.out = \"out.v{round}\"");
-            assert_has(reload(&rig, &host, &with(&settings)), "reloaded 1 pipeline");
+            assert_has(rig.reload(&host, &with(&settings)), "reloaded 1 pipeline");
         }
         rig.nats.publish("in.p", "echo");
         let echoes = rig.nats.echoes(901);
@@ -79,7 +62,7 @@ fn messages_held_in_an_outage_go_to_the_mended_handler_on_their_first_attempt() 
     let host = rig.run();
     rig.nats.publish_numbered("in.p", "unavailable", 30);
     rig.wait_until_blocked("p", "unavailable");
-    reload(&rig, &host, &with("config.script = \"echo\""));
+    rig.reload(&host, &with("config.script = \"echo\""));
     assert_eq!((rig.nats.wait_until_settled("IN", "p"), rig.nats.count("OUT")), (30, 30));
 }
 
@@ -90,8 +73,8 @@ fn a_lower_concurrency_holds_through_the_change() {
     let rig = Rig::new(&limited(4));
     let (host, script) = (rig.run(), format!("http {}/slow?100", mock.origin()));
     rig.nats.publish_numbered("in.p", &script, 40);
-    reload(&rig, &host, &with(&limited(4)));
-    reload(&rig, &host, &with(&limited(2)));
+    rig.reload(&host, &with(&limited(4)));
+    rig.reload(&host, &with(&limited(2)));
     rig.nats.wait_until_settled("IN", "p");
     assert_eq!(std::mem::take(&mut mock.seen.lock().most_at_once), 4);
     rig.nats.publish_numbered("in.p", &script, 10);
@@ -103,8 +86,7 @@ fn pipelines_come_go_and_change_their_pattern() {
     let rig = Rig::new("");
     let host = rig.run();
     rig.nats.publish_numbered("in.p", "sleep 20; echo", 200);
-    reload(
-        &rig,
+    rig.reload(
         &host,
         &(with("order = { key = \"id\" }\nmax_ack_pending = 500") + &pipeline("q", "")),
     );
@@ -115,13 +97,13 @@ fn pipelines_come_go_and_change_their_pattern() {
     });
 
     rig.nats.publish_numbered("in.q", "sleep 50; echo", 200);
-    reload(&rig, &host, &with(""));
+    rig.reload(&host, &with(""));
     wait_until("q to finish what it holds", || {
         rig.nats.consumer("IN", "q")["num_ack_pending"] == 0
     });
     rig.write("config.toml", with("") + &pipeline("q", ""));
     assert_eq!(rig.status("q")["state"], "stopped");
-    reload(&rig, &host, &(with("") + &pipeline("q", "")));
+    rig.reload(&host, &(with("") + &pipeline("q", "")));
     assert_eq!((rig.nats.wait_until_settled("IN", "q"), rig.nats.count("OUT")), (400, 600));
 }
 
@@ -146,7 +128,7 @@ fn a_bad_reload_keeps_the_running_version_and_shows_in_status() {
         (with(changed) + "[[[", "config.toml:"),
     ];
     for (round, (config, reason)) in bad.iter().enumerate() {
-        assert_has(reload(&rig, &host, config), reason);
+        assert_has(rig.reload(&host, config), reason);
         let shown = rig.caddis("status --json");
         let status: serde_json::Value =
             serde_json::from_slice(shown.stdout.split(|byte| *byte == b'\n').next().unwrap())
@@ -159,7 +141,7 @@ fn a_bad_reload_keeps_the_running_version_and_shows_in_status() {
         rig.nats.publish("in.p", "echo");
         rig.nats.wait_for_count("OUT", round + 1);
     }
-    reload(&rig, &host, &with(second_version(&rig)));
+    rig.reload(&host, &with(second_version(&rig)));
     wait_until("the new handler", || rig.status("p")["hosts"][0]["handler_digest"] != digest);
     assert_eq!(rig.status("p")["detail"], "");
 }
@@ -169,7 +151,7 @@ fn a_stream_that_was_edited_by_hand_refuses_the_reload_and_stops_nothing() {
     let rig = Rig::new("");
     let host = rig.run();
     rig.nats.edit_stream("OUT", "subjects", json!(["out.>", "more.>"]));
-    assert_has(reload(&rig, &host, &with("")), "reload failed");
+    assert_has(rig.reload(&host, &with("")), "reload failed");
     rig.nats.publish("in.p", "echo");
     rig.nats.wait_for_count("OUT", 1);
 }
@@ -180,7 +162,7 @@ fn outputs_with_nowhere_to_go_are_made_again_by_the_mended_version() {
     let host = rig.run();
     rig.nats.publish_numbered("in.p", "echo", 5);
     rig.wait_until_blocked("p", "missing");
-    reload(&rig, &host, &with(""));
+    rig.reload(&host, &with(""));
     assert_eq!((rig.nats.wait_until_settled("IN", "p"), rig.nats.count("OUT")), (5, 5));
 }
 
@@ -191,7 +173,7 @@ fn a_shorter_ack_wait_lets_no_lease_lapse() {
     rig.nats.publish("in.p", "sleep 9000");
     rig.nats.publish("in.p", "sleep 4000; echo");
     rig.nats.wait_for_count("OUT", 1);
-    reload(&rig, &host, &with("ack_wait = \"3s\""));
+    rig.reload(&host, &with("ack_wait = \"3s\""));
     assert_eq!(rig.nats.wait_until_settled("IN", "p"), 2);
     assert_eq!(rig.nats.consumer("IN", "p")["config"]["ack_wait"], 3_000_000_000_u64);
 }
@@ -201,9 +183,9 @@ fn a_pipeline_that_never_loaded_holds_up_no_reload() {
     let broken = pipeline("q", "handler = \"absent.wasm\"");
     let rig = Rig::with_config(Version::Newest, &(with("") + &broken));
     let host = rig.run();
-    assert_has(reload(&rig, &host, &(with("concurrency = 3") + &broken)), "reloaded");
+    assert_has(rig.reload(&host, &(with("concurrency = 3") + &broken)), "reloaded");
     rig.wait_until_blocked("q", "handler");
-    reload(&rig, &host, &(with("") + &pipeline("q", "")));
+    rig.reload(&host, &(with("") + &pipeline("q", "")));
     rig.nats.publish("in.q", "echo");
     rig.nats.wait_for_count("OUT", 1);
 }
@@ -222,7 +204,7 @@ fn a_hundred_reloads_leak_nothing() {
             } else {
                 with("instance = \"reuse\"")
             };
-            assert_has(reload(&rig, &host, &(config + &admin)), "reloaded");
+            assert_has(rig.reload(&host, &(config + &admin)), "reloaded");
             rig.nats.publish_numbered("in.p", "ok", 20);
         }
         rig.nats.wait_until_settled("IN", "p");

@@ -2,10 +2,10 @@
 
 use super::consumer::{ConsumerSpec, check_hazards};
 use super::stream::StreamSpec;
-use super::{Pass, Provisioner, Step};
+use super::{Pass, Provisioner, Step, difference};
 use crate::broker::ConsumerInfo;
 use crate::broker::advisories::max_deliveries_subject;
-use crate::broker::resources::{ConsumerConfig, duration};
+use crate::broker::resources::ConsumerConfig;
 use crate::config::{Config, Pipeline};
 use crate::model::{Blocker, BlockerKind, text};
 
@@ -26,7 +26,7 @@ impl ConsumerSpec<'_> {
                 "{what} reads {filters:?} and is adopted as it is; remove `subjects`"
             )));
         }
-        let stated = super::consumer::tuning(&live.config, &wanted)
+        let stated = difference::tuning(&live.config, &wanted)
             .into_iter()
             .filter(|(key, _)| self.config.states(self.name, key));
         let changes: Vec<String> = stated.map(|(_, change)| change).collect();
@@ -49,15 +49,9 @@ pub fn adoption_notes(pipeline: &Pipeline, live: &ConsumerInfo) -> Vec<String> {
         ));
     }
     if !live.config.backoff.is_empty() {
-        let delays: Vec<String> = live
-            .config
-            .backoff
-            .iter()
-            .map(|delay| text::duration(duration(*delay)).to_string())
-            .collect();
         notes.push(format!(
             "the consumer has a backoff of {}: its first entry replaces ack_wait, and later entries lengthen retry delays",
-            delays.join(", ")
+            difference::backoff(&live.config)
         ));
     }
     notes

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::Step;
-use crate::broker::resources::{ConsumerConfig, OWNER, duration, nanoseconds};
+use super::{Step, difference};
+use crate::broker::resources::{ConsumerConfig, OWNER, nanoseconds};
 use crate::broker::{Broker, ConsumerInfo, Lookup, StreamInfo};
 use crate::config::{
     Ack, Config, MAX_PENDING_FOR_ONE_HOST, Mode, Order, Pipeline, Retention, Start,
@@ -56,25 +56,6 @@ pub fn creation(stream: &str, settings: &ConsumerConfig, caution: Option<String>
         body: json!({ "stream_name": stream, "config": settings, "action": "create" }),
         caution,
     }
-}
-
-/// The settings that differ among those that can change without harm, each with its change.
-pub fn tuning(old: &ConsumerConfig, wanted: &ConsumerConfig) -> Vec<(&'static str, String)> {
-    if old.ack_policy == Ack::None.name() {
-        return Vec::new();
-    }
-    let time = |nanoseconds| text::duration(duration(nanoseconds)).to_string();
-    let settings = [
-        ("ack_wait", time(old.ack_wait), time(wanted.ack_wait)),
-        ("max_ack_pending", old.max_ack_pending.to_string(), wanted.max_ack_pending.to_string()),
-        ("max_deliver", old.max_deliver.to_string(), wanted.max_deliver.to_string()),
-        ("backoff", format!("{:?}", old.backoff), format!("{:?}", wanted.backoff)),
-    ];
-    settings
-        .into_iter()
-        .filter(|(_, was, now)| was != now)
-        .map(|(key, was, now)| (key, format!("{key} from {was} to {now}")))
-        .collect()
 }
 
 impl ConsumerSpec<'_> {
@@ -180,14 +161,13 @@ impl ConsumerSpec<'_> {
         }
 
         let mut changes = Vec::new();
-        let (from, to) = (old.filters(), wanted.filters());
-        if from != to {
-            let change = format!("subjects from {from:?} to {to:?}");
+        if let Some(change) = difference::subjects(old, &wanted) {
             if !self.config.provision {
                 return refuse(format!(
                     "needs a change of {change}, and Caddis edits nothing with provision = false"
                 ));
             }
+            let (from, to) = (old.filters(), wanted.filters());
             if let Some(sequence) = self.first_skipped(live, &from, &to, broker).await? {
                 return refuse(format!(
                     "could skip messages, such as number {sequence}, by a change of {change}"
@@ -195,7 +175,7 @@ impl ConsumerSpec<'_> {
             }
             changes.push(change);
         }
-        changes.extend(tuning(old, &wanted).into_iter().map(|(_, change)| change));
+        changes.extend(difference::tuning(old, &wanted).into_iter().map(|(_, change)| change));
         if changes.is_empty() || !self.config.provision {
             check_hazards(self.pipeline, live)?;
             return Ok(if changes.is_empty() {

@@ -2,21 +2,26 @@
 
 mod adopt;
 mod consumer;
+mod difference;
 mod needs;
 mod reload;
+mod source;
 mod stream;
 mod stream_change;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use async_nats::jetstream::ErrorCode;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
 pub use adopt::adoption_notes;
+pub use difference::differences;
 pub use needs::{Needs, Permissions};
+pub use source::check_source;
 
 use super::resources::ConsumerConfig;
 use super::{Broker, ConsumerInfo, StreamInfo};
@@ -26,8 +31,12 @@ use consumer::ConsumerSpec;
 use stream::StreamSpec;
 
 /// Another host made it first, and differently; or it is gone again.
-const RACES: [u64; 4] = [10058, 10148, 10149, 10059];
-const SUBJECTS_OVERLAP: u64 = 10065;
+const RACES: [ErrorCode; 4] = [
+    ErrorCode::STREAM_NAME_EXIST,
+    ErrorCode::CONSUMER_ALREADY_EXISTS,
+    ErrorCode::CONSUMER_DOES_NOT_EXIST,
+    ErrorCode::STREAM_NOT_FOUND,
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {
@@ -263,13 +272,8 @@ impl Provisioner {
         source: Option<&StreamInfo>,
         pass: Pass,
     ) -> Result<Step, Blocker> {
-        if let Some((key, why)) =
-            source.and_then(|source| pipeline.unfit_for(source.config.retention))
-        {
-            return Err(BlockerKind::Conflict.because(format!(
-                "pipelines.{name}.{key} does not suit stream {}: {why}",
-                pipeline.stream
-            )));
+        if let Some(source) = source {
+            check_source(name, pipeline, source)?;
         }
         let spec = ConsumerSpec { config: &self.config, name, pipeline };
         match (self.broker.consumer(&pipeline.stream, pipeline.consumer(name)).await?, source) {
@@ -359,12 +363,10 @@ impl Provisioner {
             ),
         };
         if let Err(error) = self.broker.call_raw::<IgnoredAny>(&call, &body).await? {
-            let kind = if RACES.contains(&error.err_code.0) {
-                BlockerKind::Broker
-            } else {
-                BlockerKind::Conflict
-            };
-            let hint = if error.err_code.0 == SUBJECTS_OVERLAP {
+            let code = error.err_code;
+            let kind =
+                if RACES.contains(&code) { BlockerKind::Broker } else { BlockerKind::Conflict };
+            let hint = if code == ErrorCode::STREAM_SUBJECT_OVERLAP {
                 "; `caddis check` names that stream"
             } else {
                 ""

@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -33,6 +33,81 @@ fn ack_all_waits_for_the_slowest_and_survives_a_kill() {
         first.kill();
         rig.nats.wait_until_settled("IN", "p");
         assert_eq!((rig.nats.count("OUT"), rig.nats.count("CADDIS_DLQ")), (3, 1));
+    }
+}
+
+/// Pipeline `p` on a stream IN that is made elsewhere.
+fn on_foreign_stream(settings: &str) -> String {
+    format!("streams.OUT.subjects = [\"out.>\"]{}", pipeline("p", settings))
+}
+
+#[test]
+fn ack_all_is_refused_on_a_stream_that_deletes_from_its_middle() {
+    let rig = Rig::with_config(Version::Newest, &on_foreign_stream("ack = \"all\""));
+    let replace_stream = |mut config: Value| {
+        rig.nats.try_api("STREAM.DELETE.IN", Value::Null);
+        config["name"] = json!("IN");
+        config["subjects"] = json!(["in.>"]);
+        rig.nats.create_stream(config);
+    };
+    for (config, setting) in [
+        (json!({ "max_msgs_per_subject": 1 }), "max_msgs_per_subject"),
+        (json!({ "max_msgs_per_subject": 5, "discard": "new" }), "max_msgs_per_subject"),
+        (json!({ "allow_rollup_hdrs": true }), "allow_rollup_hdrs"),
+        (json!({ "allow_msg_ttl": true }), "allow_msg_ttl"),
+        (json!({ "subject_delete_marker_ttl": 60_000_000_000_u64 }), "allow_msg_ttl"),
+        (json!({ "allow_msg_schedules": true }), "allow_msg_schedules"),
+    ] {
+        replace_stream(config);
+        for command in ["check", "run"] {
+            rig.caddis(command).fails(2, &["pipelines.p.ack", setting, "remove `ack`"]);
+        }
+        assert_eq!(rig.nats.stream("IN")["state"]["consumer_count"], 0);
+    }
+    for harmless in [
+        json!({ "max_msgs": 10, "max_bytes": 10_000, "max_age": 600_000_000_000_u64 }),
+        json!({ "max_msgs_per_subject": 1, "discard": "new", "discard_new_per_subject": true }),
+    ] {
+        replace_stream(harmless);
+        rig.caddis("check").succeeded();
+    }
+}
+
+#[test]
+fn a_reload_to_ack_all_is_refused_on_such_a_stream() {
+    let rig = Rig::with_config(Version::Oldest, &on_foreign_stream(""));
+    rig.nats
+        .create_stream(json!({ "name": "IN", "subjects": ["in.>"], "max_msgs_per_subject": 1 }));
+    let host = rig.run();
+    let ending = rig.reload(&host, &on_foreign_stream("ack = \"all\"\nconsumer = \"p2\""));
+    assert_has(&ending, "reload failed");
+    assert_has(&ending, "max_msgs_per_subject");
+    rig.nats.publish("in.p", "echo");
+    assert_eq!((rig.nats.wait_until_settled("IN", "p"), rig.nats.count("OUT")), (1, 1));
+}
+
+#[test]
+fn the_advice_for_leaving_ack_all_loses_and_repeats_nothing() {
+    for version in Version::BOTH {
+        let settings = "ack = \"all\"\nretry.initial_delay = \"5m\"";
+        let rig = Rig::with_config(version, &on_foreign_stream(settings));
+        rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"] }));
+        let mut host = rig.run();
+        rig.nats.publish("in.p", "echo");
+        rig.nats.wait_until_settled("IN", "p");
+        rig.nats.publish("in.p", "mark; retry");
+        host.wait_for_log("mark");
+        host.stop();
+        rig.nats.edit_stream("IN", "max_msgs_per_subject", json!(10));
+        rig.caddis("run").fails(2, &["remove `ack`", "`caddis check` then says how"]);
+
+        rig.write("config.toml", on_foreign_stream(""));
+        rig.caddis("check").fails(2, &["a new `consumer` name", "`start = 2`"]);
+        let replaced = "consumer = \"p2\"\nstart = 2\nconfig.script = \"echo\"";
+        rig.write("config.toml", on_foreign_stream(replaced));
+        let _host = rig.run();
+        assert_eq!(rig.nats.wait_until_settled("IN", "p2"), 1);
+        assert_eq!(super::sequences(&rig.nats.echoes(2)), [1, 2]);
     }
 }
 

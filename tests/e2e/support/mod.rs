@@ -5,6 +5,7 @@ mod client;
 mod http;
 mod languages;
 mod mock;
+mod operator;
 mod process;
 mod project;
 mod proxy;
