@@ -5,12 +5,13 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Client, Process, ROOT, SCRATCH, wait_until};
+use super::{Client, Process, ROOT, SCRATCH, wait_for};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
@@ -128,7 +129,12 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// On 2.10 a new node now and then never hears of the leader, so a cluster may take two tries.
     pub fn start(version: Version, size: usize) -> Self {
+        wait_for("JetStream to be ready", || Self::try_start(version, size))
+    }
+
+    fn try_start(version: Version, size: usize) -> Option<Self> {
         let routes: Vec<Port> = (0..size).map(|_| Port::reserve()).collect();
         let urls: Vec<String> = routes.iter().map(Port::url).collect();
         let settings = |route: &Port| match size {
@@ -144,10 +150,12 @@ impl Cluster {
         };
         let client = Client::connect(&cluster.urls());
         let probe = json!({ "name": "PROBE", "num_replicas": size });
-        wait_until("JetStream to be ready", || {
-            client.try_api("STREAM.CREATE.PROBE", probe.clone()).is_some()
+        let deadline = Instant::now() + Duration::from_secs(20);
+        let is_ready = wait_for("the cluster to form", || {
+            let is_ready = client.try_api("STREAM.CREATE.PROBE", probe.clone()).is_some();
+            (is_ready || Instant::now() > deadline).then_some(is_ready)
         });
-        cluster
+        is_ready.then_some(cluster)
     }
 
     pub fn urls(&self) -> String {
