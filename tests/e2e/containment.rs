@@ -89,7 +89,7 @@ fn waiting_for_a_core_is_nobodys_timeout() {
     for wait in
         ["sleep 1; echo", "kv-put b k v", &format!("http {url}"), &format!("wasi-http {url}")]
     {
-        let script = format!("compute 15000000; {wait}; compute 15000000");
+        let script = format!("compute 15; {wait}; compute 15");
         rig.nats.publish_numbered("in.p", &script, calls / 4);
     }
     let _host = rig.run();

@@ -76,6 +76,9 @@ fn a_closed_fence_ends_a_call_at_its_first_request_or_write() {
             fence.set(clock::now() + Duration::from_millis(20));
             assert_fenced(&mut sandbox, &format!("sleep 20; {script}"));
         }
+        for then in ["spin", "sleep 600000"] {
+            assert_fenced(&mut sandbox, &format!("wasi-http-unread {}/ok; {then}", mock.origin()));
+        }
         assert_eq!((mock.calls(), writes.0.load(SeqCst)), (requests.len(), changes.len()));
     }
 }

@@ -1,5 +1,8 @@
 //! One call at a time, with no broker: each abuse ends with the right cause.
 
+use std::thread;
+use std::time::Duration;
+
 use caddis::model::{Cause, Outcome, Route};
 use serde_json::json;
 
@@ -20,12 +23,33 @@ fn every_way_of_taking_too_long_is_a_timeout() {
         "flood-stdout",
         &format!("http {hang}"),
         &format!("wasi-http {hang}"),
+        &format!("wasi-http-unread {}/ok; sleep 600000", mock.origin()),
     ] {
         let failure = sandbox.failure(script);
         assert_eq!(failure.cause, Cause::Timeout, "{script}: {}", failure.reason);
         assert!(failure.guest_output.len() < 5_000, "{script}");
     }
     sandbox.outputs("echo");
+}
+
+#[test]
+fn an_answer_that_comes_while_every_guest_thread_is_busy_is_in_time() {
+    for verb in ["http", "wasi-http"] {
+        let mock = Mock::start();
+        let limits = "limits = { timeout = \"1500ms\", http_timeout = \"1500ms\" }";
+        let mut sandbox = Sandbox::new(&format!("{}{limits}", mock.grant()));
+        let guests = sandbox.guests.clone();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                wait_until("the request", || mock.calls() == 1);
+                for _ in 0..thread::available_parallelism().unwrap().get() {
+                    guests.spawn(async { thread::sleep(Duration::from_secs(2)) });
+                }
+            });
+            let echo = sandbox.echo(&format!("{verb} {}/slow?200; sleep 1", mock.origin()));
+            assert_eq!(echo["result"], json!([200, "late"]));
+        });
+    }
 }
 
 #[test]

@@ -18,7 +18,7 @@ use super::{CADDIS, RUNTIME, SCRATCH, pipeline};
 
 pub struct Sandbox {
     runner: Option<Runner>,
-    guests: GuestRuntime,
+    pub guests: Arc<GuestRuntime>,
 }
 
 /// Bucket `hung` never answers, and any other is down.
@@ -70,7 +70,7 @@ impl Sandbox {
 
     fn build(settings: &str, compiler: &Compiler, grants: Grants) -> Result<Self, ConfigError> {
         let config = Config::parse(Path::new("config.toml"), &pipeline("p", settings))?;
-        let guests = GuestRuntime::new().unwrap();
+        let guests = Arc::new(GuestRuntime::new().unwrap());
         let plan = RUNTIME.block_on(Plan::load(
             &config,
             "p",

@@ -15,7 +15,7 @@ pub fn obey(verb: &str, words: Words<'_>) -> Result<()> {
         "spin" => loop {
             black_box(());
         },
-        "compute" => (0..words.number(0).unwrap_or(0_u64)).for_each(|step| _ = black_box(step)),
+        "compute" => compute(words.number(0).unwrap_or(0)),
         "recurse" => _ = recurse(0),
         "alloc" => drop(megabytes()),
         "leak" => _ = megabytes().leak(),
@@ -41,6 +41,16 @@ pub fn obey(verb: &str, words: Words<'_>) -> Result<()> {
         _ => return Err(Failure::reject("that is no command").code("unknown")),
     }
     Ok(())
+}
+
+/// Keeps a core busy for this long on any machine. A leap of the clock is time spent off the core.
+fn compute(millis: u64) {
+    let (mut nanos_left, mut before) = (millis * 1_000_000, monotonic_clock::now());
+    while nanos_left > 0 {
+        let now = monotonic_clock::now();
+        nanos_left = nanos_left.saturating_sub((now - before).min(20_000));
+        before = now;
+    }
 }
 
 #[inline(never)]

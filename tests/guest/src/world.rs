@@ -5,7 +5,9 @@ use caddis_sdk::kv::Bucket;
 use caddis_sdk::{Failure, Result};
 use serde_json::{Value, json};
 use wasip2::http::outgoing_handler;
-use wasip2::http::types::{Fields, Method, OutgoingBody, OutgoingRequest, Scheme};
+use wasip2::http::types::{
+    ErrorCode, Fields, FutureIncomingResponse, Method, OutgoingBody, OutgoingRequest, Scheme,
+};
 
 use crate::{Words, with_secret};
 
@@ -44,6 +46,7 @@ pub fn obey(verb: &str, words: Words<'_>) -> Result<Option<Value>> {
             Request::get(&url).send()?;
         },
         "wasi-http" => wasi_post(&url).map_err(Failure::reject)?,
+        "wasi-http-unread" => json!(wasi_send(&url).map(std::mem::forget).is_ok()),
         "ambient" => json!({
             "environment": std::env::vars().count(),
             "arguments": std::env::args().count(),
@@ -73,8 +76,11 @@ fn count(bucket: &Bucket<'_>, key: &str) -> Result<u64> {
     }
 }
 
-fn wasi_post(url: &str) -> Result<Value, String> {
-    let shown = |error| format!("{error:?}");
+fn shown(error: ErrorCode) -> String {
+    format!("{error:?}")
+}
+
+fn wasi_send(url: &str) -> Result<FutureIncomingResponse, String> {
     let (authority, path) = url.trim_start_matches("http://").split_once('/').ok_or("no path")?;
     let request = OutgoingRequest::new(Fields::new());
     request.set_method(&Method::Post).and(request.set_scheme(Some(&Scheme::Http))).unwrap();
@@ -86,6 +92,11 @@ fn wasi_post(url: &str) -> Result<Value, String> {
     let answer = outgoing_handler::handle(request, None).map_err(shown)?;
     body.write().unwrap().blocking_write_and_flush(b"ping").ok();
     OutgoingBody::finish(body, None).ok();
+    Ok(answer)
+}
+
+fn wasi_post(url: &str) -> Result<Value, String> {
+    let answer = wasi_send(url)?;
     answer.subscribe().block();
     let response = answer.get().unwrap().unwrap().map_err(shown)?;
     let body = response.consume().unwrap();
