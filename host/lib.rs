@@ -10,6 +10,8 @@ pub mod config;
 pub mod daemon;
 pub mod dead_letter;
 pub mod execute;
+#[cfg(test)]
+mod fuzz;
 pub mod letter_store;
 pub mod model;
 pub mod ops;

@@ -18,7 +18,7 @@ impl Pipeline {
         let if_retries = |value: &dyn fmt::Display| always(value).filter(|_| self.has_retries());
         let rows = [
             ("handler", always(&self.handler.display())),
-            ("mode", always(&format!("{:?}", self.mode).to_lowercase())),
+            ("mode", always(&self.mode)),
             ("stream", if_stream(&self.stream)),
             (
                 "subjects",
@@ -91,7 +91,10 @@ impl fmt::Display for Key {
             Self::Subject => f.write_str("subject"),
             Self::Token(index) => write!(f, "subject:{}", index + 1),
             Self::Header(name) => write!(f, "header:{name}"),
-            Self::Json(steps) => write!(f, "json:/{}", steps.join("/")),
+            Self::Json(steps) => {
+                let escaped = steps.iter().map(|step| step.replace('~', "~0").replace('/', "~1"));
+                write!(f, "json:/{}", Vec::from_iter(escaped).join("/"))
+            }
         }
     }
 }

@@ -10,8 +10,9 @@ use super::Period;
 use super::values::{between, causes_among};
 use crate::model::{Cause, Header};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Mode {
     /// One consumer, shared by all hosts.
     #[default]
@@ -24,8 +25,11 @@ pub enum Mode {
     Core,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema, strum::IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Ack {
     #[default]
     Explicit,
@@ -36,11 +40,7 @@ pub enum Ack {
 impl Ack {
     /// As both the file and the broker spell it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Explicit => "explicit",
-            Self::All => "all",
-            Self::None => "none",
-        }
+        self.into()
     }
 }
 
@@ -217,5 +217,32 @@ impl TryFrom<Value> for Rate {
 
     fn try_from(value: Value) -> Result<Self, String> {
         Self::parse(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn fuzz_a_key_is_shown_as_it_can_be_written_and_points_where_serde_json_does() {
+        let samples =
+            ["id", "subject", "subject:2", "header:Tenant", "json:/customer/id", "json:/a~1b/~01/"];
+        crate::fuzz::text(&samples, |written| {
+            let key = match Key::try_from(written.to_owned()) {
+                Ok(key) => key,
+                Err(error) => return assert!(!error.contains(['\r', '\n']), "{error}"),
+            };
+            assert_eq!(Key::try_from(key.to_string()).as_ref(), Ok(&key));
+            if let Key::Json(steps) = key
+                && steps.len() < 100
+            {
+                let nested =
+                    steps.iter().rev().fold(json!(1), |inner, step| json!({ step: inner }));
+                assert_eq!(nested.pointer(written["json:".len()..].trim()), Some(&json!(1)));
+            }
+        });
     }
 }

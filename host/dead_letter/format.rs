@@ -40,7 +40,7 @@ pub(crate) struct Parts {
 }
 
 /// Where a letter is stored: with the dead letters, or as a replay.
-pub(crate) struct Envelope {
+pub(super) struct Envelope {
     pub subject: String,
     pub id: String,
     pub headers: Vec<Header>,
@@ -116,6 +116,14 @@ impl Bulky {
 }
 
 impl Parts {
+    /// Reads `<id>.<hash> <count>`. The key goes into subjects, so it may hold nothing else.
+    fn parse(field: Bulky, reference: &str) -> Option<(Id, Self)> {
+        let (key, count) = reference.split_once(' ')?;
+        let (id, hash) = key.split_once('.')?;
+        let (id, hash): (Id, Id) = (id.parse().ok()?, hash.parse().ok()?);
+        Some((id, Self { field, key: format!("{id}.{hash}"), count: count.parse().ok()? }))
+    }
+
     /// The key ends in this hash of the content.
     pub fn hash(content: &[u8]) -> Id {
         IdBuilder::default().bytes(content).finish()
@@ -150,13 +158,13 @@ impl DeadLetter {
         self.encode_as(envelope, namespace, max_payload)
     }
 
-    fn parts_id(&self) -> Id {
+    pub(super) fn parts_id(&self) -> Id {
         self.parts.unwrap_or_else(|| {
             IdBuilder::default().bytes(&self.key).bytes(self.failed_at.to_string()).finish()
         })
     }
 
-    pub(crate) fn encode_as(
+    pub(super) fn encode_as(
         &self,
         envelope: Envelope,
         namespace: &Namespace,
@@ -169,12 +177,12 @@ impl DeadLetter {
                 (MESSAGE_ID, envelope.id),
                 ("Caddis-Version", VERSION.into()),
                 ("Caddis-Pipeline", self.pipeline.clone()),
-                ("Caddis-Cause", self.cause.clone()),
+                ("Caddis-Cause", escape(self.cause.as_bytes())),
                 ("Caddis-Attempts", self.attempts.to_string()),
                 ("Caddis-Replays", self.replays.to_string()),
                 ("Caddis-Failed-At", self.failed_at.to_string()),
-                ("Caddis-Handler", self.handler_digest.clone()),
-                ("Caddis-Id", self.id.clone()),
+                ("Caddis-Handler", escape(self.handler_digest.as_bytes())),
+                ("Caddis-Id", escape(self.id.as_bytes())),
             ]
             .map(|(name, value)| Header::new(name, value)),
         );
@@ -293,82 +301,13 @@ impl DeadLetter {
         for field in Bulky::IN_HEADERS.into_iter().chain([Bulky::Payload]) {
             let name = field.parts_header();
             let Some(reference) = headers::find(headers, &name) else { continue };
-            let (key, count) = reference.split_once(' ').ok_or_else(|| invalid(&name))?;
-            letter.parts = key.split('.').next().and_then(|id| id.parse().ok());
-            parts.push(Parts {
-                field,
-                key: key.into(),
-                count: count.parse().map_err(|_| invalid(&name))?,
-            });
+            let (id, found) = Parts::parse(field, reference).ok_or_else(|| invalid(&name))?;
+            // Parts are freed by this id, so a letter has only one.
+            if *letter.parts.get_or_insert(id) != id {
+                return Err(invalid(&name));
+            }
+            parts.push(found);
         }
         Ok((letter, parts))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::{Cause, Failure, Message};
-
-    fn random_letter(random: &mut fastrand::Rng, max_payload: usize) -> DeadLetter {
-        let mut bytes = |most: usize| -> Vec<u8> {
-            let length = [0, 1, random.usize(..=most), most - random.usize(..most.min(900)), most]
-                [random.usize(..5)];
-            (0..length).map(|_| *random.choice(b" %a\r\n\xff\xc3\xa9").unwrap()).collect()
-        };
-        let mut text = |most| String::from_utf8_lossy(&bytes(most)).into_owned();
-        let failure = Failure {
-            backtrace: text(4_000),
-            guest_output: text(4_000),
-            ..Failure::new(Cause::Trap, text(128), text(2_000))
-        };
-        let position =
-            Position { stream: "IN é".into(), sequence: u64::MAX, stored_at_ns: u64::MAX };
-        let message = Message::decode(
-            Some(position),
-            3,
-            &bytes(4_000),
-            bytes(max_payload.min(65_535)).into(),
-            bytes(max_payload).into(),
-        );
-        DeadLetter::new("p", "c", &"d".repeat(64), &message, &failure, jiff::Timestamp::UNIX_EPOCH)
-    }
-
-    #[test]
-    fn two_letters_of_one_delivery_share_no_parts() {
-        let first = random_letter(&mut fastrand::Rng::with_seed(1), 2_048);
-        let second = DeadLetter { failed_at: jiff::Timestamp::MAX, ..first.clone() };
-        assert_ne!(first.parts_id(), second.parts_id());
-    }
-
-    #[test]
-    fn any_message_is_stored_within_the_limits_and_comes_back_whole() {
-        let (mut random, namespace) = (fastrand::Rng::with_seed(11), Namespace::default());
-        for max_payload in [2_048, 8_192, 100_000].into_iter().flat_map(|size| [size; 60]) {
-            let letter = random_letter(&mut random, max_payload);
-            let mut writes = letter.encode(&namespace, max_payload);
-            assert!(writes.iter().all(|write| write.size() <= max_payload));
-            let last = writes.pop().unwrap();
-            let lines: String =
-                last.headers.iter().map(|h| format!("{}: {}\r\n", h.name, h.value)).collect();
-            let block = format!("NATS/1.0\r\n{lines}\r\n");
-            assert!(block.len() <= headers::MAX_BLOCK_BYTES);
-
-            let (mut read, parts) = DeadLetter::decode(block.as_bytes(), last.payload).unwrap();
-            for Parts { field, key, count } in parts {
-                let part = |index| {
-                    writes
-                        .iter()
-                        .find(|w| w.subject == format!("caddis.parts.{key}.{index}"))
-                        .unwrap()
-                };
-                field.set(
-                    &mut read,
-                    (0..count).flat_map(|index| part(index).payload.clone()).collect(),
-                );
-            }
-            let parts = (!writes.is_empty()).then(|| letter.parts_id());
-            assert_eq!(read, DeadLetter { parts, ..letter });
-        }
     }
 }

@@ -1,12 +1,15 @@
 //! Dead letters and their stored format, which `docs/dead-letters.md` describes. There is no I/O here.
 
 mod format;
+mod replay;
+#[cfg(test)]
+mod tests;
 
 use bytes::Bytes;
 use jiff::Timestamp;
 
 pub use format::Unreadable;
-pub(crate) use format::{Bulky, Envelope, Parts};
+pub(crate) use format::{Bulky, Parts};
 
 use crate::model::{Failure, Id, IdBuilder, Message, PastFailure, Position};
 

@@ -12,6 +12,8 @@ pub const EXPECTED_LAST_ON_SUBJECT: &str = "Nats-Expected-Last-Subject-Sequence"
 pub const HOPS: &str = "Caddis-Hops";
 
 const VERSION_LINE: &str = "NATS/1.0";
+/// Not part of a value at either of its ends.
+const BLANK: [char; 2] = [' ', '\t'];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Header {
@@ -78,10 +80,13 @@ pub fn parse(block: &[u8]) -> Result<Vec<Header>, &'static str> {
     }
     for line in lines.filter(|line| !line.is_empty()) {
         match headers.last_mut() {
-            Some(folded) if line.starts_with([' ', '\t']) => folded.value.push_str(line),
+            Some(Header { value, .. }) if line.starts_with(BLANK) => {
+                let more = if value.is_empty() { line.trim_start_matches(BLANK) } else { line };
+                value.push_str(more.trim_end_matches(BLANK));
+            }
             _ => {
                 let (name, value) = line.split_once(':').ok_or("a header line has no colon")?;
-                headers.push(Header::new(name, value.trim_matches([' ', '\t'])));
+                headers.push(Header::new(name, value.trim_matches(BLANK)));
             }
         }
     }
@@ -119,5 +124,38 @@ mod tests {
     fn measures_the_wire_form() {
         let block = b"NATS/1.0\r\nA: 1\r\nBb: 22\r\n\r\n";
         assert_eq!(block_len(&parse(block).unwrap()), block.len());
+    }
+
+    const BLOCKS: [&str; 3] = [
+        "NATS/1.0\r\nA: 1\r\nBb: two words\r\nA:\r\n\r\n",
+        "NATS/1.0 409 Consumer Deleted\r\nFolded: x\r\n y\r\n\tz\r\nLast: é:1\r\n\r\n",
+        "NATS/1.0\r\n\r\n",
+    ];
+
+    #[test]
+    fn fuzz_what_parses_is_written_and_read_again_unchanged() {
+        crate::fuzz::bytes(&BLOCKS, |block| {
+            let Ok(headers) = parse(block) else { return };
+            let kept: usize = headers.iter().map(|h| h.name.len() + h.value.len()).sum();
+            assert!(kept <= block.len());
+            let lines: String =
+                headers.iter().map(|h| format!("{}: {}\r\n", h.name, h.value)).collect();
+            let written = format!("NATS/1.0\r\n{lines}\r\n");
+            assert_eq!(parse(written.as_bytes()).unwrap(), headers);
+            assert_eq!(block_len(&headers), if headers.is_empty() { 0 } else { written.len() });
+        });
+    }
+
+    #[test]
+    fn fuzz_a_valid_header_is_exactly_one_line() {
+        crate::fuzz::text(&["Name=value", "a=b: c"], |text| {
+            let (name, value) = text.split_once('=').unwrap_or((text, ""));
+            let read =
+                parse(format!("NATS/1.0\r\nFirst: 1\r\n{name}: {value}|\r\n\r\n").as_bytes());
+            let value = format!("{}|", value.trim_start_matches([' ', '\t']));
+            let header = Header::new(name, value);
+            let is_valid = header.validate().is_ok();
+            assert_eq!(read == Ok(vec![Header::new("First", "1"), header]), is_valid);
+        });
     }
 }

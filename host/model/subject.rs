@@ -140,4 +140,51 @@ mod tests {
         assert!(validate(&"a".repeat(MAX_BYTES + 1)).is_err());
         assert!(validate("café.a*b").is_ok());
     }
+
+    /// Matching as the NATS documentation defines it, one token at a time.
+    fn matches(filter: &[&str], subject: &[&str]) -> bool {
+        match (filter, subject) {
+            ([], []) | ([">"], [_, ..]) => true,
+            ([token, filter @ ..], [first, subject @ ..]) => {
+                (*token == "*" || token == first) && matches(filter, subject)
+            }
+            _ => false,
+        }
+    }
+
+    #[test]
+    fn fuzz_checks_agree_with_the_rules() {
+        let long = "a".repeat(MAX_BYTES);
+        crate::fuzz::text(&["orders.eu.7", "a.*.c.>", "café.a*b", "k/1_=-", &long], |text| {
+            let tokens: Vec<&str> = text.split('.').collect();
+            let is_filter = text.len() <= MAX_BYTES
+                && text.chars().all(|c| !c.is_whitespace() && !c.is_control())
+                && !tokens.contains(&"")
+                && !tokens[..tokens.len() - 1].contains(&">");
+            let is_subject = is_filter && !tokens.contains(&"*") && !tokens.contains(&">");
+            assert_eq!(validate_filter(text).is_ok(), is_filter);
+            assert_eq!(validate(text).is_ok(), is_subject);
+            if validate_key(text).is_ok() {
+                assert_eq!(validate(&format!("$KV.bucket.{text}")), Ok(()));
+            }
+        });
+    }
+
+    #[test]
+    fn fuzz_matching_agrees_with_the_rules() {
+        let samples = ["a.*.c a.> a.b.c", "> *.b a.b", "a.b a.b a.b", "a*.> *.é.* a*.é.>c"];
+        crate::fuzz::text(&samples, |text| {
+            let [x, y, subject] = text.split(' ').collect::<Vec<_>>()[..] else { return };
+            if validate_filter(x).and(validate_filter(y)).and(validate(subject)).is_err() {
+                return;
+            }
+            let tokens: Vec<&str> = subject.split('.').collect();
+            let is_in = |filter: &str| matches(&filter.split('.').collect::<Vec<_>>(), &tokens);
+            assert_eq!(covers(x, subject), is_in(x));
+            let shared = intersection(x, y);
+            assert_eq!(shared, intersection(y, x));
+            assert_eq!(shared.as_deref().is_some_and(is_in), is_in(x) && is_in(y));
+            assert_eq!(covers(x, y), shared.as_deref() == Some(y));
+        });
+    }
 }

@@ -1,0 +1,78 @@
+//! A replay is a dead letter in another envelope, on its way back to its pipeline.
+
+use std::sync::Arc;
+
+use super::DeadLetter;
+use super::format::Envelope;
+use crate::model::headers::EXPECTED_LAST_ON_SUBJECT;
+use crate::model::{Header, Id, IdBuilder, Message, Namespace, PastFailure, Replayed, Write, text};
+
+/// Where the dead letter is, until someone deletes it.
+const LETTER: &str = "Caddis-Letter";
+/// The letter's own id.
+const KEY: &str = "Caddis-Key";
+/// A corrected payload may leave the letter's parts with nothing that refers to them.
+const PARTS: &str = "Caddis-Parts-Id";
+const RUN: &str = "Caddis-Run";
+pub(super) const HISTORY_KEPT: usize = 10;
+
+impl DeadLetter {
+    pub fn replay_subject(&self, namespace: &Namespace) -> String {
+        namespace.replay_subject(&self.pipeline, &self.key)
+    }
+
+    /// The same for every try to replay the letter at this sequence with this payload.
+    pub fn replay_id(&self, sequence: u64) -> Id {
+        IdBuilder::default().bytes(&self.key).number(sequence).bytes(&self.payload).finish()
+    }
+
+    /// The writes that queue the letter at this sequence, in order: any parts, then the replay.
+    pub fn encode_replay(
+        &self,
+        sequence: u64,
+        run: &str,
+        namespace: &Namespace,
+        max_payload: usize,
+    ) -> Vec<Write> {
+        let mut envelope = Envelope {
+            subject: self.replay_subject(namespace),
+            id: self.replay_id(sequence).to_string(),
+            headers: vec![
+                Header::new(EXPECTED_LAST_ON_SUBJECT, "0"),
+                Header::new(LETTER, sequence.to_string()),
+                Header::new(KEY, &self.key),
+                Header::new(RUN, run),
+            ],
+        };
+        envelope.headers.extend(self.parts.map(|id| Header::new(PARTS, id.to_string())));
+        self.encode_as(envelope, namespace, max_payload)
+    }
+
+    /// The sequence and the key of the letter that a delivered replay was made from.
+    pub fn origin_of(replay: &Message) -> (u64, &str) {
+        let sequence = replay.header(LETTER).and_then(|sequence| sequence.parse().ok());
+        (sequence.unwrap_or(0), replay.header(KEY).unwrap_or_default())
+    }
+
+    /// The message to run, where this letter is the content of the delivered `replay`.
+    pub fn into_replayed(self, replay: &Message) -> Message {
+        let (original, mut history) = (self.message(), self.history);
+        history.push(PastFailure {
+            seq: Self::origin_of(replay).0,
+            cause: self.cause,
+            code: self.code,
+            reason: text::clip(&self.reason, 200),
+            attempts: self.attempts,
+            failed_at: self.failed_at,
+            replay_run: replay.header(RUN).unwrap_or_default().into(),
+        });
+        history.drain(..history.len().saturating_sub(HISTORY_KEPT));
+        let parts = self.parts.or_else(|| replay.header(PARTS)?.parse().ok());
+        Message {
+            attempt: replay.attempt,
+            replays: self.replays.saturating_add(1),
+            replayed: Some(Arc::new(Replayed { delivery: replay.id, history, parts })),
+            ..original
+        }
+    }
+}
