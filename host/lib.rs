@@ -21,3 +21,4 @@ pub mod policy;
 pub mod rehearse;
 pub mod sandbox;
 pub mod telemetry;
+mod tls;

@@ -1,10 +1,11 @@
 //! Finds what would go wrong if a config ran, and changes nothing.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::topology::Topology;
 use crate::broker::provision::{Provisioner, Step, adoption_notes};
 use crate::broker::{Broker, StreamInfo};
 use crate::config::{Config, Mode, Pipeline, Retention};
@@ -211,11 +212,12 @@ impl Survey {
 
     /// Reports each pipeline whose outputs can come back to it, by the shortest way.
     pub fn find_loops(&mut self) {
-        let config = self.config.clone();
+        let (config, mut foreign) = (self.config.clone(), self.streams.clone());
+        foreign.retain(|name, _| !config.streams.contains_key(&**name));
+        let topology = Topology::new(&config, &foreign);
         let mut reported = BTreeSet::new();
         for start in config.pipelines.keys().map(|name| &**name) {
-            let Some(way) = self.way_back(&config, start).filter(|_| !reported.contains(start))
-            else {
+            let Some(way) = topology.way_back(start).filter(|_| !reported.contains(start)) else {
                 continue;
             };
             let problem =
@@ -226,36 +228,5 @@ impl Survey {
             );
             reported.extend(way);
         }
-    }
-
-    fn way_back<'a>(&self, config: &'a Config, start: &'a str) -> Option<Vec<&'a str>> {
-        let (mut ways, mut seen) = (VecDeque::from([vec![start]]), BTreeSet::new());
-        while let Some(way) = ways.pop_front() {
-            let writer = config.pipelines.get(*way.last()?)?;
-            for (name, _) in
-                config.pipelines.iter().filter(|(_, reader)| self.feeds(writer, reader))
-            {
-                if &**name == start {
-                    return Some(way);
-                }
-                if seen.insert(name) {
-                    ways.push_back([&way[..], &[name]].concat());
-                }
-            }
-        }
-        None
-    }
-
-    fn feeds(&self, writer: &Pipeline, reader: &Pipeline) -> bool {
-        let everything = [">".to_owned()];
-        let stored = self.streams.get(&*reader.stream).map(Vec::as_slice).unwrap_or_default();
-        let stored = if reader.mode == Mode::Core { &everything } else { stored };
-        let grants = writer.allow.publish.iter().chain(&writer.allow.publish_core);
-        let mut landing = grants.flat_map(|grant| {
-            stored.iter().filter_map(move |stored| subject::intersection(grant, stored))
-        });
-        landing.any(|filter| {
-            reader.subjects.is_empty() || subject::any_overlap(&reader.subjects, &[filter])
-        })
     }
 }

@@ -10,3 +10,4 @@ pub mod recent;
 pub mod redrive;
 pub mod replay;
 pub mod status;
+pub mod topology;

@@ -8,19 +8,17 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context as _, ensure};
+use anyhow::Context as _;
 use async_trait::async_trait;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use reqwest::Client;
-use rustls::RootCertStore;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject as _;
 use url::Host;
 
 use address::{CheckedResolver, NotPublic};
 pub use address::{Resolver, SystemResolver};
 
 use crate::model::{CapabilityError, Header, Http, HttpRequest, HttpResponse, Reach, headers};
+use crate::tls;
 
 const MAX_HEADERS: usize = 1_000;
 const MAX_HEADER_BYTES: usize = 64 << 10;
@@ -38,7 +36,7 @@ const HOST_HEADERS: [&str; 9] = [
 ];
 
 pub struct Sender {
-    authorities: Vec<CertificateDer<'static>>,
+    authorities: tls::Certificates,
     resolver: Arc<dyn Resolver>,
     /// A pool for each reach, so that a connection made for an exact origin never serves a wildcard.
     /// They are made on first use, which spares most hosts from loading the system's certificates.
@@ -52,27 +50,17 @@ impl Sender {
         if let Some(path) = ca {
             let pem =
                 std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-            authorities.extend(CertificateDer::pem_slice_iter(&pem).flatten());
-            ensure!(!authorities.is_empty(), "{} holds no PEM certificate", path.display());
+            authorities = tls::certificates(&pem).with_context(|| {
+                format!("{} holds no PEM certificate, or a broken one", path.display())
+            })?;
         }
         Ok(Self { authorities, resolver, clients: Default::default() })
     }
 
     fn client(&self, reach: Reach) -> Result<&Client, CapabilityError> {
         let build = || {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(
-                rustls_native_certs::load_native_certs()
-                    .certs
-                    .into_iter()
-                    .chain(self.authorities.clone()),
-            );
-            #[expect(
-                deprecated,
-                reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
-            )]
-            let tls =
-                rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+            let authorities = [tls::system_authorities(), self.authorities.clone()].concat();
+            let tls = tls::trusting(authorities).with_no_client_auth();
             // Under a wildcard the guest picks the names, so its idle connections must not pile up.
             let idle = Duration::from_secs(if reach == Reach::PublicOnly { 5 } else { 60 });
             Client::builder()

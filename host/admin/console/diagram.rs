@@ -5,56 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use maud::{Markup, html};
 
 use super::readings::Reading;
-use crate::config::{Config, Mode};
-use crate::model::{subject, text};
+use crate::config::Config;
+use crate::model::text;
+use crate::ops::topology::{Edges, Node, Topology};
 
 const BOX: (usize, usize) = (172, 46);
 const STEP: (usize, usize) = (228, 62);
 const MARGIN: usize = 6;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Node<'a> {
-    Stream(&'a str),
-    /// One that no known stream stores.
-    Subject(&'a str),
-    Pipeline(&'a str),
-}
-
-type Edges<'a> = BTreeSet<(Node<'a>, Node<'a>)>;
-
-fn edges<'a>(config: &'a Config, foreign: &'a BTreeMap<String, Vec<String>>) -> Edges<'a> {
-    let mut targets: Vec<(Node<'_>, &str)> = Vec::new();
-    for (name, stream) in &config.streams {
-        targets.extend(stream.subjects.iter().map(|filter| (Node::Stream(name), &**filter)));
-    }
-    for (name, subjects) in foreign {
-        targets.extend(subjects.iter().map(|filter| (Node::Stream(name), &**filter)));
-    }
-    let mut edges = Edges::new();
-    for (name, pipeline) in &config.pipelines {
-        if pipeline.mode == Mode::Core {
-            targets
-                .extend(pipeline.subjects.iter().map(|filter| (Node::Subject(filter), &**filter)));
-            edges.extend(
-                pipeline
-                    .subjects
-                    .iter()
-                    .map(|filter| (Node::Subject(filter), Node::Pipeline(name))),
-            );
-        } else {
-            edges.insert((Node::Stream(&pipeline.stream), Node::Pipeline(name)));
-        }
-    }
-    for (name, pipeline) in &config.pipelines {
-        for grant in pipeline.allow.publish.iter().chain(&pipeline.allow.publish_core) {
-            let fed = targets.iter().filter(|(_, filter)| subject::overlap(filter, grant));
-            let mut fed: Vec<Node<'_>> = fed.map(|(node, _)| *node).collect();
-            fed.extend(fed.is_empty().then_some(Node::Subject(grant)));
-            edges.extend(fed.into_iter().map(|node| (Node::Pipeline(name), node)));
-        }
-    }
-    edges
-}
 
 /// Gives each node a column, right of all that feed it, and a row near theirs. A loop is cut at a
 /// stream, whose edge then points back.
@@ -96,7 +53,7 @@ fn arrange<'a>(edges: &Edges<'a>) -> BTreeMap<Node<'a>, (usize, usize)> {
 }
 
 pub fn diagram(config: &Config, reading: &Reading) -> Markup {
-    let edges = edges(config, &reading.foreign_streams);
+    let edges = Topology::new(config, &reading.foreign_streams).edges();
     let places = arrange(&edges);
     let corner = |node: &Node<'_>| {
         let (column, row) = places.get(node).copied().unwrap_or_default();
@@ -167,7 +124,7 @@ mod tests {
             pipelines.again = { handler = "", stream = "LOOP", allow.publish = ["loop"] }"#;
         let config = Config::parse("".as_ref(), config).unwrap();
         let foreign = BTreeMap::from([("B".into(), vec!["b.>".into()])]);
-        let places = arrange(&edges(&config, &foreign));
+        let places = arrange(&Topology::new(&config, &foreign).edges());
         let chain = [
             Node::Stream("A"),
             Node::Pipeline("first"),

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use nkeys::KeyPair;
+use rustls::ClientConfig;
+use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject as _;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore};
 use serde_json::{Value, json};
 
 use crate::config::{Connection, Login, Tls};
@@ -78,22 +78,13 @@ impl Signer {
 
 pub fn tls_config(tls: &Tls) -> Result<Arc<ClientConfig>, String> {
     let certificates = |key: &str, pem: &Secret| {
-        CertificateDer::pem_slice_iter(pem.expose().as_bytes())
-            .collect::<Result<Vec<_>, _>>()
-            .ok()
-            .filter(|found| !found.is_empty())
+        crate::tls::certificates(pem.expose().as_bytes())
             .ok_or(format!("the file that nats.tls.{key} names holds no PEM certificate"))
     };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match &tls.ca {
+    let builder = crate::tls::trusting(match &tls.ca {
         Some(pem) => certificates("ca", pem)?,
-        None => rustls_native_certs::load_native_certs().certs,
+        None => crate::tls::system_authorities(),
     });
-    #[expect(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
-    )]
-    let builder = ClientConfig::builder().with_root_certificates(roots);
     let Some((cert, key)) = &tls.identity else {
         return Ok(Arc::new(builder.with_no_client_auth()));
     };
