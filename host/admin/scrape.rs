@@ -11,6 +11,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use strum::VariantArray as _;
 use tokio::time::timeout;
 
 use super::Admin;
@@ -107,9 +108,9 @@ impl Admin {
             } else {
                 status.blocker.map(|blocker| blocker.kind)
             };
-            BlockerKind::ALL.into_iter().for_each(|kind| {
-                blocked(&with("kind", &kind.to_string()), flag(blocker == Some(kind)))
-            });
+            for &kind in BlockerKind::VARIANTS {
+                blocked(&with("kind", &kind.to_string()), flag(blocker == Some(kind)));
+            }
             for (stage, count) in
                 [("backlog", status.deleted_backlog), ("unacked", status.deleted_unacked)]
             {

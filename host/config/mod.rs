@@ -173,7 +173,8 @@ impl Config {
     fn with_implied_settings(mut self) -> Self {
         for (name, pipeline) in &mut self.pipelines {
             if pipeline.mode == Mode::Ephemeral {
-                pipeline.consumer = format!("{name}-{:016x}", fastrand::u64(..)).try_into().ok();
+                pipeline.consumer =
+                    format!("{name}-{:016x}", rand::random::<u64>()).try_into().ok();
             }
             if pipeline.order == Some(Order::Strict) {
                 pipeline.max_ack_pending = 1;

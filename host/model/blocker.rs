@@ -11,8 +11,21 @@ pub struct Blocker {
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum BlockerKind {
     /// The handler cannot be loaded.
     Handler,
@@ -35,26 +48,7 @@ pub enum BlockerKind {
     Takeover,
 }
 
-impl fmt::Display for BlockerKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
 impl BlockerKind {
-    pub const ALL: [Self; 10] = [
-        Self::Handler,
-        Self::Broker,
-        Self::Denied,
-        Self::Conflict,
-        Self::Missing,
-        Self::Full,
-        Self::Unavailable,
-        Self::Host,
-        Self::MaxAckPending,
-        Self::Takeover,
-    ];
-
     /// What an operator can do about it.
     pub fn advice(self) -> &'static str {
         match self {

@@ -1,7 +1,6 @@
 //! Identifiers derived by hashing. They are stored, so the recipe never changes.
 
 use std::fmt;
-use std::hash::{BuildHasher as _, RandomState};
 
 use sha2::{Digest, Sha256};
 
@@ -10,10 +9,9 @@ use sha2::{Digest, Sha256};
 pub struct Id([u8; 16]);
 
 impl Id {
-    /// Draws on two sources, since the quick generator has only 64 bits of state.
+    /// From the thread's generator, which the system seeds, so it takes no system call.
     pub fn random() -> Self {
-        let keyed = RandomState::new().hash_one(0);
-        IdBuilder::default().number(keyed).number(fastrand::u64(..)).finish()
+        Self(rand::random())
     }
 
     pub fn hex(self) -> [u8; 32] {

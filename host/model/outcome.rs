@@ -1,10 +1,9 @@
 //! How a call ended.
 
-use std::fmt;
-use std::str::FromStr;
 use std::time::Duration;
 
 use serde::Serialize;
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
 use super::Write;
 
@@ -52,8 +51,23 @@ pub struct Cost {
 }
 
 /// Why a message failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
 #[serde(into = "&str")]
+#[strum(serialize_all = "kebab-case", parse_err_ty = String, parse_err_fn = list_causes)]
 pub enum Cause {
     Retry,
     Reject,
@@ -67,54 +81,16 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub const ALL: [Self; 9] = [
-        Self::Retry,
-        Self::Reject,
-        Self::Trap,
-        Self::Fuel,
-        Self::Memory,
-        Self::Timeout,
-        Self::Output,
-        Self::Malformed,
-        Self::MaxDeliveries,
-    ];
+    /// An array, so that tables by cause can be arrays too.
+    pub const ALL: [Self; Self::VARIANTS.len()] = *Self::VARIANTS.first_chunk().unwrap();
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Retry => "retry",
-            Self::Reject => "reject",
-            Self::Trap => "trap",
-            Self::Fuel => "fuel",
-            Self::Memory => "memory",
-            Self::Timeout => "timeout",
-            Self::Output => "output",
-            Self::Malformed => "malformed",
-            Self::MaxDeliveries => "max-deliveries",
-        }
+        self.into()
     }
 }
 
-impl From<Cause> for &str {
-    fn from(cause: Cause) -> Self {
-        cause.name()
-    }
-}
-
-impl fmt::Display for Cause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
-impl FromStr for Cause {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        Self::ALL
-            .into_iter()
-            .find(|cause| cause.name() == name)
-            .ok_or_else(|| format!("the causes are {}", Self::ALL.map(Self::name).join(", ")))
-    }
+fn list_causes(_unknown: &str) -> String {
+    format!("the causes are {}", Cause::ALL.map(Cause::name).join(", "))
 }
 
 /// A failure that is the message's or the handler's own. Its texts are bounded and hold no secret.

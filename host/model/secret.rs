@@ -1,8 +1,6 @@
 //! Values that must never be shown.
 
 use std::fmt;
-use std::fs::File;
-use std::io::Read as _;
 use std::ops::Range;
 
 use memchr::memmem;
@@ -20,7 +18,7 @@ impl Secret {
     /// 128 bits from the system's generator.
     pub fn random() -> std::io::Result<Self> {
         let mut bytes = [0; 16];
-        File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+        getrandom::fill(&mut bytes).map_err(std::io::Error::other)?;
         Ok(Self(hex::encode(bytes)))
     }
 

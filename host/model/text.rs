@@ -63,10 +63,7 @@ pub fn duration(duration: Duration) -> impl fmt::Display {
 
 /// "12,345".
 pub fn grouped(number: u64) -> String {
-    match number {
-        ..1_000 => number.to_string(),
-        _ => format!("{},{:03}", grouped(number / 1_000), number % 1_000),
-    }
+    indicatif::HumanCount(number).to_string()
 }
 
 /// "1 message", "2 messages".

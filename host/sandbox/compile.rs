@@ -75,7 +75,7 @@ impl Compiler {
 
     async fn run_child(&self, wasm: &[u8], layout: Layout) -> anyhow::Result<Vec<u8>> {
         let mut child = Command::new(&self.program)
-            .args([COMPILE_COMMAND, layout.name()])
+            .args([COMPILE_COMMAND, layout.as_ref()])
             .env_clear()
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -14,7 +14,8 @@ pub const MAX_TABLE_ELEMENTS: usize = 100_000;
 const MAX_METADATA_BYTES: usize = 10 << 20;
 
 /// How linear memories sit in the address space. It changes the compiled code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Layout {
     /// 4 GiB of address space for each memory, which spares the bounds checks.
     Roomy,
@@ -29,14 +30,6 @@ impl Layout {
         match getrlimit(Resource::As).current {
             None => Self::Roomy,
             Some(_) => Self::Compact,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Roomy => "roomy",
-            Self::Compact => "compact",
-            Self::Detailed => "detailed",
         }
     }
 

@@ -1,12 +1,14 @@
 //! What a guest logs and prints: bounded, masked, attributed and rate-limited.
 
 use std::io;
+use std::num::NonZero;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use bytes::Bytes;
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use memchr::memmem;
 use parking_lot::Mutex;
 use tokio::io::AsyncWrite;
@@ -30,46 +32,44 @@ pub struct LogLine {
     pub text: String,
 }
 
-/// Lets a pipeline's guests log in bursts of 1,000 lines, and 100 a second over time.
-pub struct LogRate(Mutex<Allowance>);
+const LINES: Quota =
+    Quota::per_second(NonZero::new(100).unwrap()).allow_burst(NonZero::new(1_000).unwrap());
 
-struct Allowance {
-    lines: f64,
-    counted_at: Instant,
-    dropped: u64,
+/// Limits how many lines a pipeline's guests log.
+pub struct LogRate {
+    lines: DefaultDirectRateLimiter,
+    /// So that the notices about dropped lines are no flood themselves.
+    notices: DefaultDirectRateLimiter,
+    dropped: AtomicU64,
 }
 
 impl Default for LogRate {
     fn default() -> Self {
-        Self(Mutex::new(Allowance { lines: Self::BURST, counted_at: Instant::now(), dropped: 0 }))
+        Self {
+            lines: RateLimiter::direct(LINES),
+            notices: RateLimiter::direct(Quota::per_second(NonZero::<u32>::MIN)),
+            dropped: AtomicU64::new(0),
+        }
     }
 }
 
 impl LogRate {
-    const BURST: f64 = 1_000.0;
-    const PER_SECOND: f64 = 100.0;
-
     fn admit(&self, pipeline: &str) -> bool {
-        let mut allowance = self.0.lock();
-        let since = std::mem::replace(&mut allowance.counted_at, Instant::now()).elapsed();
-        allowance.lines = Self::BURST.min(allowance.lines + since.as_secs_f64() * Self::PER_SECOND);
-        // Once lines are being dropped, wait for a second's worth, so that the notice is rare.
-        if allowance.lines < if allowance.dropped > 0 { Self::PER_SECOND } else { 1.0 } {
-            allowance.dropped += 1;
-            if allowance.dropped == 1 {
+        if self.lines.check().is_err() {
+            if self.dropped.fetch_add(1, Relaxed) == 0 {
                 tracing::warn!(pipeline, "the handler logs too much; dropping lines");
             }
             return false;
         }
-        if let dropped @ 1.. = std::mem::take(&mut allowance.dropped) {
+        if self.dropped.load(Relaxed) > 0 && self.notices.check().is_ok() {
+            let dropped = self.dropped.swap(0, Relaxed);
             tracing::warn!(pipeline, "dropped {dropped} of the handler's log lines");
         }
-        allowance.lines -= 1.0;
         true
     }
 }
 
-/// One instance's voice. Clones share it.
+/// What one sandbox's guest says. Clones share it.
 #[derive(Clone)]
 pub struct Transcript(Arc<Shared>);
 

@@ -13,13 +13,12 @@ use axum::http::uri::PathAndQuery;
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse as _, Redirect, Response};
-use cookie::{Cookie, SameSite};
-use hmac::{Hmac, Mac as _};
+use cookie::{Cookie, CookieJar, Key, SameSite};
 use jiff::Timestamp;
 use maud::{Markup, html};
 use parking_lot::Mutex;
 use serde::Deserialize;
-use sha2::{Digest as _, Sha256};
+use sha2::{Digest as _, Sha256, Sha512};
 use subtle::ConstantTimeEq as _;
 use tokio::time::timeout;
 
@@ -66,20 +65,20 @@ fn is_same(given: &str, known: &str) -> bool {
     Sha256::digest(given).ct_eq(&Sha256::digest(known)).into()
 }
 
-fn sign(token: &Secret, text: &str) -> Option<String> {
-    let mac = Hmac::<Sha256>::new_from_slice(token.expose().as_bytes()).ok()?;
-    Some(hex::encode(mac.chain_update(text).finalize().into_bytes()))
+fn signing_key(token: &Secret) -> Key {
+    Key::from(&Sha512::new_with_prefix("session key of ").chain_update(token.expose()).finalize())
 }
 
-fn session(token: &Secret, expires: i64) -> Option<String> {
-    Some(format!("{expires}.{}", sign(token, &format!("session until {expires}"))?))
+fn session(name: &str, token: &Secret, expires: i64) -> Option<Cookie<'static>> {
+    let mut jar = CookieJar::new();
+    jar.signed_mut(&signing_key(token)).add((name.to_owned(), expires.to_string()));
+    jar.get(name).cloned()
 }
 
-fn is_session(token: &Secret, given: &str, now: Timestamp) -> bool {
-    let expires = given.split('.').next().and_then(|expires| expires.parse().ok());
-    let genuine =
-        expires.filter(|expires| *expires > now.as_second()).and_then(|at| session(token, at));
-    genuine.is_some_and(|genuine| is_same(given, &genuine))
+fn is_session(token: &Secret, given: &Cookie<'_>, now: Timestamp) -> bool {
+    let genuine = CookieJar::new().signed(&signing_key(token)).verify(given.clone().into_owned());
+    let expires = genuine.and_then(|cookie| cookie.value().parse::<i64>().ok());
+    expires.is_some_and(|expires| expires > now.as_second())
 }
 
 fn recognise(app: &App, token: &Secret, headers: &HeaderMap, peer: SocketAddr) -> Option<Visitor> {
@@ -95,9 +94,11 @@ fn recognise(app: &App, token: &Secret, headers: &HeaderMap, peer: SocketAddr) -
     }
     let mut cookies = texts(header::COOKIE).flat_map(Cookie::split_parse).flatten();
     let session = cookies.find(|cookie| {
-        cookie.name() == app.cookie_name && is_session(token, cookie.value(), Timestamp::now())
+        cookie.name() == app.cookie_name && is_session(token, cookie, Timestamp::now())
     })?;
-    Some(Visitor { peer, proof: Some(sign(token, &format!("form of {}", session.value()))?) })
+    // Only whoever has the cookie can work this out, and it does not give the cookie away.
+    let proof = Sha256::digest(format!("form of {}", session.value()));
+    Some(Visitor { peer, proof: Some(hex::encode(proof)) })
 }
 
 fn note_wrong_token(peer: SocketAddr) {
@@ -216,8 +217,8 @@ fn admit(
 ) -> Response {
     let (next, expires) =
         (local_path(&fields.next), Timestamp::now().as_second() + SESSION_SECONDS);
-    let Some(session) =
-        session(token, expires).filter(|_| is_same(fields.token.trim(), token.expose()))
+    let Some(session) = session(&app.cookie_name, token, expires)
+        .filter(|_| is_same(fields.token.trim(), token.expose()))
     else {
         note_wrong_token(peer);
         return form(next, Some("That is not the token."));
@@ -225,10 +226,7 @@ fn admit(
     tracing::info!(%peer, "console: signed in");
     let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
     // Lax, so that a link from a chat or an alert opens signed in.
-    let cookie = Cookie::build((&app.cookie_name, session))
-        .path("/")
-        .http_only(true)
-        .same_site(SameSite::Lax);
+    let cookie = Cookie::build(session).path("/").http_only(true).same_site(SameSite::Lax);
     ([(header::SET_COOKIE, cookie.secure(is_secure).to_string())], Redirect::to(next))
         .into_response()
 }
@@ -251,10 +249,11 @@ mod tests {
     #[test]
     fn a_session_ends_at_its_time_and_with_its_token() {
         let (token, at) = (Secret::new("first"), |second| Timestamp::from_second(second).unwrap());
-        let given = session(&token, 100).unwrap();
+        let given = session("name", &token, 100).unwrap();
         assert!(is_session(&token, &given, at(99)));
         assert!(!is_session(&token, &given, at(100)));
-        assert!(!is_session(&token, &given.replacen("100", "900", 1), at(99)));
+        let prolonged = Cookie::new("name", format!("{}0", given.value()));
+        assert!(!is_session(&token, &prolonged, at(99)));
         assert!(!is_session(&Secret::new("second"), &given, at(99)));
     }
 
