@@ -10,6 +10,7 @@ pub mod config;
 pub mod daemon;
 pub mod dead_letter;
 pub mod execute;
+pub mod flow;
 #[cfg(test)]
 mod fuzz;
 pub mod letter_store;
@@ -17,7 +18,6 @@ pub mod model;
 pub mod ops;
 pub mod outbound;
 pub mod pipeline;
-pub mod policy;
 pub mod rehearse;
 pub mod sandbox;
 pub mod telemetry;

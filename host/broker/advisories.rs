@@ -30,15 +30,15 @@ pub fn stream_deleted_subject(stream: &str) -> String {
 }
 
 impl Broker {
-    /// The sequences of messages that their stream deleted while they were unacked. Each is told
-    /// to one host.
-    pub async fn deleted_messages(
+    /// The sequences of messages that their stream deleted while they were unacked. In a queue
+    /// group, each is told to one host.
+    pub fn deleted_messages(
         &self,
         stream: &str,
         consumer: &str,
+        queue_group: Option<&str>,
     ) -> impl Stream<Item = u64> + use<> {
-        let advisories =
-            read(self.subscribe(&terminated_subject(stream, consumer), Some("caddis")));
+        let advisories = read(self.subscribe(&terminated_subject(stream, consumer), queue_group));
         advisories.filter_map(|advisory| {
             std::future::ready(advisory.reason.contains("deleted").then_some(advisory.stream_seq))
         })
@@ -46,7 +46,7 @@ impl Broker {
 
     /// The times at which the stream is deleted. A host with no pull open has no other quick way
     /// to learn of that.
-    pub async fn stream_deletions(&self, stream: &str) -> impl Stream<Item = Timestamp> + use<> {
+    pub fn stream_deletions(&self, stream: &str) -> impl Stream<Item = Timestamp> + use<> {
         read(self.subscribe(&stream_deleted_subject(stream), None))
             .map(|advisory| advisory.timestamp)
     }

@@ -184,33 +184,35 @@ impl Broker {
         Ok(streams)
     }
 
-    /// Leaves out the streams' limits if they cannot be learnt.
-    pub async fn size_limits(&self, filters: &[impl AsRef<str>]) -> SizeLimits {
-        let streams = self.stream_limits(filters).await.unwrap_or_default();
-        SizeLimits { max_payload: self.max_payload(), streams }
-    }
-
-    /// The size limits of the streams behind these filters, where they have any.
-    pub async fn stream_limits(
+    /// The streams that store any subject of these filters.
+    pub async fn streams_behind(
         &self,
         filters: &[impl AsRef<str>],
-    ) -> Result<Vec<StreamLimit>, Blocker> {
-        let mut limits = Vec::new();
+    ) -> Result<Vec<StreamInfo>, Blocker> {
+        let mut streams = Vec::new();
         for filter in filters {
-            for StreamInfo { config, .. } in self.streams_storing(filter.as_ref()).await? {
-                let (max_message_bytes, max_bytes) =
-                    (limit(config.max_msg_size), limit(config.max_bytes));
-                if max_message_bytes.or(max_bytes).is_some() {
-                    limits.push(StreamLimit {
-                        stream: config.name,
-                        subjects: config.subjects,
-                        max_message_bytes,
-                        max_bytes,
-                    });
-                }
-            }
+            streams.extend(self.streams_storing(filter.as_ref()).await?);
         }
-        Ok(limits)
+        Ok(streams)
+    }
+
+    /// Leaves out the streams' limits if they cannot be learnt.
+    pub async fn size_limits(&self, filters: &[impl AsRef<str>]) -> SizeLimits {
+        self.limits_of(&self.streams_behind(filters).await.unwrap_or_default())
+    }
+
+    pub fn limits_of(&self, streams: &[StreamInfo]) -> SizeLimits {
+        let limits = streams.iter().filter_map(|StreamInfo { config, .. }| {
+            let (max_message_bytes, max_bytes) =
+                (limit(config.max_msg_size), limit(config.max_bytes));
+            max_message_bytes.or(max_bytes).map(|_| StreamLimit {
+                stream: config.name.clone(),
+                subjects: config.subjects.clone(),
+                max_message_bytes,
+                max_bytes,
+            })
+        });
+        SizeLimits { max_payload: self.max_payload(), streams: limits.collect() }
     }
 
     /// Asks the stream's leader, so the answer is never stale, and takes the bytes as they are.

@@ -38,7 +38,7 @@ impl Broker {
         Ok(())
     }
 
-    pub async fn pause_changes(
+    pub fn pause_changes(
         &self,
         namespace: &Namespace,
         pipeline: &str,

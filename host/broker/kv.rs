@@ -6,10 +6,11 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use super::link::{ANSWER_WITHIN, SharedConnection};
-use super::{Answer, Broker, Lookup, PendingWrite, StoredMessage};
+use super::{Broker, Lookup, PendingWrite, StoredMessage};
 use crate::config::Connection;
 use crate::model::{
-    Blocker, CapabilityError, Header, KeyValue, KvEntry, KvExpect, Refusal, Route, Write, headers,
+    Answer, Blocker, CapabilityError, Header, KeyValue, KvEntry, KvExpect, Refusal, Route, Write,
+    headers,
 };
 
 const OPERATION: &str = "KV-Operation";
@@ -79,7 +80,18 @@ impl Buckets {
         value: Option<Bytes>,
         after: Option<u64>,
     ) -> Result<u64, CapabilityError> {
-        let mut headers = Vec::new();
+        self.publish_with(Vec::new(), bucket, key, value, after).await
+    }
+
+    /// No value deletes the key. `after` is the revision that it must have, or 0 for none.
+    pub(super) async fn publish_with(
+        &self,
+        mut headers: Vec<Header>,
+        bucket: &str,
+        key: &str,
+        value: Option<Bytes>,
+        after: Option<u64>,
+    ) -> Result<u64, CapabilityError> {
         headers.extend(value.is_none().then(|| Header::new(OPERATION, "DEL")));
         headers.extend(
             after.map(|revision| {

@@ -2,15 +2,13 @@
 
 mod advisories;
 mod api;
+mod claims;
 mod control;
 mod kv;
 pub mod link;
-mod listen;
 pub mod provision;
 mod pull;
 mod resources;
-mod session;
-mod settle;
 mod status;
 mod write;
 
@@ -20,13 +18,12 @@ use tokio::sync::broadcast;
 
 pub use advisories::Advisory;
 pub use api::{ApiError, Lookup, StoredMessage};
+pub use claims::Claims;
 pub use kv::Buckets;
-pub use link::{ConnectError, Notice, Subscription, Writer, WriterEvent};
-pub use listen::Listener;
-pub use pull::{Pulled, Puller};
+pub use link::{ConnectError, Notice, Subscription, Writer};
+pub use pull::PipelineLink;
 pub use resources::{ConsumerInfo, StreamInfo};
-pub use settle::{Settler, ack_subjects};
-pub use write::{Answer, PendingWrite};
+pub use write::PendingWrite;
 
 use crate::config::Connection;
 use crate::model::Blocker;

@@ -1,258 +1,251 @@
-//! Pulls from one consumer, and knows exactly what its open pulls may still bring.
+//! A pipeline's own connection, which carries its pulls, its deliveries and its acks.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::Bytes;
-use tokio::time::Instant;
+use super::Broker;
+use super::link::{Connection, Event, RawMessage, wire};
+use super::resources::nanoseconds;
+use crate::model::{
+    AckCommand, AckHandle, Blocker, BlockerKind, Delivery, LinkEvent, Message, MessageKey,
+    Namespace, Position, Pull, PullSlot, PullStatus, Settlement, Source, subject,
+};
 
-use super::link::{MAX_MESSAGE_BYTES, RawMessage, wire};
-use super::resources::{duration, limit};
-use super::session::{HEARTBEAT, News, SILENCE, Session};
-use super::{Broker, ConsumerInfo};
-use crate::model::{Amount, Blocker, BlockerKind, Delivery, Position, Receipt, Source, Ticket};
+const ACK_PREFIX: &str = "$JS.ACK.";
+/// Subscriptions are numbered by source and pull slot. Those of core mode come last.
+const FIRST_CORE_SID: usize = Source::Core as usize * PullSlot::PER_SOURCE;
 
-const LONG_PULL: Duration = Duration::from_secs(30);
-/// A deep pull suits the pace of the moment. Left open, it would hoard whatever comes later.
-const BRIEF_PULL: Duration = Duration::from_millis(500);
-
-#[derive(Debug, Default)]
-pub struct Pulled {
-    pub deliveries: Vec<Delivery>,
-    pub consumer_was_deleted: bool,
-    /// Nobody serves the consumer: it is gone, or between leaders.
-    pub consumer_is_silent: bool,
-    /// Deliveries may have been lost with the connection.
-    pub was_cut_off: bool,
+pub struct PipelineLink {
+    broker: Broker,
+    connection: Connection,
+    inboxes: Inboxes,
 }
 
-pub struct Puller {
-    session: Session,
-    pulls: Pulls,
+/// What is needed to read whatever arrives.
+struct Inboxes {
+    by_source: [Option<Inbox>; Source::Core as usize],
+    core_subjects: Vec<String>,
+    own_subjects: Vec<String>,
+    core_messages: u64,
 }
 
-struct Pulls {
-    source: Source,
+struct Inbox {
     stream: Arc<str>,
-    /// The subject that pulls go to.
-    subject: String,
-    inbox: String,
-    /// A subscription and at most one pull each: a delivery names its subscription, not its pull.
-    lanes: [Option<OpenPull>; 2],
-    made: u64,
-    /// The most that the consumer lets one pull ask for.
-    most: Amount,
-    longest: Duration,
-    needs_acks: bool,
-    /// A message was too large for a pull of this many bytes.
-    outgrown: usize,
-    /// Pulls in a row that nobody served.
-    unserved: u32,
-    has_worked: bool,
-}
-
-struct OpenPull {
-    serial: u64,
-    left: Amount,
-    has_delivered: bool,
-    heard_at: Instant,
+    pull_subject: String,
+    /// Replies go to `<prefix>.<slot>.<serial>`.
+    prefix: String,
+    is_subscribed: bool,
 }
 
 impl Broker {
-    pub fn puller(&self, consumer: &ConsumerInfo, source: Source) -> Puller {
-        let pulls = Pulls {
-            source,
-            stream: consumer.stream_name.as_str().into(),
-            subject: self.api_subject(&pull_call(&consumer.stream_name, &consumer.name)),
-            inbox: String::new(),
-            lanes: [None, None],
-            made: 0,
-            most: Amount::default(),
-            longest: LONG_PULL,
-            needs_acks: true,
-            outgrown: 0,
-            unserved: 0,
-            has_worked: false,
-        };
-        let mut puller =
-            Puller { session: Session::new(self, format!("pull {}", consumer.name)), pulls };
-        puller.follow(consumer);
-        puller
+    pub fn pipeline_link(&self, pipeline: &str, namespace: &Namespace) -> PipelineLink {
+        PipelineLink {
+            broker: self.clone(),
+            connection: Connection::new(self, format!("pipeline {pipeline}")),
+            inboxes: Inboxes {
+                by_source: Default::default(),
+                core_subjects: Vec::new(),
+                own_subjects: namespace.own_subjects(),
+                core_messages: 0,
+            },
+        }
     }
 }
 
-impl Puller {
-    pub fn trouble(&self) -> Option<&Blocker> {
-        self.session.trouble.as_ref()
-    }
+fn sid(source: Source, index: usize) -> usize {
+    source as usize * PullSlot::PER_SOURCE + index
+}
 
-    /// The least bytes that a pull must ask for.
-    pub fn largest_message(&self) -> usize {
-        self.session.largest_message.max(2 * self.pulls.outgrown).min(MAX_MESSAGE_BYTES)
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.session.is_closed()
-    }
-
-    pub fn can_pull(&self) -> bool {
-        self.session.is_open() && self.pulls.lanes.iter().any(Option::is_none)
-    }
-
-    /// What the open pulls may still bring.
-    pub fn asked(&self) -> Amount {
-        self.pulls.lanes.iter().flatten().fold(Amount::default(), |sum, pull| Amount {
-            messages: sum.messages + pull.left.messages,
-            bytes: sum.bytes + pull.left.bytes,
-        })
-    }
-
-    pub fn follow(&mut self, consumer: &ConsumerInfo) {
-        let (config, most) = (&consumer.config, |value| limit(value).unwrap_or(usize::MAX));
-        self.pulls.most =
-            Amount { messages: most(config.max_batch), bytes: most(config.max_bytes) };
-        self.pulls.longest =
-            if config.max_expires > 0 { duration(config.max_expires) } else { LONG_PULL };
-        self.pulls.needs_acks = config.ack_policy != "none";
-    }
-
-    /// A pull for more messages than can be `at_work` at once is brief.
-    pub fn pull(&mut self, amount: Amount, at_work: usize) {
-        let pulls = &mut self.pulls;
-        let Some(lane) =
-            pulls.lanes.iter().position(Option::is_none).filter(|_| self.session.is_open())
-        else {
-            return;
+impl PipelineLink {
+    pub fn pull(&mut self, Pull { slot, serial, consumer, amount, expires, heartbeat }: &Pull) {
+        let Some(inbox) = self.inboxes.by_source.get_mut(slot.source as usize) else { return };
+        let inbox = match inbox {
+            Some(inbox) if inbox.is_subscribed && inbox.stream == consumer.stream => inbox,
+            // A new prefix, so that the server drops the pulls that were made before.
+            _ => {
+                let prefix = self.broker.new_inbox();
+                for index in 0..PullSlot::PER_SOURCE {
+                    self.connection.unsubscribe(sid(slot.source, index));
+                    self.connection.subscribe(
+                        sid(slot.source, index),
+                        &format!("{prefix}.{index}.*"),
+                        None,
+                    );
+                }
+                inbox.insert(Inbox {
+                    stream: consumer.stream.clone(),
+                    pull_subject: self
+                        .broker
+                        .api_subject(&pull_call(&consumer.stream, &consumer.name)),
+                    prefix,
+                    is_subscribed: true,
+                })
+            }
         };
-        let left = Amount {
-            messages: amount.messages.min(pulls.most.messages),
-            bytes: amount.bytes.min(pulls.most.bytes),
-        };
-        let expires =
-            pulls.longest.min(if left.messages > at_work { BRIEF_PULL } else { LONG_PULL });
-        let heartbeat = if expires > 2 * HEARTBEAT { HEARTBEAT } else { Duration::ZERO };
         let request = format!(
             r#"{{"batch":{},"max_bytes":{},"expires":{},"idle_heartbeat":{}}}"#,
-            left.messages,
-            left.bytes,
+            amount.messages,
+            amount.bytes,
             expires.as_nanos(),
             heartbeat.as_nanos(),
         );
-        pulls.made += 1;
-        let reply = format!("{}.{lane}.{}", pulls.inbox, pulls.made);
-        self.session.publish(&pulls.subject, &reply, &request);
-        pulls.lanes[lane] = Some(OpenPull {
-            serial: pulls.made,
-            left,
-            has_delivered: false,
-            heard_at: Instant::now(),
-        });
+        let reply = format!("{}.{}.{serial}", inbox.prefix, slot.index);
+        self.connection.publish(
+            inbox.pull_subject.as_bytes(),
+            reply.as_bytes(),
+            request.as_bytes(),
+        );
     }
 
-    /// Ends the pulls without dropping a delivery that is on its way.
-    pub fn close(&mut self) {
-        self.session.close();
+    /// The server ignores a subscription that it has already.
+    pub fn listen(&mut self, subjects: &[impl AsRef<str>], queue_group: &str) {
+        self.inboxes.core_subjects = subjects.iter().map(|it| it.as_ref().to_owned()).collect();
+        for (index, subject) in self.inboxes.core_subjects.iter().enumerate() {
+            self.connection.subscribe(FIRST_CORE_SID + index, subject, Some(queue_group));
+        }
+    }
+
+    /// What is already on its way still arrives.
+    pub fn unsubscribe(&mut self) {
+        let sids = 0..FIRST_CORE_SID + self.inboxes.core_subjects.len();
+        sids.for_each(|sid| self.connection.unsubscribe(sid));
+        self.inboxes.forget_subscriptions();
+    }
+
+    /// No ack is confirmed: if one is lost the message comes again, and its writes are known by
+    /// their ids.
+    pub fn ack(&mut self, AckCommand { subject, settlement, .. }: &AckCommand) {
+        let delayed;
+        let body: &[u8] = match settlement {
+            // An empty body is an ack, and the cheapest for the server to read.
+            Some(Settlement::Ack) => b"",
+            Some(Settlement::Nak(delay)) if delay.is_zero() => b"-NAK",
+            Some(Settlement::Nak(delay)) => {
+                delayed = format!(r#"-NAK {{"delay":{}}}"#, nanoseconds(*delay));
+                delayed.as_bytes()
+            }
+            Some(Settlement::Term) => b"+TERM",
+            None => b"+WPI",
+        };
+        self.connection.publish(subject, b"", body);
+    }
+
+    pub fn flush(&mut self) {
+        self.connection.flush();
+    }
+
+    /// Writes what the socket takes without waiting. [`Self::receive`] writes the rest.
+    pub fn send_now(&mut self) {
+        self.connection.send_now();
     }
 
     /// Waits until something arrives or changes. It may be cancelled at any point.
-    pub async fn receive(&mut self, pulled: &mut Pulled) {
-        let (session, pulls) = (&mut self.session, &mut self.pulls);
-        let mut now = None;
-        let receiving = session.receive(|message| {
-            let now = *now.get_or_insert_with(Instant::now);
-            // A publisher can forge a status line, but only the server can leave out the reply.
-            if message.reply.is_empty() {
-                return pulls.on_status(&message, now, pulled);
+    pub async fn receive(&mut self, mut on_event: impl FnMut(LinkEvent)) {
+        let reading = |event: Event<'_>| {
+            if let Some(event) = self.inboxes.read(event) {
+                on_event(event);
             }
-            pulled.deliveries.extend(pulls.on_delivery(&message, now));
-            Ok(())
-        });
-        let news = receiving.await;
-        if news == News::Tick {
-            let is_silent = |pull: &mut OpenPull| pull.heard_at.elapsed() >= SILENCE;
-            pulls.lanes.iter_mut().for_each(|lane| _ = lane.take_if(is_silent));
-        }
-        if news == News::Opened {
-            // A new inbox, so that the server drops the pulls of the old connection.
-            pulls.inbox = session.broker.new_inbox();
-            (0..pulls.lanes.len())
-                .for_each(|lane| session.subscribe(&format!("{}.{lane}.*", pulls.inbox)));
-        }
-        if std::mem::take(&mut pulls.has_worked) && news != News::Ended {
-            (session.trouble, pulls.unserved) = (None, 0);
-        }
-        if news == News::Ended {
-            (pulls.lanes, pulled.was_cut_off) = ([None, None], true);
-        } else if pulls.unserved >= 10 {
-            let problem = format!(
-                "nobody answers pulls on `{}`: the consumer has no leader, or the account lacks that import",
-                pulls.subject
-            );
-            session.trouble = Some(BlockerKind::Missing.because(problem));
-        }
+        };
+        self.connection.receive(reading).await;
     }
 }
 
-impl Pulls {
-    fn on_delivery(&mut self, raw: &RawMessage<'_>, now: Instant) -> Option<Delivery> {
-        let size = raw.subject.len() + raw.reply.len() + raw.header_block.len() + raw.payload.len();
-        self.has_worked = true;
-        self.lanes.get_mut(raw.subscription)?.take_if(|pull| {
-            pull.left = Amount {
-                messages: pull.left.messages.saturating_sub(1),
-                bytes: pull.left.bytes.saturating_sub(size),
-            };
-            (pull.has_delivered, pull.heard_at) = (true, now);
-            pull.left.messages == 0 || pull.left.bytes == 0
-        });
-        let [count, sequence, number, stored_at_ns] = parse_ack_subject(raw.reply)?;
-        let position = Position { stream: self.stream.clone(), sequence, stored_at_ns };
-        Some(Delivery {
-            ticket: Ticket { source: self.source, sequence, stored_at_ns },
-            message: raw.decode(Some(position), count.try_into().unwrap_or(u32::MAX)),
-            receipt: self
-                .needs_acks
-                .then(|| Receipt::new(Bytes::copy_from_slice(raw.reply), number)),
+impl Inboxes {
+    fn forget_subscriptions(&mut self) {
+        self.by_source.iter_mut().flatten().for_each(|inbox| inbox.is_subscribed = false);
+    }
+
+    fn read(&mut self, event: Event<'_>) -> Option<LinkEvent> {
+        Some(match event {
+            Event::Message(raw) if raw.subscription >= FIRST_CORE_SID => self.read_core(&raw),
+            Event::Message(raw) => {
+                let source = raw.subscription / PullSlot::PER_SOURCE;
+                let index = raw.subscription % PullSlot::PER_SOURCE;
+                let slot = PullSlot { source: *Source::ALL.get(source)?, index };
+                let inbox = self.by_source.get(source)?.as_ref()?;
+                // A publisher can forge a status line, but only the server can leave out the reply.
+                match raw.reply.is_empty() {
+                    true => inbox.read_status(slot, &raw)?,
+                    false => inbox.read_delivery(slot, &raw)?,
+                }
+            }
+            Event::Opened { max_payload } => LinkEvent::Opened { max_payload },
+            Event::Lost(blocker) => {
+                self.forget_subscriptions();
+                LinkEvent::Lost(blocker)
+            }
+            Event::Flushed => LinkEvent::Flushed,
+            Event::Denied { subject, blocker } => self.read_denial(&subject, blocker),
         })
     }
 
-    fn on_status(
-        &mut self,
-        raw: &RawMessage<'_>,
-        now: Instant,
-        pulled: &mut Pulled,
-    ) -> Result<(), Blocker> {
-        let refused = |why: &str| {
-            Err(BlockerKind::Conflict
-                .because(format!("the broker refuses pulls on `{}`: {why}", self.subject)))
+    fn read_core(&mut self, raw: &RawMessage<'_>) -> LinkEvent {
+        // Whoever publishes chooses the reply subject, and must not aim the host at the system's.
+        let may_answer = |reply: &&str| {
+            subject::validate(reply).is_ok()
+                && !reply.starts_with('$')
+                && !subject::any_covers(&self.own_subjects, reply)
         };
-        let serial = raw.subject.rsplit(|byte| *byte == b'.').next().and_then(wire::number::<u64>);
-        let Some(lane) = self.lanes.get_mut(raw.subscription) else { return Ok(()) };
-        let Some(pull) = lane.take_if(|pull| Some(pull.serial) == serial) else { return Ok(()) };
-        let block = String::from_utf8_lossy(raw.header_block);
-        let status = block.lines().next().unwrap_or_default().trim_start_matches("NATS/1.0").trim();
-        match status.split_once(' ').unwrap_or((status, "")) {
-            ("100", _) => *lane = Some(OpenPull { heard_at: now, ..pull }),
-            ("409", "Message Size Exceeds MaxBytes") if !pull.has_delivered => {
-                if pull.left.bytes >= self.most.bytes {
-                    return refused(
-                        "the next message is larger than the consumer's max_bytes for a pull",
-                    );
-                }
-                // It was stored when the broker allowed larger messages than it does now.
-                self.outgrown = self.outgrown.max(pull.left.bytes);
-            }
-            ("409", "Consumer Deleted") => pulled.consumer_was_deleted = true,
-            ("503", _) | ("409", "Leadership Change" | "Server Shutdown") => {
-                (pulled.consumer_is_silent, self.unserved) =
-                    (true, self.unserved.saturating_add(1));
-                return Ok(());
-            }
-            ("404" | "408", _) | ("409", "Batch Completed" | "Message Size Exceeds MaxBytes") => {}
-            _ => return refused(status),
+        let reply_to = str::from_utf8(raw.reply).ok().filter(may_answer).map(str::to_owned);
+        let message = Message { reply_to, ..raw.decode(None, 1) };
+        self.core_messages += 1;
+        let key =
+            MessageKey { source: Source::Core, sequence: self.core_messages, stored_at_ns: 0 };
+        LinkEvent::Delivered {
+            slot: PullSlot { source: Source::Core, index: 0 },
+            bytes: message.weight(),
+            delivery: Delivery { key, message, ack: None },
         }
-        self.has_worked = true;
-        Ok(())
+    }
+
+    fn read_denial(&mut self, subject: &str, blocker: Blocker) -> LinkEvent {
+        for (source, inbox) in Source::ALL.into_iter().zip(&mut self.by_source) {
+            let is_denied =
+                |it: &&mut Inbox| it.pull_subject == subject || subject.starts_with(&it.prefix);
+            if let Some(inbox) = inbox.as_mut().filter(is_denied) {
+                inbox.is_subscribed = false;
+                return LinkEvent::Denied(Some(source), blocker);
+            }
+        }
+        LinkEvent::Denied((!subject.starts_with(ACK_PREFIX)).then_some(Source::Core), blocker)
+    }
+}
+
+impl Inbox {
+    fn read_delivery(&self, slot: PullSlot, raw: &RawMessage<'_>) -> Option<LinkEvent> {
+        let [count, sequence, number, stored_at_ns] = parse_ack_subject(raw.reply)?;
+        let position = Position { stream: self.stream.clone(), sequence, stored_at_ns };
+        let count = count.try_into().unwrap_or(u32::MAX);
+        Some(LinkEvent::Delivered {
+            slot,
+            bytes: raw.subject.len() + raw.reply.len() + raw.header_block.len() + raw.payload.len(),
+            delivery: Delivery {
+                key: MessageKey { source: slot.source, sequence, stored_at_ns },
+                message: raw.decode(Some(position), count),
+                ack: Some(AckHandle::new(raw.reply, count, number)),
+            },
+        })
+    }
+
+    fn read_status(&self, slot: PullSlot, raw: &RawMessage<'_>) -> Option<LinkEvent> {
+        let serial = raw.subject.rsplit(|byte| *byte == b'.').next().and_then(wire::number)?;
+        let block = String::from_utf8_lossy(raw.header_block);
+        let line = block.lines().next().unwrap_or_default().trim_start_matches("NATS/1.0").trim();
+        let subject = &self.pull_subject;
+        let status = match line.split_once(' ').unwrap_or((line, "")) {
+            ("100", _) => PullStatus::Heartbeat,
+            ("404" | "408", _) | ("409", "Batch Completed") => PullStatus::Ended,
+            ("409", "Message Size Exceeds MaxBytes") => PullStatus::TooLarge,
+            ("409", "Consumer Deleted") => PullStatus::ConsumerDeleted,
+            ("503", _) | ("409", "Leadership Change" | "Server Shutdown") => {
+                PullStatus::Unserved(BlockerKind::Missing.because(format!(
+                    "nobody answers pulls on `{subject}`: the consumer has no leader, or the account lacks that import"
+                )))
+            }
+            _ => PullStatus::Refused(
+                BlockerKind::Conflict.because(format!("the broker refuses pulls on `{subject}`: {line}")),
+            ),
+        };
+        Some(LinkEvent::Status { slot, serial, status })
     }
 }
 
@@ -260,9 +253,14 @@ pub fn pull_call(stream: &str, consumer: &str) -> String {
     format!("CONSUMER.MSG.NEXT.{stream}.{consumer}")
 }
 
+/// Filters for both forms of a consumer's ack subjects.
+pub fn ack_subjects(stream: &str, consumer: &str) -> [String; 2] {
+    [format!("{ACK_PREFIX}{stream}.{consumer}.>"), format!("{ACK_PREFIX}*.*.{stream}.{consumer}.>")]
+}
+
 /// The four numbers of `$JS.ACK.[domain.account.]stream.consumer.count.sequence.delivery.time.pending[.more]`.
 fn parse_ack_subject(subject: &[u8]) -> Option<[u64; 4]> {
-    let tokens = subject.strip_prefix(b"$JS.ACK.")?.split(|byte| *byte == b'.');
+    let tokens = subject.strip_prefix(ACK_PREFIX.as_bytes())?.split(|byte| *byte == b'.');
     let names = if tokens.clone().count() == 7 { 2 } else { 4 };
     let mut numbers = tokens.skip(names).map(wire::number::<u64>);
     Some([numbers.next()??, numbers.next()??, numbers.next()??, numbers.next()??])
@@ -272,12 +270,26 @@ fn parse_ack_subject(subject: &[u8]) -> Option<[u64; 4]> {
 mod tests {
     use super::*;
 
+    const SUBJECTS: [&str; 3] = [
+        "$JS.ACK.IN.p.3.40.50.600.7",
+        "$JS.ACK._.hash.IN.p.3.40.50.600.7",
+        "$JS.ACK.hub.hash.IN.p.3.40.50.600.7.later",
+    ];
+
     #[test]
     fn reads_both_forms_of_ack_subject() {
-        let expected = Some([3, 40, 50, 600]);
-        assert_eq!(parse_ack_subject(b"$JS.ACK.IN.p.3.40.50.600.7"), expected);
-        assert_eq!(parse_ack_subject(b"$JS.ACK._.hash.IN.p.3.40.50.600.7"), expected);
-        assert_eq!(parse_ack_subject(b"$JS.ACK.hub.hash.IN.p.3.40.50.600.7.later"), expected);
+        for subject in SUBJECTS {
+            assert_eq!(parse_ack_subject(subject.as_bytes()), Some([3, 40, 50, 600]));
+        }
         assert_eq!(parse_ack_subject(b"$JS.ACK.IN.p.3"), None);
+    }
+
+    #[test]
+    fn fuzz_an_ack_subject_gives_only_numbers_that_it_has() {
+        crate::fuzz::text(&SUBJECTS, |subject| {
+            let Some(numbers) = parse_ack_subject(subject.as_bytes()) else { return };
+            let tokens: Vec<_> = subject.split('.').map(|token| token.parse().ok()).collect();
+            assert!([4, 6].iter().any(|at| tokens.get(*at..at + 4) == Some(&numbers.map(Some))));
+        });
     }
 }

@@ -2,6 +2,7 @@
 //! kept, since an update resets whatever it leaves out.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::config::{Discard, Retention, Storage};
+use crate::model::{Amount, ConsumerName, ConsumerSnapshot, StreamSnapshot};
 
 /// Metadata that marks what Caddis made. Its value is the namespace.
 pub const OWNER: &str = "caddis.namespace";
@@ -57,6 +59,26 @@ pub struct StreamInfo {
     pub config: StreamConfig,
     pub created: Timestamp,
     pub state: StreamState,
+}
+
+impl StreamInfo {
+    pub fn snapshot(&self, max_payload: usize) -> StreamSnapshot {
+        let Self { config, state, .. } = self;
+        let keeps_acked = config.retention == Retention::Limits;
+        // Eviction leaves a stream at its limit, unless acks empty it before anyone looks.
+        let is_near = |used: u64, most: i64| {
+            limit(most).is_some_and(|most| !keeps_acked || used >= (most - most / 10) as u64)
+        };
+        let is_at_limit = is_near(state.messages, config.max_msgs)
+            || is_near(state.bytes.saturating_add(max_payload as u64), config.max_bytes);
+        StreamSnapshot {
+            first_sequence: state.first_seq,
+            gaps: keeps_acked.then_some(state.num_deleted),
+            max_age: (config.max_age > 0).then(|| duration(config.max_age)),
+            is_evicting: config.discard == Discard::Old && is_at_limit,
+            deletes_from_middle: config.deletes_from_middle().is_some(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -148,6 +170,27 @@ pub struct Progress {
 }
 
 impl ConsumerInfo {
+    pub fn snapshot(&self) -> ConsumerSnapshot {
+        let (config, most) = (&self.config, |value| limit(value).unwrap_or(usize::MAX));
+        let name =
+            ConsumerName { stream: self.stream_name.as_str().into(), name: self.name.clone() };
+        ConsumerSnapshot {
+            name: Arc::new(name),
+            created: self.created,
+            ack_wait: self.ack_wait(),
+            max_deliver: self.max_deliver(),
+            max_ack_pending: self.max_ack_pending(),
+            max_pull: Amount { messages: most(config.max_batch), bytes: most(config.max_bytes) },
+            max_expires: (config.max_expires > 0).then(|| duration(config.max_expires)),
+            deliveries: self.delivered.consumer_seq,
+            reached: self.delivered.stream_seq,
+            floor: self.floor(),
+            pending: self.unacked,
+            backlog: self.backlog,
+            is_paused: self.paused,
+        }
+    }
+
     /// The shortest time that the server waits for an ack.
     pub fn ack_wait(&self) -> Duration {
         duration(self.config.backoff.iter().copied().fold(self.config.ack_wait, i64::min))

@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use super::Broker;
 use super::api::{ApiError, Envelope};
 use super::link::{ANSWER_WITHIN, Request, SharedConnection, Unanswered};
-use crate::model::{Blocker, BlockerKind, Refusal, Route, Write};
+use crate::model::{Answer, BlockerKind, Route, Scope, Write};
 
 const WRONG_LAST_SEQUENCE: [ErrorCode; 2] =
     [ErrorCode::STREAM_WRONG_LAST_SEQUENCE, ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT];
@@ -63,19 +63,6 @@ const ABOUT_THE_MESSAGE: &[ErrorCode] = &[
 const STORE_FAILURES_ABOUT_THE_MESSAGE: [&str; 3] =
     ["maximum messages per subject exceeded", "message too large", "message to large"];
 
-#[derive(Debug)]
-pub enum Answer {
-    /// The sequence in the stream; 0 for a core write.
-    Done(u64),
-    NoStream,
-    /// The subject's last sequence was not the one that the write expected.
-    Conflict,
-    Refused(ApiError),
-    /// The stream has seen the id, but does not say that it stored the message.
-    FalseDuplicate,
-    Unsent(Blocker),
-}
-
 /// Any service may listen on an output's subject and answer with JSON. So a reply is a PubAck only
 /// if it has no field that a PubAck lacks.
 #[derive(Deserialize)]
@@ -117,7 +104,7 @@ impl Answer {
         }
         match serde_json::from_slice(reply).ok().and_then(|Envelope { error }| error) {
             Some(error) if WRONG_LAST_SEQUENCE.contains(&error.err_code) => Self::Conflict,
-            Some(error) if error.err_code != ErrorCode::default() => Self::Refused(error),
+            Some(error) if error.err_code != ErrorCode::default() => Self::refused(error),
             _ => Self::NoStream,
         }
     }
@@ -126,9 +113,7 @@ impl Answer {
         match why {
             Unanswered::NoResponders => Self::NoStream,
             Unanswered::Because(blocker) => Self::Unsent(blocker),
-            Unanswered::Unfit(description) => {
-                Self::Refused(ApiError { err_code: ErrorCode::BAD_REQUEST, description })
-            }
+            Unanswered::Unfit(description) => Self::Refused(Scope::Message, description),
             Unanswered::TimedOut => Self::Unsent(BlockerKind::Broker.because(format!(
                 "no stream confirmed a message on `{subject}`: the broker is overloaded or has no leader, \
                  or no stream stores the subject"
@@ -136,46 +121,15 @@ impl Answer {
         }
     }
 
-    /// The sequence, or why the write to `subject` was not stored.
-    pub fn into_result(self, subject: &str) -> Result<u64, Refusal> {
-        let for_now =
-            |kind: BlockerKind, detail: String| Err(Refusal::ForNow(kind.because(detail)));
-        match self {
-            Self::Done(sequence) => Ok(sequence),
-            Self::Unsent(blocker) => Err(Refusal::ForNow(blocker)),
-            Self::NoStream => for_now(
-                BlockerKind::Missing,
-                format!(
-                    "no stream stores `{subject}`; declare one under [streams] or create it, or wait for its leader"
-                ),
-            ),
-            Self::FalseDuplicate => for_now(
-                BlockerKind::Broker,
-                format!(
-                    "the stream behind `{subject}` takes a write for a duplicate that it has not stored; \
-                     this ends with its duplicate window"
-                ),
-            ),
-            Self::Conflict => Err(Refusal::Never(format!(
-                "a write to `{subject}` met another: the last sequence is not the one that it expects"
-            ))),
-            Self::Refused(ApiError { err_code, description }) => {
-                let said =
-                    format!("the stream behind `{subject}` refuses the write: {description}");
-                if ABOUT_THE_MESSAGE.contains(&err_code)
-                    || STORE_FAILURES_ABOUT_THE_MESSAGE.contains(&&*description)
-                {
-                    Err(Refusal::Never(said))
-                } else if NO_ROOM.contains(&err_code) {
-                    for_now(
-                        BlockerKind::Full,
-                        format!("{said}; it is full, so make room or raise its limits"),
-                    )
-                } else {
-                    for_now(BlockerKind::Broker, said)
-                }
-            }
-        }
+    fn refused(ApiError { err_code, description }: ApiError) -> Self {
+        let is_about_the_message = ABOUT_THE_MESSAGE.contains(&err_code)
+            || STORE_FAILURES_ABOUT_THE_MESSAGE.contains(&&*description);
+        let scope = match NO_ROOM.contains(&err_code) {
+            _ if is_about_the_message => Scope::Message,
+            true => Scope::Room,
+            false => Scope::Stream,
+        };
+        Self::Refused(scope, description)
     }
 }
 
@@ -216,6 +170,7 @@ impl Broker {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Refusal;
 
     fn result(reply: &str) -> Result<u64, Refusal> {
         Answer::read(reply.as_bytes()).into_result("out")

@@ -12,10 +12,10 @@ use super::{Context, input, output};
 use crate::broker::Buckets;
 use crate::config::{Config, ConfigError, Mode, Pipeline, Retry, Size};
 use crate::daemon::Loader;
+use crate::flow::{Backoff, Verdict};
 use crate::letter_store::{Detail, Store};
 use crate::model::text::{self, Line};
 use crate::model::{Header, Http, Message, SizeLimits};
-use crate::policy::{Backoff, Verdict};
 use crate::rehearse::{Canned, Performance, Snapshot, as_received, sample};
 
 const SHOWN_PAYLOAD_BYTES: usize = 4_000;

@@ -9,7 +9,7 @@ use url::{Host, Url};
 use super::{Filter, Name};
 use crate::model::{Reach, Route, subject};
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Allow {
     /// Subjects that a stream stores; each output is confirmed before the ack.
@@ -51,7 +51,7 @@ impl Allow {
 }
 
 /// A scheme, a host and a port. The host may be `*`, or begin with `*.`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Origin {
     scheme: String,
@@ -59,7 +59,7 @@ pub struct Origin {
     port: Option<u16>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 enum HostPattern {
     Exact(Host),
     /// Any name with this ending, which begins with a dot.

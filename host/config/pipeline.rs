@@ -172,7 +172,7 @@ impl fmt::Display for Start {
 }
 
 /// What one call may use.
-#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Limits {
     /// About one for each instruction.

@@ -27,7 +27,7 @@ impl Config {
                 running.pipelines.get(name).filter(|_| pipeline.mode == Mode::Ephemeral)
             {
                 let kept = Pipeline { consumer: old.consumer.clone(), ..pipeline.clone() };
-                if kept.reads_like(old) {
+                if kept.can_hot_swap(old) {
                     *pipeline = kept;
                 }
             }
@@ -51,7 +51,7 @@ impl Config {
 
 impl Pipeline {
     /// Whether messages that are held under the other settings can go on under these.
-    pub fn reads_like(&self, other: &Self) -> bool {
+    pub fn can_hot_swap(&self, other: &Self) -> bool {
         let dedupe_key =
             |pipeline: &Self| pipeline.dedupe.as_ref().map(|dedupe| dedupe.key.clone());
         (self.mode, self.ack, self.start) == (other.mode, other.ack, other.start)

@@ -64,7 +64,7 @@ impl Setting {
 }
 
 /// A pipeline's `config` table with its secrets read.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct GuestConfig {
     values: BTreeMap<String, Secret>,
     pub mask: Mask,

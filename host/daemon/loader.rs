@@ -10,14 +10,17 @@ use crate::config::{Config, ConfigError, GuestConfig, Mistake};
 use crate::execute::{Plan, Purpose};
 use crate::model::SizeLimits;
 use crate::outbound::{Sender, SystemResolver};
+use crate::pipeline::{Health, Metrics, Pipeline, Roster};
 use crate::rehearse::Stage;
 use crate::sandbox::{Compiler, GuestRuntime};
+
+const SHORTEST_SAFE_TOKEN: usize = 16;
 
 pub struct Loader {
     pub config: Arc<Config>,
     pub guests: Arc<GuestRuntime>,
     pub http: Arc<Sender>,
-    compiler: Compiler,
+    pub compiler: Arc<Compiler>,
 }
 
 impl Loader {
@@ -43,7 +46,42 @@ impl Loader {
                 ))
             },
         )?;
-        Ok(Self { compiler: compiler(&config)?, guests, http: Arc::new(http), config })
+        Ok(Self { compiler: Arc::new(compiler(&config)?), guests, http: Arc::new(http), config })
+    }
+
+    /// Loads every pipeline. Those that are `running` already keep their health and counts.
+    pub(super) async fn roster(
+        &self,
+        running: &[Arc<Pipeline>],
+        metrics: &Metrics,
+    ) -> Result<Roster, ConfigError> {
+        let config = self.config.clone();
+        config.require_pipelines()?;
+        let console_token = config.admin_token()?;
+        if console_token.as_ref().is_some_and(|token| token.expose().len() < SHORTEST_SAFE_TOKEN) {
+            tracing::warn!(
+                "admin.token is short enough to guess; make one with `openssl rand -hex 24`"
+            );
+        }
+        let mut pipelines = Vec::new();
+        for (name, settings) in &config.pipelines {
+            let (health, meters) = match running.iter().find(|pipeline| pipeline.name == **name) {
+                Some(before) => (before.health.clone(), before.meters.clone()),
+                None => (
+                    Arc::new(Health::new(name)),
+                    config.has_admin().then(|| Arc::new(metrics.for_pipeline(name))),
+                ),
+            };
+            let (plan, settings) = (self.load(name).await, settings.clone());
+            pipelines.push(Arc::new(Pipeline {
+                name: name.to_string(),
+                settings,
+                plan,
+                health,
+                meters,
+            }));
+        }
+        Ok(Roster { config, pipelines, console_token, services: None })
     }
 
     pub async fn load(&self, pipeline: &str) -> Result<Arc<Plan>, ConfigError> {

@@ -1,10 +1,9 @@
 //! Wires a host together, keeps its pipelines running, reloads them, and shuts it down.
 
-mod crew;
 mod loader;
-mod release;
 mod signals;
-mod supervise;
+mod supervisor;
+mod tasks;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -28,13 +27,13 @@ use crate::model::text;
 use crate::pipeline::{Metrics, Observer, Pipeline, Roster, Services};
 use crate::sandbox::Grants;
 use crate::telemetry::Tracer;
-use crew::Crew;
-use release::Release;
+use supervisor::Supervisor;
 
 const RETRY_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Daemon {
-    release: Release,
+    loader: Loader,
+    roster: Roster,
     metrics: Metrics,
     tracer: Option<Tracer>,
     pub observer: Option<Observer>,
@@ -46,11 +45,10 @@ impl Daemon {
     /// Compiles the handlers. One that is broken does not stop the others, unless none is left.
     pub async fn load(config: Config) -> anyhow::Result<Self> {
         let (metrics, tracer) = (Metrics::default(), Tracer::from_environment()?);
-        let release = Release::load(Loader::new(Arc::new(config))?, &[], &metrics).await?;
-        refuse_if_all_broken(
-            release.pipelines.iter().map(|loaded| loaded.plan.as_ref().err().cloned()),
-        )?;
-        Ok(Self { release, metrics, tracer, observer: None, link_signs_in: false })
+        let loader = Loader::new(Arc::new(config))?;
+        let roster = loader.roster(&[], &metrics).await?;
+        refuse_if_all_broken(roster.pipelines.iter().map(|it| it.plan.as_ref().err().cloned()))?;
+        Ok(Self { loader, roster, metrics, tracer, observer: None, link_signs_in: false })
     }
 
     /// Returns once a signal has come and the pipelines have drained. `reread` gives the config for
@@ -62,17 +60,17 @@ impl Daemon {
         reread: impl Fn() -> Result<Config, ConfigError>,
         on_ready: impl FnOnce(Option<SocketAddr>),
     ) -> anyhow::Result<()> {
-        let (sender, roster) = watch::channel(self.release.roster(None));
+        let (sender, roster) = watch::channel(self.roster.clone());
         let (address, _serving) = self.serve_admin(connection, &roster).await?.unzip();
-        let mut crew = tokio::select! {
+        let mut supervisor = tokio::select! {
             started = self.start(connection, sender) => started?,
             () = signals.stop() => return Ok(()),
         };
         let _answering = AbortOnDropHandle::new(tokio::spawn(answer_status(
-            crew.services.broker.clone(),
+            supervisor.services.broker.clone(),
             roster,
         )));
-        let count = text::count(crew.services.config.pipelines.len(), "pipeline");
+        let count = text::count(supervisor.services.config.pipelines.len(), "pipeline");
         tracing::info!("running {count} on {}", connection.describe());
         on_ready(address);
 
@@ -81,20 +79,20 @@ impl Daemon {
         let reloading = async {
             loop {
                 reload.notified().await;
-                crew.reload(reread()).await;
+                supervisor.reload(reread()).await;
             }
         };
         tokio::select! {
             () = reloading => {}
             () = signals.stop() => {}
         }
-        let limit = crew.services.config.drain_timeout;
+        let limit = supervisor.services.config.drain_timeout;
         tracing::info!("draining, for up to {limit}; a second signal exits at once");
         tokio::select! {
-            () = crew.drain() => tracing::info!("stopped"),
+            () = supervisor.drain() => tracing::info!("stopped"),
             () = signals.stop() => bail!("stopped without draining; unsettled messages come again after ack_wait"),
         }
-        crew.services.tracer.iter().for_each(Tracer::flush);
+        supervisor.services.tracer.iter().for_each(Tracer::flush);
         Ok(())
     }
 
@@ -102,10 +100,11 @@ impl Daemon {
         self,
         connection: &Connection,
         roster: watch::Sender<Roster>,
-    ) -> anyhow::Result<Crew> {
-        let (broker, loader) = (wait_for_broker(connection).await?, &self.release.loader);
+    ) -> anyhow::Result<Supervisor> {
+        let (broker, loader) = (wait_for_broker(connection).await?, &self.loader);
         let services = Arc::new(Services {
             provisioner: Provisioner::new(broker.clone(), loader.config.clone()),
+            compiler: loader.compiler.clone(),
             guests: loader.guests.clone(),
             grants: Grants {
                 kv: Arc::new(Buckets::bulk(broker.clone())),
@@ -118,7 +117,7 @@ impl Daemon {
             config: loader.config.clone(),
             broker,
         });
-        Ok(Crew::start(self.release, services, roster, self.metrics).await?)
+        Ok(Supervisor::start(self.roster, services, roster, self.metrics).await?)
     }
 
     /// Starts before the broker is there, so that a host which waits for it is seen to be alive.
@@ -127,7 +126,7 @@ impl Daemon {
         connection: &Connection,
         roster: &watch::Receiver<Roster>,
     ) -> anyhow::Result<Option<(SocketAddr, AbortOnDropHandle<()>)>> {
-        let Some(address) = self.release.loader.config.admin_address()? else { return Ok(None) };
+        let Some(address) = self.loader.config.admin_address()? else { return Ok(None) };
         let listener = TcpListener::bind(address).await.with_context(|| {
             format!("cannot listen on {address}; choose another `listen` under [admin]")
         })?;

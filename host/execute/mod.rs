@@ -30,6 +30,14 @@ pub enum Purpose<'a> {
 }
 
 impl Plan {
+    /// Whether a call would end the same way under both.
+    pub fn behaves_like(&self, other: &Self) -> bool {
+        let (own, theirs) = (&self.handler.settings, &other.handler.settings);
+        self.handler.digest == other.handler.digest
+            && (&own.config, &own.allow, own.limits)
+                == (&theirs.config, &theirs.allow, theirs.limits)
+    }
+
     /// `secrets` is the pipeline's `config` table, from [`Config::guest_config`].
     pub async fn load(
         config: &Config,

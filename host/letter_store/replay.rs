@@ -1,9 +1,9 @@
 //! Replays: a dead letter's way back to its own pipeline, through a work queue.
 
 use super::{Detail, ReadError, Store};
-use crate::broker::{Answer, Lookup, StoredMessage};
+use crate::broker::{Lookup, StoredMessage};
 use crate::dead_letter::DeadLetter;
-use crate::model::{Blocker, BlockerKind, Cause, Failure, Id, Message, Refusal, headers};
+use crate::model::{Answer, Blocker, BlockerKind, Cause, Failure, Id, Message, Refusal, headers};
 
 impl Store<'_> {
     /// Queues a whole letter for its pipeline, then deletes it. Doing this twice, at any time or

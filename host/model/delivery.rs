@@ -1,8 +1,9 @@
 //! A message in the host's hands, and the ways to give it up.
 
+use std::ops::{Add, AddAssign, SubAssign};
 use std::time::Duration;
 
-use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::Message;
 
@@ -12,16 +13,57 @@ pub struct Amount {
     pub bytes: usize,
 }
 
-/// Names a held message. Every delivery of one stored message has the same ticket, and tickets
-/// sort in stream order.
+impl Add for Amount {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { messages: self.messages + other.messages, bytes: self.bytes + other.bytes }
+    }
+}
+
+impl AddAssign for Amount {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl SubAssign for Amount {
+    fn sub_assign(&mut self, other: Self) {
+        self.messages = self.messages.saturating_sub(other.messages);
+        self.bytes = self.bytes.saturating_sub(other.bytes);
+    }
+}
+
+impl std::iter::Sum for Amount {
+    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+        amounts.fold(Self::default(), Add::add)
+    }
+}
+
+/// Every delivery of one stored message has the same key, and keys sort in stream order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket {
+pub struct MessageKey {
     pub source: Source,
     pub sequence: u64,
     pub stored_at_ns: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Source {
     Stream,
     Replay,
@@ -30,34 +72,49 @@ pub enum Source {
     Core,
 }
 
+impl Source {
+    pub const ALL: [Self; 4] = [Self::Stream, Self::Replay, Self::Advisory, Self::Core];
+}
+
 #[derive(Debug)]
 pub struct Delivery {
-    pub ticket: Ticket,
+    pub key: MessageKey,
     pub message: Message,
-    /// `None` where nothing is acknowledged.
-    pub receipt: Option<Receipt>,
+    /// `None` for a core message.
+    pub ack: Option<AckHandle>,
 }
 
 /// The right to settle one delivery. It cannot be cloned, settling consumes it, and dropping it
-/// only lets the lease lapse.
+/// only lets the ack deadline pass.
 #[derive(Debug)]
-pub struct Receipt {
-    address: Bytes,
-    /// The consumer counts its deliveries to all hosts, and this is the count at this one.
+pub struct AckHandle {
+    subject: Box<[u8]>,
+    /// How often the consumer has delivered this message.
+    pub deliveries: u32,
+    /// The consumer numbers its deliveries of all messages to all hosts.
     pub number: u64,
 }
 
-impl Receipt {
-    pub fn new(address: Bytes, number: u64) -> Self {
-        Self { address, number }
+impl AckHandle {
+    pub fn new(subject: &[u8], deliveries: u32, number: u64) -> Self {
+        Self { subject: subject.into(), deliveries, number }
     }
 
-    pub fn renew(&self) -> Signal {
-        Signal { address: self.address.clone(), settlement: None }
+    /// Moves the ack deadline back.
+    pub fn in_progress(&self) -> AckCommand {
+        AckCommand { subject: self.subject.clone(), settlement: None }
     }
 
-    pub fn settle(self, settlement: Settlement) -> Signal {
-        Signal { address: self.address, settlement: Some(settlement) }
+    /// Asks for a new delivery of a message that the host goes on holding.
+    pub fn deliver_again(&self) -> AckCommand {
+        AckCommand {
+            subject: self.subject.clone(),
+            settlement: Some(Settlement::Nak(Duration::ZERO)),
+        }
+    }
+
+    pub fn settle(self, settlement: Settlement) -> AckCommand {
+        AckCommand { subject: self.subject, settlement: Some(settlement) }
     }
 }
 
@@ -69,11 +126,11 @@ pub enum Settlement {
     Term,
 }
 
-/// A word to the broker about one delivery. Only a [`Receipt`] makes one.
+/// A word to the broker about one delivery. Only an [`AckHandle`] makes one.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Signal {
-    pub address: Bytes,
-    /// `None` renews the lease.
+pub struct AckCommand {
+    pub subject: Box<[u8]>,
+    /// `None` says that the message is still in progress.
     pub settlement: Option<Settlement>,
 }

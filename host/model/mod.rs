@@ -1,5 +1,6 @@
 //! Plain data that every other module shares.
 
+mod answer;
 mod blocker;
 mod capability;
 pub mod clock;
@@ -10,23 +11,28 @@ mod id;
 mod message;
 mod namespace;
 mod outcome;
+mod pull;
 mod secret;
+mod snapshot;
 mod status;
 pub mod subject;
 pub mod text;
 mod write;
 
+pub use answer::{Answer, Refusal, Scope, WriterEvent};
 pub use blocker::{Blocker, BlockerKind};
 pub use capability::{
     CapabilityError, Http, HttpRequest, HttpResponse, KeyValue, KvEntry, KvExpect, Reach,
 };
-pub use delivery::{Amount, Delivery, Receipt, Settlement, Signal, Source, Ticket};
+pub use delivery::{AckCommand, AckHandle, Amount, Delivery, MessageKey, Settlement, Source};
 pub use fence::Fence;
 pub use headers::Header;
 pub use id::{Id, IdBuilder};
 pub use message::{Flaw, Message, Output, PastFailure, Position, Replayed};
 pub use namespace::Namespace;
 pub use outcome::{Cause, Cost, Failure, HostFault, Outcome};
+pub use pull::{LinkEvent, Pull, PullSlot, PullStatus};
 pub use secret::{Mask, Secret};
+pub use snapshot::{ConsumerName, ConsumerSnapshot, Snapshot, StreamSnapshot};
 pub use status::{HostStatus, Measure, State, Usage};
-pub use write::{Refusal, Route, SizeLimits, Stamp, StreamLimit, Write, WriteId};
+pub use write::{Route, SizeLimits, Stamp, StreamLimit, Write, WriteId};

@@ -34,7 +34,7 @@ impl fmt::Debug for Secret {
 }
 
 /// Hides secrets in a guest's text, also as they look inside a quoted string or a URL.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mask(Vec<Secret>);
 
 impl Mask {

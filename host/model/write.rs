@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 
-use super::{Blocker, Header, Id, headers, subject};
+use super::text::{self, Line};
+use super::{Cause, Failure, Header, Id, headers, subject};
 
 /// Names a write in every try, so that a late confirmation still counts.
 pub type WriteId = u64;
@@ -38,6 +39,22 @@ impl Write {
         Self { subject, headers, stamp: None, payload, route }
     }
 
+    /// Tells a requester of a failure, as NATS services do.
+    pub fn service_error(subject: String, failure: &Failure) -> Self {
+        let code = match failure.cause {
+            Cause::Reject | Cause::Malformed => "400",
+            Cause::Retry => "503",
+            Cause::Timeout => "504",
+            _ => "500",
+        };
+        let reason = text::clip(&Line(&failure.reason).to_string(), 500);
+        let headers = vec![
+            Header::new("Nats-Service-Error", reason),
+            Header::new("Nats-Service-Error-Code", code),
+        ];
+        Self::new(subject, headers, Bytes::new(), Route::Core)
+    }
+
     /// The size of its headers on the wire.
     fn block_len(&self) -> usize {
         let stamped = |stamp: Stamp| {
@@ -56,14 +73,6 @@ impl Write {
     pub fn weight(&self) -> usize {
         size_of::<Self>() + self.subject.len() + headers::weight(&self.headers) + self.payload.len()
     }
-}
-
-/// Why a write was not stored.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    ForNow(Blocker),
-    /// No wait would help; the text says why.
-    Never(String),
 }
 
 /// The sizes past which a write can never be stored.

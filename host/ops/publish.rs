@@ -8,9 +8,9 @@ use anyhow::bail;
 use bytes::Bytes;
 
 use crate::broker::provision::{Pass, Provisioner};
-use crate::broker::{Answer, Broker, PendingWrite};
+use crate::broker::{Broker, PendingWrite};
 use crate::config::{Config, Mode, Pipeline};
-use crate::model::{Blocker, Header, Refusal, Route, Write, headers, subject};
+use crate::model::{Answer, Blocker, Header, Refusal, Route, Write, headers, subject};
 
 const MAX_IN_FLIGHT: usize = 1_000;
 const MAX_BYTES_IN_FLIGHT: usize = 8 << 20;

@@ -1,17 +1,18 @@
 //! Replays or drops a selection of dead letters, and learns how the replays fared.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{StreamExt as _, TryStreamExt as _, stream};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::dead_letters::{Examples, Listing, Selection};
 use crate::broker::Lookup;
 use crate::config::Rate;
 use crate::dead_letter::DeadLetter;
+use crate::flow::Pace;
 use crate::letter_store::{Detail, Store};
 use crate::model::{Blocker, Id, State};
 
@@ -74,16 +75,14 @@ impl Run {
             let in_a_second = Duration::from_secs(1).div_duration_f64(rate.interval);
             listing.most_at_once = listing.most_at_once.min(in_a_second as u64);
         }
-        let letters =
-            stream::try_unfold((&mut *listing, Instant::now()), |(listing, due)| async move {
-                let mut next = due;
-                if let Some(rate) = rate {
-                    sleep_until(due).await;
-                    // A stall is not made up for in a burst.
-                    next = due.max(Instant::now() - Duration::from_millis(5)) + rate.interval;
-                }
-                Ok(listing.next(detail).await?.map(|letter| (letter, (listing, next))))
-            });
+        let pace = rate.map(|rate| Pace::new(rate.interval, Instant::now()));
+        let letters = stream::try_unfold((&mut *listing, pace), |(listing, mut pace)| async move {
+            if let Some(pace) = &mut pace {
+                sleep_until(pace.next_at().into()).await;
+                pace.spend(1, Instant::now());
+            }
+            Ok(listing.next(detail).await?.map(|letter| (letter, (listing, pace))))
+        });
         let letters = letters.take_until(self.stop.clone().cancelled_owned());
         let deeds = letters.map_ok(|(sequence, mut letter): (u64, DeadLetter)| async move {
             match deed {

@@ -1,353 +1,191 @@
-//! The task that owns a pipeline's ledger. It carries events in and actions out, and never waits
-//! on any one of them.
+//! The task that owns a pipeline's flow. It carries inputs in and outputs out, never waits on any one
+//! of them, and decides nothing.
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use futures_util::StreamExt as _;
 use jiff::Timestamp;
 use tokio::sync::watch;
-use tokio::time::{sleep_until, timeout};
+use tokio::time::sleep;
 
-use super::errands::Errands;
-use super::health::Concern;
-use super::intake::Intake;
-use super::monitor::{self, Monitor, Report};
+use super::PipelineSpec;
+use super::announcements::{self, Heard};
+use super::lookups::Lookups;
 use super::report::Reporter;
 use super::workers::Workers;
-use super::{Assignment, Pipeline, Services};
 use crate::broker::provision::Pass;
-use crate::broker::{Answer, Notice, Settler, Writer, WriterEvent, ack_subjects};
-use crate::dead_letter::DeadLetter;
-use crate::execute::Plan;
-use crate::model::{Blocker, BlockerKind, Refusal, SizeLimits, State, WriteId, subject, text};
-use crate::policy::{Action, Budget, Ledger};
+use crate::broker::{PipelineLink, Writer};
+use crate::flow::{Call, Flow, Input, Now, Output, Status, Stop};
+use crate::model::{State, Write, WriteId, clock};
 
 const NEVER: Duration = Duration::from_secs(3_600);
 
-pub struct Driver {
-    assignments: watch::Receiver<Assignment>,
-    pipeline: Arc<Pipeline>,
-    plan: Arc<Plan>,
-    services: Arc<Services>,
-    ledger: Ledger,
-    intake: Intake,
+struct Driver {
+    spec: PipelineSpec,
+    flow: Flow,
+    link: Option<PipelineLink>,
     workers: Workers,
-    errands: Errands,
     writer: Writer,
-    settler: Settler,
-    monitor: Monitor,
+    lookups: Lookups,
     reporter: Reporter,
-    sizes: Arc<SizeLimits>,
-    looked_at: Instant,
-    /// Messages have been held since the last look at the consumer.
-    was_busy: bool,
-    acks_denied_at: Option<Instant>,
-    /// When draining, the time to hand back what is left.
-    give_up_at: Option<Instant>,
+    /// Gathered in each round, so that the workers' and the writer's locks are taken once.
+    calls: Vec<Call>,
+    writes: Vec<(WriteId, Arc<Write>)>,
+}
+
+fn now() -> Now {
+    Now { instant: clock::now(), wall: Timestamp::now() }
+}
+
+/// Runs a pipeline until it has drained, for a shutdown or because the sender has gone. Each spec
+/// must be one that the one before can be hot-swapped for. `first_pass` is [`Pass::Start`] while the
+/// file's changes are still to be applied.
+pub async fn run(mut specs: watch::Receiver<PipelineSpec>, first_pass: Pass) {
+    let spec = specs.borrow_and_update().clone();
+    let mut heard = announcements::listen(&spec);
+    let mut shutdown = pin!(spec.services.drain.clone().cancelled_owned());
+    let mut timer = pin!(sleep(NEVER));
+    let mut driver = Driver::new(spec, first_pass);
+    let (mut inputs, mut returned, mut answers, mut found) = Default::default();
+    let (mut is_stopping, mut timer_at) = (false, None);
+    while driver.carry_out() != State::Stopped {
+        let wake_at = driver.flow.next_timeout();
+        if timer.is_elapsed() || wake_at.is_some_and(|at| timer_at.is_none_or(|set| at < set)) {
+            let wait = wake_at.map_or(NEVER, |at| at.saturating_duration_since(clock::now()));
+            timer.as_mut().reset(tokio::time::Instant::now() + wait);
+            timer_at = wake_at;
+        }
+        tokio::select! {
+            () = receive(&mut driver.link, &mut inputs) => {}
+            () = driver.workers.receive(&mut returned) => {}
+            () = driver.writer.receive(&mut answers) => {}
+            () = driver.lookups.receive(&mut found) => {}
+            Some(heard) = heard.next() => inputs.extend(driver.sort(heard)),
+            () = &mut shutdown, if !is_stopping => {
+                is_stopping = true;
+                inputs.push(Input::Stop(Stop::Shutdown));
+            }
+            changed = specs.changed(), if !is_stopping => {
+                is_stopping = changed.is_err();
+                let spec = specs.borrow().clone();
+                inputs.push(if is_stopping { Input::Stop(Stop::Reload) } else { driver.reload(spec) });
+            }
+            () = &mut timer => {}
+        }
+        let time = now();
+        let returns = returned.drain(..).map(|(call, outcomes)| Input::Returned(call, outcomes));
+        let all = inputs.drain(..).chain(returns).chain(answers.drain(..).map(Input::Writer));
+        all.chain(found.drain(..)).for_each(|input| driver.flow.handle(input, time));
+        // Read again, so that the lease is checked just before the writes leave.
+        driver.flow.handle(Input::Tick, Now { instant: clock::now(), ..time });
+        driver.reporter.advance(time.instant);
+    }
+    driver.reporter.sum_up();
+}
+
+async fn receive(link: &mut Option<PipelineLink>, inputs: &mut Vec<Input>) {
+    match link {
+        Some(link) => link.receive(|event| inputs.push(Input::Link(event))).await,
+        None => std::future::pending().await,
+    }
 }
 
 impl Driver {
-    pub async fn new(
-        mut assignments: watch::Receiver<Assignment>,
-        first_pass: Pass,
-    ) -> Result<Self, Blocker> {
-        let assignment = assignments.borrow_and_update().clone();
-        let Assignment { pipeline, plan, services } = assignment.clone();
-        let (settings, broker) = (&pipeline.settings, &services.broker);
-        let writer = broker.writer();
-        pipeline.health.begin();
-        pipeline.loaded(&plan);
-        Ok(Self {
-            ledger: Ledger::new(
-                settings,
-                Budget::new(settings, broker.max_payload()),
-                fastrand::u64(..),
-                Instant::now(),
-            ),
-            intake: Intake::new(pipeline.clone(), services.clone()),
-            workers: Workers::start(assignment),
-            errands: Errands::new(&pipeline, &services),
-            writer,
-            settler: broker.settler(),
-            monitor: Monitor::start(&assignments, first_pass),
+    fn new(spec: PipelineSpec, first_pass: Pass) -> Self {
+        let PipelineSpec { pipeline, plan, services } = &spec;
+        pipeline.loaded(plan);
+        let seed = getrandom::u64().unwrap_or_else(|_| fastrand::u64(..));
+        Self {
+            flow: Flow::new(spec.flow_settings(), services.broker.max_payload(), seed, now()),
+            link: None,
+            workers: Workers::start(spec.clone()),
+            writer: services.broker.writer(),
+            lookups: Lookups::new(&spec, first_pass),
             reporter: Reporter::new(pipeline.clone(), services.observer.clone()),
-            sizes: Arc::default(),
-            looked_at: Instant::now(),
-            was_busy: false,
-            acks_denied_at: None,
-            give_up_at: None,
-            assignments,
-            pipeline,
-            plan,
-            services,
+            calls: Vec::new(),
+            writes: Vec::new(),
+            spec,
+        }
+    }
+
+    /// Calls that are under way end on the old handler.
+    fn reload(&mut self, spec: PipelineSpec) -> Input {
+        let has_new_handler = !spec.plan.behaves_like(&self.spec.plan);
+        spec.pipeline.loaded(&spec.plan);
+        self.lookups.reload(&spec);
+        self.workers.reload(spec.clone());
+        self.spec = spec;
+        Input::Reload { settings: Box::new(self.spec.flow_settings()), has_new_handler }
+    }
+
+    fn sort(&mut self, heard: Vec<Heard>) -> impl Iterator<Item = Input> {
+        heard.into_iter().filter_map(|heard| match heard {
+            Heard::ForTheFlow(announcement) => Some(Input::Announced(announcement)),
+            Heard::ToCount(sequence) => {
+                self.reporter.count_deleted(sequence);
+                None
+            }
         })
     }
 
-    pub async fn run(mut self) {
-        let (mut returned, mut answers, mut found) = (Vec::new(), Vec::new(), Vec::new());
-        let mut notices = self.services.broker.notices();
-        let mut drain = pin!(self.services.drain.clone().cancelled_owned());
-        let mut timer = pin!(sleep_until(Instant::now().into()));
-        let mut is_shutting_down = false;
-        while !self.has_drained() {
-            let (mut report, mut notice) = (None, None);
-            tokio::select! {
-                () = self.intake.receive() => {}
-                () = self.workers.receive(&mut returned) => {}
-                () = self.writer.receive(&mut answers) => {}
-                () = self.errands.receive(&mut found) => {}
-                next = self.monitor.next() => report = Some(next),
-                received = notices.recv() => notice = received.ok(),
-                () = &mut drain, if !is_shutting_down => {
-                    is_shutting_down = true;
-                    self.stop_taking();
-                    self.ledger.set_draining(true);
+    /// Takes all of the flow's outputs, and returns its state.
+    fn carry_out(&mut self) -> State {
+        let mut state = State::Starting;
+        while let Some(output) = self.flow.poll() {
+            let PipelineSpec { pipeline, services, .. } = &self.spec;
+            match (output, &mut self.link) {
+                (Output::Ack(command), Some(link)) => link.ack(&command),
+                (Output::Pull(pull), Some(link)) => link.pull(&pull),
+                (Output::Listen, Some(link)) => {
+                    link.listen(&pipeline.settings.subjects, pipeline.consumer())
                 }
-                changed = self.assignments.changed(), if self.give_up_at.is_none() => match changed {
-                    Ok(()) => self.reassign(),
-                    // What it holds goes on as usual, since handing it back would spend an attempt.
-                    Err(_) => self.stop_taking(),
-                },
-                () = &mut timer => {}
-            }
-            let now = Instant::now();
-            self.ledger.set_time(now);
-            self.take_in(now);
-            returned.drain(..).for_each(|(call, outcomes)| self.ledger.returned(call, outcomes));
-            for event in answers.drain(..) {
-                if let WriterEvent::Answer(id, answer) = event {
-                    self.on_answer(id, answer);
+                (Output::Unsubscribe, Some(link)) => link.unsubscribe(),
+                (Output::Flush, Some(link)) => link.flush(),
+                (
+                    Output::Ack(_)
+                    | Output::Pull(_)
+                    | Output::Listen
+                    | Output::Unsubscribe
+                    | Output::Flush,
+                    None,
+                ) => {}
+                (Output::Connect, link) => {
+                    *link = Some(
+                        services.broker.pipeline_link(&pipeline.name, &services.config.namespace),
+                    )
                 }
-            }
-            found.drain(..).for_each(|(ticket, found)| self.ledger.found(ticket, found));
-            report.into_iter().for_each(|report| self.on_report(report, now));
-            notice.into_iter().for_each(|notice| self.on_notice(notice, now));
-            if self.look_at().is_some_and(|at| now >= at) {
-                self.look_soon(now);
-            }
-            self.reporter.advance(now);
-            self.act();
-            self.show_health();
-
-            let lease_ends = self.intake.active_until().filter(|_| self.intake.is_active());
-            let times = [self.ledger.wake_at(), self.look_at(), lease_ends, self.give_up_at];
-            let wake_at = times.into_iter().flatten().fold(now + NEVER, Instant::min);
-            if timer.is_elapsed() || wake_at < timer.deadline().into_std() {
-                timer.as_mut().reset(wake_at.into());
-            }
-        }
-        self.finish().await;
-    }
-
-    /// Calls that are under way end on the old handler. Nothing is handed back.
-    fn reassign(&mut self) {
-        let assignment = self.assignments.borrow().clone();
-        let is_same_source_of_outputs = self.plan.handler.digest == assignment.plan.handler.digest
-            && self.pipeline.settings.allow.publish == assignment.pipeline.settings.allow.publish;
-        if !is_same_source_of_outputs {
-            self.ledger.rerun_homeless_outputs();
-        }
-        Assignment { pipeline: self.pipeline, plan: self.plan, services: self.services } =
-            assignment.clone();
-        self.pipeline.loaded(&self.plan);
-        self.ledger.reconfigure(&self.pipeline.settings);
-        self.intake.reassign(&assignment);
-        self.errands.backoff.retry = self.pipeline.settings.retry.clone();
-        self.workers.reassign(assignment);
-        self.monitor.nudge(true);
-    }
-
-    fn take_in(&mut self, now: Instant) {
-        let upshot = self.intake.deliver(&mut self.ledger, now);
-        if upshot.was_deposed {
-            self.workers.recall();
-            self.errands.clear();
-        }
-        if upshot.needs_look {
-            self.monitor.nudge(true);
-        }
-        self.was_busy |= self.ledger.held().messages > 0;
-    }
-
-    fn on_answer(&mut self, id: WriteId, answer: Answer) {
-        if let Answer::Done(sequence) = answer {
-            return self.ledger.confirmed(id, sequence);
-        }
-        let Some(write) = self.ledger.write(id) else { return };
-        let subject = self.plan.handler.settings.config.mask.head(&write.subject, 300);
-        // A stream gives the same answer when it is full for now and when it is too small for ever.
-        let refusal = match (answer.into_result(&subject), self.sizes.check(write)) {
-            (Ok(_), _) => return,
-            (Err(_), Err(problem)) => {
-                Refusal::Never(format!("the write to `{subject}` can never be stored: {problem}"))
-            }
-            (Err(refusal), Ok(())) => refusal,
-        };
-        self.ledger.refused(id, refusal);
-    }
-
-    fn on_report(&mut self, report: Report, now: Instant) {
-        let health = &self.pipeline.health;
-        match report {
-            Report::StreamDeleted(at) => {
-                self.intake.stream_deleted(at, &mut self.ledger);
-                self.monitor.nudge(true);
-            }
-            Report::Blocked(blocker) => {
-                self.intake.could_not_see(&blocker);
-                health.update(&[(Concern::Consumer, Some(&blocker))]);
-            }
-            Report::Seen(sighting) => {
-                health.update(&[(Concern::Consumer, None)]);
-                if self
-                    .acks_denied_at
-                    .take_if(|at| now >= *at + 2 * self.pipeline.settings.ack_wait.0)
-                    .is_some()
-                {
-                    health.update(&[(Concern::Acks, None)]);
+                (Output::Call(call), _) => self.calls.push(call),
+                (Output::Recall, _) => self.workers.recall(),
+                (Output::EndCalls, _) => {
+                    self.calls.clear();
+                    self.workers.end_calls();
                 }
-                self.sizes = sighting.sizes.clone();
-                self.workers.set_sizes(self.sizes.clone());
-                self.intake.saw(*sighting, &mut self.ledger);
+                (Output::Fence(Some(until)), _) => self.workers.fence.set(until),
+                (Output::Fence(None), _) => self.workers.fence.close(),
+                (Output::Sizes(sizes), _) => self.workers.set_sizes(sizes),
+                (Output::Write(id, write), _) => self.writes.push((id, write)),
+                (Output::Lookup(id, lookup), _) => self.lookups.start(id, lookup),
+                (Output::Report(event), _) => self.reporter.report(&event),
+                (Output::Log(change), _) => self.reporter.log(&change, &pipeline.settings),
+                (Output::Status(status), _) => state = self.end_round(status),
             }
         }
+        state
     }
 
-    fn on_notice(&mut self, notice: Notice, now: Instant) {
-        match notice {
-            Notice::Disconnected(blocker) => {
-                self.ledger.refuse_in_flight(|_| true, &blocker);
-                self.ledger.doubt();
-            }
-            Notice::Connected => self.ledger.retry_writes_now(),
-            Notice::Denied { subject, blocker } => {
-                if subject::any_covers(
-                    &ack_subjects(&self.pipeline.settings.stream, self.pipeline.consumer()),
-                    &subject,
-                ) {
-                    self.acks_denied_at = Some(now);
-                    self.pipeline.health.update(&[(Concern::Acks, Some(&blocker))]);
-                }
-                return self.ledger.refuse_in_flight(|write| write.subject == subject, &blocker);
-            }
+    fn end_round(&mut self, status: Status) -> State {
+        self.workers.submit(&mut self.calls, status.room_for_outputs);
+        if !self.writes.is_empty() {
+            self.writer.send(&self.writes);
+            self.writes.clear();
         }
-        self.monitor.nudge(false);
-    }
-
-    fn look_at(&self) -> Option<Instant> {
-        if self.ledger.is_in_doubt()
-            && self.intake.is_active()
-            && self.intake.state() != State::Paused
-        {
-            return Some(self.looked_at + monitor::AT_MOST_EVERY);
+        if let Some(link) = &mut self.link {
+            link.send_now();
         }
-        (self.was_busy || self.intake.trouble().is_some())
-            .then(|| self.looked_at + monitor::WHEN_BUSY)
-    }
-
-    /// Whatever blocks the pipeline may be something deleted, which a thorough look makes again.
-    fn look_soon(&mut self, now: Instant) {
-        (self.looked_at, self.was_busy) = (now, false);
-        let blocker = self.errands.blocker().or(self.ledger.blocker());
-        let is_mendable = |blocker: &Blocker| {
-            !matches!(blocker.kind, BlockerKind::Broker | BlockerKind::Takeover)
-        };
-        self.monitor.nudge(blocker.is_some_and(is_mendable) || self.intake.trouble().is_some());
-    }
-
-    fn act(&mut self) {
-        let (mut calls, mut writes, mut signals) = (Vec::new(), Vec::new(), Vec::new());
-        self.ledger.advance();
-        while let Some(action) = self.ledger.next_action() {
-            match action {
-                Action::Call(call) => calls.push(call),
-                Action::Write(id, write) => writes.push((id, write)),
-                Action::Signal(signal) => signals.push(signal),
-                Action::Errand(ticket, errand) => self.errands.start(ticket, errand),
-                Action::Report(event) => self.reporter.report(&event),
-                Action::DeadLetter(ticket, message, failure) => {
-                    let Services { config, broker, .. } = &*self.services;
-                    let (name, consumer) = (&self.pipeline.name, self.pipeline.consumer());
-                    let digest =
-                        failure.handler_digest.as_ref().unwrap_or(&self.plan.handler.digest);
-                    let letter = DeadLetter::new(
-                        name,
-                        consumer,
-                        digest,
-                        &message,
-                        &failure,
-                        Timestamp::now(),
-                    );
-                    self.ledger.store_dead_letter(
-                        ticket,
-                        letter.encode(&config.namespace, broker.max_payload()),
-                        failure,
-                    );
-                }
-            }
-        }
-        self.workers.submit(&mut calls, self.ledger.room_for_outputs());
-        self.writer.send(&writes);
-        self.settler.send(signals);
-        if self.errands.blocker().is_none() {
-            self.intake.ask(&mut self.ledger);
-        }
-    }
-
-    fn show_health(&mut self) {
-        let health = &self.pipeline.health;
-        health.set_activity(
-            self.intake.state(),
-            self.ledger.held().messages,
-            std::mem::take(&mut self.reporter.tally),
-        );
-        let blocker =
-            self.errands.blocker().or(self.ledger.blocker().filter(|_| self.intake.is_active()));
-        health.update(&[
-            (Concern::Ledger, blocker),
-            (Concern::Pulls, self.intake.trouble().as_ref()),
-        ]);
-    }
-
-    /// The end of the time is kept for handing back what is left.
-    fn last_words_take(&self) -> Duration {
-        (self.services.config.drain_timeout.0 / 5).min(Duration::from_secs(1))
-    }
-
-    fn stop_taking(&mut self) {
-        let time = self.services.config.drain_timeout.0 - self.last_words_take();
-        self.give_up_at.get_or_insert(Instant::now() + time);
-        self.ledger.retry_writes_now();
-        self.intake.close();
-    }
-
-    fn has_drained(&self) -> bool {
-        self.give_up_at.is_some_and(|at| {
-            self.intake.has_closed() && self.ledger.held().messages == 0 || Instant::now() >= at
-        })
-    }
-
-    async fn finish(mut self) {
-        if let left @ 1.. = self.ledger.held().messages {
-            let fate =
-                if self.pipeline.settings.has_retries() { "handing back" } else { "dropping" };
-            tracing::warn!(
-                pipeline = self.pipeline.name,
-                "drain_timeout is over; {fate} {}",
-                text::count(left, "message")
-            );
-            self.ledger.abandon();
-            self.act();
-        }
-        self.reporter.sum_up();
-        let limit = self.last_words_take() * 3 / 4;
-        // It would make an ephemeral consumer again.
-        drop(self.monitor);
-        let last_words = async {
-            self.settler.close().await;
-            self.intake.leave().await;
-        };
-        timeout(limit, last_words).await.ok();
+        let state = status.state;
+        self.reporter.show(status);
+        state
     }
 }

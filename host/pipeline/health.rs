@@ -13,17 +13,6 @@ const REMINDER: Duration = Duration::from_secs(60);
 /// A blocker that comes and goes is logged at most this often.
 const FLAPPING: Duration = Duration::from_secs(10);
 
-/// Who raised a blocker. If several have, the first explains the others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Concern {
-    Setup,
-    Consumer,
-    Acks,
-    Ledger,
-    Pulls,
-    AckPending,
-}
-
 #[derive(Clone, Copy, Default)]
 pub(super) struct Tally {
     pub settled: u64,
@@ -37,7 +26,7 @@ pub struct Health {
 
 struct Inner {
     state: State,
-    blockers: BTreeMap<Concern, Blocker>,
+    blocker: Option<Blocker>,
     logged_at: BTreeMap<BlockerKind, Instant>,
     /// The log has said "blocked" and not yet "resumed".
     is_announced: bool,
@@ -51,10 +40,10 @@ struct Inner {
 }
 
 impl Health {
-    pub(super) fn new(pipeline: &str) -> Self {
+    pub fn new(pipeline: &str) -> Self {
         let inner = Inner {
             state: State::Starting,
-            blockers: BTreeMap::new(),
+            blocker: None,
             logged_at: BTreeMap::new(),
             is_announced: false,
             digest: None,
@@ -70,7 +59,7 @@ impl Health {
 
     pub fn status(&self, host: &str) -> HostStatus {
         let inner = self.inner.lock();
-        let blocker = inner.blockers.values().next().cloned();
+        let blocker = inner.blocker.clone();
         HostStatus {
             host: host.into(),
             state: if blocker.is_some() && !matches!(inner.state, State::Draining | State::Paused) {
@@ -91,18 +80,8 @@ impl Health {
         }
     }
 
-    /// Says why the pipeline cannot even begin.
-    pub fn cannot_start(&self, blocker: &Blocker) {
-        self.update(&[(Concern::Setup, Some(blocker))]);
-    }
-
     pub fn set_reload_error(&self, error: Option<&str>) {
         self.inner.lock().reload_error = error.map(|error| text::clip(error, 2_000));
-    }
-
-    /// What blocked an earlier run of the pipeline is for this one to find again.
-    pub(super) fn begin(&self) {
-        self.inner.lock().blockers.clear();
     }
 
     pub(super) fn loaded(&self, digest: &str) {
@@ -156,16 +135,10 @@ impl Health {
         *shed
     }
 
-    pub(super) fn update(&self, concerns: &[(Concern, Option<&Blocker>)]) {
+    pub fn set_blocker(&self, blocker: Option<Blocker>) {
         let inner = &mut *self.inner.lock();
-        for (concern, blocker) in concerns {
-            match blocker {
-                Some(blocker) if inner.blockers.get(concern) == Some(blocker) => None,
-                Some(blocker) => inner.blockers.insert(*concern, (*blocker).clone()),
-                None => inner.blockers.remove(concern),
-            };
-        }
-        let Some(blocker) = inner.blockers.values().next() else {
+        inner.blocker = blocker;
+        let Some(blocker) = &inner.blocker else {
             if std::mem::take(&mut inner.is_announced)
                 && !matches!(inner.state, State::Draining | State::Paused)
             {

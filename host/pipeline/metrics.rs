@@ -8,8 +8,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+use crate::flow::Event;
 use crate::model::{Cause, Cost, Usage};
-use crate::policy::Event;
 
 pub type Labels = Vec<(&'static str, String)>;
 type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
@@ -130,7 +130,7 @@ impl Meters {
             Event::Shed => &self.shed,
             Event::Retrying { failure, .. } => &self.retried[failure.cause as usize],
             Event::DeadLettered { failure, .. } => &self.dead_lettered[failure.cause as usize],
-            Event::Vanished(_) => return,
+            Event::Gone { .. } => return,
         };
         counter.inc();
     }

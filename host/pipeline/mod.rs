@@ -1,10 +1,9 @@
-//! The way of a message: pull, call, decide, store, settle.
+//! Runs a pipeline's flow against the real world: the broker, the workers and the clock.
 
+mod announcements;
 mod driver;
-mod errands;
 mod health;
-mod intake;
-mod lease;
+mod lookups;
 mod metrics;
 mod monitor;
 mod report;
@@ -12,19 +11,20 @@ mod workers;
 
 use std::sync::Arc;
 
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+pub use driver::run;
 pub use health::Health;
 pub use metrics::{Labels, Meters, Metrics};
 pub use report::Observer;
 
 use crate::broker::Broker;
-use crate::broker::provision::{Pass, Provisioner};
-use crate::config::{self, Config};
+use crate::broker::provision::Provisioner;
+use crate::config::{self, Config, ConfigError};
 use crate::execute::Plan;
-use crate::model::{Blocker, HostStatus, Secret};
-use crate::sandbox::{Grants, GuestRuntime};
+use crate::flow::{self, Budget};
+use crate::model::{HostStatus, Secret};
+use crate::sandbox::{Compiler, Grants, GuestRuntime};
 use crate::telemetry::Tracer;
 
 /// What all the pipelines of a host share.
@@ -32,6 +32,7 @@ pub struct Services {
     pub config: Arc<Config>,
     pub broker: Broker,
     pub provisioner: Provisioner,
+    pub compiler: Arc<Compiler>,
     pub guests: Arc<GuestRuntime>,
     pub grants: Grants,
     pub observer: Option<Observer>,
@@ -40,26 +41,18 @@ pub struct Services {
     pub drain: CancellationToken,
 }
 
+/// One pipeline of one reading of the config.
 pub struct Pipeline {
     pub name: String,
     pub settings: config::Pipeline,
+    /// Its handler, as that reading found it.
+    pub plan: Result<Arc<Plan>, ConfigError>,
     pub health: Arc<Health>,
     /// Absent where nothing would read them.
-    meters: Option<Arc<Meters>>,
+    pub meters: Option<Arc<Meters>>,
 }
 
 impl Pipeline {
-    pub fn new(name: &str, settings: config::Pipeline, meters: Option<Meters>) -> Self {
-        let (health, meters) = (Arc::new(Health::new(name)), meters.map(Arc::new));
-        Self { name: name.into(), settings, health, meters }
-    }
-
-    /// The same pipeline, with its counts, after a reload.
-    pub fn with_settings(&self, settings: config::Pipeline) -> Self {
-        let (health, meters) = (self.health.clone(), self.meters.clone());
-        Self { name: self.name.clone(), settings, health, meters }
-    }
-
     pub fn consumer(&self) -> &str {
         self.settings.consumer(&self.name)
     }
@@ -73,30 +66,38 @@ impl Pipeline {
 
     fn loaded(&self, plan: &Plan) {
         self.health.loaded(&plan.handler.digest);
-        self.meters.iter().for_each(|meters| meters.forget_usage());
+        if let Some(meters) = &self.meters {
+            meters.forget_usage();
+        }
     }
 }
 
-/// What a pipeline runs. A reload replaces it.
+/// All that a pipeline runs with, once its handler has loaded. A reload replaces it.
 #[derive(Clone)]
-pub struct Assignment {
+pub struct PipelineSpec {
     pub pipeline: Arc<Pipeline>,
     pub plan: Arc<Plan>,
     pub services: Arc<Services>,
 }
 
-/// Runs a pipeline until it has drained, for a shutdown or because the sender has gone. Each
-/// assignment must read like the one before. `first_pass` is [`Pass::Start`] while the file's
-/// changes are still to be applied.
-pub async fn run(
-    assignments: watch::Receiver<Assignment>,
-    first_pass: Pass,
-) -> Result<(), Blocker> {
-    driver::Driver::new(assignments, first_pass).await?.run().await;
-    Ok(())
+impl PipelineSpec {
+    fn flow_settings(&self) -> flow::Settings {
+        let (config, handler) = (&self.services.config, &self.plan.handler);
+        let declared = config.streams.values().flat_map(|stream| &stream.subjects);
+        flow::Settings {
+            name: self.pipeline.name.clone(),
+            namespace: config.namespace.clone(),
+            pipeline: self.pipeline.settings.clone(),
+            handler_digest: handler.digest.clone(),
+            mask: handler.settings.config.mask.clone(),
+            declared_subjects: declared.map(ToString::to_string).collect(),
+            drain_timeout: config.drain_timeout.0,
+            budget: Budget::USUAL,
+        }
+    }
 }
 
-/// What a host runs now.
+/// One reading of the config, with its handlers compiled and its secrets read.
 #[derive(Clone)]
 pub struct Roster {
     pub config: Arc<Config>,

@@ -1,197 +1,153 @@
-//! Watches a pipeline's consumer and streams, and makes again what has been deleted.
+//! Takes snapshots of a pipeline's consumer and streams, and makes again what has been deleted.
 
-use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use futures_util::StreamExt as _;
-use jiff::Timestamp;
-use tokio::sync::{Notify, mpsc, watch};
-use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
-
-use super::{Assignment, Pipeline, Services};
-use crate::broker::provision::{Pass, Sources};
+use super::{Pipeline, PipelineSpec};
+use crate::broker::provision::{self, Pass, Sources};
 use crate::broker::{ConsumerInfo, StreamInfo};
 use crate::config::{Mode, Retention};
-use crate::model::{Blocker, BlockerKind, SizeLimits};
+use crate::flow::Depth;
+use crate::model::{Blocker, BlockerKind, SizeLimits, Snapshot, Source};
 
-pub const AT_MOST_EVERY: Duration = Duration::from_millis(200);
-pub const WHEN_BUSY: Duration = Duration::from_secs(1);
-const WHEN_IDLE: Duration = Duration::from_secs(10);
-const SIZES_LAST: Duration = Duration::from_secs(5);
-
-pub enum Report {
-    Seen(Box<Sighting>),
-    Blocked(Blocker),
-    StreamDeleted(Timestamp),
-}
-
-pub struct Sighting {
-    pub sources: Sources,
-    pub sizes: Arc<SizeLimits>,
-    pub asked_at: Instant,
-    pub is_paused: bool,
-}
+const OUTPUTS_LAST: Duration = Duration::from_secs(5);
 
 pub struct Monitor {
-    reports: mpsc::Receiver<Report>,
-    requests: Arc<Requests>,
-    _tasks: JoinSet<()>,
-}
-
-#[derive(Default)]
-struct Requests {
-    look: Notify,
-    thorough: AtomicBool,
-}
-
-impl Monitor {
-    pub fn start(assignments: &watch::Receiver<Assignment>, first_pass: Pass) -> Self {
-        let Assignment { pipeline, services, .. } = &assignments.borrow().clone();
-        let ((sender, reports), requests, mut tasks) =
-            (mpsc::channel(1), Arc::<Requests>::default(), JoinSet::new());
-        let reads_stream = pipeline.settings.mode != Mode::Core;
-        if reads_stream {
-            tasks.spawn(count_deleted_messages(pipeline.clone(), services.clone()));
-            tasks.spawn(report_stream_deletions(
-                pipeline.clone(),
-                services.clone(),
-                sender.clone(),
-            ));
-        }
-        tasks.spawn(hear_of_pauses(pipeline.clone(), services.clone(), requests.clone()));
-        let watcher = Watcher {
-            assignments: assignments.clone(),
-            pipeline: pipeline.clone(),
-            services: services.clone(),
-            pass: first_pass,
-            known: None,
-            sizes: Arc::default(),
-            sizes_due: Some(Instant::now()),
-            has_backlog: reads_stream,
-            counted_to: 0,
-        };
-        tasks.spawn(watcher.watch(requests.clone(), sender));
-        Self { reports, requests, _tasks: tasks }
-    }
-
-    /// Asks for a look soon. A thorough one covers everything that the pipeline uses.
-    pub fn nudge(&self, thorough: bool) {
-        self.requests.thorough.fetch_or(thorough, Relaxed);
-        self.requests.look.notify_one();
-    }
-
-    pub async fn next(&mut self) -> Report {
-        match self.reports.recv().await {
-            Some(report) => report,
-            None => std::future::pending().await,
-        }
-    }
-}
-
-struct Watcher {
-    assignments: watch::Receiver<Assignment>,
+    /// As of the last look.
     pipeline: Arc<Pipeline>,
-    services: Arc<Services>,
     pass: Pass,
     /// From the last look, if it worked.
     known: Option<Sources>,
+    /// From the last look that worked.
+    consumer: Option<ConsumerInfo>,
     sizes: Arc<SizeLimits>,
-    /// `None` once the account has turned out not to be allowed to ask.
-    sizes_due: Option<Instant>,
-    has_backlog: bool,
+    /// When to look at the output streams again. `None` once the account has turned out not to be
+    /// allowed to.
+    outputs_due: Option<Instant>,
     /// Deletions up to this stream sequence have been counted.
     counted_to: u64,
 }
 
-impl Watcher {
-    async fn watch(mut self, requests: Arc<Requests>, reports: mpsc::Sender<Report>) {
-        let mut is_busy = true;
-        loop {
-            let sighting = self.look(requests.thorough.swap(false, Relaxed), is_busy).await;
-            let is_idle = sighting.as_ref().is_ok_and(|seen| {
-                seen.sources.consumer.as_ref().is_none_or(|consumer| consumer.unacked == 0)
-            });
-            if reports
-                .send(
-                    sighting
-                        .map_or_else(Report::Blocked, |sighting| Report::Seen(Box::new(sighting))),
-                )
-                .await
-                .is_err()
-            {
-                return;
-            }
-            sleep(AT_MOST_EVERY).await;
-            let period = if is_idle { WHEN_IDLE } else { WHEN_BUSY };
-            is_busy = timeout(period - AT_MOST_EVERY, requests.look.notified()).await.is_ok();
+impl Monitor {
+    pub fn new(spec: &PipelineSpec, first_pass: Pass) -> Self {
+        let max_payload = spec.services.broker.max_payload();
+        Self {
+            pipeline: spec.pipeline.clone(),
+            pass: first_pass,
+            known: None,
+            consumer: None,
+            sizes: Arc::new(SizeLimits { max_payload, streams: Vec::new() }),
+            outputs_due: Some(Instant::now()),
+            counted_to: 0,
         }
     }
 
-    async fn look(&mut self, is_thorough: bool, is_busy: bool) -> Result<Sighting, Blocker> {
-        let current = {
-            let latest = self.assignments.borrow();
-            (latest.pipeline.clone(), latest.services.clone())
+    pub async fn look(
+        &mut self,
+        spec: &PipelineSpec,
+        depth: Depth,
+        is_busy: bool,
+    ) -> Result<Snapshot, Blocker> {
+        if !Arc::ptr_eq(&spec.pipeline, &self.pipeline) {
+            self.pipeline = spec.pipeline.clone();
+            self.pass = Pass::Start;
+            self.known = None;
+        }
+        let (Pipeline { name, settings, .. }, services) = (&*spec.pipeline, &*spec.services);
+        let known = self.known.take().filter(|_| depth == Depth::Quick);
+        let has_backlog = self.consumer.as_ref().is_none_or(|consumer| consumer.backlog > 0);
+        let stream = match settings.mode != Mode::Core && (is_busy || has_backlog) {
+            true => services.broker.stream(&settings.stream).await?,
+            false => None,
         };
-        if !Arc::ptr_eq(&current.0, &self.pipeline) {
-            ((self.pipeline, self.services), self.pass, self.known) = (current, Pass::Start, None);
+        if let Some(stream) = &stream {
+            provision::check_source(name, settings, stream)?;
         }
-        let known = self.known.take().filter(|_| !is_thorough);
-        let (Pipeline { name, settings, .. }, services) = (&*self.pipeline, &self.services);
-        let source =
-            if self.has_backlog { services.broker.stream(&settings.stream).await? } else { None };
-        let asked_at = Instant::now();
-        let mut sources = known;
-        if let Some(before) = sources.as_mut().and_then(|sources| sources.consumer.as_mut()) {
-            // A consumer that is not the same one may be on another stream of the same name.
-            match services
-                .provisioner
-                .observe(name, settings)
-                .await?
-                .filter(|now| now.created == before.created)
-            {
-                Some(now) => *before = now,
-                None => sources = None,
-            }
-        }
-        let sources = match sources {
+        let sources = match self.observe(spec, known).await? {
             Some(sources) => sources,
             None => services.provisioner.prepare(name, settings, self.pass).await?,
         };
         self.pass = Pass::Repair;
         let is_paused = services.broker.is_paused(&services.config.namespace, name).await?;
-        self.known = Some(sources.clone());
-        self.has_backlog = sources.consumer.as_ref().is_some_and(|consumer| consumer.backlog > 0);
-        if let Some((source, consumer)) = source.as_ref().zip(sources.consumer.as_ref()) {
-            self.count_evicted_backlog(source, consumer);
+        let stream = stream.filter(|stream| stream.created == sources.stream_created);
+        if let Some(consumer) = &sources.consumer {
+            self.log_foreign_change(consumer);
+            if let Some(stream) = &stream {
+                self.count_evicted_backlog(stream, consumer);
+            }
         }
         // A limit that was lifted must not go on dead-lettering outputs after a quiet spell.
-        let may_matter = is_busy || !self.sizes.streams.is_empty();
-        if self.sizes_due.is_some_and(|due| is_thorough || may_matter && Instant::now() >= due) {
-            self.refresh_sizes().await;
-        }
-        Ok(Sighting { sources, sizes: self.sizes.clone(), asked_at, is_paused })
+        let may_matter = is_busy || self.consumer.is_none() || !self.sizes.streams.is_empty();
+        let is_due = |due| depth == Depth::Full || may_matter && Instant::now() >= due;
+        let stored_subjects = match self.outputs_due.is_some_and(is_due) {
+            true => self.look_at_outputs(spec).await,
+            false => Vec::new(),
+        };
+        let consumers = [
+            (Source::Stream, &sources.consumer),
+            (Source::Replay, &sources.replays),
+            (Source::Advisory, &sources.advisories),
+        ];
+        let consumers = consumers
+            .into_iter()
+            .filter_map(|(source, info)| Some((source, info.as_ref()?.snapshot())));
+        let snapshot = Snapshot {
+            consumers: consumers.collect(),
+            stream_created: sources.stream_created,
+            stream: stream.map(|stream| stream.snapshot(self.sizes.max_payload)),
+            is_paused,
+            sizes: self.sizes.clone(),
+            stored_subjects,
+        };
+        self.consumer = sources.consumer.clone();
+        self.known = Some(sources);
+        Ok(snapshot)
     }
 
-    async fn refresh_sizes(&mut self) {
-        let broker = &self.services.broker;
-        self.sizes_due = Some(Instant::now() + SIZES_LAST);
-        let streams = match broker.stream_limits(&self.pipeline.settings.allow.publish).await {
-            Ok(streams) => streams,
-            Err(blocker) => {
-                if blocker.kind == BlockerKind::Denied {
-                    self.sizes_due = None;
-                    tracing::warn!(
-                        pipeline = self.pipeline.name,
-                        "cannot learn the output streams' size limits: {blocker}"
-                    );
-                }
-                Vec::new()
-            }
+    /// What is known, with the consumer as it is now, unless that is gone or is another.
+    async fn observe(
+        &self,
+        spec: &PipelineSpec,
+        known: Option<Sources>,
+    ) -> Result<Option<Sources>, Blocker> {
+        let Some(before) = known.as_ref().and_then(|known| known.consumer.as_ref()) else {
+            return Ok(known);
         };
-        self.sizes = Arc::new(SizeLimits { max_payload: broker.max_payload(), streams });
+        let now =
+            spec.services.provisioner.observe(&spec.pipeline.name, &spec.pipeline.settings).await?;
+        // A consumer that is not the same one may be on another stream of the same name.
+        let same = now.filter(|now| now.created == before.created);
+        Ok(known.zip(same).map(|(known, now)| Sources { consumer: Some(now), ..known }))
+    }
+
+    /// Learns the output streams' size limits, and returns their subjects.
+    async fn look_at_outputs(&mut self, spec: &PipelineSpec) -> Vec<String> {
+        let broker = &spec.services.broker;
+        self.outputs_due = Some(Instant::now() + OUTPUTS_LAST);
+        let streams = broker.streams_behind(&self.pipeline.settings.allow.publish).await;
+        if let Some(denial) = streams.as_ref().err().filter(|it| it.kind == BlockerKind::Denied) {
+            self.outputs_due = None;
+            let pipeline = &self.pipeline.name;
+            tracing::warn!(pipeline, "cannot learn the output streams' size limits: {denial}");
+        }
+        let streams = streams.unwrap_or_default();
+        self.sizes = Arc::new(broker.limits_of(&streams));
+        streams.into_iter().flat_map(|stream| stream.config.subjects).collect()
+    }
+
+    fn log_foreign_change(&self, now: &ConsumerInfo) {
+        let (Some(before), settings) = (&self.consumer, &self.pipeline.settings) else { return };
+        let is_own = before.config.filters() == now.config.filters()
+            && now.ack_wait() == settings.ack_wait.0
+            && now.max_ack_pending() == Some(settings.max_ack_pending);
+        let changes = provision::differences(before, now);
+        if !is_own && !changes.is_empty() {
+            tracing::warn!(
+                pipeline = self.pipeline.name,
+                "the consumer was changed elsewhere, and this host follows it: {}",
+                changes.join(", ")
+            );
+        }
     }
 
     /// The stream was read first, so what lies between its start and the consumer was never
@@ -206,36 +162,5 @@ impl Watcher {
             self.counted_to = gone_to;
             self.pipeline.health.count_evicted(gone_to - passed);
         }
-    }
-}
-
-async fn count_deleted_messages(pipeline: Arc<Pipeline>, services: Arc<Services>) {
-    let deletions =
-        services.broker.deleted_messages(&pipeline.settings.stream, pipeline.consumer()).await;
-    let mut bursts = pin!(deletions.ready_chunks(10_000));
-    let mut next_line = Instant::now();
-    while let Some(sequences) = bursts.next().await {
-        let first = sequences.iter().min().filter(|_| Instant::now() >= next_line);
-        next_line = first.map_or(next_line, |_| Instant::now() + WHEN_BUSY);
-        pipeline.health.count_deleted(sequences.len() as u64, first.copied());
-    }
-}
-
-async fn report_stream_deletions(
-    pipeline: Arc<Pipeline>,
-    services: Arc<Services>,
-    reports: mpsc::Sender<Report>,
-) {
-    let mut deletions = pin!(services.broker.stream_deletions(&pipeline.settings.stream).await);
-    while let Some(at) = deletions.next().await {
-        reports.send(Report::StreamDeleted(at)).await.ok();
-    }
-}
-
-async fn hear_of_pauses(pipeline: Arc<Pipeline>, services: Arc<Services>, requests: Arc<Requests>) {
-    let mut changes =
-        pin!(services.broker.pause_changes(&services.config.namespace, &pipeline.name).await);
-    while changes.next().await.is_some() {
-        requests.look.notify_one();
     }
 }

@@ -1,4 +1,4 @@
-//! Tells people about failures, without flooding them.
+//! Tells people what a flow reports, without flooding them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,14 +6,16 @@ use std::time::{Duration, Instant};
 
 use super::Pipeline;
 use super::health::Tally;
+use crate::config;
+use crate::flow::{Change, Event, Status};
 use crate::model::text::{self, Line};
-use crate::model::{Cause, Source, Ticket};
-use crate::policy::Event;
+use crate::model::{Cause, MessageKey, Source, State, clock};
 
 /// Is shown every event of every pipeline, in place of the log.
 pub type Observer = Arc<dyn Fn(&str, &Event) + Send + Sync>;
 
 const PERIOD: Duration = Duration::from_secs(10);
+const DELETIONS_EVERY: Duration = Duration::from_secs(1);
 const LINES_IN_A_PERIOD: u64 = 5;
 
 pub struct Reporter {
@@ -21,8 +23,11 @@ pub struct Reporter {
     observer: Option<Observer>,
     period_began: Instant,
     shed: u64,
-    /// Since it was last taken.
-    pub tally: Tally,
+    /// Since the last status.
+    tally: Tally,
+    /// Unacked messages that the stream deleted since then, and the lowest of their sequences.
+    deleted: Option<(u64, u64)>,
+    deletion_logged_at: Option<Instant>,
     /// Events in this period, by what happened and why.
     seen: BTreeMap<(&'static str, Cause), u64>,
 }
@@ -33,15 +38,19 @@ impl Reporter {
             pipeline,
             shed: 0,
             tally: Tally::default(),
+            deleted: None,
+            deletion_logged_at: None,
             observer,
-            period_began: Instant::now(),
+            period_began: clock::now(),
             seen: BTreeMap::new(),
         }
     }
 
     pub fn report(&mut self, event: &Event) {
         let (pipeline, health) = (&self.pipeline.name, &self.pipeline.health);
-        self.pipeline.meters.iter().for_each(|meters| meters.count(event));
+        if let Some(meters) = &self.pipeline.meters {
+            meters.count(event);
+        }
         match event {
             Event::Handled(_) | Event::Skipped(_) => self.tally.settled += 1,
             Event::Retrying { .. } => self.tally.failed += 1,
@@ -49,13 +58,14 @@ impl Reporter {
                 self.tally.settled += 1;
                 self.tally.failed += 1;
             }
-            Event::Vanished(Ticket { source: Source::Replay, .. }) => {
+            Event::Gone { key: MessageKey { source: Source::Replay, .. }, .. } => {
                 return tracing::warn!(
                     pipeline,
                     "a replay's stored parts are gone: it was handled already, or they expired"
                 );
             }
-            Event::Vanished(ticket) => return health.count_deleted(1, Some(ticket.sequence)),
+            Event::Gone { was_announced: true, .. } => return,
+            Event::Gone { key, .. } => return self.count_deleted(key.sequence),
             Event::Shed => {
                 let total = health.count_shed();
                 self.shed += 1;
@@ -89,6 +99,59 @@ impl Reporter {
         };
         let (id, attempt, cause) = (&message.id, message.attempt, failure.cause);
         tracing::warn!(pipeline, %id, attempt, %cause, "{ending}: {}", Line(&text::clip(&failure.reason, 500)));
+    }
+
+    pub fn count_deleted(&mut self, sequence: u64) {
+        let (count, first) = self.deleted.unwrap_or((0, sequence));
+        self.deleted = Some((count + 1, first.min(sequence)));
+    }
+
+    pub fn log(&self, change: &Change, settings: &config::Pipeline) {
+        let pipeline = &self.pipeline.name;
+        match change {
+            Change::Active => tracing::info!(pipeline, "this host is now the active one"),
+            Change::Deposed => {
+                tracing::warn!(
+                    pipeline,
+                    "this host is no longer the active one; what it held comes again"
+                )
+            }
+            Change::GivingWay(blocker) => {
+                tracing::warn!(pipeline, "giving way to any other host: {}", Line(&blocker.detail))
+            }
+            Change::Paused => tracing::info!(pipeline, "paused"),
+            Change::Resumed => tracing::info!(pipeline, "no longer paused"),
+            Change::ConsumerDeleted(name) => {
+                tracing::warn!(pipeline, "consumer `{name}` or its stream was deleted")
+            }
+            Change::OutOfTime(left) => {
+                let fate = if settings.has_retries() { "handing back" } else { "dropping" };
+                tracing::warn!(
+                    pipeline,
+                    "drain_timeout is over; {fate} {}",
+                    text::count(left, "message")
+                );
+            }
+            Change::Unrecorded(count) => tracing::warn!(
+                pipeline,
+                "cannot record the hand-back of {}, which costs each an attempt",
+                text::count(count, "message")
+            ),
+        }
+    }
+
+    pub fn show(&mut self, Status { state, blocker, held, .. }: Status) {
+        let health = &self.pipeline.health;
+        if let Some((count, first)) = self.deleted.take() {
+            let now = clock::now();
+            let is_logged = self.deletion_logged_at.is_none_or(|at| now >= at + DELETIONS_EVERY);
+            self.deletion_logged_at = if is_logged { Some(now) } else { self.deletion_logged_at };
+            health.count_deleted(count, is_logged.then_some(first));
+        }
+        // The process is still there, and a reload may be about to start the pipeline again.
+        let state = if state == State::Stopped { State::Draining } else { state };
+        health.set_activity(state, held.messages, std::mem::take(&mut self.tally));
+        health.set_blocker(blocker);
     }
 
     /// Ends the period if it is over.

@@ -8,17 +8,17 @@ use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::time::Instant;
 
 use futures_util::FutureExt as _;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Assignment;
+use super::PipelineSpec;
 use crate::execute::{Plan, Runner};
-use crate::model::{HostFault, Outcome, SizeLimits};
-use crate::policy::Call;
+use crate::flow::Call;
+use crate::model::{Fence, HostFault, Outcome, SizeLimits, clock};
+use crate::sandbox::Grants;
 
 /// The driver hears of finished calls at the latest when they hold this many messages.
 const REPORT_EVERY: usize = 256;
@@ -27,11 +27,14 @@ const REPORT_EVERY: usize = 256;
 pub type Returned = (Call, Vec<Outcome>);
 
 pub struct Workers {
+    /// Calls start, and reach outside their sandboxes, only while it is open.
+    pub fence: Fence,
     shared: Arc<Shared>,
     tasks: Vec<AbortOnDropHandle<()>>,
 }
 
 struct Shared {
+    fence: Fence,
     queue: Mutex<Queue>,
     has_work: Notify,
     has_returns: Notify,
@@ -45,7 +48,7 @@ struct Queue {
     returned_bytes: usize,
     returned_messages: usize,
     sizes: Arc<SizeLimits>,
-    assignment: Assignment,
+    spec: PipelineSpec,
     workers: usize,
 }
 
@@ -54,7 +57,7 @@ enum Next {
     Run(Call, Arc<SizeLimits>),
     Wait,
     /// Take up a reloaded handler.
-    Switch(Assignment),
+    Switch(PipelineSpec),
     /// `concurrency` has been lowered.
     Leave,
 }
@@ -70,7 +73,11 @@ impl Queue {
 }
 
 impl Workers {
-    pub fn start(assignment: Assignment) -> Self {
+    pub fn start(spec: PipelineSpec) -> Self {
+        Self::behind(Fence::default(), spec)
+    }
+
+    fn behind(fence: Fence, spec: PipelineSpec) -> Self {
         let queue = Queue {
             calls: VecDeque::new(),
             returned: Vec::new(),
@@ -78,30 +85,41 @@ impl Workers {
             returned_bytes: 0,
             returned_messages: 0,
             sizes: Arc::default(),
-            assignment: assignment.clone(),
+            spec: spec.clone(),
             workers: 0,
         };
         let shared = Arc::new(Shared {
+            fence: fence.clone(),
             queue: Mutex::new(queue),
             has_work: Notify::new(),
             has_returns: Notify::new(),
         });
-        let mut workers = Self { tasks: Vec::new(), shared };
-        workers.reassign(assignment);
+        let mut workers = Self { fence, tasks: Vec::new(), shared };
+        workers.reload(spec);
         workers
     }
 
     /// Each worker changes over between two calls, so there are never more than `concurrency`.
-    pub fn reassign(&mut self, assignment: Assignment) {
+    pub fn reload(&mut self, spec: PipelineSpec) {
         let mut queue = self.shared.queue.lock();
         self.tasks.retain(|task| !task.is_finished());
-        while queue.workers < assignment.plan.handler.settings.concurrency {
+        while queue.workers < spec.plan.handler.settings.concurrency {
             queue.workers += 1;
-            let working = work(self.shared.clone(), assignment.clone());
-            self.tasks.push(AbortOnDropHandle::new(assignment.services.guests.spawn(working)));
+            let working = work(self.shared.clone(), spec.clone());
+            self.tasks.push(AbortOnDropHandle::new(spec.services.guests.spawn(working)));
         }
-        queue.assignment = assignment;
+        queue.spec = spec;
         self.shared.has_work.notify_waiters();
+    }
+
+    /// Aborts every worker with its call, and starts new ones.
+    pub fn end_calls(&mut self) {
+        let mut queue = self.shared.queue.lock();
+        let (spec, sizes) = (queue.spec.clone(), queue.sizes.clone());
+        queue.calls.clear();
+        drop(queue);
+        *self = Self::behind(self.fence.clone(), spec);
+        self.set_sizes(sizes);
     }
 
     pub fn set_sizes(&self, sizes: Arc<SizeLimits>) {
@@ -139,7 +157,7 @@ impl Shared {
     fn exchange(&self, result: Option<Returned>, plan: &Arc<Plan>) -> Next {
         let queue = &mut *self.queue.lock();
         if let Some((call, outcomes)) = result {
-            // The ledger decides what runs in an outage, and the queue must not stampede first.
+            // The flow decides what runs in an outage, and the queue must not stampede first.
             let is_outage = outcomes.iter().any(Outcome::is_outage);
             queue.returned_bytes += outcomes.iter().map(Outcome::weight).sum::<usize>();
             queue.returned_messages += outcomes.len();
@@ -151,14 +169,18 @@ impl Shared {
                 self.has_returns.notify_one();
             }
         }
-        if queue.workers > queue.assignment.plan.handler.settings.concurrency {
+        if queue.workers > queue.spec.plan.handler.settings.concurrency {
             queue.workers -= 1;
             self.has_returns.notify_one();
             self.has_work.notify_last();
             return Next::Leave;
         }
-        if !Arc::ptr_eq(plan, &queue.assignment.plan) {
-            return Next::Switch(queue.assignment.clone());
+        if !Arc::ptr_eq(plan, &queue.spec.plan) {
+            return Next::Switch(queue.spec.clone());
+        }
+        if queue.can_start() && !self.fence.is_open() {
+            queue.hand_back();
+            self.has_returns.notify_one();
         }
         let call = if queue.can_start() { queue.calls.pop_front() } else { None };
         call.map_or(Next::Wait, |call| Next::Run(call, queue.sizes.clone()))
@@ -183,27 +205,28 @@ impl Shared {
     }
 }
 
-async fn work(shared: Arc<Shared>, mut assignment: Assignment) {
-    let runner_for = |Assignment { plan, services, .. }: &Assignment| {
-        Runner::new(plan.clone(), services.grants.clone(), services.tracer.clone())
+async fn work(shared: Arc<Shared>, mut spec: PipelineSpec) {
+    let runner_for = |PipelineSpec { plan, services, .. }: &PipelineSpec| {
+        let grants = Grants { fence: shared.fence.clone(), ..services.grants.clone() };
+        Runner::new(plan.clone(), grants, services.tracer.clone())
     };
-    let (mut runner, mut result) = (runner_for(&assignment), None);
+    let (mut runner, mut result) = (runner_for(&spec), None);
     loop {
         // Made first, so that it hears of a reload that comes right after the exchange.
         let woken = shared.has_work.notified();
-        let (call, sizes) = match shared.exchange(result.take(), &assignment.plan) {
+        let (call, sizes) = match shared.exchange(result.take(), &spec.plan) {
             Next::Run(call, sizes) => (call, sizes),
             Next::Wait => {
                 woken.await;
                 continue;
             }
             Next::Switch(next) => {
-                (runner, assignment) = (runner_for(&next), next);
+                (runner, spec) = (runner_for(&next), next);
                 continue;
             }
             Next::Leave => return,
         };
-        let metered = assignment.pipeline.meters.as_ref().map(|meters| (meters, Instant::now()));
+        let metered = spec.pipeline.meters.as_ref().map(|meters| (meters, clock::now()));
         let outcomes = {
             let running = pin!(AssertUnwindSafe(runner.run(&call.messages, &sizes)).catch_unwind());
             shared.without_delaying_others(running).await
@@ -211,7 +234,7 @@ async fn work(shared: Arc<Shared>, mut assignment: Assignment) {
         if let Some((meters, began)) = metered {
             meters.time(
                 began.saturating_duration_since(call.ready_at),
-                began.elapsed(),
+                clock::now().saturating_duration_since(began),
                 runner.take_cost(),
             );
         }

@@ -6,8 +6,9 @@ use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use caddis::broker::link::{Connection, Event};
-use caddis::broker::{Answer, Broker, Buckets, Notice, Writer, WriterEvent};
+use caddis::broker::{Broker, Buckets, Notice, Writer};
 use caddis::config;
+use caddis::model::{Answer, WriterEvent};
 use caddis::model::{
     BlockerKind, Header, Id, KeyValue as _, KvExpect, Refusal, Route, Stamp, Write, WriteId,
 };

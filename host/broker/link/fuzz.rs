@@ -5,7 +5,7 @@ use fastrand::Rng;
 
 use super::send_buffer::SendBuffer;
 use super::wire::{self, Frame, Garbled, RawMessage};
-use crate::broker::Answer;
+use crate::model::Answer;
 use crate::model::headers::{self, HOPS, MESSAGE_ID};
 use crate::model::{Header, IdBuilder, Route, Stamp, Write};
 

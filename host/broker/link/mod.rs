@@ -23,4 +23,4 @@ pub use router::Notice;
 pub(super) use shared::{Pool, SharedConnection};
 pub use subscription::{Received, Subscription};
 pub use wire::{MAX_MESSAGE_BYTES, RawMessage};
-pub use writer::{Writer, WriterEvent};
+pub use writer::Writer;

@@ -11,9 +11,8 @@ use super::request::{Unanswered, Waiter};
 use super::send_buffer::SendBuffer;
 use super::subscription::Subscriber;
 use super::wire::{self, Decimal, RawMessage};
-use super::writer::{Mailbox, WriterEvent};
-use crate::broker::Answer;
-use crate::model::{Blocker, BlockerKind, Route, Write, subject};
+use super::writer::Mailbox;
+use crate::model::{Answer, Blocker, BlockerKind, Route, Write, WriterEvent, subject};
 
 /// Refusing here leaves room for one more message of any size before the connection gives up.
 const MAX_QUEUED_BYTES: usize = MAX_UNSENT_BYTES / 2;

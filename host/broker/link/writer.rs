@@ -7,24 +7,10 @@ use std::task::{Poll, Waker};
 use super::request::Unanswered;
 use super::router::Token;
 use super::shared::SharedConnection;
-use crate::broker::Answer;
-use crate::model::{Blocker, Write, WriteId};
+use crate::model::{Answer, Blocker, Write, WriteId, WriterEvent};
 
 /// Far more than a pipeline has in flight, but any number of subscribers may answer one write.
 const MAX_UNREAD_EVENTS: usize = 1 << 20;
-
-#[derive(Debug)]
-pub enum WriterEvent {
-    Answer(WriteId, Answer),
-    /// The writes in flight get no answer. Until `Opened`, new ones are answered `Unsent`.
-    Lost(Blocker),
-    Opened,
-    /// About any user of the connection. A core write to this subject is still answered `Done`.
-    Denied {
-        subject: String,
-        blocker: Blocker,
-    },
-}
 
 /// The router's end of a writer.
 #[derive(Default)]

@@ -10,9 +10,8 @@ use super::consumer::{ConsumerSpec, replay_reader};
 use super::stream::{self, StreamSpec};
 use crate::broker::advisories::{stream_deleted_subject, terminated_subject};
 use crate::broker::kv::{bucket_stream, write_subject};
-use crate::broker::pull::pull_call;
+use crate::broker::pull::{ack_subjects, pull_call};
 use crate::broker::resources::ConsumerConfig;
-use crate::broker::settle::ack_subjects;
 use crate::config::{Config, ConfigError, Mode};
 
 #[derive(Debug, Default, Serialize)]

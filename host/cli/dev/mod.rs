@@ -14,9 +14,9 @@ pub use note::{running_url, wait_for_url};
 use super::{Context, output};
 use crate::config::{Config, Connection};
 use crate::daemon::{Daemon, Signals};
+use crate::flow::Event;
 use crate::model::text::{self, Line};
 use crate::model::{Failure, Message, Secret};
-use crate::policy::Event;
 use note::Note;
 use server::PrivateServer;
 use watch::Watcher;
@@ -77,9 +77,9 @@ fn describe(event: &Event) -> String {
         Event::Handled(message) => {
             format!("ok      {} on attempt {}", name(message), message.attempt)
         }
-        Event::Skipped(message) => format!("skipped {}, whose dedupe key is taken", name(message)),
+        Event::Skipped(message) => format!("skipped {}, whose dedupe key is done", name(message)),
         Event::Shed => "shed    a message".into(),
-        Event::Vanished(ticket) => format!("gone    #{}", ticket.sequence),
+        Event::Gone { key, .. } => format!("gone    #{}", key.sequence),
         Event::Retrying { message, failure, delay } => {
             format!("retry   {} in {}; {}", name(message), text::duration(*delay), why(failure))
         }

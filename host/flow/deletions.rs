@@ -1,0 +1,183 @@
+//! Held messages that their stream no longer has.
+//!
+//! One that somebody deleted must not start. One that the stream's limits evicted still runs, since
+//! the host has the last copy. The broker does not say which it was, so the limits decide, and in
+//! doubt the message runs.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::held::{Custody, Entry, Fate, Slot, State};
+use super::io::Asker;
+use super::{Announcement, Claimant, Depth, Flow, Found, Lookup, Output};
+use crate::model::{Blocker, ConsumerSnapshot, Source, StreamSnapshot};
+
+const AUDITS_AT_ONCE: usize = 16;
+/// Allows for the host's clock to differ from the broker's.
+const CLOCK_SLACK: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Deletions {
+    /// Messages that are gone for a reason not yet known, and when that was noticed.
+    unexplained: Vec<(Slot, Instant)>,
+    /// Messages to look for one by one. A purge of some subjects is not announced.
+    to_audit: VecDeque<Slot>,
+    auditing: usize,
+    stream: StreamSnapshot,
+    /// How many more messages the host held than were pending, at the last snapshot.
+    surplus: u64,
+    /// With `ack = "all"`, a deletion has settled everything before this sequence.
+    settled_before: u64,
+}
+
+impl Flow {
+    pub(super) fn on_announcement(&mut self, announcement: Announcement) {
+        match announcement {
+            Announcement::Changed => self.refresher.request(Depth::Quick),
+            Announcement::StreamDeleted(at) => {
+                self.on_stream_replaced(Source::Stream, at.as_nanosecond().try_into().unwrap_or(0))
+            }
+            Announcement::MessageDeleted(sequence) => {
+                if let Some(slot) = self.held.find(Source::Stream, sequence) {
+                    self.note_gone(slot, true);
+                }
+                if self.shard.acks(Source::Stream).is_cumulative() {
+                    self.deletions.settled_before = self.deletions.settled_before.max(sequence);
+                    self.refresher.request(Depth::Quick);
+                }
+            }
+        }
+    }
+
+    /// In a stream that is made again, an old ack would settle a new message with the same sequence.
+    pub(super) fn on_stream_replaced(&mut self, source: Source, before_ns: u64) {
+        for (_, entry) in self.held.iter_mut() {
+            if entry.key.source == source && entry.key.stored_at_ns < before_ns {
+                entry.ack = None;
+                if entry.custody == Custody::Broker {
+                    entry.custody = Custody::Host { was_announced: false };
+                }
+            }
+        }
+        self.release_unackable();
+        self.shard.ownership.require_catch_up(self.port.now);
+        self.refresher.request(Depth::Full);
+    }
+
+    /// The consumer is gone. Its successor delivers the messages again, if the stream kept them.
+    pub(super) fn void_acks(&mut self, source: Source) {
+        for (_, entry) in self.held.iter_mut().filter(|(_, entry)| entry.key.source == source) {
+            entry.ack = None;
+        }
+        self.release_unackable();
+    }
+
+    fn release_unackable(&mut self) {
+        for slot in self.held.select(|it| it.ack.is_none() && it.state() == State::Unacked) {
+            self.release(slot, None);
+        }
+    }
+
+    fn note_gone(&mut self, slot: Slot, is_announced: bool) {
+        let Some(entry) = self.held.get_mut(slot) else { return };
+        match &mut entry.custody {
+            Custody::Broker => entry.custody = Custody::Host { was_announced: is_announced },
+            Custody::Host { was_announced } | Custody::Deleted { was_announced } => {
+                *was_announced |= is_announced
+            }
+        }
+        self.deletions.unexplained.push((slot, self.port.now));
+        self.refresher.request(Depth::Quick);
+    }
+
+    /// `consumer` was read after `stream`, and both after `asked_at`.
+    pub(super) fn find_deletions(
+        &mut self,
+        stream: StreamSnapshot,
+        consumer: &ConsumerSnapshot,
+        asked_at: Instant,
+    ) {
+        let before = std::mem::replace(&mut self.deletions.stream, stream);
+        let is_stored =
+            |entry: &Entry| entry.key.source == Source::Stream && entry.custody == Custody::Broker;
+        let mut gone =
+            self.held.select(|it| is_stored(it) && it.key.sequence < stream.first_sequence);
+        let explained = self.deletions.unexplained.extract_if(.., |(_, at)| *at <= asked_at);
+        gone.extend(explained.map(|(slot, _)| slot));
+        let limits =
+            StreamSnapshot { is_evicting: stream.is_evicting || before.is_evicting, ..stream };
+        gone.into_iter().for_each(|slot| self.explain(slot, &limits));
+
+        let is_settled =
+            |it: &Entry| it.key.source == Source::Stream && it.key.sequence <= consumer.floor;
+        for slot in self.held.select(|it| it.state() == State::Unacked && is_settled(it)) {
+            self.release(slot, None);
+        }
+
+        let settled_before = self.deletions.settled_before.min(consumer.floor.saturating_add(1));
+        let mut held = 0_u64;
+        for (_, entry) in self.held.iter_mut().filter(|(_, entry)| is_stored(entry)) {
+            if entry.key.sequence < settled_before {
+                entry.custody = Custody::Host { was_announced: false };
+            } else if entry.ack.as_ref().is_some_and(|ack| ack.number <= consumer.deliveries) {
+                held += 1;
+            }
+        }
+        let surplus = held.saturating_sub(consumer.pending);
+        let has_grown = surplus > std::mem::replace(&mut self.deletions.surplus, surplus);
+        let has_new_gaps = stream.gaps.zip(before.gaps).is_some_and(|(now, then)| now > then);
+        if (has_grown || has_new_gaps) && !stream.deletes_from_middle {
+            self.deletions.to_audit =
+                self.held.select(|it| is_stored(it) && it.awaits_call()).into();
+        }
+    }
+
+    fn explain(&mut self, slot: Slot, stream: &StreamSnapshot) {
+        let Some(entry) = self.held.get_mut(slot) else { return };
+        let was_announced = match entry.custody {
+            Custody::Broker => false,
+            Custody::Host { was_announced } | Custody::Deleted { was_announced } => was_announced,
+        };
+        let now_ns = u64::try_from(self.port.wall.as_nanosecond()).unwrap_or(0);
+        let age = Duration::from_nanos(now_ns.saturating_sub(entry.key.stored_at_ns));
+        let is_old = stream.max_age.is_some_and(|most| age + CLOCK_SLACK >= most - most / 10);
+        let was_oldest = entry.key.sequence < stream.first_sequence;
+        // Without a handle its consumer was deleted, which empties an interest stream.
+        let may_be_evicted = stream.deletes_from_middle
+            || was_oldest && (stream.is_evicting || is_old)
+            || entry.ack.is_none();
+        entry.custody = match may_be_evicted {
+            true => Custody::Host { was_announced },
+            false => Custody::Deleted { was_announced },
+        };
+        if entry.awaits_call() && (!may_be_evicted || entry.is_stub()) {
+            self.conclude(slot, Fate::Gone, Vec::new());
+        } else if !may_be_evicted && matches!(entry.state(), State::Dispatched(_)) {
+            self.port.push(Output::Recall);
+        }
+    }
+
+    pub(super) fn audit(&mut self) {
+        while self.deletions.auditing < AUDITS_AT_ONCE
+            && let Some(slot) = self.deletions.to_audit.pop_front()
+        {
+            if let Some(Entry { key, message, .. }) =
+                self.held.get(slot).filter(|it| it.awaits_call())
+            {
+                let claimant =
+                    Claimant { id: message.id, source: key.source, sequence: key.sequence };
+                self.deletions.auditing += 1;
+                self.port.look_up(Asker::Audit(slot), Lookup::Exists(claimant));
+            }
+        }
+    }
+
+    pub(super) fn on_audit(&mut self, slot: Slot, found: Result<Found, Blocker>) {
+        self.deletions.auditing -= 1;
+        match found {
+            Ok(Found::Nothing) => self.note_gone(slot, false),
+            Ok(_) => {}
+            Err(_) => self.deletions.to_audit.clear(),
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Hands out calls: in batches and at a pace where that is asked for, and as probes in an outage.
+
+mod outage;
+mod pace;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+pub use pace::Pace;
+
+use super::held::{Held, Kind, Slot, State};
+use super::io::{CallNumber, Port};
+use super::verdict::Blame;
+use super::window::Window;
+use super::{Call, Output};
+use crate::config::{Batch, Pipeline};
+use crate::model::MessageKey;
+use outage::{Outages, SEVERAL};
+
+/// A batch goes once it has this many bytes, so that it fits in a sandbox.
+const MAX_BATCH_BYTES: usize = 8 << 20;
+
+/// Which calls may be handed out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policy {
+    All,
+    /// All, with no wait for a batch to fill.
+    Flush,
+    None,
+}
+
+pub struct Dispatcher {
+    pub outages: Outages,
+    pub window: Window,
+    pace: Option<Pace>,
+    batch: Option<Batch>,
+    concurrency: usize,
+    /// Ready messages, oldest first. Those that have left are skipped when they come up.
+    untried: VecDeque<Slot>,
+    /// Those of them that have met an outage.
+    tried: VecDeque<Slot>,
+    calls: CallNumber,
+    /// Calls up to this one were aborted.
+    aborted: CallNumber,
+    calls_out: usize,
+}
+
+impl Dispatcher {
+    pub fn new(settings: &Pipeline, now: Instant) -> Self {
+        let mut dispatcher = Self {
+            outages: Outages::default(),
+            window: Window::new(now),
+            pace: None,
+            batch: None,
+            concurrency: 1,
+            untried: VecDeque::new(),
+            tried: VecDeque::new(),
+            calls: 0,
+            aborted: 0,
+            calls_out: 0,
+        };
+        dispatcher.configure(settings, now);
+        dispatcher
+    }
+
+    pub fn configure(&mut self, settings: &Pipeline, now: Instant) {
+        let pace = self.pace.unwrap_or(Pace::new(Duration::ZERO, now));
+        self.pace = settings.rate_per_host.map(|rate| pace.with_interval(rate.interval, now));
+        self.batch = settings.batch;
+        self.concurrency = settings.concurrency;
+        self.outages.hurry(now);
+    }
+
+    fn batch_size(&self) -> usize {
+        self.batch.map_or(1, |batch| batch.size)
+    }
+
+    /// How many messages can be in calls, or about to be.
+    pub fn call_capacity(&self, held: &Held) -> usize {
+        let most = self.concurrency * self.batch_size();
+        match self.pace {
+            Some(_) => most.min(held.count(&[Kind::Dispatched]) + self.batch_size()),
+            None => most,
+        }
+    }
+
+    /// Whether a ready message may have to wait for something other than a free worker.
+    pub fn holds_back(&self) -> bool {
+        self.pace.is_some() || self.outages.is_paused()
+    }
+
+    pub fn untried(&self) -> usize {
+        self.untried.len()
+    }
+
+    pub fn enqueue(&mut self, slot: Slot, held: &mut Held, now: Instant) {
+        let Some(entry) = held.set_state(slot, State::Ready(now)) else { return };
+        if entry.waits == 0 { &mut self.untried } else { &mut self.tried }.push_back(slot);
+    }
+
+    pub fn returned(&mut self, call: &Call) {
+        if call.number > self.aborted {
+            self.calls_out -= 1;
+        }
+    }
+
+    pub fn abort_calls(&mut self, port: &mut Port) {
+        self.aborted = self.calls;
+        self.calls_out = 0;
+        self.outages.end();
+        port.push(Output::EndCalls);
+    }
+
+    pub fn blame(&mut self, key: MessageKey) -> Option<Blame> {
+        self.outages.blame(key, self.calls)
+    }
+
+    pub fn succeeded(&mut self, call: CallNumber, held: &Held) -> Vec<Slot> {
+        let untried = self.untried.iter().filter_map(|slot| Some(held.get(*slot)?.key));
+        self.outages.succeeded(call, untried)
+    }
+
+    /// When the next call is due, unless it waits for something other than the time.
+    pub fn call_at(&self, held: &Held, policy: Policy, now: Instant) -> Option<Instant> {
+        let since = |slot: &Slot| match held.state(*slot) {
+            Some(State::Ready(since)) => Some(since),
+            _ => None,
+        };
+        let mut ready = self.tried.iter().chain(&self.untried);
+        let since = ready.find_map(since).filter(|_| policy != Policy::None)?;
+        let due = match self.batch {
+            _ if self.outages.is_paused() => self.outages.probe_at()?,
+            _ if self.calls_out >= self.max_calls_out() => return None,
+            Some(batch) if policy == Policy::All => {
+                let ready = held.amount(&[Kind::Ready]);
+                let is_full = ready.messages >= batch.size || ready.bytes >= MAX_BATCH_BYTES;
+                if is_full { now } else { since + batch.wait.0 }
+            }
+            _ => now,
+        };
+        Some(self.pace.map_or(due, |pace| due.max(pace.next_at())))
+    }
+
+    /// Calls queue for the workers in bulk, for speed. Paced ones would then start in a burst, and
+    /// batches would go out half full. While an outage is suspected, a queue would stampede.
+    fn max_calls_out(&self) -> usize {
+        match self.outages.suspects() {
+            0 if self.batch.is_none() && self.pace.is_none() => usize::MAX,
+            suspects => {
+                self.concurrency.min(self.concurrency.max(SEVERAL).saturating_sub(suspects))
+            }
+        }
+    }
+
+    pub fn make_calls(&mut self, held: &mut Held, policy: Policy, port: &mut Port) {
+        if held.count(&[Kind::Ready]) == 0 {
+            self.untried.clear();
+            self.tried.clear();
+            if held.unfinished() + held.count(&[Kind::Delayed]) == 0 {
+                self.outages.end();
+            }
+        }
+        while self.call_at(held, policy, port.now).is_some_and(|at| at <= port.now) {
+            self.calls += 1;
+            let is_probe = self.outages.is_paused();
+            let size = if is_probe { 1 } else { self.batch_size() };
+            let mut call = Call {
+                number: self.calls,
+                slots: SmallVec::new(),
+                messages: SmallVec::new(),
+                ready_at: port.now,
+            };
+            let mut bytes = 0;
+            while call.slots.len() < size
+                && bytes < MAX_BATCH_BYTES
+                && let Some(slot) = self.take(is_probe)
+            {
+                if let Some(State::Ready(since)) = held.state(slot)
+                    && let Some(entry) = held.set_state(slot, State::Dispatched(call.number))
+                {
+                    bytes += entry.bytes();
+                    call.ready_at = call.ready_at.min(since);
+                    call.slots.push(slot);
+                    call.messages.push(entry.message.clone());
+                }
+            }
+            if let Some(pace) = &mut self.pace {
+                pace.spend(call.slots.len() as u32, port.now);
+            }
+            self.calls_out += 1;
+            self.outages.begin_probe(call.number);
+            port.push(Output::Call(call));
+        }
+    }
+
+    fn take(&mut self, is_probe: bool) -> Option<Slot> {
+        match is_probe {
+            true if self.outages.prefers_untried() => {
+                self.untried.pop_back().or_else(|| self.tried.pop_front())
+            }
+            true => self.tried.pop_front().or_else(|| self.untried.pop_back()),
+            // Suspects must not keep others from showing that there is no outage.
+            false if self.outages.suspects() > 0 => {
+                self.untried.pop_front().or_else(|| self.tried.pop_front())
+            }
+            false => self.tried.pop_front().or_else(|| self.untried.pop_front()),
+        }
+    }
+}

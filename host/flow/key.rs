@@ -1,0 +1,108 @@
+//! Finds a message's key for `order` and `dedupe`.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use serde_json::value::RawValue;
+
+use crate::config::Key;
+use crate::model::{Id, IdBuilder, Message};
+
+/// The key's hash, which is stored, or `None` if the message has no such key or an empty one.
+pub fn hash(key: &Key, message: &Message) -> Option<Id> {
+    match key {
+        Key::Id => Some(message.id),
+        _ => text(key, message).map(|text| IdBuilder::default().bytes(&*text).finish()),
+    }
+}
+
+pub fn text<'a>(key: &Key, message: &'a Message) -> Option<Cow<'a, str>> {
+    let text: Cow<'_, str> = match key {
+        Key::Id => message.id.to_string().into(),
+        Key::Subject => message.subject.as_str().into(),
+        Key::Token(index) => message.subject.split('.').nth(*index)?.into(),
+        Key::Header(name) => message.header(name)?.into(),
+        Key::Json(steps) => pointed_at(&message.payload, steps)?,
+    };
+    (!text.is_empty()).then_some(text)
+}
+
+/// A string's content, or any other value as it is written. Numbers stay text, since long ones
+/// that differ would be equal as floats.
+fn pointed_at<'a>(payload: &'a [u8], steps: &[String]) -> Option<Cow<'a, str>> {
+    let mut value: &RawValue =
+        serde_json::from_slice(payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload))
+            .ok()?;
+    for step in steps {
+        value = match value.get().starts_with('[') {
+            true => serde_json::from_str::<Vec<&RawValue>>(value.get())
+                .ok()?
+                .get(step.parse::<usize>().ok()?)?,
+            false => {
+                serde_json::from_str::<HashMap<String, &RawValue>>(value.get()).ok()?.get(step)?
+            }
+        };
+    }
+    match value.get() {
+        "null" => None,
+        written => Some(serde_json::from_str::<String>(written).map_or(written.into(), Cow::Owned)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn finds_each_kind_of_key() {
+        let payload = "\u{feff}{\"a/b\": [{\"n\": 123456789012345678901}, \"\\u0078\"], \"none\": null, \"empty\": \"\"}";
+        let message = Message::decode(
+            None,
+            1,
+            b"orders.eu.7",
+            "NATS/1.0\r\nTenant: north\r\n\r\n".into(),
+            payload.into(),
+        );
+        for (key, expected) in [
+            ("subject", Some("orders.eu.7")),
+            ("subject:2", Some("eu")),
+            ("subject:4", None),
+            ("header:TENANT", Some("north")),
+            ("header:Other", None),
+            ("json:/a~1b/0/n", Some("123456789012345678901")),
+            ("json:/a~1b/1", Some("x")),
+            ("json:/a~1b/2", None),
+            ("json:/none", None),
+            ("json:/empty", None),
+            ("json:/empty/deeper", None),
+        ] {
+            let expected = expected.map(|text| IdBuilder::default().bytes(text).finish());
+            assert_eq!(hash(&key.to_owned().try_into().unwrap(), &message), expected, "{key}");
+        }
+    }
+
+    #[test]
+    fn fuzz_a_json_key_is_what_a_json_pointer_finds() {
+        let samples = [
+            r#"{"a":[{"b":"x"},7],"a/":null}"#,
+            r#"{"a": [ {"b": "\u0078\n"} ]}"#,
+            r#"{"a":{"0":{"b":true}}}"#,
+        ];
+        let key = Key::try_from("json:/a/0/b".to_owned()).unwrap();
+        crate::fuzz::bytes(&samples, |payload| {
+            let message = Message::decode(None, 1, b"in", "".into(), payload.to_vec().into());
+            let found = text(&key, &message);
+            // This parser refuses some payloads whose key can be read, such as deeply nested ones.
+            let Ok(whole) = serde_json::from_slice::<Value>(payload) else { return };
+            match whole.pointer("/a/0/b") {
+                None | Some(Value::Null) => assert_eq!(found, None),
+                Some(Value::String(string)) => assert_eq!(&found.unwrap_or_default(), string),
+                Some(other) => {
+                    assert_eq!(&serde_json::from_str::<Value>(&found.unwrap()).unwrap(), other)
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,166 @@
+//! Every decision about a pipeline's messages, with no I/O and no clock.
+//!
+//! The caller gives [`Flow::handle`] each thing that happens, with the time. It then takes outputs
+//! from [`Flow::poll`] until there are none, and carries them out in that order. If nothing happens
+//! before [`Flow::next_timeout`], it sends [`Input::Tick`].
+//!
+//! `message.rs` has the way of one message, from its delivery to its ack. Start there.
+
+mod dedupe;
+mod deletions;
+mod dispatch;
+mod hand_back;
+mod held;
+mod intake;
+mod io;
+mod key;
+mod life_cycle;
+mod message;
+mod outbox;
+mod refresh;
+mod shard;
+mod status;
+mod steps;
+mod verdict;
+mod window;
+mod writes;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use dispatch::Pace;
+pub use io::{
+    Announcement, Call, Change, Claimant, ControlKey, Depth, Event, Found, Holder, Input, Lookup,
+    LookupId, Mark, Now, Output, Settings, Status, Stop,
+};
+pub use verdict::{Backoff, Verdict};
+pub use window::Budget;
+
+use crate::model::{Blocker, SizeLimits};
+use deletions::Deletions;
+use dispatch::Dispatcher;
+use hand_back::HandBacks;
+use held::Held;
+use io::{Asker, Port};
+use outbox::Outbox;
+use refresh::Refresher;
+use shard::Shard;
+use writes::Routes;
+
+pub struct Flow {
+    settings: Settings,
+    port: Port,
+    held: Held,
+    shard: Shard,
+    dispatcher: Dispatcher,
+    outbox: Outbox,
+    routes: Routes,
+    hand_backs: HandBacks,
+    deletions: Deletions,
+    refresher: Refresher,
+    backoff: Backoff,
+    sizes: Arc<SizeLimits>,
+    /// Whether an input has come since the last [`Self::advance`].
+    has_news: bool,
+}
+
+impl Flow {
+    /// `seed` is for jitter, and for the name under which this host holds the leader lease.
+    pub fn new(settings: Settings, max_payload: usize, seed: u64, now: Now) -> Self {
+        let mut port = Port::new(now);
+        Self {
+            held: Held::new(Budget::new(&settings, max_payload)),
+            shard: Shard::new(&settings.pipeline, max_payload, seed, &mut port),
+            dispatcher: Dispatcher::new(&settings.pipeline, port.now),
+            outbox: Outbox::new(port.now),
+            routes: Routes::new(&settings),
+            hand_backs: HandBacks::new(seed),
+            deletions: Deletions::default(),
+            refresher: Refresher::default(),
+            backoff: Backoff::new(settings.pipeline.retry.clone(), seed),
+            sizes: Arc::new(SizeLimits { max_payload, streams: Vec::new() }),
+            has_news: true,
+            settings,
+            port,
+        }
+    }
+
+    pub fn handle(&mut self, input: Input, now: Now) {
+        self.has_news = true;
+        if self.port.set_time(now) {
+            // First, so that a host which was frozen does nothing more on a lease that has ended.
+            self.follow_lease();
+        }
+        match input {
+            Input::Tick => {}
+            Input::Link(event) => self.on_link(event),
+            Input::Returned(call, outcomes) => self.on_return(call, outcomes),
+            Input::Writer(event) => self.on_writer(event),
+            Input::Found(LookupId(asker), found) => self.on_found(asker, found),
+            Input::Announced(announcement) => self.on_announcement(announcement),
+            Input::Reload { settings, has_new_handler } => self.reload(*settings, has_new_handler),
+            Input::Stop(stop) => self.stop(stop),
+        }
+    }
+
+    /// The last output of each round is [`Output::Status`].
+    pub fn poll(&mut self) -> Option<Output> {
+        if std::mem::take(&mut self.has_news) {
+            self.advance();
+        }
+        self.port.next()
+    }
+
+    pub fn next_timeout(&self) -> Option<Instant> {
+        let timers = [
+            self.held.next_delay(),
+            self.sweep_at(),
+            self.outbox.retry_at(),
+            self.dispatcher.call_at(&self.held, self.call_policy(), self.port.now),
+            self.shard.next_timeout(self.port.now),
+            self.hand_backs.next_timeout(),
+            self.refresh_at(),
+            self.own_trouble().map(|(at, _)| at),
+        ];
+        timers.into_iter().flatten().min()
+    }
+
+    /// Does whatever the inputs and the time now allow. Work is done here for many inputs at once.
+    fn advance(&mut self) {
+        if let Some(leadership) = self.shard.ownership.leadership_mut() {
+            leadership.lease.advance(&mut self.port);
+        }
+        self.follow_goal();
+        self.sweep();
+        self.outbox.resend(&mut self.port);
+        self.resume_waiting();
+        self.dispatch();
+        self.send_waiting_acks();
+        self.shed_waiting();
+        self.drain();
+        self.advance_record();
+        self.pull();
+        self.audit();
+        self.refresh();
+        let status = self.status();
+        self.port.push(Output::Status(status));
+    }
+
+    fn on_found(&mut self, asker: Asker, found: Result<Found, Blocker>) {
+        match asker {
+            Asker::Message(slot, serial) => self.on_lookup(slot, serial, found),
+            Asker::Refresher => self.on_refresh(found),
+            Asker::Lease => {
+                if let Some(leadership) = self.shard.ownership.leadership_mut() {
+                    leadership.lease.on_answer(found, &mut self.port);
+                }
+                self.follow_lease();
+            }
+            Asker::Record => self.on_record_answer(found),
+            Asker::Route(subject) => self.on_route(&subject, found),
+            Asker::Audit(slot) => self.on_audit(slot, found),
+            Asker::Leaving => self.shard.phase = shard::Phase::Stopped,
+            Asker::Renewal(slot) => self.on_renewal(slot),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! When to look at the broker's state, and what follows from it.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::held::Custody;
+use super::io::Asker;
+use super::shard::{Drain, Phase, Reason, Stage};
+use super::{Change, Depth, Flow, Found, Lookup, Output};
+use crate::model::{Blocker, BlockerKind, ConsumerSnapshot, Snapshot, Source};
+
+const AT_MOST_EVERY: Duration = Duration::from_millis(200);
+const WHEN_BUSY: Duration = Duration::from_secs(1);
+const WHEN_IDLE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Refresher {
+    /// When the latest snapshot was asked for.
+    pub seen_at: Option<Instant>,
+    /// Why the last look failed.
+    pub trouble: Option<Blocker>,
+    /// Why the broker sends nothing new, although it answers pulls as usual.
+    pub stall: Option<Blocker>,
+    /// Whether the host was nearly full of a few keys at the last snapshot.
+    pub was_crowded: bool,
+    wanted: Option<Depth>,
+    asked_at: Option<Instant>,
+    answered_at: Option<Instant>,
+    /// Whether messages have been held since the last look began.
+    was_busy: bool,
+    stream_created: Option<Timestamp>,
+}
+
+impl Refresher {
+    /// Asks for a look soon.
+    pub fn request(&mut self, depth: Depth) {
+        self.wanted = self.wanted.max(Some(depth));
+    }
+}
+
+impl Flow {
+    pub(super) fn refresh_at(&self) -> Option<Instant> {
+        let (refresher, phase) = (&self.refresher, self.shard.phase);
+        // A look would make an ephemeral consumer again.
+        let is_ending = phase == Phase::Stopped
+            || matches!(phase, Phase::Draining(Drain { reason: Reason::Stop, stage }) if stage > Stage::Finishing);
+        if refresher.asked_at.is_some() || is_ending {
+            return None;
+        }
+        let is_awaited = match phase {
+            Phase::TakingOver(since) => refresher.seen_at < Some(since),
+            Phase::Running => self.shard.ownership.catching_up_since().is_some(),
+            _ => false,
+        } || self.shard.link.is_open() && !self.shard.link.can_settle();
+        let is_busy = refresher.was_busy
+            || refresher.trouble.is_some()
+            || self.pull_trouble().is_some()
+            || self.shard.consumer(Source::Stream).is_some_and(|consumer| consumer.pending > 0);
+        let pause = match is_busy {
+            _ if refresher.wanted.is_some() || is_awaited => AT_MOST_EVERY,
+            true => WHEN_BUSY,
+            false => WHEN_IDLE,
+        };
+        Some(refresher.answered_at.map_or(self.port.now, |at| at + pause))
+    }
+
+    pub(super) fn refresh(&mut self) {
+        let holds_any = self.held.inputs().messages > 0;
+        self.refresher.was_busy |= holds_any;
+        if self.refresh_at().is_none_or(|at| self.port.now < at) {
+            return;
+        }
+        // Whatever blocks the pipeline may be something deleted, which a full look makes again.
+        let blockers = [self.held.blocker(), self.outbox.blocker(), self.hand_backs.blocker()];
+        let blockers = blockers.into_iter().chain([self.dispatcher.outages.blocker(self.port.now)]);
+        let is_mendable = blockers.flatten().any(|blocker| blocker.kind != BlockerKind::Broker);
+        if is_mendable || self.pull_trouble().is_some() {
+            self.refresher.request(Depth::Full);
+        }
+        let refresher = &mut self.refresher;
+        let depth = refresher.wanted.take().unwrap_or(Depth::Quick);
+        let is_busy = std::mem::replace(&mut refresher.was_busy, holds_any);
+        refresher.asked_at = Some(self.port.now);
+        self.port.look_up(Asker::Refresher, Lookup::Snapshot { depth, is_busy });
+    }
+
+    pub(super) fn on_refresh(&mut self, found: Result<Found, Blocker>) {
+        let Some(asked_at) = self.refresher.asked_at.take() else { return };
+        self.refresher.answered_at = Some(self.port.now);
+        match found {
+            Ok(Found::Snapshot(snapshot)) => self.on_snapshot(*snapshot, asked_at),
+            Ok(_) => {}
+            Err(blocker) => {
+                // Pulls may work while the API does not.
+                for source in Source::ALL {
+                    self.shard.origin_mut(source).may_pull &= blocker.kind == BlockerKind::Broker;
+                }
+                self.refresher.trouble = Some(blocker);
+            }
+        }
+    }
+
+    fn on_snapshot(&mut self, snapshot: Snapshot, asked_at: Instant) {
+        let now = self.port.now;
+        self.refresher.trouble = None;
+        self.refresher.seen_at = Some(asked_at);
+        self.shard.link.on_snapshot(asked_at);
+        let denied_for = 2 * self.settings.pipeline.ack_wait.0;
+        self.shard.link.acks_denied.take_if(|(at, _)| now >= *at + denied_for);
+        if self.shard.is_paused.replace(snapshot.is_paused).unwrap_or(false) != snapshot.is_paused
+            && self.shard.stopping.is_none()
+        {
+            let change = if snapshot.is_paused { Change::Paused } else { Change::Resumed };
+            self.port.push(Output::Log(change));
+        }
+        if self.sizes != snapshot.sizes {
+            self.sizes = snapshot.sizes;
+            self.port.push(Output::Sizes(self.sizes.clone()));
+        }
+        self.routes.learn(&snapshot.stored_subjects, &self.settings);
+        let created = snapshot.stream_created;
+        if self.refresher.stream_created.replace(created).is_some_and(|before| before != created) {
+            self.on_stream_replaced(
+                Source::Stream,
+                created.as_nanosecond().try_into().unwrap_or(0),
+            );
+        }
+        for (source, consumer) in snapshot.consumers {
+            let before = self.follow_consumer(source, consumer.clone());
+            if source == Source::Stream {
+                if let Some(stream) = snapshot.stream {
+                    self.find_deletions(stream, &consumer, asked_at);
+                }
+                self.count_pending(&consumer, asked_at);
+                self.find_stall(before.as_ref(), &consumer);
+            }
+        }
+        self.shard.follow_consumers(&self.settings.pipeline);
+    }
+
+    /// Returns the consumer as it was seen before, if it is the same one.
+    fn follow_consumer(
+        &mut self,
+        source: Source,
+        consumer: ConsumerSnapshot,
+    ) -> Option<ConsumerSnapshot> {
+        let origin = self.shard.origin_mut(source);
+        origin.may_pull = true;
+        let before = origin.consumer.replace(consumer.clone());
+        if before
+            .as_ref()
+            .is_some_and(|it| it.name == consumer.name && consumer.was_created_at(it.created))
+        {
+            return before;
+        }
+        if before.is_some() {
+            self.void_acks(source);
+        }
+        self.shard.acks(source).forget_consumer();
+        if let Some(catch_up) = self.shard.ownership.catch_up().filter(|_| source == Source::Stream)
+        {
+            catch_up.begin(&consumer, self.port.now);
+        }
+        None
+    }
+
+    fn count_pending(&mut self, consumer: &ConsumerSnapshot, asked_at: Instant) {
+        let Some(catch_up) = self.shard.ownership.catch_up() else { return };
+        let held = self.held.iter().filter(|(_, entry)| {
+            entry.key.source == Source::Stream
+                && (consumer.floor.saturating_add(1)..=consumer.reached)
+                    .contains(&entry.key.sequence)
+                && entry.custody == Custody::Broker
+                && entry.ack.is_some()
+        });
+        catch_up.on_consumer_info(consumer, asked_at, || held.count() as u64);
+    }
+}

@@ -1,0 +1,79 @@
+//! What is left to do for one message. It is planned at admission, and again at the verdict.
+
+use super::held::{Entry, Fate};
+use crate::config::{Order, Pipeline};
+use crate::model::Source;
+
+/// Steps are taken in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[repr(u32)]
+pub enum Step {
+    /// Get the whole message that a stub, a replay or an advisory stands for.
+    Fetch,
+    /// Choose the steps up to the call, which takes the whole message.
+    Plan,
+    /// Wait for its turn in its key's queue.
+    Queue,
+    /// Take its dedupe key.
+    Claim,
+    /// Make a dead letter of it without a call: it has a flaw, or a stopping host has its last copy.
+    Reject,
+    Call,
+    /// Store its outputs or its dead letter.
+    Write,
+    /// Mark its dedupe key as done, as free, or as waiting for a retry.
+    Mark,
+    /// Delete the stored parts of a replay. This is before the ack, so that a crash leaks nothing.
+    FreeParts,
+    Settle,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Steps(u16);
+
+impl Steps {
+    pub fn of(steps: &[(Step, bool)]) -> Self {
+        Self(steps.iter().map(|(step, is_needed)| u16::from(*is_needed) << *step as u32).sum())
+    }
+
+    pub fn next(self) -> Option<Step> {
+        Step::from_repr(self.0.trailing_zeros())
+    }
+
+    pub fn has(self, step: Step) -> bool {
+        self.0 & 1 << step as u32 != 0
+    }
+
+    pub fn add(&mut self, step: Step) {
+        self.0 |= 1 << step as u32;
+    }
+
+    pub fn remove(&mut self, step: Step) {
+        self.0 &= !(1 << step as u32);
+    }
+}
+
+pub fn at_admission(source: Source) -> Steps {
+    let stands_for_another = matches!(source, Source::Replay | Source::Advisory);
+    Steps::of(&[(Step::Fetch, stands_for_another), (Step::Plan, true), (Step::Call, true)])
+}
+
+pub fn before_call(settings: &Pipeline, entry: &Entry) -> Steps {
+    let is_sound = entry.message.flaw.is_none();
+    Steps::of(&[
+        (Step::Queue, is_sound && matches!(settings.order, Some(Order::By(_)))),
+        (Step::Claim, is_sound && entry.claim.is_some()),
+        (Step::Reject, !is_sound),
+        (Step::Call, is_sound),
+    ])
+}
+
+pub fn after_verdict(entry: &Entry) -> Steps {
+    let has_parts = entry.message.replayed.as_ref().is_some_and(|replay| replay.parts.is_some());
+    Steps::of(&[
+        (Step::Write, !entry.writes.is_empty()),
+        (Step::Mark, entry.claim.is_some() && !matches!(entry.fate, Fate::Skipped)),
+        (Step::FreeParts, has_parts && !matches!(entry.fate, Fate::Retry(_))),
+        (Step::Settle, true),
+    ])
+}

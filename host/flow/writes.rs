@@ -1,0 +1,260 @@
+//! Stores a message's outputs or its dead letter, and judges each refusal.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::held::{Fate, Slot, State};
+use super::io::Asker;
+use super::steps::{Step, Steps};
+use super::verdict::Blame;
+use super::{Event, Flow, Found, Lookup, Output, Settings};
+use crate::model::{
+    Answer, Blocker, BlockerKind, Cause, Failure, Refusal, Write, WriteId, WriterEvent, subject,
+};
+
+/// One message's writes.
+#[derive(Default)]
+pub struct Writes {
+    unsent: std::vec::IntoIter<Write>,
+    /// The latest round.
+    sent: SmallVec<[WriteId; 2]>,
+    unconfirmed: usize,
+    bytes: usize,
+}
+
+impl Writes {
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+}
+
+/// Tells a stream that is away from a subject that no stream was ever meant to store.
+pub struct Routes {
+    /// The subjects of every stream that was declared or seen.
+    filters: Vec<String>,
+    /// Subjects outside those on which a stream has confirmed a write.
+    confirmed: BTreeSet<String>,
+    /// Writes that found no stream, by the subject that is being looked up.
+    in_question: BTreeMap<String, Vec<(WriteId, Blocker)>>,
+}
+
+impl Routes {
+    const MAX_REMEMBERED: usize = 1_000;
+
+    pub fn new(settings: &Settings) -> Self {
+        let (filters, confirmed, in_question) = Default::default();
+        let mut routes = Self { filters, confirmed, in_question };
+        routes.learn(&settings.declared_subjects, settings);
+        routes
+    }
+
+    pub fn learn(&mut self, stored: &[String], settings: &Settings) {
+        for filter in stored {
+            if self.filters.len() < Self::MAX_REMEMBERED
+                && subject::any_overlap(&[filter], &settings.pipeline.allow.publish)
+                && !subject::any_covers(&self.filters, filter)
+            {
+                self.filters.push(filter.clone());
+            }
+        }
+    }
+
+    fn knows(&self, subject: &str) -> bool {
+        subject::any_covers(&self.filters, subject) || self.confirmed.contains(subject)
+    }
+
+    fn confirm(&mut self, subject: &str) {
+        if self.confirmed.len() < Self::MAX_REMEMBERED && !self.knows(subject) {
+            self.confirmed.insert(subject.into());
+        }
+    }
+}
+
+impl Flow {
+    /// Gives up any writes that the message had before.
+    pub(super) fn set_writes(&mut self, slot: Slot, writes: Vec<Write>) {
+        let Some(entry) = self.held.get_mut(slot) else { return };
+        if entry.writes.is_empty() && writes.is_empty() {
+            return;
+        }
+        let bytes = writes.iter().map(Write::weight).sum();
+        let new = Writes { unsent: writes.into_iter(), bytes, ..Writes::default() };
+        let old = std::mem::replace(&mut entry.writes, new);
+        self.held.write_bytes = self.held.write_bytes + bytes - old.bytes;
+        if old.unconfirmed > 0 {
+            old.sent.into_iter().for_each(|id| _ = self.outbox.remove(id));
+        }
+    }
+
+    /// Sends the next writes, now that the earlier ones are confirmed. Outputs on one route go
+    /// together, unless their order matters: a refused one would be overtaken.
+    pub(super) fn send_writes(&mut self, slot: Slot) {
+        let Some(entry) = self.held.set_state(slot, State::Writing) else { return };
+        let one_by_one = self.shard.keeps_order || matches!(entry.fate, Fate::DeadLetter(..));
+        let writes = &mut entry.writes;
+        let Some(route) = writes.unsent.as_slice().first().map(|write| write.route) else {
+            self.set_writes(slot, Vec::new());
+            return self.proceed(slot);
+        };
+        let round = writes.unsent.as_slice().iter().take(if one_by_one { 1 } else { usize::MAX });
+        writes.unconfirmed = round.take_while(|write| write.route == route).count();
+        let round = writes.unsent.by_ref().take(writes.unconfirmed);
+        writes.sent = round.map(|write| self.outbox.send(slot, write, &mut self.port)).collect();
+    }
+
+    pub(super) fn on_writer(&mut self, event: WriterEvent) {
+        match event {
+            WriterEvent::Answer(id, Answer::Done(sequence)) => self.confirm(id, sequence),
+            WriterEvent::Answer(id, answer) => self.on_refusal(id, answer),
+            WriterEvent::Opened => {
+                self.outbox.lost = None;
+                self.outbox.hurry(self.port.now);
+            }
+            WriterEvent::Lost(blocker) => {
+                self.stall_in_flight(|_| true, &blocker);
+                let since = self.outbox.lost.take().map_or(self.port.now, |(since, _)| since);
+                self.outbox.lost = Some((since, blocker));
+            }
+            WriterEvent::Denied { subject, blocker } => {
+                self.stall_in_flight(|write| write.subject == subject, &blocker)
+            }
+        }
+    }
+
+    /// `sequence` is where the stream put the write, or 0 for a core write.
+    fn confirm(&mut self, id: WriteId, sequence: u64) {
+        let Some((slot, write)) = self.outbox.confirm(id, self.port.now) else { return };
+        let Some(entry) = self.held.get_mut(slot) else { return };
+        match &mut entry.fate {
+            Fate::DeadLetter(_, stored_at) if sequence > 0 => *stored_at = sequence,
+            Fate::DeadLetter(..) => {}
+            _ => {
+                if sequence > 0 {
+                    self.routes.confirm(&write.subject);
+                }
+                self.port.push(Output::Report(Event::Published(write)));
+            }
+        }
+        entry.writes.unconfirmed -= 1;
+        if entry.writes.unconfirmed == 0 {
+            self.send_writes(slot);
+        }
+    }
+
+    fn on_refusal(&mut self, id: WriteId, answer: Answer) {
+        let Some((_, write)) = self.outbox.get(id) else { return };
+        let (subject, found_no_stream) = (self.show(write), matches!(answer, Answer::NoStream));
+        // A stream gives the same answer when it is full for now and when it is too small for ever.
+        match (answer.into_result(&subject), self.sizes.check(write)) {
+            (Ok(_), _) => {}
+            (Err(_), Err(problem)) => {
+                let reason = format!("the write to `{subject}` can never be stored: {problem}");
+                self.fail_write(id, "refused", reason);
+            }
+            (Err(Refusal::Never(reason)), _) => self.fail_write(id, "refused", reason),
+            (Err(Refusal::ForNow(blocker)), _) if found_no_stream => self.check_route(id, blocker),
+            (Err(Refusal::ForNow(blocker)), _) => self.stall(id, blocker),
+        }
+    }
+
+    /// Gives up on the writes whose answers are overdue.
+    pub(super) fn expire_writes(&mut self) {
+        for id in self.outbox.overdue(self.port.now) {
+            let Some((_, write)) = self.outbox.get(id) else { continue };
+            let blocker = BlockerKind::Broker.because(format!(
+                "a write to `{}` got no answer: the broker is slow or has no leader, or no stream stores the subject",
+                self.show(write)
+            ));
+            // A plain subscriber keeps the server from saying that there is no stream.
+            self.check_route(id, blocker);
+        }
+    }
+
+    fn check_route(&mut self, id: WriteId, blocker: Blocker) {
+        let Some((slot, write)) = self.outbox.get(id) else { return };
+        let grants = self.settings.pipeline.allow.publish.iter();
+        let grants = grants.filter(|grant| subject::covers(grant, &write.subject));
+        let grants: Vec<String> = grants.map(ToString::to_string).collect();
+        if self.is_dead_letter(slot) || grants.is_empty() || self.routes.knows(&write.subject) {
+            return self.stall(id, blocker);
+        }
+        let subject = write.subject.clone();
+        self.outbox.set_aside(id);
+        let waiting = self.routes.in_question.entry(subject.clone()).or_default();
+        waiting.push((id, blocker));
+        if waiting.len() == 1 {
+            self.port.look_up(Asker::Route(subject.clone()), Lookup::Route { subject, grants });
+        }
+    }
+
+    pub(super) fn on_route(&mut self, subject: &str, found: Result<Found, Blocker>) {
+        if matches!(found, Ok(Found::Route { is_stored: true, .. })) {
+            self.routes.confirm(subject);
+        }
+        // With no stream behind the grant at all, the operator has yet to make one.
+        let is_stray = matches!(found, Ok(Found::Route { is_grant_stored: true, .. }))
+            && !matches!(found, Ok(Found::Route { is_stored: true, .. }))
+            && !self.routes.knows(subject);
+        for (id, blocker) in self.routes.in_question.remove(subject).unwrap_or_default() {
+            match self.outbox.get(id) {
+                Some((_, write)) if is_stray => {
+                    let reason = format!(
+                        "no stream stores the output on `{}`; add that subject to a stream, or have the handler use another",
+                        self.show(write)
+                    );
+                    self.fail_write(id, "no-stream", reason);
+                }
+                _ => self.stall(id, blocker),
+            }
+        }
+    }
+
+    /// For a refusal that is about this one message.
+    fn fail_write(&mut self, id: WriteId, code: &str, reason: String) {
+        let Some((slot, _)) = self.outbox.get(id) else { return };
+        if self.is_dead_letter(slot) {
+            // A dead letter has nowhere else to go, so it waits for an operator.
+            return self.stall(id, BlockerKind::Full.because(reason));
+        }
+        self.set_writes(slot, Vec::new());
+        self.fail(slot, Arc::new(Failure::new(Cause::Output, code, reason)), Blame::Own);
+    }
+
+    fn stall(&mut self, id: WriteId, blocker: Blocker) {
+        self.outbox.refuse(id, blocker, self.port.now, &mut self.backoff);
+    }
+
+    fn stall_in_flight(&mut self, matches: impl Fn(&Write) -> bool, blocker: &Blocker) {
+        for id in self.outbox.in_flight(matches) {
+            self.stall(id, blocker.clone());
+        }
+    }
+
+    /// Outputs that cannot be stored may have been the old handler's mistake, so their messages
+    /// run again, on the same attempt.
+    pub(super) fn rerun_unroutable(&mut self) {
+        if !self.outbox.needs_operator() {
+            return;
+        }
+        for slot in self.outbox.stalled_messages() {
+            if !self.is_dead_letter(slot)
+                && let Some(entry) = self.held.get_mut(slot)
+            {
+                entry.fate = Fate::Open;
+                entry.steps = Steps::of(&[(Step::Call, true)]);
+                self.set_writes(slot, Vec::new());
+                self.proceed(slot);
+            }
+        }
+    }
+
+    fn is_dead_letter(&self, slot: Slot) -> bool {
+        self.held.get(slot).is_some_and(|entry| matches!(entry.fate, Fate::DeadLetter(..)))
+    }
+
+    fn show(&self, write: &Write) -> String {
+        self.settings.mask.head(&write.subject, 300)
+    }
+}

@@ -1,0 +1,88 @@
+//! What comes back for a write.
+
+use super::{Blocker, BlockerKind, WriteId};
+
+#[derive(Debug)]
+pub enum WriterEvent {
+    Answer(WriteId, Answer),
+    /// The writes in flight get no answer. Until `Opened`, new ones are answered `Unsent`.
+    Lost(Blocker),
+    Opened,
+    /// About any user of the connection. A core write to this subject is still answered `Done`.
+    Denied {
+        subject: String,
+        blocker: Blocker,
+    },
+}
+
+#[derive(Debug)]
+pub enum Answer {
+    /// The sequence in the stream; 0 for a core write.
+    Done(u64),
+    NoStream,
+    /// The subject's last sequence was not the one that the write expected.
+    Conflict,
+    /// With the broker's words.
+    Refused(Scope, String),
+    /// The stream has seen the id, but does not say that it stored the message.
+    FalseDuplicate,
+    Unsent(Blocker),
+}
+
+/// What a refusal is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// This one message. The stream takes others.
+    Message,
+    /// The stream, the account or the server is full.
+    Room,
+    Stream,
+}
+
+/// Why a write was not stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    ForNow(Blocker),
+    /// No wait would help; the text says why.
+    Never(String),
+}
+
+impl Answer {
+    /// The sequence, or why the write to `subject` was not stored.
+    pub fn into_result(self, subject: &str) -> Result<u64, Refusal> {
+        let for_now =
+            |kind: BlockerKind, detail: String| Err(Refusal::ForNow(kind.because(detail)));
+        match self {
+            Self::Done(sequence) => Ok(sequence),
+            Self::Unsent(blocker) => Err(Refusal::ForNow(blocker)),
+            Self::NoStream => for_now(
+                BlockerKind::Missing,
+                format!(
+                    "no stream stores `{subject}`; declare one under [streams] or create it, or wait for its leader"
+                ),
+            ),
+            Self::FalseDuplicate => for_now(
+                BlockerKind::Broker,
+                format!(
+                    "the stream behind `{subject}` takes a write for a duplicate that it has not stored; \
+                     this ends with its duplicate window"
+                ),
+            ),
+            Self::Conflict => Err(Refusal::Never(format!(
+                "a write to `{subject}` met another: the last sequence is not the one that it expects"
+            ))),
+            Self::Refused(scope, description) => {
+                let said =
+                    format!("the stream behind `{subject}` refuses the write: {description}");
+                match scope {
+                    Scope::Message => Err(Refusal::Never(said)),
+                    Scope::Room => for_now(
+                        BlockerKind::Full,
+                        format!("{said}; it is full, so make room or raise its limits"),
+                    ),
+                    Scope::Stream => for_now(BlockerKind::Broker, said),
+                }
+            }
+        }
+    }
+}

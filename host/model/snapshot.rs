@@ -1,0 +1,70 @@
+//! The broker's state at one moment, as far as it concerns one pipeline.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{Amount, SizeLimits, Source};
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub consumers: Vec<(Source, ConsumerSnapshot)>,
+    pub stream_created: Timestamp,
+    /// Read before the consumers, if it was asked for.
+    pub stream: Option<StreamSnapshot>,
+    /// By `caddis pause`.
+    pub is_paused: bool,
+    pub sizes: Arc<SizeLimits>,
+    /// The subjects of the streams behind the pipeline's grants.
+    pub stored_subjects: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ConsumerName {
+    pub stream: Arc<str>,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ConsumerSnapshot {
+    pub name: Arc<ConsumerName>,
+    pub created: Timestamp,
+    pub ack_wait: Duration,
+    pub max_deliver: Option<u32>,
+    pub max_ack_pending: Option<usize>,
+    /// The most that one pull may ask for, and how long it may wait.
+    pub max_pull: Amount,
+    pub max_expires: Option<Duration>,
+    /// The number of its latest delivery.
+    pub deliveries: u64,
+    /// The highest stream sequence that it has delivered.
+    pub reached: u64,
+    /// Everything up to this stream sequence is settled.
+    pub floor: u64,
+    /// Delivered and not settled.
+    pub pending: u64,
+    /// Never delivered.
+    pub backlog: u64,
+    /// By `nats consumer pause`.
+    pub is_paused: bool,
+}
+
+impl ConsumerSnapshot {
+    /// A server's restart shifts the time of creation by a moment.
+    pub fn was_created_at(&self, time: Timestamp) -> bool {
+        self.created.duration_since(time).as_secs() == 0
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StreamSnapshot {
+    pub first_sequence: u64,
+    /// How many sequences are missing from its middle. `None` where acks remove messages too.
+    pub gaps: Option<u64>,
+    pub max_age: Option<Duration>,
+    /// Whether a size limit may have been evicting its oldest messages.
+    pub is_evicting: bool,
+    /// Whether its settings delete messages other than the oldest.
+    pub deletes_from_middle: bool,
+}

@@ -1,0 +1,214 @@
+//! Makes the requests that a flow asks for, many at once, each one time.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt as _, StreamExt as _};
+use tokio::sync::Mutex;
+
+use super::PipelineSpec;
+use super::monitor::Monitor;
+use crate::broker::provision::Pass;
+use crate::broker::{self, Advisory, Broker, Buckets, Claims, StoredMessage};
+use crate::flow::{Claimant, ControlKey, Found, Input, Lookup, LookupId};
+use crate::letter_store::Store;
+use crate::model::{
+    Blocker, BlockerKind, CapabilityError, Cause, Failure, KeyValue as _, Message, Source,
+};
+
+/// They run in the driver's task, so a panic in one is the pipeline's, which is started again.
+pub struct Lookups {
+    context: Arc<Context>,
+    running: FuturesUnordered<BoxFuture<'static, Input>>,
+}
+
+struct Context {
+    spec: PipelineSpec,
+    monitor: Arc<Mutex<Monitor>>,
+    claims: Claims,
+    has_warned: AtomicBool,
+}
+
+impl Lookups {
+    pub fn new(spec: &PipelineSpec, first_pass: Pass) -> Self {
+        let monitor = Arc::new(Mutex::new(Monitor::new(spec, first_pass)));
+        Self { context: Context::new(spec, monitor), running: FuturesUnordered::new() }
+    }
+
+    pub fn reload(&mut self, spec: &PipelineSpec) {
+        self.context = Context::new(spec, self.context.monitor.clone());
+    }
+
+    pub fn start(&mut self, id: LookupId, lookup: Lookup) {
+        let context = self.context.clone();
+        self.running.push(Box::pin(async move { Input::Found(id, context.run(lookup).await) }));
+    }
+
+    /// Waits for one answer and takes all that have come. It may be cancelled at any point.
+    pub async fn receive(&mut self, found: &mut Vec<Input>) {
+        match self.running.next().await {
+            Some(first) => found.push(first),
+            None => std::future::pending().await,
+        }
+        found.extend(std::iter::from_fn(|| self.running.next().now_or_never().flatten()));
+    }
+}
+
+fn found(message: Option<Message>) -> Found {
+    message.map_or(Found::Nothing, |message| Found::Message(Box::new(message)))
+}
+
+impl Context {
+    fn new(spec: &PipelineSpec, monitor: Arc<Mutex<Monitor>>) -> Arc<Self> {
+        let claims = Claims {
+            buckets: Buckets::bulk(spec.services.broker.clone()),
+            table: spec.services.config.namespace.dedupe_bucket(&spec.pipeline.name),
+        };
+        Arc::new(Self { spec: spec.clone(), monitor, claims, has_warned: AtomicBool::new(false) })
+    }
+
+    async fn run(&self, lookup: Lookup) -> Result<Found, Blocker> {
+        let done = |()| Found::Done;
+        match lookup {
+            Lookup::Snapshot { depth, is_busy } => {
+                let snapshot = self.monitor.lock().await.look(&self.spec, depth, is_busy).await?;
+                Ok(Found::Snapshot(Box::new(snapshot)))
+            }
+            Lookup::Read(key) => {
+                let (buckets, bucket, key) = self.control(key);
+                let entry = buckets.get(&bucket, &key).await.map_err(control_is_down)?;
+                Ok(entry.map_or(Found::Nothing, Found::Value))
+            }
+            Lookup::Write(key, value, expect) => {
+                let (buckets, bucket, key) = self.control(key);
+                match buckets.write(&bucket, &key, value, expect).await {
+                    Ok(_) => Ok(Found::Done),
+                    Err(CapabilityError::Conflict) => Ok(Found::Conflict),
+                    Err(error) => Err(control_is_down(error)),
+                }
+            }
+            Lookup::Fetch(Source::Advisory, advisory) => self.given_up(&advisory).await,
+            Lookup::Fetch(Source::Replay, replay) => self.store().take_up(&replay).await.map(found),
+            Lookup::Fetch(_, stub) => self.whole(&stub).await,
+            Lookup::Exists(claimant) => self.exists(claimant).await,
+            Lookup::Claim { key, claimant, replacing } => {
+                self.claims.claim(key, claimant, replacing).await
+            }
+            Lookup::Mark { key, claimant, mark } => {
+                self.claims.mark(key, claimant, mark).await.map(done)
+            }
+            Lookup::FreeParts(id) => self.store().free_parts(id).await.map(done),
+            Lookup::Route { subject, grants } => self.route(&subject, &grants).await,
+            Lookup::DeleteConsumer => self
+                .broker()
+                .delete_consumer(self.stream(), self.spec.pipeline.consumer())
+                .await
+                .map(done),
+        }
+    }
+
+    fn broker(&self) -> &Broker {
+        &self.spec.services.broker
+    }
+
+    fn stream(&self) -> &str {
+        &self.spec.pipeline.settings.stream
+    }
+
+    fn store(&self) -> Store<'_> {
+        Store { broker: self.broker(), namespace: &self.spec.services.config.namespace }
+    }
+
+    fn control(&self, key: ControlKey) -> (Buckets, String, String) {
+        let prefix = match key {
+            ControlKey::LeaderLease => "active",
+            ControlKey::HandBacks => "handed-back",
+        };
+        let bucket = self.spec.services.config.namespace.control_bucket();
+        (
+            Buckets::control(self.broker().clone()),
+            bucket,
+            format!("{prefix}.{}", self.spec.pipeline.name),
+        )
+    }
+
+    async fn stored(&self, stream: &str, sequence: u64) -> Result<Option<StoredMessage>, Blocker> {
+        self.broker().stored_message(stream, broker::Lookup::Sequence(sequence)).await
+    }
+
+    async fn whole(&self, stub: &Message) -> Result<Found, Blocker> {
+        let sequence = stub.position.as_ref().map_or(0, |position| position.sequence);
+        let stored = self.stored(self.stream(), sequence).await?;
+        let whole = stored.map(|stored| stored.into_message(self.stream(), stub.attempt));
+        // In a stream that was made again, the sequence is another message's.
+        Ok(found(whole.filter(|whole| whole.id == stub.id)))
+    }
+
+    async fn exists(&self, Claimant { id, source, sequence }: Claimant) -> Result<Found, Blocker> {
+        let replays = self.spec.services.config.namespace.replay_stream();
+        let stream = if source == Source::Replay { &replays } else { self.stream() };
+        let exists = match self.stored(stream, sequence).await {
+            Ok(stored) => stored
+                .is_some_and(|it| source == Source::Replay || it.into_message(stream, 1).id == id),
+            Err(blocker) if blocker.kind == BlockerKind::Denied => {
+                if !self.has_warned.swap(true, Relaxed) {
+                    let pipeline = &self.spec.pipeline.name;
+                    tracing::warn!(
+                        pipeline,
+                        "cannot tell whether a message was deleted: {blocker}"
+                    );
+                }
+                true
+            }
+            Err(blocker) => return Err(blocker),
+        };
+        Ok(if exists { Found::Done } else { Found::Nothing })
+    }
+
+    async fn route(&self, subject: &str, grants: &[String]) -> Result<Found, Blocker> {
+        let mut is_grant_stored = false;
+        for grant in grants {
+            is_grant_stored |= !self.broker().stream_names(grant).await?.is_empty();
+        }
+        // Last, so that a stream which is made meanwhile is not seen for the grant alone.
+        let is_stored = !self.broker().stream_names(subject).await?.is_empty();
+        Ok(Found::Route { is_stored, is_grant_stored })
+    }
+
+    /// The message that an advisory is about, marked for the dead-letter stream.
+    async fn given_up(&self, note: &Message) -> Result<Found, Blocker> {
+        let flawed = |message: Message, code: &str, reason: String| {
+            Ok(found(Some(message.with_flaw(Failure::new(Cause::MaxDeliveries, code, reason)))))
+        };
+        let Ok(Advisory { timestamp, stream_seq: sequence @ 1.., deliveries, .. }) =
+            serde_json::from_slice(&note.payload)
+        else {
+            let reason = "the broker's advisory is unreadable".into();
+            return flawed(note.clone(), "unreadable-advisory", reason);
+        };
+        let reason =
+            format!("the broker gave up on message {sequence} after {deliveries} deliveries");
+        // In a stream that was made again, the sequence is another message's.
+        match self.stored(self.stream(), sequence).await?.filter(|it| it.stored_at <= timestamp) {
+            Some(stored) => flawed(stored.into_message(self.stream(), deliveries), "", reason),
+            None => {
+                let nothing = StoredMessage {
+                    sequence,
+                    stored_at: timestamp,
+                    subject: String::new(),
+                    header_block: Bytes::new(),
+                    payload: Bytes::new(),
+                };
+                let reason = format!("{reason}, and the stream no longer has it");
+                flawed(nothing.into_message(self.stream(), deliveries), "gone", reason)
+            }
+        }
+    }
+}
+
+fn control_is_down(error: CapabilityError) -> Blocker {
+    BlockerKind::Broker.because(format!("cannot use the control bucket: {error}"))
+}
