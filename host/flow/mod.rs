@@ -19,6 +19,8 @@ mod message;
 mod outbox;
 mod refresh;
 mod shard;
+#[cfg(test)]
+mod simulation;
 mod status;
 mod steps;
 mod verdict;

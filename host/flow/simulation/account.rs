@@ -1,0 +1,213 @@
+//! What has become of each input, and the six invariants.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::config::{Mode, Order, Pipeline};
+
+pub const OUTPUTS: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Invariant {
+    /// Every input ends as its outputs or one dead letter, unless the broker deleted it.
+    NothingLost,
+    /// Without a crash or a lost connection, a finished message never runs again.
+    NoRerun,
+    /// No two hosts start calls for one key at once, and a key's calls start in stream order.
+    InOrder,
+    /// No message is a dead letter before it has itself failed as often as the settings say.
+    AllAttempts,
+    /// When faults stop, work drains. While it cannot, a blocker says why.
+    NeverSilent,
+    /// What a host holds stays within its budget.
+    InBudget,
+}
+
+#[derive(Clone, Debug)]
+pub struct Violation(pub Invariant, pub String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Healthy,
+    /// Fails its first attempt.
+    Flaky,
+    /// Fails every attempt.
+    Poison,
+    Rejected,
+    /// The stream refuses its second output for good.
+    Oversized,
+    /// No stream stores its second output.
+    Stray,
+    /// Unavailable until the faults are over, and asks for this delay.
+    Straggler(Option<Duration>),
+    Malformed,
+}
+
+#[derive(Debug)]
+pub struct Item {
+    pub kind: Kind,
+    pub key: u8,
+    pub dedupe_key: u8,
+    pub bytes: usize,
+    pub is_replay: bool,
+    pub published_at: Duration,
+    pub calls: Vec<Duration>,
+    pub failures: u32,
+    /// Deliveries that a crash, a lost connection or a hand-back with no record used up.
+    pub wasted: u32,
+    /// How often each was stored, and when it last was.
+    pub outputs: [(u32, Duration); OUTPUTS],
+    pub letters: BTreeSet<String>,
+    /// The consumers for which a host has finished it.
+    pub finished_by: BTreeSet<usize>,
+    /// The broker deleted it, or would not deliver it.
+    pub is_excused: bool,
+}
+
+impl Item {
+    pub fn has_outputs(&self) -> bool {
+        self.outputs.iter().all(|(count, _)| *count > 0)
+    }
+}
+
+pub struct Account {
+    pub items: Vec<Item>,
+    pub settings: Pipeline,
+    /// Whether there has been a crash, a freeze or a lost connection.
+    pub had_hard_fault: bool,
+    pub duplicate_window: Duration,
+    pub progress_at: Duration,
+    pub violation: Option<Violation>,
+}
+
+impl Account {
+    pub fn check(&mut self, invariant: Invariant, holds: bool, what: impl FnOnce(&Self) -> String) {
+        if !holds && self.violation.is_none() {
+            self.violation = Some(Violation(invariant, what(self)));
+        }
+    }
+
+    fn check_item(&mut self, invariant: Invariant, holds: bool, index: usize, what: &str) {
+        self.check(invariant, holds, |it| format!("message {index} {what}: {:?}", it.items[index]));
+    }
+
+    fn twins(&self, index: usize) -> impl Iterator<Item = &Item> {
+        let key = self.settings.dedupe.as_ref().map(|_| self.items[index].dedupe_key);
+        let others = self.items.iter().enumerate().filter(move |(other, _)| *other != index);
+        others.map(|(_, item)| item).filter(move |item| Some(item.dedupe_key) == key)
+    }
+
+    /// Whether it may leave the broker.
+    pub fn is_safe(&self, index: usize) -> bool {
+        let item = &self.items[index];
+        item.has_outputs()
+            || !item.letters.is_empty()
+            || item.is_excused
+            || self.twins(index).any(Item::has_outputs)
+    }
+
+    pub fn settled(&mut self, index: usize) {
+        let is_safe = self.is_safe(index);
+        self.check_item(Invariant::NothingLost, is_safe, index, "was acked with nothing stored");
+    }
+
+    pub fn ended(&mut self) {
+        // What a host holds when it dies is lost where nothing is delivered again.
+        if self.settings.has_retries() || !self.had_hard_fault {
+            (0..self.items.len()).for_each(|index| self.settled(index));
+        }
+    }
+
+    pub fn deadline_passed(&mut self, index: usize) {
+        self.items[index].wasted += 1;
+        let holds = self.had_hard_fault;
+        self.check_item(Invariant::NoRerun, holds, index, "was neither renewed nor settled");
+    }
+
+    /// `running` are the messages in calls that began before this one and may still act.
+    pub fn call_started(
+        &mut self,
+        index: usize,
+        consumer: usize,
+        running: &[usize],
+        now: Duration,
+    ) {
+        let item = &self.items[index];
+        let is_first = !item.finished_by.contains(&consumer);
+        let same_key = |other: &Item| match self.settings.order {
+            Some(Order::By(_)) => other.key == item.key && other.kind != Kind::Malformed,
+            Some(Order::Strict) => !other.is_replay,
+            None => false,
+        };
+        let is_behind = |earlier: usize| {
+            let other = &self.items[earlier];
+            same_key(other) && !other.is_replay && !self.is_safe(earlier)
+        };
+        // A last copy has lost its place in the stream.
+        let is_in_turn = item.is_replay || item.is_excused || !(0..index).any(is_behind);
+        let is_alone = !matches!(self.settings.order, Some(Order::By(_)))
+            || !running.iter().any(|other| same_key(&self.items[*other]));
+        self.items[index].calls.push(now);
+        let may_run = is_first || self.had_hard_fault;
+        self.check_item(Invariant::NoRerun, may_run, index, "ran after it was finished");
+        self.check_item(Invariant::InOrder, is_in_turn, index, "overtook an earlier one");
+        self.check_item(Invariant::InOrder, is_alone, index, "ran beside another of its key");
+    }
+
+    pub fn output_stored(&mut self, index: usize, output: usize, now: Duration) {
+        let (count, at) = &mut self.items[index].outputs[output];
+        if *count > 0 && now < *at + self.duplicate_window {
+            return;
+        }
+        *count += 1;
+        *at = now;
+        self.progress_at = now;
+        let item = &self.items[index];
+        // A twin may take over from a holder that the broker has given up or deleted.
+        let has_twin = item.has_outputs()
+            && !item.is_excused
+            && self.twins(index).any(|twin| twin.has_outputs() && !twin.is_excused);
+        let is_in_turn = self.settings.order.is_none() || output == 0 || item.outputs[0].0 > 0;
+        self.check_item(Invariant::InOrder, is_in_turn, index, "had its outputs reordered");
+        let is_only = !has_twin || self.had_long_absence();
+        self.check_item(Invariant::NothingLost, is_only, index, "was done, and so was its twin");
+    }
+
+    /// An adopted consumer can give up on a holder that has stored its outputs.
+    fn had_long_absence(&self) -> bool {
+        self.had_hard_fault && self.settings.mode == Mode::Adopt
+    }
+
+    pub fn letter_stored(
+        &mut self,
+        index: usize,
+        id: String,
+        cause: &str,
+        max_deliver: Option<u32>,
+        now: Duration,
+    ) {
+        if !self.items[index].letters.insert(id) {
+            return;
+        }
+        self.progress_at = now;
+        let (item, retry) = (&self.items[index], &self.settings.retry);
+        let allowed = match item.kind {
+            _ if !self.settings.has_retries() => 1,
+            Kind::Poison => retry.max_attempts.min(retry.max_unavailable_attempts),
+            _ => retry.max_unavailable_attempts.min(retry.max_attempts),
+        };
+        let is_earned = match cause {
+            "max-deliveries" => max_deliver.is_some() || item.is_excused,
+            "malformed" => item.kind == Kind::Malformed,
+            "reject" => item.kind == Kind::Rejected,
+            "output" => matches!(item.kind, Kind::Oversized | Kind::Stray),
+            _ => {
+                item.failures > 0
+                    && (max_deliver.is_some() || item.failures + item.wasted >= allowed)
+            }
+        };
+        let is_one = item.letters.len() == 1 || self.settings.mode == Mode::Ephemeral;
+        self.check_item(Invariant::AllAttempts, is_earned, index, "is a dead letter too soon");
+        self.check_item(Invariant::NothingLost, is_one, index, "has two dead letters");
+    }
+}

@@ -1,0 +1,270 @@
+//! A model of the broker: its streams, its consumers and what it sends to hosts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::account::{Account, Kind};
+use super::consumer::{Consumer, OpenPull, Peer};
+use crate::config::{Ack, Mode};
+use crate::flow::{Announcement, Claimant, ControlKey, Mark};
+use crate::model::*;
+
+pub const REPLAYS: usize = 0;
+pub const ADVISORIES: usize = 1;
+/// The one that hosts share. Ephemeral ones come after it.
+pub const DURABLE: usize = 2;
+pub const MAX_PAYLOAD: usize = 4_000;
+
+/// What the broker has to say.
+#[expect(clippy::large_enum_variant, reason = "nearly all are deliveries")]
+pub enum Sent {
+    To(Peer, LinkEvent),
+    ToAll(Announcement),
+}
+
+pub struct Broker {
+    pub account: Account,
+    /// For each source, the item behind each sequence that is still stored.
+    pub streams: [BTreeMap<u64, usize>; 3],
+    pub last_sequences: [u64; 3],
+    pub consumers: Vec<Consumer>,
+    pub listeners: Vec<Peer>,
+    pub control: BTreeMap<ControlKey, KvEntry>,
+    /// The revision, holder and state of each dedupe key.
+    pub claims: BTreeMap<Id, (u64, Claimant, Mark)>,
+    pub revision: u64,
+    pub ids: BTreeMap<Id, usize>,
+    pub is_full: bool,
+    pub is_paused: bool,
+    /// Whether the input stream has a size limit, and is at it.
+    pub is_evicting: bool,
+    pub sent: Vec<Sent>,
+    pub random: fastrand::Rng,
+    pub now: Duration,
+}
+
+impl Broker {
+    pub fn new(account: Account, seed: u64) -> Self {
+        let side = |source| Consumer::new(source, Ack::Explicit, usize::MAX);
+        let mut broker = Self {
+            account,
+            streams: Default::default(),
+            last_sequences: [0; 3],
+            consumers: vec![side(Source::Replay), side(Source::Advisory)],
+            listeners: Vec::new(),
+            control: BTreeMap::new(),
+            claims: BTreeMap::new(),
+            revision: 0,
+            ids: BTreeMap::new(),
+            is_full: false,
+            is_paused: false,
+            is_evicting: false,
+            sent: Vec::new(),
+            random: fastrand::Rng::with_seed(seed),
+            now: Duration::ZERO,
+        };
+        broker.add_consumer();
+        broker.consumers[DURABLE].is_deleted =
+            matches!(broker.account.settings.mode, Mode::Core | Mode::Ephemeral);
+        broker
+    }
+
+    pub fn add_consumer(&mut self) -> usize {
+        let settings = &self.account.settings;
+        self.consumers.push(Consumer::new(Source::Stream, settings.ack, settings.max_ack_pending));
+        self.consumers.len() - 1
+    }
+
+    pub fn append(&mut self, source: Source, index: usize) {
+        if source == Source::Core {
+            return self.send_core(index);
+        }
+        self.last_sequences[source as usize] += 1;
+        self.streams[source as usize].insert(self.last_sequences[source as usize], index);
+    }
+
+    fn send_core(&mut self, index: usize) {
+        let Some(peer) = self.random.choice(self.listeners.iter().copied()) else {
+            return self.account.items[index].is_excused = true;
+        };
+        let key = MessageKey { source: Source::Core, sequence: index as u64, stored_at_ns: 0 };
+        let message = Message { position: None, ..self.message(index, 0, 1) };
+        let (slot, bytes) = (PullSlot { source: Source::Core, index: 0 }, message.weight());
+        let delivery = Delivery { key, message, ack: None };
+        self.sent.push(Sent::To(peer, LinkEvent::Delivered { slot, bytes, delivery }));
+    }
+
+    pub fn message(&mut self, index: usize, sequence: u64, attempt: u32) -> Message {
+        let item = &self.account.items[index];
+        let position = Position { stream: "IN".into(), sequence, stored_at_ns: sequence };
+        let subject = format!("in.{}.{}", item.key, item.dedupe_key);
+        let headers = if item.kind == Kind::Malformed { "not headers" } else { "" };
+        let payload = bytes::Bytes::from_static(&[0; MAX_PAYLOAD][..item.bytes]);
+        let message =
+            Message::decode(Some(position), attempt, subject.as_bytes(), headers.into(), payload);
+        let id = IdBuilder::default().number(index as u64).finish();
+        self.ids.insert(id, index);
+        Message { id, ..message }
+    }
+
+    /// Delivers all that the open pulls allow.
+    pub fn serve(&mut self) {
+        for consumer in 0..self.consumers.len() {
+            while self.serve_one(consumer) {}
+        }
+    }
+
+    fn serve_one(&mut self, id: usize) -> bool {
+        let (consumer, now) = (&mut self.consumers[id], self.now);
+        let Some(mut pull) = consumer.pulls.front().copied() else { return false };
+        let (source, stream) = (consumer.source, &self.streams[consumer.source as usize]);
+        let next = stream.range(consumer.reached + 1..).next().map(|(sequence, _)| *sequence);
+        let Some(sequence) = consumer.candidate(next, now, &mut self.random) else { return false };
+        let index = stream[&sequence];
+        let deliveries = consumer.pending.get(&sequence).map_or(0, |pending| pending.deliveries);
+        if consumer.max_deliver.is_some_and(|most| deliveries >= most) {
+            consumer.pending.remove(&sequence);
+            self.append(Source::Advisory, index);
+            return true;
+        }
+        consumer.pulls.pop_front();
+        let bytes = self.account.items[index].bytes + 100;
+        if bytes > pull.left.bytes {
+            self.tell(&pull, PullStatus::TooLarge);
+            return true;
+        }
+        let (deliveries, has_lapsed) =
+            consumer.deliver(sequence, now + self.account.settings.ack_wait.0);
+        pull.left -= Amount { messages: 1, bytes };
+        if pull.left.messages > 0 && pull.left.bytes > 0 {
+            consumer.pulls.push_back(pull);
+        }
+        let number = consumer.deliveries;
+        if has_lapsed {
+            self.account.deadline_passed(index);
+        }
+        let subject = format!("{id} {sequence} {number}");
+        let mut message = self.message(index, sequence, deliveries);
+        if source != Source::Stream {
+            message = message.stub();
+        }
+        let delivery = Delivery {
+            key: MessageKey { source, sequence, stored_at_ns: sequence },
+            message,
+            ack: Some(AckHandle::new(subject.as_bytes(), deliveries, number)),
+        };
+        self.sent
+            .push(Sent::To(pull.peer, LinkEvent::Delivered { slot: pull.slot, bytes, delivery }));
+        true
+    }
+
+    pub fn tell(&mut self, pull: &OpenPull, status: PullStatus) {
+        let event = LinkEvent::Status { slot: pull.slot, serial: pull.serial, status };
+        self.sent.push(Sent::To(pull.peer, event));
+    }
+
+    pub fn next_redelivery(&self) -> Option<Duration> {
+        let pulled = self.consumers.iter().filter(|consumer| !consumer.pulls.is_empty());
+        pulled.flat_map(|consumer| consumer.pending.values().map(|pending| pending.due_at)).min()
+    }
+
+    pub fn unsubscribe(&mut self, peer: Peer) {
+        self.listeners.retain(|listener| *listener != peer);
+        self.consumers.iter_mut().for_each(|it| it.pulls.retain(|pull| pull.peer != peer));
+    }
+
+    pub fn hear(&mut self, command: &AckCommand) {
+        let words = str::from_utf8(&command.subject).unwrap().split(' ');
+        let [id, sequence, number] = words.map(|it| it.parse().unwrap()).collect::<Vec<u64>>()[..]
+        else {
+            unreachable!()
+        };
+        let (consumer, ack_wait) =
+            (&mut self.consumers[id as usize], self.account.settings.ack_wait.0);
+        let stream = &mut self.streams[consumer.source as usize];
+        for sequence in consumer.hear(sequence, number, command.settlement, self.now, ack_wait) {
+            self.account.settled(stream[&sequence]);
+            if consumer.source != Source::Stream {
+                stream.remove(&sequence);
+            }
+        }
+    }
+
+    pub fn store(&mut self, write: &Write) -> Answer {
+        let words: Vec<&str> = write.subject.split('.').collect();
+        let header = |name| headers::find(&write.headers, name).unwrap();
+        match words[..] {
+            ["out", _, _, "stray"] => return Answer::NoStream,
+            _ if self.is_full => {
+                return Answer::Refused(Scope::Room, "maximum bytes exceeded".into());
+            }
+            ["out", index, output] => {
+                let (index, output): (usize, _) = (index.parse().unwrap(), output.parse().unwrap());
+                if output == 1 && self.account.items[index].kind == Kind::Oversized {
+                    return Answer::Refused(Scope::Message, "message too large".into());
+                }
+                self.account.output_stored(index, output, self.now);
+            }
+            ["caddis", "dlq", _] => {
+                let (index, id) =
+                    (self.ids[&header("Caddis-Id").parse().unwrap()], header(headers::MESSAGE_ID));
+                let max_deliver = self.consumers[DURABLE].max_deliver;
+                self.account.letter_stored(
+                    index,
+                    id.into(),
+                    header("Caddis-Cause"),
+                    max_deliver,
+                    self.now,
+                );
+            }
+            _ => {}
+        }
+        Answer::Done(1)
+    }
+
+    /// A purge tells nobody. Any other deletion terminates the message where it is pending.
+    pub fn delete(&mut self, sequence: u64, is_purge: bool) {
+        let stream = &mut self.streams[Source::Stream as usize];
+        let Some(index) = stream.remove(&sequence) else { return };
+        self.account.items[index].is_excused = true;
+        for consumer in &mut self.consumers[DURABLE..] {
+            let Some(pending) = consumer.pending.remove(&sequence).filter(|_| !is_purge) else {
+                continue;
+            };
+            // Under `ack = "all"` that settles every earlier message too.
+            for swept in consumer.settle(sequence, pending.number) {
+                self.account.items[stream[&swept]].is_excused = true;
+            }
+            self.sent.push(Sent::ToAll(Announcement::MessageDeleted(sequence)));
+        }
+    }
+
+    pub fn is_drained(&self, id: usize) -> bool {
+        let consumer = &self.consumers[id];
+        consumer.is_deleted || consumer.pending.is_empty() && self.backlog(consumer) == 0
+    }
+
+    fn backlog(&self, consumer: &Consumer) -> u64 {
+        self.streams[consumer.source as usize].range(consumer.reached + 1..).count() as u64
+    }
+
+    pub fn describe(&self, id: usize) -> (Source, ConsumerSnapshot) {
+        let consumer = &self.consumers[id];
+        let snapshot = ConsumerSnapshot {
+            name: Arc::new(ConsumerName { stream: "IN".into(), name: id.to_string() }),
+            ack_wait: self.account.settings.ack_wait.0,
+            max_deliver: consumer.max_deliver,
+            max_ack_pending: Some(consumer.max_ack_pending)
+                .filter(|_| consumer.policy != Ack::None),
+            max_pull: Amount { messages: usize::MAX, bytes: usize::MAX },
+            deliveries: consumer.deliveries,
+            reached: consumer.reached,
+            floor: consumer.floor(),
+            pending: consumer.pending.len() as u64,
+            backlog: self.backlog(consumer),
+            ..Default::default()
+        };
+        (consumer.source, snapshot)
+    }
+}

@@ -1,0 +1,115 @@
+//! How the model broker answers a flow's lookups.
+
+use std::sync::Arc;
+
+use super::broker::{ADVISORIES, Broker, MAX_PAYLOAD, REPLAYS};
+use crate::config::Mode;
+use crate::flow::{Claimant, ControlKey, Found, Holder, Lookup, Mark};
+use crate::model::*;
+
+impl Broker {
+    /// `consumer` is the one that the asking host reads its stream with.
+    pub fn look_up(&mut self, lookup: Lookup, consumer: usize) -> Found {
+        match lookup {
+            Lookup::Snapshot { is_busy, .. } => {
+                Found::Snapshot(Box::new(self.snapshot(consumer, is_busy)))
+            }
+            Lookup::Read(key) => {
+                self.control.get(&key).cloned().map_or(Found::Nothing, Found::Value)
+            }
+            Lookup::Write(key, value, expect) => self.write(key, value.map(Vec::from), expect),
+            Lookup::Fetch(source, stub) => self.fetch(source, &stub),
+            Lookup::Exists(Claimant { source, sequence, .. }) => {
+                match self.streams[source as usize].contains_key(&sequence) {
+                    true => Found::Done,
+                    false => Found::Nothing,
+                }
+            }
+            Lookup::Claim { key, claimant, replacing } => match self.claims.get(&key).copied() {
+                Some((_, _, Mark::Done)) => Found::Taken(None),
+                Some((revision, holder, mark))
+                    if holder.id != claimant.id && Some(revision) != replacing =>
+                {
+                    let is_waiting = mark == Mark::Waiting;
+                    Found::Taken(Some(Holder { revision, claimant: Some(holder), is_waiting }))
+                }
+                _ => self.mark(key, claimant, Mark::Running),
+            },
+            Lookup::Mark { key, claimant, mark } => {
+                let own = self.claims.get(&key).filter(|(_, holder, _)| holder.id == claimant.id);
+                match (own.map(|(.., mark)| *mark), mark) {
+                    (_, Mark::Done) => self.mark(key, claimant, mark),
+                    (None | Some(Mark::Done), _) | (Some(Mark::Waiting), Mark::Running) => {
+                        Found::Done
+                    }
+                    _ => self.mark(key, claimant, mark),
+                }
+            }
+            Lookup::FreeParts(_) => Found::Done,
+            Lookup::Route { subject, .. } => {
+                Found::Route { is_stored: !subject.ends_with("stray"), is_grant_stored: true }
+            }
+            Lookup::DeleteConsumer => {
+                self.consumers[consumer].is_deleted = true;
+                Found::Done
+            }
+        }
+    }
+
+    fn snapshot(&self, consumer: usize, is_busy: bool) -> Snapshot {
+        let (mode, stream) = (self.account.settings.mode, &self.streams[Source::Stream as usize]);
+        let read =
+            [(consumer, mode != Mode::Core), (REPLAYS, true), (ADVISORIES, mode == Mode::Adopt)];
+        let next = self.last_sequences[Source::Stream as usize] + 1;
+        let first_sequence = stream.keys().next().copied().unwrap_or(next);
+        Snapshot {
+            consumers: read.iter().filter(|it| it.1).map(|it| self.describe(it.0)).collect(),
+            stream: is_busy.then(|| StreamSnapshot {
+                first_sequence,
+                gaps: Some(next - first_sequence - stream.len() as u64),
+                is_evicting: self.is_evicting,
+                ..Default::default()
+            }),
+            is_paused: self.is_paused,
+            sizes: Arc::new(SizeLimits { max_payload: MAX_PAYLOAD, streams: Vec::new() }),
+            ..Default::default()
+        }
+    }
+
+    fn write(&mut self, key: ControlKey, value: Option<Vec<u8>>, expect: KvExpect) -> Found {
+        let revision = self.control.get(&key).map(|entry| entry.revision);
+        if expect != revision.map_or(KvExpect::Absent, KvExpect::Revision) {
+            return Found::Conflict;
+        }
+        self.revision += 1;
+        match value {
+            Some(value) => self.control.insert(key, KvEntry { value, revision: self.revision }),
+            None => self.control.remove(&key),
+        };
+        Found::Done
+    }
+
+    fn mark(&mut self, key: Id, claimant: Claimant, mark: Mark) -> Found {
+        self.revision += 1;
+        match mark {
+            Mark::Free => self.claims.remove(&key),
+            _ => self.claims.insert(key, (self.revision, claimant, mark)),
+        };
+        Found::Done
+    }
+
+    fn fetch(&mut self, source: Source, stub: &Message) -> Found {
+        let (index, sequence) = (self.ids[&stub.id], stub.position.as_ref().unwrap().sequence);
+        let message = self.message(index, sequence, stub.attempt);
+        Found::Message(Box::new(match source {
+            Source::Advisory => message.with_flaw(Failure::new(Cause::MaxDeliveries, "", "")),
+            Source::Replay => {
+                let parts = index.is_multiple_of(2).then_some(stub.id);
+                let replayed = Replayed { delivery: stub.id, history: Vec::new(), parts };
+                Message { replayed: Some(Arc::new(replayed)), ..message }
+            }
+            _ if self.streams[source as usize].contains_key(&sequence) => message,
+            _ => return Found::Nothing,
+        }))
+    }
+}

@@ -1,0 +1,342 @@
+//! Single situations, with figures that random faults cannot pin down.
+
+use std::time::Duration;
+
+use super::account::{Item, Kind, Violation};
+use super::broker::DURABLE;
+use super::faults::Fault;
+use super::world::{self, SECOND, World};
+use crate::config::Period;
+use crate::flow::{Budget, Input, Stop};
+use crate::model::{BlockerKind, LinkEvent, State};
+
+type Outcome = Result<(), Violation>;
+
+const ORDERED: &str = "order.key = 'subject:2'\n";
+const DEDUPED: &str = "dedupe.key = 'subject:3'\n";
+const SLOW_RETRIES: &str = "retry = { initial_delay = '5m', max_attempts = 3 }\n";
+
+/// With the defaults for all that `settings` leaves out, and its hosts running.
+fn world(seed: u64, hosts: usize, settings: &str) -> World {
+    let mut world = World::new(seed, world::parse(settings).unwrap(), hosts, Budget::USUAL);
+    world.run_for(SECOND).unwrap();
+    world
+}
+
+impl World {
+    fn send(&mut self, kind: Kind, count: usize) {
+        (0..count).for_each(|_| _ = self.publish(kind, 0, 0, false));
+    }
+
+    fn items(&self) -> &[Item] {
+        &self.broker.account.items
+    }
+
+    fn calls(&self) -> Vec<usize> {
+        self.items().iter().map(|item| item.calls.len()).collect()
+    }
+
+    fn blocker(&self) -> Option<(BlockerKind, String)> {
+        self.statuses().find_map(|status| status.blocker.clone()).map(|it| (it.kind, it.detail))
+    }
+
+    fn leader(&self) -> usize {
+        self.statuses().position(|status| status.state == State::Running).unwrap()
+    }
+
+    fn strike_and_run(&mut self, fault: Fault, seconds: u32) -> Outcome {
+        self.strike(fault);
+        self.run_for(seconds * SECOND)
+    }
+}
+
+#[test]
+fn without_faults_no_delivery_is_wasted() -> Outcome {
+    for (seed, settings) in
+        (0..30).zip(["", "batch.size = 4", "rate_per_host = '1/3s'"].iter().cycle())
+    {
+        let mut world = world(seed, 2, &format!("ack_wait = '2s'\n{settings}"));
+        world.longest_call = 5 * SECOND;
+        world.send(Kind::Healthy, 20);
+        world.send(Kind::Flaky, 5);
+        world.drain()?;
+        assert_eq!(
+            (world.calls().iter().sum(), world.broker.consumers[DURABLE].deliveries),
+            (30, 30)
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_rate_is_even_and_fully_used() -> Outcome {
+    let mut world = world(0, 1, "rate_per_host = '5/s'");
+    world.send(Kind::Healthy, 50);
+    world.drain()?;
+    let times: Vec<Duration> = world.items().iter().map(|item| item.calls[0]).collect();
+    assert!(times.windows(2).all(|pair| pair[1] - pair[0] == SECOND / 5), "{times:?}");
+    Ok(())
+}
+
+#[test]
+fn a_full_stream_stops_pulls_and_reruns_nothing() -> Outcome {
+    let mut world = world(0, 2, "");
+    world.send(Kind::Healthy, 400);
+    world.strike_and_run(Fault::Full(true), 60)?;
+    assert_eq!(world.blocker().unwrap().0, BlockerKind::Full);
+    assert!(world.broker.consumers[DURABLE].reached < 200);
+    world.drain()?;
+    assert_eq!(world.calls(), [1; 400]);
+    Ok(())
+}
+
+#[test]
+fn an_hour_of_outage_costs_a_few_probes_and_no_attempt() -> Outcome {
+    let mut world = world(0, 1, "");
+    world.send(Kind::Healthy, 600);
+    world.strike_and_run(Fault::ServiceDown(true), 3_600)?;
+    // One first wave, then a probe every 12 to 15 seconds.
+    let calls: usize = world.calls().iter().sum();
+    assert!((240..=340).contains(&calls), "{calls} calls");
+    world.strike_and_run(Fault::ServiceDown(false), 30)?;
+    assert!(world.items().iter().all(Item::has_outputs));
+    assert_eq!(world.broker.consumers[DURABLE].deliveries, 600);
+    Ok(())
+}
+
+#[test]
+fn a_message_that_is_always_unavailable_blocks_nobody() -> Outcome {
+    for seed in 0..20 {
+        let mut world =
+            world(seed, 1, "retry = { max_unavailable_attempts = 5, initial_delay = '200ms' }");
+        world.send(Kind::Straggler(None), 1);
+        for _ in 0..60 {
+            world.send(Kind::Healthy, 1);
+            world.run_for(SECOND)?;
+            assert!(world.items().last().unwrap().has_outputs(), "seed {seed}");
+        }
+        assert_eq!(world.items()[0].letters.len(), 1, "seed {seed}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_run_of_such_messages_delays_others_only_until_they_are_known() -> Outcome {
+    let mut world = world(0, 1, "");
+    world.send(Kind::Straggler(None), 60);
+    for patience in [30, 2, 2, 2] {
+        world.send(Kind::Healthy, 1);
+        world.run_for(patience * SECOND)?;
+        assert!(world.items().last().unwrap().has_outputs());
+        world.run_for(100 * SECOND)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_message_that_is_unavailable_alone_spends_no_attempt() -> Outcome {
+    let mut world = world(0, 1, "");
+    world.send(Kind::Straggler(None), 1);
+    world.run_for(600 * SECOND)?;
+    assert_eq!(world.broker.consumers[DURABLE].deliveries, 1);
+    assert_eq!(world.blocker().unwrap().0, BlockerKind::Unavailable);
+    Ok(())
+}
+
+#[test]
+fn retry_after_delays_only_its_own_message() -> Outcome {
+    for seed in 0..5 {
+        let mut world = world(seed, 1, "");
+        for _ in 0..60 {
+            world.send(Kind::Straggler(Some(60 * SECOND)), 3);
+            world.send(Kind::Healthy, 1);
+            world.run_for(5 * SECOND)?;
+        }
+        for item in world.items() {
+            assert!(item.calls[0] - item.published_at < SECOND / 2, "{item:?}");
+            assert!(item.calls.windows(2).all(|pair| pair[1] - pair[0] >= 60 * SECOND), "{item:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn messages_that_wait_for_long_make_room_for_others() -> Outcome {
+    for (settings, kind) in [("", Kind::Straggler(Some(60 * SECOND))), (DEDUPED, Kind::Healthy)] {
+        let pipeline = world::parse(&format!("{settings}{SLOW_RETRIES}")).unwrap();
+        let mut world = World::new(0, pipeline, 1, super::BUDGET);
+        world.send(Kind::Flaky, 1);
+        for round in 1..=40 {
+            world.run_for(SECOND / 2)?;
+            world.send(kind, 3);
+            let healthy = world.publish(Kind::Healthy, 0, round, false);
+            world.run_for(SECOND / 2)?;
+            assert!(world.items()[healthy].has_outputs(), "{settings} in round {round}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn finished_messages_behind_a_retry_do_not_run_again_after_a_hand_back() -> Outcome {
+    let mut world = world(0, 2, &format!("ack = 'all'\n{SLOW_RETRIES}"));
+    world.send(Kind::Poison, 1);
+    world.send(Kind::Healthy, 100);
+    world.run_for(5 * SECOND)?;
+    world.strike_and_run(Fault::Pause(true), 2)?;
+    assert!(
+        world.statuses().all(|status| status.state == State::Paused && status.held.messages == 0)
+    );
+    world.strike_and_run(Fault::Pause(false), 2)?;
+    world.strike_and_run(Fault::Stop(world.leader(), Stop::Shutdown), 4)?;
+    assert!(world.broker.is_drained(DURABLE));
+    assert_eq!(world.calls(), [vec![3], vec![1; 100]].concat());
+    Ok(())
+}
+
+#[test]
+fn hand_backs_spend_no_attempt() -> Outcome {
+    for (settings, fault) in [(ORDERED, Fault::Full(true)), ("", Fault::ShortOfMemory(0, true))] {
+        let mut world = world(0, 1, &format!("{settings}retry.max_attempts = 3"));
+        world.send(Kind::Healthy, 1);
+        world.send(Kind::Poison, 1);
+        for _ in 0..3 {
+            world.strike_and_run(fault, 1)?;
+            world.strike(Fault::Stop(0, Stop::Reload));
+            while world.hosts[0].is_some() {
+                world.run_for(SECOND / 1_000)?;
+            }
+            while world.hosts[0].is_none() {
+                world.run_for(SECOND / 1_000)?;
+            }
+        }
+        world.drain()?;
+        assert_eq!((world.calls()[1], world.items()[1].letters.len()), (3, 1), "{settings}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_twin_runs_unless_the_work_is_done() -> Outcome {
+    for (first, runs) in [(Kind::Rejected, 1), (Kind::Poison, 1), (Kind::Flaky, 0)] {
+        let mut world = world(0, 2, &format!("{DEDUPED}retry.max_attempts = 3"));
+        world.longest_latency = Duration::ZERO;
+        world.send(first, 1);
+        world.send(Kind::Healthy, 1);
+        world.drain()?;
+        assert_eq!(world.calls()[1], runs, "{first:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_twin_takes_over_from_a_holder_that_was_deleted() -> Outcome {
+    let mut world = world(0, 2, &format!("{DEDUPED}{SLOW_RETRIES}"));
+    world.send(Kind::Poison, 1);
+    world.run_for(SECOND)?;
+    world.send(Kind::Healthy, 1);
+    world.run_for(20 * SECOND)?;
+    assert_eq!(world.calls(), [1, 0]);
+    world.broker.delete(1, false);
+    world.run_for(3 * SECOND)?;
+    assert_eq!(world.calls(), [1, 1]);
+    Ok(())
+}
+
+#[test]
+fn a_leader_that_cannot_run_calls_gives_way() -> Outcome {
+    let mut world = world(0, 2, ORDERED);
+    world.send(Kind::Healthy, 10);
+    world.strike_and_run(Fault::ShortOfMemory(world.leader(), true), 8)?;
+    assert_eq!(world.calls(), [1; 10]);
+    Ok(())
+}
+
+#[test]
+fn a_key_that_fills_max_ack_pending_is_named() -> Outcome {
+    let mut world = world(0, 1, &format!("{ORDERED}max_ack_pending = 100"));
+    (0..300).for_each(|_| _ = world.publish(Kind::Healthy, 7, 0, false));
+    world.run_for(5 * SECOND)?;
+    let (kind, detail) = world.blocker().unwrap();
+    assert!(kind == BlockerKind::MaxAckPending && detail.contains("of key `7`"), "{detail}");
+    world.drain()
+}
+
+#[test]
+fn deleted_messages_are_dropped_and_evicted_ones_still_run() -> Outcome {
+    type Removal = fn(&mut World);
+    let cases: [(Removal, _); 4] = [
+        (|world| world.strike(Fault::Purge), 0),
+        (|world| world.strike(Fault::PurgeKey(1)), 0),
+        (|world| (2..=4).for_each(|sequence| world.broker.delete(sequence, false)), 0),
+        (
+            |world| {
+                world.broker.is_evicting = true;
+                (1..=4).for_each(|sequence| world.broker.delete(sequence, false));
+            },
+            1,
+        ),
+    ];
+    for (case, (remove, later_runs)) in cases.into_iter().enumerate() {
+        let mut world = world(0, 1, &format!("{ORDERED}{SLOW_RETRIES}"));
+        world.send(Kind::Healthy, 1);
+        for kind in [Kind::Flaky, Kind::Healthy, Kind::Healthy] {
+            world.publish(kind, 1, 0, false);
+        }
+        world.run_for(3 * SECOND)?;
+        remove(&mut world);
+        world.run_for(3 * SECOND)?;
+        assert_eq!(world.gone, 3 - 3 * later_runs, "case {case}");
+        world.drain()?;
+        assert_eq!(world.calls(), [1, 1 + later_runs, later_runs, later_runs], "case {case}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_host_that_stops_keeps_last_copies_as_dead_letters() -> Outcome {
+    let mut world = world(0, 1, &format!("ack = 'all'\n{SLOW_RETRIES}"));
+    world.send(Kind::Flaky, 2);
+    world.run_for(2 * SECOND)?;
+    // The server then takes the first as acked.
+    world.broker.delete(2, false);
+    world.run_for(2 * SECOND)?;
+    world.strike_and_run(Fault::Stop(0, Stop::Shutdown), 2)?;
+    assert_eq!(world.items().iter().map(|item| item.letters.len()).collect::<Vec<_>>(), [1, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_reload_reaches_what_is_waiting() -> Outcome {
+    for has_new_handler in [false, true] {
+        let mut world = world(0, 1, &format!("{ORDERED}{SLOW_RETRIES}"));
+        world.send(Kind::Flaky, 1);
+        world.run_for(2 * SECOND)?;
+        if !has_new_handler {
+            world.reload(false);
+            world.run_for(2 * SECOND)?;
+            assert_eq!(world.calls(), [1]);
+            world.settings.pipeline.retry.initial_delay = Period(SECOND);
+        }
+        world.reload(has_new_handler);
+        world.run_for(2 * SECOND)?;
+        assert_eq!(world.calls(), [2]);
+    }
+    Ok(())
+}
+
+#[test]
+fn acks_that_cannot_be_sent_stay_within_the_budget() -> Outcome {
+    let mut world = world(0, 1, "");
+    world.longest_latency = Duration::ZERO;
+    world.send(Kind::Healthy, 10);
+    world.run_for(SECOND / 10_000)?;
+    world.input(0, Input::Link(LinkEvent::Lost(world::unreachable())));
+    world.run_for(20 * SECOND)?;
+    assert!(world.items().iter().all(Item::has_outputs));
+    assert_eq!(world.statuses().next().unwrap().held.messages, 10);
+    world.input(0, Input::Link(LinkEvent::Opened { max_payload: 0 }));
+    world.drain()?;
+    assert_eq!((world.calls(), world.broker.consumers[DURABLE].deliveries), (vec![1; 10], 10));
+    Ok(())
+}
