@@ -290,3 +290,22 @@ fn a_denied_call_is_reported_as_denied() {
         assert_lacks(host.log(), "did not answer");
     }
 }
+
+#[test]
+fn each_further_pipeline_costs_one_connection() {
+    side_by_side([(1, 4), (3, 6)], |(count, allowed)| {
+        let names = &["p", "q", "r"][..count];
+        let pipelines: String =
+            names.iter().map(|name| pipeline(name, "order.key = \"subject\"")).collect();
+        let (monitor, server) = Monitor::with_server();
+        let rig = Rig::on(server, &format!("{STREAMS}{pipelines}"));
+        let _host = rig.run();
+        for name in names {
+            rig.nats.publish_numbered(&format!("in.{name}"), "echo", 20);
+            rig.nats.wait_until_settled("IN", name);
+        }
+        // One is the test's own.
+        let connections = monitor.get("/connz")["num_connections"].as_u64().unwrap() - 1;
+        assert!(connections <= allowed, "{connections} connections");
+    });
+}

@@ -1,5 +1,6 @@
 //! A service that handlers need is down. The ledger's simulations cover the long outages.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use crate::support::*;
@@ -27,16 +28,84 @@ fn an_outage_spends_no_attempt_and_starts_no_stampede() {
     assert_eq!((rig.nats.count("OUT"), rig.nats.count("CADDIS_DLQ")), (300, 0));
 }
 
+/// A pause would last for longer than a test waits.
+const SLOW_PROBES: &str = "retry = { initial_delay = \"5m\", jitter = 0.0 }";
+
+/// Sends healthy messages, which no pause may hold up.
+#[track_caller]
+fn assert_others_flow(rig: &Rig) {
+    let outputs = rig.nats.count("OUT") + 20;
+    rig.nats.publish_numbered("in.p", "echo", 20);
+    wait_up_to(PROMPTLY, "the healthy messages", || {
+        (rig.nats.count("OUT") >= outputs).then_some(())
+    });
+}
+
 #[test]
-fn retry_after_holds_back_the_probes_once_a_second_message_agrees() {
-    let mock = Mock::start();
+fn retry_after_holds_back_its_own_message_and_no_probe_with_another() {
+    let mock = Mock::failing(429, Some(280));
     let rig = Rig::new(&format!("{}concurrency = 1\nretry.initial_delay = \"10ms\"", mock.grant()));
+    let host = rig.run();
+    rig.nats.publish_numbered("in.p", &format!("mark; {}", mock.call()), 12);
+    wait_until("a call for each", || mock.calls() >= 12);
+    assert_others_flow(&rig);
+    let tried: HashSet<_> = host.marks().iter().map(|mark| mark["seq"].as_u64()).collect();
+    assert_eq!((tried.len(), mock.calls()), (12, 12));
+}
+
+#[test]
+fn a_message_runs_again_when_its_retry_after_is_over() {
+    let mock = Mock::failing(429, Some(2));
+    let rig = Rig::new(&format!("{}retry.initial_delay = \"10ms\"", mock.grant()));
     let _host = rig.run();
-    mock.seen.lock().outage = Some((429, Some(3)));
-    rig.nats.publish_numbered("in.p", &format!("http {}/ok", mock.origin()), 5);
-    wait_until("three calls", || mock.calls() >= 3);
+    rig.nats.publish("in.p", mock.call());
+    wait_until("two calls", || mock.calls() >= 2);
     let requests = &mock.seen.lock().requests;
-    assert!(requests[2].0 - requests[1].0 >= Duration::from_secs(3));
+    assert!(requests[1].0 - requests[0].0 >= Duration::from_secs(2));
+}
+
+#[test]
+fn a_destination_that_asks_for_long_waits_does_not_delay_a_healthy_one() {
+    let mock = Mock::failing(429, Some(280));
+    let rig = Rig::new(&format!("{}{SLOW_PROBES}", mock.grant()));
+    let _host = rig.run();
+    for round in 1..=4 {
+        rig.nats.publish_numbered("in.p", &mock.call(), 3);
+        wait_until("a call for each", || mock.calls() >= 3 * round);
+        assert_others_flow(&rig);
+    }
+    assert_eq!(mock.calls(), 12);
+}
+
+#[test]
+fn seven_unavailable_messages_pause_nothing() {
+    let rig = Rig::new(SLOW_PROBES);
+    let host = rig.run();
+    rig.nats.publish_numbered("in.p", "mark; sleep 200; unavailable", 7);
+    wait_until("their calls", || host.marks().len() >= 7);
+    rig.wait_until_blocked("p", "unavailable");
+    assert_others_flow(&rig);
+}
+
+#[test]
+fn the_eighth_unavailable_message_pauses_the_pipeline() {
+    let rig = Rig::new(&format!("concurrency = 1\n{SLOW_PROBES}"));
+    let host = rig.run();
+    rig.nats.publish_numbered("in.p", "mark; unavailable", 40);
+    wait_up_to(PROMPTLY, "eight calls", || (host.marks().len() >= 8).then_some(()));
+    rig.wait_until_blocked("p", "unavailable");
+    // The first probe may go at once.
+    assert!(host.marks().len() <= 9, "{} calls", host.marks().len());
+}
+
+#[test]
+fn the_success_of_a_call_that_began_before_the_pause_ends_it() {
+    let rig = Rig::new(SLOW_PROBES);
+    let _host = rig.run();
+    let scripts = ["sleep 3000; echo"].into_iter().chain(["unavailable 280000"; 10]);
+    rig.nats.publish_all(scripts.map(|script| ("in.p".into(), script.into())));
+    rig.nats.wait_for_count("OUT", 1);
+    assert_others_flow(&rig);
 }
 
 #[test]

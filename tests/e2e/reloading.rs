@@ -6,10 +6,6 @@ use serde_json::json;
 
 use crate::support::*;
 
-fn with(settings: &str) -> String {
-    format!("{STREAMS}{}", pipeline("p", settings))
-}
-
 /// The unruly guest with another digest: an empty custom section is added.
 fn second_version(rig: &Rig) -> &'static str {
     rig.write(
@@ -44,7 +40,7 @@ fn reloads_under_load_lose_nothing_and_spend_no_attempt() {
             rig.nats.publish_numbered("in.p", "sleep 3; echo", 149);
             wait_until("the slow call", || host.marks().len() > round);
             let settings = format!("{kind}\n{change}\nconfig.out = \"out.v{round}\"");
-            assert_has(rig.reload(&host, &with(&settings)), "reloaded 1 pipeline");
+            assert_has(rig.reload(&host, &config_of_p(&settings)), "reloaded 1 pipeline");
         }
         rig.nats.publish("in.p", "echo");
         let echoes = rig.nats.echoes(901);
@@ -62,7 +58,7 @@ fn messages_held_in_an_outage_go_to_the_mended_handler_on_their_first_attempt() 
     let host = rig.run();
     rig.nats.publish_numbered("in.p", "unavailable", 30);
     rig.wait_until_blocked("p", "unavailable");
-    rig.reload(&host, &with("config.script = \"echo\""));
+    rig.reload(&host, &config_of_p("config.script = \"echo\""));
     assert_eq!((rig.nats.wait_until_settled("IN", "p"), rig.nats.count("OUT")), (30, 30));
 }
 
@@ -73,8 +69,8 @@ fn a_lower_concurrency_holds_through_the_change() {
     let rig = Rig::new(&limited(4));
     let (host, script) = (rig.run(), format!("http {}/slow?100", mock.origin()));
     rig.nats.publish_numbered("in.p", &script, 40);
-    rig.reload(&host, &with(&limited(4)));
-    rig.reload(&host, &with(&limited(2)));
+    rig.reload(&host, &config_of_p(&limited(4)));
+    rig.reload(&host, &config_of_p(&limited(2)));
     rig.nats.wait_until_settled("IN", "p");
     assert_eq!(std::mem::take(&mut mock.seen.lock().most_at_once), 4);
     rig.nats.publish_numbered("in.p", &script, 10);
@@ -88,7 +84,7 @@ fn pipelines_come_go_and_change_their_pattern() {
     rig.nats.publish_numbered("in.p", "sleep 20; echo", 200);
     rig.reload(
         &host,
-        &(with("order = { key = \"id\" }\nmax_ack_pending = 500") + &pipeline("q", "")),
+        &(config_of_p("order = { key = \"id\" }\nmax_ack_pending = 500") + &pipeline("q", "")),
     );
     rig.nats.publish_numbered("in.q", "sleep 20; echo", 200);
     assert_eq!(rig.nats.wait_until_settled("IN", "p"), 200);
@@ -97,13 +93,13 @@ fn pipelines_come_go_and_change_their_pattern() {
     });
 
     rig.nats.publish_numbered("in.q", "sleep 50; echo", 200);
-    rig.reload(&host, &with(""));
+    rig.reload(&host, &config_of_p(""));
     wait_until("q to finish what it holds", || {
         rig.nats.consumer("IN", "q")["num_ack_pending"] == 0
     });
-    rig.write("config.toml", with("") + &pipeline("q", ""));
+    rig.write("config.toml", config_of_p("") + &pipeline("q", ""));
     assert_eq!(rig.status("q")["state"], "stopped");
-    rig.reload(&host, &(with("") + &pipeline("q", "")));
+    rig.reload(&host, &(config_of_p("") + &pipeline("q", "")));
     assert_eq!((rig.nats.wait_until_settled("IN", "q"), rig.nats.count("OUT")), (400, 600));
 }
 
@@ -116,16 +112,16 @@ fn a_bad_reload_keeps_the_running_version_and_shows_in_status() {
     let digest = rig.status("p")["hosts"][0]["handler_digest"].clone();
     let changed = "config.script = \"reject changed\"";
     let bad = [
-        (with(&format!("{changed}\nhandler = \"junk.wasm\"")), "is not WebAssembly"),
-        (with(changed) + &pipeline("q", "handler = \"absent.wasm\""), "does not exist"),
-        (with(&format!("{changed}\nconfig.key.env = \"UNSET\"")), "UNSET is not set"),
-        (with(&format!("{changed}\nack = \"all\"")), "ack"),
-        (with(&format!("{changed}\nstream = \"INN\"")), "stream INN does not exist"),
-        (with(changed) + "[streams.TWIN]\nsubjects = [\"elsewhere\"]", "overlap"),
-        (with(changed) + "[admin]", "restart the host"),
+        (config_of_p(&format!("{changed}\nhandler = \"junk.wasm\"")), "is not WebAssembly"),
+        (config_of_p(changed) + &pipeline("q", "handler = \"absent.wasm\""), "does not exist"),
+        (config_of_p(&format!("{changed}\nconfig.key.env = \"UNSET\"")), "UNSET is not set"),
+        (config_of_p(&format!("{changed}\nack = \"all\"")), "ack"),
+        (config_of_p(&format!("{changed}\nstream = \"INN\"")), "stream INN does not exist"),
+        (config_of_p(changed) + "[streams.TWIN]\nsubjects = [\"elsewhere\"]", "overlap"),
+        (config_of_p(changed) + "[admin]", "restart the host"),
         (String::new(), "has no pipeline"),
-        (with(&format!("{changed}\nconcurency = 1")), "did you mean `concurrency`"),
-        (with(changed) + "[[[", "config.toml:"),
+        (config_of_p(&format!("{changed}\nconcurency = 1")), "did you mean `concurrency`"),
+        (config_of_p(changed) + "[[[", "config.toml:"),
     ];
     for (round, (config, reason)) in bad.iter().enumerate() {
         assert_has(rig.reload(&host, config), reason);
@@ -141,7 +137,7 @@ fn a_bad_reload_keeps_the_running_version_and_shows_in_status() {
         rig.nats.publish("in.p", "echo");
         rig.nats.wait_for_count("OUT", round + 1);
     }
-    rig.reload(&host, &with(second_version(&rig)));
+    rig.reload(&host, &config_of_p(second_version(&rig)));
     wait_until("the new handler", || rig.status("p")["hosts"][0]["handler_digest"] != digest);
     assert_eq!(rig.status("p")["detail"], "");
 }
@@ -151,7 +147,7 @@ fn a_stream_that_was_edited_by_hand_refuses_the_reload_and_stops_nothing() {
     let rig = Rig::new("");
     let host = rig.run();
     rig.nats.edit_stream("OUT", "subjects", json!(["out.>", "more.>"]));
-    assert_has(rig.reload(&host, &with("")), "reload failed");
+    assert_has(rig.reload(&host, &config_of_p("")), "reload failed");
     rig.nats.publish("in.p", "echo");
     rig.nats.wait_for_count("OUT", 1);
 }
@@ -162,7 +158,7 @@ fn outputs_with_nowhere_to_go_are_made_again_by_the_mended_version() {
     let host = rig.run();
     rig.nats.publish_numbered("in.p", "echo", 5);
     rig.wait_until_blocked("p", "missing");
-    rig.reload(&host, &with(""));
+    rig.reload(&host, &config_of_p(""));
     assert_eq!((rig.nats.wait_until_settled("IN", "p"), rig.nats.count("OUT")), (5, 5));
 }
 
@@ -173,7 +169,7 @@ fn a_shorter_ack_wait_lets_no_lease_lapse() {
     rig.nats.publish("in.p", "sleep 9000");
     rig.nats.publish("in.p", "sleep 4000; echo");
     rig.nats.wait_for_count("OUT", 1);
-    rig.reload(&host, &with("ack_wait = \"3s\""));
+    rig.reload(&host, &config_of_p("ack_wait = \"3s\""));
     assert_eq!(rig.nats.wait_until_settled("IN", "p"), 2);
     assert_eq!(rig.nats.consumer("IN", "p")["config"]["ack_wait"], 3_000_000_000_u64);
 }
@@ -181,11 +177,11 @@ fn a_shorter_ack_wait_lets_no_lease_lapse() {
 #[test]
 fn a_pipeline_that_never_loaded_holds_up_no_reload() {
     let broken = pipeline("q", "handler = \"absent.wasm\"");
-    let rig = Rig::with_config(Version::Newest, &(with("") + &broken));
+    let rig = Rig::with_config(Version::Newest, &(config_of_p("") + &broken));
     let host = rig.run();
-    assert_has(rig.reload(&host, &(with("concurrency = 3") + &broken)), "reloaded");
+    assert_has(rig.reload(&host, &(config_of_p("concurrency = 3") + &broken)), "reloaded");
     rig.wait_until_blocked("q", "handler");
-    rig.reload(&host, &(with("") + &pipeline("q", "")));
+    rig.reload(&host, &(config_of_p("") + &pipeline("q", "")));
     rig.nats.publish("in.q", "echo");
     rig.nats.wait_for_count("OUT", 1);
 }
@@ -200,9 +196,9 @@ fn a_hundred_reloads_leak_nothing() {
     let churn = |rounds: std::ops::Range<usize>| {
         for round in rounds {
             let config = if round % 2 == 0 {
-                with(second) + &pipeline("q", "")
+                config_of_p(second) + &pipeline("q", "")
             } else {
-                with("instance = \"reuse\"")
+                config_of_p("instance = \"reuse\"")
             };
             assert_has(rig.reload(&host, &(config + &admin)), "reloaded");
             rig.nats.publish_numbered("in.p", "ok", 20);

@@ -87,6 +87,22 @@ fn a_reload_to_ack_all_is_refused_on_such_a_stream() {
 }
 
 #[test]
+fn ack_all_is_blocked_while_its_stream_is_edited_to_delete_from_its_middle() {
+    let rig = Rig::new("ack = \"all\"");
+    let _host = rig.run();
+    rig.nats.publish("in.p", "echo");
+    rig.nats.wait_until_settled("IN", "p");
+    rig.nats.edit_stream("IN", "max_msgs_per_subject", json!(100));
+    // An idle host seldom looks at its stream.
+    rig.nats.publish("in.p", "echo");
+    assert_has(rig.wait_until_blocked("p", "conflict"), "max_msgs_per_subject");
+    rig.nats.publish("in.p", "echo");
+    rig.nats.edit_stream("IN", "max_msgs_per_subject", json!(-1));
+    rig.nats.wait_until_settled("IN", "p");
+    assert_eq!(rig.nats.count("OUT"), 3);
+}
+
+#[test]
 fn the_advice_for_leaving_ack_all_loses_and_repeats_nothing() {
     for version in Version::BOTH {
         let settings = "ack = \"all\"\nretry.initial_delay = \"5m\"";

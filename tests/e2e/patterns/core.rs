@@ -100,3 +100,27 @@ fn it_listens_again_after_a_broker_restart() {
         RUNTIME.block_on(rig.nats.0.request("ask.a", "reply pong".into())).is_ok()
     });
 }
+
+#[test]
+fn messages_from_before_and_after_a_pause_are_all_handled_or_counted() {
+    let (mock, (monitor, server)) = (Mock::failing(503, None), Monitor::with_server());
+    let settings = "mode = \"core\"\nsubjects = [\"ask.*\"]\nretry.initial_delay = \"100ms\"\nretry.factor = 1.0";
+    let rig = Rig::on(server, &config_of_p(&format!("{}{settings}", mock.grant())));
+    let _host = rig.run();
+    let is_listening = || monitor.get("/subsz?subs=1&test=ask.a").to_string().contains("ask.*");
+    wait_until("the subscription", is_listening);
+    send(&rig, &mock.call(), 200);
+    rig.wait_for_figure("p", "held", 200);
+    rig.pause("p");
+    wait_until("the subscription to end", || !is_listening());
+    rig.caddis("resume p").succeeded();
+    wait_until("the new subscription", is_listening);
+
+    send(&rig, &mock.call(), 300);
+    wait_until("some to arrive", || rig.status("p")["hosts"][0]["held"].as_u64() >= Some(300));
+    mock.recover();
+    wait_until("500 to be handled or shed", || {
+        let shed = rig.status("p")["hosts"][0]["shed"].as_u64().unwrap();
+        rig.nats.count("OUT") + shed as usize == 500
+    });
+}

@@ -1,8 +1,11 @@
-use serde_json::Value;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
 
 use crate::support::*;
 
 const KEY: &str = "dedupe.key = \"header:Idempotency-Key\"\n";
+const BY_TOKEN: &str = "subjects = []\ndedupe.key = \"subject:2\"\n";
 
 fn send(rig: &Rig, key: &str, script: &str) {
     rig.caddis_with_input(&format!("publish in.p -H idempotency-key:{key}"), script.as_bytes())
@@ -67,4 +70,116 @@ fn the_pipeline_pauses_while_the_table_is_down() {
     assert!(host.marks().is_empty());
     rig.nats.api("STREAM.DELETE.KV_caddis_dedupe_p", Value::Null);
     assert_eq!(rig.nats.echoes(1)[0]["attempt"], 1);
+}
+
+#[test]
+fn a_twin_runs_when_the_owner_just_before_it_is_rejected() {
+    side_by_side([1, 2], |hosts| {
+        let rig = Rig::new(BY_TOKEN);
+        let _hosts: Vec<Process> = (0..hosts).map(|_| rig.run()).collect();
+        let pair = |key| ["sleep 50; reject no", "echo"].map(|s| (format!("in.{key}"), s.into()));
+        rig.nats.publish_all((0..50).flat_map(pair));
+        rig.nats.wait_until_settled("IN", "p");
+        assert_eq!(rig.nats.count("OUT"), 50);
+    });
+}
+
+#[test]
+fn a_twin_spends_no_attempt_while_it_waits_for_the_owner() {
+    let retry = "retry = { max_attempts = 3, initial_delay = \"700ms\", factor = 1.0 }";
+    let rig = Rig::new(&format!("{BY_TOKEN}ack_wait = \"1s\"\n{retry}"));
+    let host = rig.run();
+    rig.nats.publish("in.k", "mark; retry");
+    host.wait_for_log("mark");
+    rig.nats.publish("in.k", "mark; retry");
+    rig.nats.wait_until_settled("IN", "p");
+    assert_eq!(super::sequences(&host.marks()), [1, 1, 1, 2, 2, 2]);
+    assert!(rig.dead_letters(2).iter().all(|letter| letter["attempts"] == 3));
+}
+
+#[test]
+fn waiting_twins_hold_up_neither_their_owner_nor_other_keys_and_are_then_skipped() {
+    let mut mock = Mock::stopped();
+    let rig = Rig::new(&format!("{BY_TOKEN}concurrency = 1\n{}{PATIENT_RETRIES}", mock.grant()));
+    let host = rig.run();
+    rig.nats.publish("in.k", mock.retry_until_served());
+    host.wait_for_log("retrying in");
+    rig.nats.publish_numbered("in.k", "mark", 100);
+    rig.nats.publish("in.other", "echo");
+    rig.nats.wait_for_count("OUT", 1);
+    assert_eq!(rig.nats.consumer("IN", "p")["num_ack_pending"], 101);
+
+    mock.serve(None);
+    rig.nats.wait_until_settled("IN", "p");
+    assert_eq!((rig.nats.count("OUT"), host.marks().len()), (2, 0));
+}
+
+/// `delete` removes the message on `in.k.owner`, which awaits a retry.
+fn a_twin_takes_over(is_sent_first: bool, delete: impl Fn(&Rig)) {
+    let rig = Rig::new(&format!("{BY_TOKEN}retry.initial_delay = \"5m\""));
+    let host = rig.run();
+    rig.nats.publish("in.k.owner", "retry");
+    host.wait_for_log("retrying in");
+    rig.wait_for_figure("p", "held", 0);
+    if is_sent_first {
+        rig.nats.publish("in.k.twin", "echo");
+        wait_until("its delivery", || rig.nats.consumer("IN", "p")["num_pending"] == 0);
+        delete(&rig);
+    } else {
+        delete(&rig);
+        rig.nats.publish("in.k.twin", "echo");
+    }
+    rig.nats.wait_until_settled("IN", "p");
+    assert_eq!(rig.nats.count("OUT"), 1);
+}
+
+#[test]
+fn a_key_runs_again_once_its_waiting_owner_is_deleted() {
+    side_by_side(Deletion::ALL, |way| {
+        a_twin_takes_over(false, |rig| rig.nats.delete("IN", "in.k.owner", way));
+    });
+}
+
+#[test]
+fn a_waiting_twin_runs_once_its_owner_is_deleted_or_evicted() {
+    side_by_side([Some(Deletion::OneByOne), Some(Deletion::Purge), None], |way| {
+        a_twin_takes_over(true, |rig| match way {
+            Some(way) => rig.nats.delete("IN", "in.k.owner", way),
+            None => rig.nats.edit_stream("IN", "max_msgs", json!(1)),
+        });
+    });
+}
+
+#[test]
+fn the_table_keeps_its_stored_format() {
+    // The hashes of the keys `finished`, `abandoned` and `fresh`.
+    let [finished, abandoned, fresh] = [
+        "9a692d9d2b6052bf7823ce94e7b68696",
+        "fb09d216d7311d3bf003ba748fd0f3d7",
+        "730f1a19ce2f0d22d0afbe2687584835",
+    ]
+    .map(|hash| format!("$KV.caddis_dedupe_p.{hash}"));
+    let owner = "00112233445566778899aabbccddeeff";
+    let rig = Rig::new(&format!(
+        "{BY_TOKEN}ack_wait = \"1s\"\nretry.max_delay = \"1s\"\nlimits.timeout = \"1s\""
+    ));
+    let _host = rig.run();
+    rig.nats.publish(&finished, format!("{owner} done"));
+    let claimed_at = Instant::now();
+    rig.nats.publish(&abandoned, owner);
+    for key in ["finished", "fresh", "abandoned"] {
+        rig.nats.publish(&format!("in.{key}"), "echo");
+    }
+    rig.nats.wait_until_settled("IN", "p");
+    let waited = claimed_at.elapsed();
+
+    let (echoes, table) = (rig.nats.echoes(1), rig.nats.read("KV_caddis_dedupe_p"));
+    assert_eq!(echoes.len(), 2, "{echoes:?}");
+    for (subject, key) in [("in.fresh", fresh), ("in.abandoned", abandoned)] {
+        let echo = echoes.iter().find(|echo| echo["subject"] == subject).unwrap();
+        let entry = table.iter().find(|entry| *entry.subject == key).unwrap();
+        assert_eq!(entry.payload, format!("{} done", echo["id"].as_str().unwrap()));
+    }
+    // An owner that lives could be silent for max_delay, ack_wait and timeout together.
+    assert!(waited >= Duration::from_secs(3), "taken over after {waited:?}");
 }

@@ -90,3 +90,17 @@ fn a_long_line_of_large_messages_is_kept_as_positions() {
     assert_eq!(sequences(&echoes[1..]), (2..=151).collect::<Vec<_>>());
     assert_eq!(rig.dead_letters(1).len(), 1, "a dead letter frees its key");
 }
+
+#[test]
+fn a_key_that_fills_max_ack_pending_is_named() {
+    // Its messages either succeed, slowly, or wait for a retry.
+    side_by_side(["sleep 200", "retry"], |script| {
+        let rig = Rig::new(
+            "subjects = []\norder.key = \"subject:2\"\nmax_ack_pending = 20\nretry.initial_delay = \"5m\"",
+        );
+        let _host = rig.run();
+        rig.nats.publish_numbered("in.tenant-7", script, 500);
+        rig.nats.publish_all((0..10).map(|key| (format!("in.{key}"), "echo".into())));
+        assert_has(rig.wait_until_blocked("p", "max-ack-pending"), "tenant-7");
+    });
+}

@@ -6,6 +6,7 @@ use async_nats::jetstream::{self, consumer::pull};
 use async_nats::{ConnectOptions, Message, Request, Subscriber};
 use futures_util::{StreamExt as _, TryStreamExt as _};
 use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{PATIENCE, RUNTIME, wait_for, wait_until};
 
@@ -149,6 +150,16 @@ impl Client {
         // The answer shows that the server has the subscription.
         self.api("INFO", Value::Null);
         Subscription(Some(subscriber))
+    }
+
+    /// Answers every request on `subject`, for as long as the result is kept.
+    pub fn answer_all(&self, subject: &str, body: Value) -> AbortOnDropHandle<()> {
+        let (nats, mut requests) = (self.0.clone(), self.subscribe(subject).0.take().unwrap());
+        AbortOnDropHandle::new(RUNTIME.spawn(async move {
+            while let Some(request) = requests.next().await {
+                nats.publish(request.reply.unwrap(), body.to_string().into()).await.unwrap();
+            }
+        }))
     }
 
     pub fn reply(&self, to: &Message, body: Value) {

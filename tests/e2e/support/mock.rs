@@ -18,6 +18,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Certificates, Port, RUNTIME};
 
+/// Settings under which a message goes on trying, five times a second, for as long as a test runs.
+pub const PATIENT_RETRIES: &str =
+    "retry = { max_attempts = 1000, initial_delay = \"200ms\", factor = 1.0, jitter = 0.0 }";
+
 #[derive(Default)]
 pub struct Seen {
     pub requests: Vec<(Instant, HeaderMap, String)>,
@@ -45,6 +49,17 @@ impl Mock {
         mock
     }
 
+    /// Answers with this status and Retry-After until it recovers.
+    pub fn failing(status: u16, retry_after: Option<u64>) -> Self {
+        let mock = Self::start();
+        mock.seen.lock().outage = Some((status, retry_after));
+        mock
+    }
+
+    pub fn recover(&self) {
+        self.seen.lock().outage = None;
+    }
+
     pub fn serve(&mut self, tls: Option<&Certificates>) {
         let socket = RUNTIME.block_on(TcpListener::bind(("127.0.0.1", self.port.number))).unwrap();
         let listener =
@@ -62,6 +77,16 @@ impl Mock {
     /// The line of a pipeline's config that allows this mock.
     pub fn grant(&self) -> String {
         format!("allow.http = [{:?}]\n", self.origin())
+    }
+
+    /// The guest's command that makes a request, and is unavailable while the mock fails.
+    pub fn call(&self) -> String {
+        format!("http {}/ok", self.origin())
+    }
+
+    /// The guest's command that makes a request, and asks for a retry while the mock is stopped.
+    pub fn retry_until_served(&self) -> String {
+        format!("http-or-retry {}/ok 200", self.origin())
     }
 
     pub fn calls(&self) -> usize {

@@ -13,6 +13,7 @@ mod publish;
 mod sandbox;
 mod server;
 
+use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -22,17 +23,20 @@ pub use certificates::Certificates;
 pub use client::Client;
 pub use http::{Reply, request};
 pub use languages::build_handler;
-pub use mock::Mock;
+pub use mock::{Mock, PATIENT_RETRIES};
+pub use operator::Deletion;
 pub use process::Process;
-pub use project::{Project, Rig, STREAMS, pipeline};
+pub use project::{Project, Rig, STREAMS, config_of_p, pipeline};
 pub use proxy::Proxy;
 pub use sandbox::Sandbox;
-pub use server::{Cluster, Port, Server, Version};
+pub use server::{Cluster, Monitor, Port, Server, Version};
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 pub const CADDIS: &str = env!("CARGO_BIN_EXE_caddis");
 pub const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 const PATIENCE: Duration = Duration::from_secs(60);
+/// For what must not wait out a default delay: less than the longest one between probes.
+pub const PROMPTLY: Duration = Duration::from_secs(12);
 
 /// Serves the tests' own clients, proxies and mocks, so that tests read as plain code.
 pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
@@ -69,6 +73,16 @@ pub fn wait_up_to<T>(patience: Duration, what: &str, mut probe: impl FnMut() -> 
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
+}
+
+/// Runs cases that mostly wait, each on a thread whose name shows the case if it fails.
+pub fn side_by_side<T: Debug + Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
+    std::thread::scope(|scope| {
+        for case in cases {
+            let thread = std::thread::Builder::new().name(format!("{case:?}"));
+            thread.spawn_scoped(scope, || test(case)).unwrap();
+        }
+    });
 }
 
 #[track_caller]

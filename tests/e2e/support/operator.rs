@@ -1,8 +1,9 @@
-//! What an operator does to a running host.
+//! What an operator does to a running host and its streams.
 
 use rustix::process::Signal;
+use serde_json::json;
 
-use super::{Process, Project, wait_for};
+use super::{Client, Process, Project, assert_has, config_of_p, wait_for, wait_until};
 
 impl Project {
     /// Gives the host another config, and returns its last word on that.
@@ -19,5 +20,58 @@ impl Project {
         self.write("config.toml", config);
         host.signal(Signal::HUP);
         wait_for("the reload", || endings().get(before).cloned())
+    }
+
+    /// Gives pipeline `p` these settings, and expects the host to take them.
+    #[track_caller]
+    pub fn reload_p(&self, host: &Process, settings: &str) {
+        assert_has(self.reload(host, &config_of_p(settings)), " reloaded ");
+    }
+
+    /// Pauses a pipeline that one host runs, and waits until that host knows.
+    #[track_caller]
+    pub fn pause(&self, pipeline: &str) {
+        self.caddis(&format!("pause {pipeline}")).succeeded();
+        wait_until("the pause", || self.status(pipeline)["hosts"][0]["state"] == "paused");
+    }
+
+    /// Waits until the only host of a pipeline shows this figure in `status`.
+    #[track_caller]
+    pub fn wait_for_figure(&self, pipeline: &str, figure: &str, value: u64) {
+        wait_until(&format!("{figure} to be {value}"), || {
+            self.status(pipeline)["hosts"][0][figure] == value
+        });
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Deletion {
+    OneByOne,
+    PurgeSubject,
+    /// This also takes every earlier message of the stream.
+    Purge,
+}
+
+impl Deletion {
+    pub const ALL: [Self; 3] = [Self::OneByOne, Self::PurgeSubject, Self::Purge];
+}
+
+impl Client {
+    /// Deletes the messages that a stream has on `subject`.
+    pub fn delete(&self, stream: &str, subject: &str, way: Deletion) {
+        let last = || {
+            let query = json!({ "last_by_subj": subject });
+            self.try_api(&format!("STREAM.MSG.GET.{stream}"), query)?["message"]["seq"].as_u64()
+        };
+        let purge = |which| _ = self.api(&format!("STREAM.PURGE.{stream}"), which);
+        match way {
+            Deletion::OneByOne => {
+                while let Some(sequence) = last() {
+                    self.api(&format!("STREAM.MSG.DELETE.{stream}"), json!({ "seq": sequence }));
+                }
+            }
+            Deletion::PurgeSubject => purge(json!({ "filter": subject })),
+            Deletion::Purge => purge(json!({ "seq": last().unwrap() + 1 })),
+        }
     }
 }

@@ -31,6 +31,11 @@ pub fn pipeline(name: &str, settings: &str) -> String {
     format!("\n[pipelines.{name}]\n{}{settings}\n", defaults.concat())
 }
 
+/// Streams IN and OUT, and pipeline `p` with these settings.
+pub fn config_of_p(settings: &str) -> String {
+    format!("{STREAMS}{}", pipeline("p", settings))
+}
+
 pub struct Project {
     folder: TempDir,
     pub environment: Vec<(String, String)>,
@@ -182,9 +187,8 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Streams IN and OUT, and pipeline `p` with these settings.
     pub fn new(settings: &str) -> Self {
-        Self::with_config(Version::Newest, &format!("{STREAMS}{}", pipeline("p", settings)))
+        Self::with_config(Version::Newest, &config_of_p(settings))
     }
 
     pub fn with_config(version: Version, config: &str) -> Self {

@@ -9,6 +9,7 @@ use tokio::io::{AsyncRead, ReadBuf, copy_bidirectional_with_sizes};
 use tokio::net::tcp::ReadHalf;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::RUNTIME;
@@ -21,6 +22,7 @@ type Tap = Arc<dyn Fn(&[u8]) + Send + Sync>;
 #[derive(Clone, Copy, Default)]
 struct Orders {
     is_stalled: bool,
+    stalling_line: Option<&'static str>,
     /// Each count goes up to strike the connections that exist at that moment.
     drops: u32,
     silences: u32,
@@ -62,6 +64,11 @@ impl Proxy {
     pub fn stall(&self, is_stalled: bool) {
         self.orders.send_modify(|orders| orders.is_stalled = is_stalled);
     }
+
+    /// Stalls each connection as it sends a line that begins like this. `None` frees them all.
+    pub fn stall_senders_of(&self, line: Option<&'static str>) {
+        self.orders.send_modify(|orders| orders.stalling_line = line);
+    }
 }
 
 async fn relay(
@@ -73,6 +80,14 @@ async fn relay(
     let first = *orders.borrow_and_update();
     let mut server = TcpStream::connect(("127.0.0.1", port)).await.ok()?;
     client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
+    let (watched, has_sent_it) = (orders.clone(), CancellationToken::new());
+    let sending = has_sent_it.clone();
+    let tap: Tap = Arc::new(move |line| {
+        tap(line);
+        if watched.borrow().stalling_line.is_some_and(|start| line.starts_with(start.as_bytes())) {
+            sending.cancel();
+        }
+    });
     let (reader, writer) = client.split();
     let mut client = tokio::io::join(Tapped { reader, line: Vec::new(), tap }, writer);
     let copying =
@@ -83,9 +98,13 @@ async fn relay(
         if now.drops != first.drops {
             return None;
         }
+        let is_marked = has_sent_it.is_cancelled();
+        let is_stalled = now.is_stalled || is_marked && now.stalling_line.is_some();
         tokio::select! {
-            _ = &mut copying, if !now.is_stalled && now.silences == first.silences => return None,
+            biased;
+            () = has_sent_it.cancelled(), if !is_marked => {}
             changed = orders.changed() => changed.ok()?,
+            _ = &mut copying, if !is_stalled && now.silences == first.silences => return None,
         }
     }
 }

@@ -8,10 +8,10 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Client, Process, ROOT, SCRATCH, wait_for};
+use super::{Client, Process, ROOT, SCRATCH, request, wait_for};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
@@ -120,6 +120,22 @@ impl Server {
 
     pub fn url(&self) -> String {
         self.port.url()
+    }
+}
+
+/// A server's HTTP monitoring.
+pub struct Monitor(Port);
+
+impl Monitor {
+    pub fn with_server() -> (Self, Server) {
+        let port = Port::reserve();
+        let server = Server::start(Version::Newest, &format!("http: 127.0.0.1:{}", port.number));
+        (Self(port), server)
+    }
+
+    pub fn get(&self, path: &str) -> Value {
+        let reply = request(self.0.number, &format!("GET {path}"), &[], "").unwrap();
+        serde_json::from_slice(&reply.body).unwrap()
     }
 }
 

@@ -18,6 +18,8 @@ pub fn obey(verb: &str, words: Words<'_>) -> Result<()> {
         "compute" => compute(words.number(0).unwrap_or(0)),
         "recurse" => _ = recurse(0),
         "alloc" => drop(megabytes()),
+        // Address space only: no page is touched.
+        "reserve" => _ = black_box(Vec::<u8>::with_capacity(words.number(0).unwrap_or(1) << 20)),
         "leak" => _ = megabytes().leak(),
         "random" => _ = get_random_bytes(words.number(0).unwrap_or(0)),
         "loop-on-import" => loop {
