@@ -65,6 +65,10 @@ pub fn for_every_input(
             });
         }
     }
+    if inputs.setup.pattern == Pattern::Dedupe && tally.flaws.is_empty() {
+        let freed_its_key = |pair: &[Fate]| pair[0].dead_letters > 0 && pair[1].outputs > 0;
+        assert!(fates.chunks(2).any(freed_its_key), "no healthy twin came after a dead letter");
+    }
     tally
 }
 
@@ -100,8 +104,9 @@ impl Fate {
         self.outputs + self.dead_letters
     }
 
+    /// Only work that is done stands in for a twin. A dead letter does not.
     fn may_be_skipped(&self, twin: Option<&Self>) -> bool {
-        twin.is_some_and(|twin| twin.endings() > 0 || twin.is_purged)
+        twin.is_some_and(|twin| twin.outputs > 0)
     }
 
     /// The runs that its ending takes when nothing goes wrong.

@@ -11,7 +11,7 @@ pub const BATCH_SIZE: usize = 20;
 
 /// Runs start in this order, so those that can take longest come first. A 2.10 cluster can pause
 /// for minutes, and dedupe and replicas cost the broker most, so these get small shares.
-pub const SETUPS: [Setup; 16] = [
+pub const SETUPS: [Setup; 19] = [
     Setup::new(Plain, Oldest, 3, All, (2, 3)),
     Setup::new(Plain, Oldest, 3, Leaders, (1, 1)),
     Setup::new(Dedupe, Newest, 3, All, (1, 5)),
@@ -26,6 +26,9 @@ pub const SETUPS: [Setup; 16] = [
     Setup::new(AckAll, Newest, 1, All, (6, 4)),
     Setup::new(AckAll, Oldest, 1, All, (6, 4)),
     Setup::new(Dedupe, Oldest, 1, All, (2, 4)),
+    Setup::new(Ordered, Newest, 1, Clean, (4, 7)),
+    Setup::new(Dedupe, Newest, 1, Clean, (2, 6)),
+    Setup::new(AckAll, Oldest, 1, Clean, (6, 7)),
     Setup::new(Plain, Newest, 1, Clean, (8, 7)),
     Setup::new(Batch, Oldest, 1, Clean, (6, 7)),
 ];
