@@ -108,12 +108,6 @@ impl Flow {
             StreamSnapshot { is_evicting: stream.is_evicting || before.is_evicting, ..stream };
         gone.into_iter().for_each(|slot| self.explain(slot, &limits));
 
-        let is_settled =
-            |it: &Entry| it.key.source == Source::Stream && it.key.sequence <= consumer.floor;
-        for slot in self.held.select(|it| it.state() == State::Unacked && is_settled(it)) {
-            self.release(slot, None);
-        }
-
         let settled_before = self.deletions.settled_before.min(consumer.floor.saturating_add(1));
         let mut held = 0_u64;
         for (_, entry) in self.held.iter_mut().filter(|(_, entry)| is_stored(entry)) {

@@ -77,7 +77,6 @@ impl Flow {
         }
         if let Some(ack) = delivery.ack.as_ref().filter(|_| slot.source == Source::Stream) {
             let ack_wait = self.shard.ack_wait;
-            self.shard.acks(slot.source).on_delivery(ack.number);
             if let Some(catch_up) = self.shard.ownership.catch_up() {
                 catch_up.on_delivery(delivery.key.sequence, ack.number, ack_wait, now);
             }

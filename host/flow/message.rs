@@ -20,9 +20,10 @@ impl Flow {
     pub(super) fn admit(&mut self, Delivery { key, message, ack }: Delivery) {
         let now = self.port.now;
         let same_sequence = self.held.find(key.source, key.sequence);
-        match same_sequence.and_then(|slot| self.held.get_mut(slot)) {
+        match same_sequence.and_then(|slot| Some((slot, self.held.get_mut(slot)?))) {
             // Its ack deadline passed. It goes on from where it is.
-            Some(held) if held.key == key => {
+            Some((slot, held)) if held.key == key => {
+                self.shard.acks(key.source).admit(key, slot);
                 held.ack = ack;
                 held.renewed_at = now;
                 held.custody = Custody::Broker;
@@ -317,7 +318,7 @@ impl Flow {
 
     /// Acks the messages that waited for the connection, or for every message before them.
     pub(super) fn send_waiting_acks(&mut self) {
-        for (slot, settlement) in self.shard.due_acks(&self.held, &mut self.port) {
+        for (slot, settlement) in self.shard.due_acks(&self.held) {
             self.release(slot, settlement);
         }
     }

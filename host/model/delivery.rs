@@ -105,14 +105,6 @@ impl AckHandle {
         AckCommand { subject: self.subject.clone(), settlement: None }
     }
 
-    /// Asks for a new delivery of a message that the host goes on holding.
-    pub fn deliver_again(&self) -> AckCommand {
-        AckCommand {
-            subject: self.subject.clone(),
-            settlement: Some(Settlement::Nak(Duration::ZERO)),
-        }
-    }
-
     pub fn settle(self, settlement: Settlement) -> AckCommand {
         AckCommand { subject: self.subject, settlement: Some(settlement) }
     }

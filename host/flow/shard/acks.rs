@@ -1,11 +1,8 @@
 //! When a finished message may be acked.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 
-use crate::flow::Output;
 use crate::flow::held::{Held, Slot, State};
-use crate::flow::io::Port;
 use crate::model::{MessageKey, Settlement};
 
 pub enum Acks {
@@ -19,11 +16,17 @@ pub enum Acks {
 #[derive(Default)]
 pub struct Prefix {
     held: BTreeMap<MessageKey, Slot>,
-    /// The furthest message that an ack has named, and the number of the last ack's delivery. The broker ignores an
-    /// ack unless its delivery is later than that.
-    acked: Option<(MessageKey, u64)>,
-    asked_again_at: Option<Instant>,
+    /// After an ack, the broker ignores any ack or nak from an earlier delivery. So where deliveries
+    /// came out of order, no ack goes until it covers all of them, up to this one.
+    shuffled_to: Option<MessageKey>,
+    /// An unfinished one of those, which spares looking at them all.
+    awaited: Option<Slot>,
+    /// The furthest message that an ack has named.
+    acked: Option<MessageKey>,
 }
+
+/// A message that leaves, and its word to the broker.
+pub type Due = (Slot, Option<Settlement>);
 
 impl Acks {
     pub fn is_cumulative(&self) -> bool {
@@ -34,11 +37,14 @@ impl Acks {
         !matches!(self, Self::Never)
     }
 
-    /// Returns whether an ack that this host has sent covers the message.
+    /// For every delivery. Returns whether an ack that this host has sent covers the message.
     pub fn admit(&mut self, key: MessageKey, slot: Slot) -> bool {
         let Self::Cumulative(prefix) = self else { return false };
+        if let Some((last, _)) = prefix.held.last_key_value().filter(|(last, _)| key < **last) {
+            prefix.shuffled_to = Some(*last);
+        }
         prefix.held.insert(key, slot);
-        prefix.acked.is_some_and(|(last, _)| {
+        prefix.acked.is_some_and(|last| {
             key.sequence <= last.sequence && key.stored_at_ns <= last.stored_at_ns
         })
     }
@@ -46,13 +52,6 @@ impl Acks {
     pub fn release(&mut self, key: MessageKey) {
         if let Self::Cumulative(prefix) = self {
             prefix.held.remove(&key);
-        }
-    }
-
-    /// A consumer whose state was lost, or that was made again, counts its deliveries anew.
-    pub fn on_delivery(&mut self, number: u64) {
-        if let Self::Cumulative(Prefix { acked: Some((_, last)), .. }) = self {
-            *last = number.saturating_sub(1).min(*last);
         }
     }
 
@@ -74,58 +73,41 @@ impl Acks {
     }
 
     /// `is_complete` is whether the host holds every pending message.
-    pub fn take_due(
-        &mut self,
-        held: &Held,
-        is_complete: bool,
-        ask_every: Option<Duration>,
-        port: &mut Port,
-        due: &mut Vec<(Slot, Option<Settlement>)>,
-    ) {
+    pub fn take_due(&mut self, held: &Held, is_complete: bool, due: &mut Vec<Due>) {
         match self {
             Self::Each(waiting) => due.extend(waiting.drain(..).filter_map(|slot| {
                 let entry = held.get(slot).filter(|entry| entry.state() == State::Unacked)?;
                 Some((slot, Some(entry.fate.settlement())))
             })),
-            Self::Cumulative(prefix) if is_complete => prefix.take_due(held, ask_every, port, due),
+            Self::Cumulative(prefix) if is_complete => prefix.take_due(held, due),
             _ => {}
         }
     }
 }
 
 impl Prefix {
-    /// Never a term, which would settle every earlier message just the same.
-    fn take_due(
-        &mut self,
-        held: &Held,
-        ask_every: Option<Duration>,
-        port: &mut Port,
-        due: &mut Vec<(Slot, Option<Settlement>)>,
-    ) {
-        let finished = self.held.values().map_while(|slot| {
-            let entry = held.get(*slot).filter(|entry| entry.state() == State::Unacked)?;
-            Some((*slot, entry.key, entry.ack.as_ref()?))
-        });
-        let finished: Vec<_> = finished.collect();
-        let last_number = self.acked.map_or(0, |(_, number)| number);
-        let covered =
-            finished.iter().rposition(|(.., ack)| ack.number > last_number).map_or(0, |at| at + 1);
-        if let Some(((last, key, ack), earlier)) = finished[..covered].split_last() {
-            due.extend(earlier.iter().map(|(slot, ..)| (*slot, None)));
-            due.push((*last, Some(Settlement::Ack)));
-            let furthest = self.acked.map_or(*key, |(before, _)| before.max(*key));
-            self.acked = Some((furthest, ack.number));
-            self.asked_again_at = None;
+    /// It ends in an ack even for a dead letter, since a term would settle just the same.
+    fn take_due(&mut self, held: &Held, due: &mut Vec<Due>) {
+        let is_finished =
+            |(_, slot): &(&MessageKey, &Slot)| held.state(**slot) == Some(State::Unacked);
+        if let Some(last) = self.shuffled_to {
+            self.awaited
+                .take_if(|slot| held.state(*slot).is_none_or(|state| state == State::Unacked));
+            let unfinished = || self.held.range(..=last).rev().find(|entry| !is_finished(entry));
+            self.awaited = self.awaited.or_else(|| unfinished().map(|(_, slot)| *slot));
+            if self.awaited.is_some() {
+                return;
+            }
+            self.shuffled_to = None;
         }
-        // The rest came in deliveries too early to ack with, so the last must be delivered again.
-        // If it does not come it may have been deleted, so then all are asked for.
-        let spent = &finished[covered..];
-        let asked = match (self.asked_again_at, ask_every) {
-            (None, Some(_)) => &spent[spent.len().saturating_sub(1)..],
-            (Some(at), Some(every)) if port.now >= at + every => spent,
-            _ => return,
-        };
-        self.asked_again_at = Some(port.now).filter(|_| !asked.is_empty());
-        asked.iter().for_each(|(.., ack)| port.push(Output::Ack(ack.deliver_again())));
+        let (start, mut last) = (due.len(), None);
+        for (key, slot) in self.held.iter().take_while(is_finished) {
+            due.push((*slot, None));
+            last = Some(*key);
+        }
+        if let Some((_, settlement)) = due[start..].last_mut() {
+            *settlement = Some(Settlement::Ack);
+            self.acked = self.acked.max(last);
+        }
     }
 }

@@ -19,8 +19,8 @@ pub use phase::{Drain, Phase, Reason, Stage, Stopping};
 use super::held::{Entry, Held, Slot};
 use super::io::Port;
 use crate::config::{self, Ack, Mode, Pipeline};
-use crate::model::{ConsumerSnapshot, Settlement, Source};
-use acks::Acks;
+use crate::model::{ConsumerSnapshot, Source};
+use acks::{Acks, Due};
 use link::Link;
 use order::KeyQueues;
 use origin::Origin;
@@ -168,15 +168,11 @@ impl Shard {
         }
     }
 
-    /// The finished messages that can leave now, each with its word to the broker.
-    pub fn due_acks(&mut self, held: &Held, port: &mut Port) -> Vec<(Slot, Option<Settlement>)> {
-        let mut due = Vec::new();
-        if self.link.can_settle() {
-            let is_complete = self.ownership.catching_up_since().is_none();
-            let ask_every = matches!(self.phase, Phase::Running).then_some(self.ack_wait / 3);
-            for origin in &mut self.origins {
-                origin.acks.take_due(held, is_complete, ask_every, port, &mut due);
-            }
+    /// The finished messages that can leave now.
+    pub fn due_acks(&mut self, held: &Held) -> Vec<Due> {
+        let (mut due, is_complete) = (Vec::new(), self.ownership.catching_up_since().is_none());
+        for origin in self.origins.iter_mut().filter(|_| self.link.can_settle()) {
+            origin.acks.take_due(held, is_complete, &mut due);
         }
         due
     }

@@ -39,7 +39,7 @@ pub struct Consumer {
     pub reached: u64,
     pub deliveries: u64,
     pub is_deleted: bool,
-    /// Under `ack = "all"`, an ack from this delivery or an earlier one is ignored.
+    /// Under `ack = "all"`, an ack or a nak from this delivery or an earlier one is ignored.
     ack_floor: u64,
 }
 
@@ -101,7 +101,7 @@ impl Consumer {
     ) -> Vec<u64> {
         match (settlement, self.pending.get_mut(&sequence)) {
             (Some(Settlement::Ack | Settlement::Term), _) => return self.settle(sequence, number),
-            (Some(Settlement::Nak(delay)), Some(pending)) => {
+            (Some(Settlement::Nak(delay)), Some(pending)) if number > self.ack_floor => {
                 pending.due_at = now + delay;
                 pending.was_naked = true;
             }

@@ -59,19 +59,20 @@ impl Deletion {
 impl Client {
     /// Deletes the messages that a stream has on `subject`.
     pub fn delete(&self, stream: &str, subject: &str, way: Deletion) {
-        let last = || {
-            let query = json!({ "last_by_subj": subject });
-            self.try_api(&format!("STREAM.MSG.GET.{stream}"), query)?["message"]["seq"].as_u64()
-        };
+        // All first, since 2.10 can lose track of a subject's messages once one is deleted.
+        let mut sequences = Vec::new();
+        self.read_each(stream, |sequence, message| {
+            sequences.extend((*message.subject == *subject).then_some(sequence))
+        });
         let purge = |which| _ = self.api(&format!("STREAM.PURGE.{stream}"), which);
         match way {
             Deletion::OneByOne => {
-                while let Some(sequence) = last() {
+                for sequence in sequences.iter().rev() {
                     self.api(&format!("STREAM.MSG.DELETE.{stream}"), json!({ "seq": sequence }));
                 }
             }
             Deletion::PurgeSubject => purge(json!({ "filter": subject })),
-            Deletion::Purge => purge(json!({ "seq": last().unwrap() + 1 })),
+            Deletion::Purge => purge(json!({ "seq": sequences.last().unwrap() + 1 })),
         }
     }
 }
