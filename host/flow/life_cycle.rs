@@ -325,10 +325,7 @@ impl Flow {
             if entry.is_pending() {
                 pending.push((slot, delay));
             } else if reason != Reason::Pause || !entry.awaits_call() {
-                self.release(
-                    slot,
-                    Some(entry.fate.settlement()).filter(|_| !self.shard.is_exclusive()),
-                );
+                self.release(slot, None);
             }
         }
         self.hand_back(pending);

@@ -306,7 +306,9 @@ impl Flow {
             _ => None,
         };
         let (settlement, can_settle) = (entry.fate.settlement(), self.shard.link.can_settle());
-        if entry.ack.is_some() && self.shard.acks(entry.key.source).defer(slot, can_settle) {
+        if !entry.is_pending() {
+            self.release(slot, None);
+        } else if self.shard.acks(entry.key.source).defer(slot, can_settle) {
             self.held.drop_payload(slot);
         } else {
             self.release(slot, Some(settlement));
