@@ -20,7 +20,7 @@ const SLICE: Duration = Duration::from_millis(2);
 /// The clock stops after this many slices without a call, so that an idle host sleeps.
 const IDLE_SLICES: u32 = 25;
 
-/// Guests run apart from all I/O, so that no handler can delay a lease or a heartbeat.
+/// Guests run apart from all I/O, so that no handler can delay an ack or the leader lease.
 pub struct GuestRuntime {
     guests: Background,
     /// Runs the guests' HTTP requests. On the guests' threads a connection would wait for a core,

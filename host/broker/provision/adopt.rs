@@ -37,7 +37,7 @@ impl ConsumerSpec<'_> {
 /// How an adopted consumer's settings change what the file says.
 pub fn adoption_notes(pipeline: &Pipeline, live: &ConsumerInfo) -> Vec<String> {
     let mut notes = vec![format!(
-        "leases are renewed within {}, the consumer's own wait",
+        "ack deadlines are renewed within {}, the consumer's own wait",
         text::duration(live.ack_wait())
     )];
     if let Some(most) = live.max_deliver() {
