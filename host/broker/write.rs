@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use async_nats::jetstream::ErrorCode;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::Broker;
-use super::api::{ApiError, Envelope};
+use super::api::ApiError;
 use super::link::{ANSWER_WITHIN, Request, SharedConnection, Unanswered};
 use crate::model::{Answer, BlockerKind, Route, Scope, Write};
 
@@ -63,24 +62,17 @@ const ABOUT_THE_MESSAGE: &[ErrorCode] = &[
 const STORE_FAILURES_ABOUT_THE_MESSAGE: [&str; 3] =
     ["maximum messages per subject exceeded", "message too large", "message to large"];
 
-/// Any service may listen on an output's subject and answer with JSON. So a reply is a PubAck only
-/// if it has no field that a PubAck lacks.
+/// Any service may listen on an output's subject and answer with JSON, so a reply must name a stream.
+/// Other fields are ignored, since a newer server may add some.
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct PubAck<'a> {
-    #[serde(borrow)]
+    #[serde(borrow, default)]
     stream: Cow<'a, str>,
+    #[serde(default)]
     seq: u64,
     #[serde(default)]
     duplicate: bool,
-    #[serde(rename = "domain")]
-    _domain: Option<IgnoredAny>,
-    #[serde(rename = "val")]
-    _counter: Option<IgnoredAny>,
-    #[serde(rename = "batch")]
-    _batch: Option<IgnoredAny>,
-    #[serde(rename = "count")]
-    _batch_size: Option<IgnoredAny>,
+    error: Option<ApiError>,
 }
 
 impl PubAck<'_> {
@@ -97,14 +89,15 @@ impl Answer {
         if !reply.starts_with(b"{") {
             return Self::NoStream;
         }
-        match serde_json::from_slice(reply).ok().filter(PubAck::names_a_stream) {
-            Some(PubAck { seq: sequence @ 1.., .. }) => return Self::Done(sequence),
-            Some(PubAck { duplicate: true, .. }) => return Self::FalseDuplicate,
-            _ => {}
-        }
-        match serde_json::from_slice(reply).ok().and_then(|Envelope { error }| error) {
+        let Ok(ack) = serde_json::from_slice::<PubAck>(reply) else { return Self::NoStream };
+        let is_a_streams = ack.names_a_stream();
+        match ack.error {
             Some(error) if WRONG_LAST_SEQUENCE.contains(&error.err_code) => Self::Conflict,
-            Some(error) if error.err_code != ErrorCode::default() => Self::refused(error),
+            Some(error) if is_a_streams || error.err_code != ErrorCode::default() => {
+                Self::refused(error)
+            }
+            None if is_a_streams && ack.seq > 0 => Self::Done(ack.seq),
+            None if is_a_streams && ack.duplicate => Self::FalseDuplicate,
             _ => Self::NoStream,
         }
     }
@@ -190,6 +183,7 @@ mod tests {
             r#"{"stream":"OUT", "seq":7,"duplicate": true}"#,
             r#"{"stream":"caf\u00e9","domain":"hub","seq":7}"#,
             r#"{"stream":"OUT","seq":7,"val":"12","batch":"b","count":1}"#,
+            r#"{"stream":"OUT","seq":7,"of_a_newer_server":[1]}"#,
         ] {
             assert_eq!(result(reply), Ok(7), "{reply}");
         }
@@ -205,7 +199,6 @@ mod tests {
             r#"{"stream":"orders.eu","seq":7}"#,
             r#"{"stream":true,"seq":7}"#,
             r#"{"stream":"OUT","seq":"7"}"#,
-            r#"{"stream":"OUT","seq":7,"status":"queued"}"#,
             r#"{"stream":"OUT","seq":7} and more"#,
             r#"{"result":{"stream":"OUT","seq":7}}"#,
             r#"["OUT",7,false,null,null,null,null]"#,
@@ -244,6 +237,8 @@ mod tests {
         ] {
             assert_eq!(kind(&refusal(code, text)), Some(expected), "{text}");
         }
+        let without_code = r#"{"error":{"code":503,"description":"no"},"stream":"OUT","seq":7}"#;
+        assert_eq!(kind(without_code), Some(BlockerKind::Broker));
         let false_duplicate = r#"{"stream":"OUT","seq":0,"duplicate":true}"#;
         assert_eq!(kind(false_duplicate), Some(BlockerKind::Broker));
     }
