@@ -158,8 +158,8 @@ impl Site {
 
     /// Purges all that is stored by now. Naming the sequence leaves no doubt about what went.
     fn purge(&mut self) {
-        let last = self.nats.stream("IN")["state"]["last_seq"].as_u64().unwrap();
-        let floor = self.nats.consumer("IN", "p")["ack_floor"]["stream_seq"].as_u64().unwrap();
+        let last = self.stream("IN")["state"]["last_seq"].as_u64().unwrap();
+        let floor = self.consumer()["ack_floor"]["stream_seq"].as_u64().unwrap();
         self.nats.api("STREAM.PURGE.IN", json!({ "seq": last + 1 }));
         self.purged.push(floor + 1..=last);
     }
@@ -170,15 +170,36 @@ impl Site {
 
     /// Waits until nothing is left up to the `last` sequence, and returns the number of deliveries.
     pub fn settle(&mut self, last: u64) -> u64 {
-        // A consumer on a replica that lags has nothing pending, and is not done.
-        wait_up_to(self.patience, "the last input to be delivered", || {
-            let delivered = self.nats.consumer("IN", "p")["delivered"]["stream_seq"].as_u64();
-            (delivered >= Some(last) || self.is_purged(last)).then_some(())
-        });
         let deliveries = wait_up_to(self.patience, "the hosts to settle everything", || {
-            self.nats.deliveries_if_settled("IN", "p")
+            let info = self.consumer();
+            // A consumer on a replica that lags has nothing pending, and is not done.
+            let has_reached_the_end =
+                info["delivered"]["stream_seq"].as_u64() >= Some(last) || self.is_purged(last);
+            let is_idle = info["num_pending"] == 0 && info["num_ack_pending"] == 0;
+            info["delivered"]["consumer_seq"].as_u64().filter(|_| has_reached_the_end && is_idle)
         });
+        // Their counts are read next, which takes a leader.
+        for stream in ["OUT", "CADDIS_DLQ"] {
+            self.stream(stream);
+        }
         self.hosts.iter_mut().for_each(Host::assert_well);
         deliveries
+    }
+
+    fn stream(&self, name: &str) -> Value {
+        self.ask_leader(&format!("STREAM.INFO.{name}"))
+    }
+
+    fn consumer(&self) -> Value {
+        self.ask_leader("CONSUMER.INFO.IN.p")
+    }
+
+    /// While there is no leader, a replica may answer with old figures, or with zeros.
+    fn ask_leader(&self, call: &str) -> Value {
+        let is_alone = self.cluster.servers.len() == 1;
+        wait_up_to(self.patience, call, || {
+            let info = self.nats.try_api(call, Value::Null);
+            info.filter(|info| is_alone || info["cluster"]["leader"].is_string())
+        })
     }
 }
