@@ -1,7 +1,7 @@
 //! Who may see the console, and which requests may change something.
 //!
-//! A session is a time of expiry, signed with the token. So every host with that token accepts it,
-//! and a new token ends them all.
+//! A session is an id and a time of expiry, signed with the token. So every host with that token
+//! accepts it until it is signed out, and a new token ends them all.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -16,16 +16,17 @@ use axum::response::{Html, IntoResponse as _, Redirect, Response};
 use cookie::{Cookie, CookieJar, Key, SameSite};
 use jiff::Timestamp;
 use maud::{Markup, html};
-use parking_lot::Mutex;
 use serde::Deserialize;
 use sha2::{Digest as _, Sha256, Sha512};
 use subtle::ConstantTimeEq as _;
 use tokio::time::timeout;
 
 use super::page::{self, Page, Problem};
+use super::sessions::Session;
+use super::throttle::{self, Throttled};
 use super::{App, LONGEST_PAGE, State};
 use crate::admin::Peer;
-use crate::model::Secret;
+use crate::model::{Id, Secret};
 
 /// An edited payload of 1 MiB, with every byte escaped and every line break doubled.
 pub const MAX_FORM_BYTES: usize = 7 << 20;
@@ -38,6 +39,7 @@ pub struct Visitor {
     pub peer: SocketAddr,
     /// What the forms of this session carry, and another site cannot know. A bearer needs none.
     proof: Option<String>,
+    session: Option<Session>,
 }
 
 impl Visitor {
@@ -69,45 +71,74 @@ fn signing_key(token: &Secret) -> Key {
     Key::from(&Sha512::new_with_prefix("session key of ").chain_update(token.expose()).finalize())
 }
 
-fn session(name: &str, token: &Secret, expires: i64) -> Option<Cookie<'static>> {
+fn sign(name: &str, token: &Secret, Session { expires, id }: &Session) -> Option<Cookie<'static>> {
     let mut jar = CookieJar::new();
-    jar.signed_mut(&signing_key(token)).add((name.to_owned(), expires.to_string()));
+    jar.signed_mut(&signing_key(token)).add((name.to_owned(), format!("{expires}.{id}")));
     jar.get(name).cloned()
 }
 
-fn is_session(token: &Secret, given: &Cookie<'_>, now: Timestamp) -> bool {
-    let genuine = CookieJar::new().signed(&signing_key(token)).verify(given.clone().into_owned());
-    let expires = genuine.and_then(|cookie| cookie.value().parse::<i64>().ok());
-    expires.is_some_and(|expires| expires > now.as_second())
+/// The session in a cookie that this token has signed.
+fn verify(token: &Secret, given: &Cookie<'_>) -> Option<Session> {
+    let genuine =
+        CookieJar::new().signed(&signing_key(token)).verify(given.clone().into_owned())?;
+    let (expires, id) = genuine.value().split_once('.')?;
+    Some(Session { expires: expires.parse().ok()?, id: id.into() })
 }
 
-fn recognise(app: &App, token: &Secret, headers: &HeaderMap, peer: SocketAddr) -> Option<Visitor> {
+fn is_token(app: &App, token: &Secret, given: &str, peer: SocketAddr) -> Result<bool, Throttled> {
+    let check = || is_same(given.trim(), token.expose()).then_some(());
+    Ok(app.throttle.guess(peer, Instant::now(), check)?.is_some())
+}
+
+async fn recognise(
+    app: &App,
+    token: &Secret,
+    headers: &HeaderMap,
+    peer: SocketAddr,
+) -> Result<Option<Visitor>, Throttled> {
     let texts = |name| {
         headers.get_all(name).into_iter().filter_map(|value| str::from_utf8(value.as_bytes()).ok())
     };
-    let mut logins = texts(header::AUTHORIZATION).filter_map(|value| value.split_once(' '));
-    if let Some((_, given)) = logins.find(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
-        if is_same(given.trim(), token.expose()) {
-            return Some(Visitor { peer, proof: None });
-        }
-        note_wrong_token(peer);
+    let bearer = texts(header::AUTHORIZATION)
+        .filter_map(|value| value.split_once(' '))
+        .find(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let is_bearer = bearer.map_or(Ok(false), |(_, given)| is_token(app, token, given, peer));
+    if matches!(is_bearer, Ok(true)) {
+        return Ok(Some(Visitor { peer, proof: None, session: None }));
     }
-    let mut cookies = texts(header::COOKIE).flat_map(Cookie::split_parse).flatten();
-    let session = cookies.find(|cookie| {
-        cookie.name() == app.cookie_name && is_session(token, cookie, Timestamp::now())
-    })?;
-    // Only whoever has the cookie can work this out, and it does not give the cookie away.
-    let proof = Sha256::digest(format!("form of {}", session.value()));
-    Some(Visitor { peer, proof: Some(hex::encode(proof)) })
+    let cookies = texts(header::COOKIE).flat_map(Cookie::split_parse).flatten();
+    for cookie in Vec::from_iter(cookies.filter(|cookie| cookie.name() == app.cookie_name)) {
+        if let Some(session) = live_session(app, token, &cookie, peer).await? {
+            // Only whoever has the cookie can work this out, and it does not give the cookie away.
+            let proof = hex::encode(Sha256::digest(format!("form of {}", cookie.value())));
+            return Ok(Some(Visitor { peer, proof: Some(proof), session: Some(session) }));
+        }
+    }
+    is_bearer.map(|_| None)
 }
 
-fn note_wrong_token(peer: SocketAddr) {
-    static LOGGED_AT: Mutex<Option<Instant>> = Mutex::new(None);
-    let mut logged_at = LOGGED_AT.lock();
-    if logged_at.is_none_or(|at| at.elapsed().as_secs() >= 10) {
-        *logged_at = Some(Instant::now());
-        tracing::warn!(%peer, "console: refused a wrong token");
+async fn live_session(
+    app: &App,
+    token: &Secret,
+    cookie: &Cookie<'_>,
+    peer: SocketAddr,
+) -> Result<Option<Session>, Throttled> {
+    // A cookie can be made from a guess at the token. One that this host knows is no guess, so
+    // others' guesses lock out nobody who is signed in.
+    let is_known = app.sessions.remembers(cookie.value());
+    let session = match is_known {
+        true => verify(token, cookie),
+        false => app.throttle.guess(peer, Instant::now(), || verify(token, cookie))?,
+    };
+    let Some(session) = session.filter(|session| session.lasts_beyond(Timestamp::now())) else {
+        return Ok(None);
+    };
+    // Without the broker, this host cannot tell whether a session that is new to it has ended.
+    let is_live = (app.sessions.share(app).await || is_known) && !app.sessions.has_ended(&session);
+    if is_live {
+        app.sessions.remember(cookie.value());
     }
+    Ok(is_live.then_some(session))
 }
 
 pub async fn only_with_token(app: State, mut request: Request, next: Next) -> Response {
@@ -128,9 +159,12 @@ pub async fn guard(
     next: Next,
 ) -> Response {
     let is_reading = [Method::GET, Method::HEAD].contains(request.method());
-    let Some(visitor) = recognise(&app, &token, request.headers(), peer) else {
-        let wanted = request.uri().path_and_query().filter(|_| is_reading);
-        return form(wanted.map_or("/", PathAndQuery::as_str), None);
+    let wanted = request.uri().path_and_query().filter(|_| is_reading);
+    let wanted = wanted.map_or("/", PathAndQuery::as_str);
+    let visitor = match recognise(&app, &token, request.headers(), peer).await {
+        Ok(Some(visitor)) => visitor,
+        Ok(None) => return form(wanted, None),
+        Err(Throttled) => return throttled(wanted),
     };
     let answering = async {
         let _turn = app.pages.acquire().await;
@@ -181,6 +215,13 @@ fn form(next: &str, complaint: Option<&str>) -> Response {
     (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], html).into_response()
 }
 
+fn throttled(next: &str) -> Response {
+    let complaint =
+        "Too many wrong tokens have come from your address. Wait a few seconds, and try again.";
+    let wait = [(header::RETRY_AFTER, throttle::INTERVAL.as_secs())];
+    (StatusCode::TOO_MANY_REQUESTS, wait, form(next, Some(complaint))).into_response()
+}
+
 pub async fn sign_in(
     app: State,
     Extension(token): Extension<Secret>,
@@ -215,14 +256,14 @@ fn admit(
     headers: &HeaderMap,
     fields: &Fields,
 ) -> Response {
-    let (next, expires) =
-        (local_path(&fields.next), Timestamp::now().as_second() + SESSION_SECONDS);
-    let Some(session) = session(&app.cookie_name, token, expires)
-        .filter(|_| is_same(fields.token.trim(), token.expose()))
-    else {
-        note_wrong_token(peer);
+    let next = local_path(&fields.next);
+    let Ok(is_right) = is_token(app, token, &fields.token, peer) else { return throttled(next) };
+    let expires = Timestamp::now().as_second() + SESSION_SECONDS;
+    let session = Session { expires, id: Id::random().to_string() };
+    let Some(session) = sign(&app.cookie_name, token, &session).filter(|_| is_right) else {
         return form(next, Some("That is not the token."));
     };
+    app.sessions.remember(session.value());
     tracing::info!(%peer, "console: signed in");
     let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
     // Lax, so that a link from a chat or an alert opens signed in.
@@ -237,9 +278,18 @@ fn local_path(next: &str) -> &str {
     if is_local && next.bytes().all(|byte| byte.is_ascii_graphic()) { next } else { "/" }
 }
 
-pub async fn sign_out(app: State) -> Response {
+pub async fn sign_out(app: State, Extension(visitor): Extension<Visitor>) -> Response {
     let removal = Cookie::build((&app.cookie_name, "")).path("/").removal().to_string();
-    ([(header::SET_COOKIE, removal)], Redirect::to("/")).into_response()
+    let removal = [(header::SET_COOKIE, removal)];
+    if let Some(session) = visitor.session {
+        app.sessions.end(session);
+        if !app.sessions.share(&app).await {
+            let notice =
+                "You are signed out on this host. It will tell the others once the broker answers.";
+            return (removal, form("/", Some(notice))).into_response();
+        }
+    }
+    (removal, Redirect::to("/")).into_response()
 }
 
 #[cfg(test)]
@@ -249,12 +299,12 @@ mod tests {
     #[test]
     fn a_session_ends_at_its_time_and_with_its_token() {
         let (token, at) = (Secret::new("first"), |second| Timestamp::from_second(second).unwrap());
-        let given = session("name", &token, 100).unwrap();
-        assert!(is_session(&token, &given, at(99)));
-        assert!(!is_session(&token, &given, at(100)));
-        let prolonged = Cookie::new("name", format!("{}0", given.value()));
-        assert!(!is_session(&token, &prolonged, at(99)));
-        assert!(!is_session(&Secret::new("second"), &given, at(99)));
+        let given = sign("name", &token, &Session { expires: 100, id: "a".into() }).unwrap();
+        assert!(verify(&token, &given).unwrap().lasts_beyond(at(99)));
+        assert!(!verify(&token, &given).unwrap().lasts_beyond(at(100)));
+        let prolonged = Cookie::new("name", given.value().replace("100.a", "900.a"));
+        assert_eq!(verify(&token, &prolonged), None);
+        assert_eq!(verify(&Secret::new("second"), &given), None);
     }
 
     #[test]

@@ -14,10 +14,12 @@ use super::access::Visitor;
 use super::filter::{Filter, decode};
 use super::jobs::{self, Order};
 use super::page::{Page, Problem, Section};
-use super::widgets::{self, with_code};
+use super::widgets::{self, plain, with_code};
 use super::{App, State, letter, letters};
 use crate::config::Rate;
+use crate::dead_letter::DeadLetter;
 use crate::letter_store::Detail;
+use crate::model::text;
 use crate::ops::dead_letters::{Group, Listing, Selection, Summary};
 use crate::ops::index::Coverage;
 use crate::ops::replay::{Deed, Hitch, hitches};
@@ -58,6 +60,8 @@ struct Counted {
     filter: Filter,
     selection: Selection,
     groups: Vec<Group>,
+    /// A row for each letter, if they were picked one by one.
+    picked: Vec<Markup>,
     by_pipeline: BTreeMap<String, u64>,
     total: u64,
     up_to: u64,
@@ -83,6 +87,7 @@ async fn count(app: &App, request: &Request, query: &[u8]) -> Result<Counted, Pr
         sequences: request.seq.clone(),
         ..filter.selection().map_err(Problem::invalid)?
     };
+    let mut picked = Vec::new();
     let (groups, up_to, coverage) = if request.all {
         let found = app.catalogue.find(&selection, request.up_to).await?;
         (found.groups, found.read_to, found.coverage)
@@ -90,6 +95,7 @@ async fn count(app: &App, request: &Request, query: &[u8]) -> Result<Counted, Pr
         let (mut listing, mut summary) =
             (Listing::new(app.store().await?, selection.clone()).await?, Summary::default());
         while let Some((sequence, letter)) = listing.next(Detail::Summary).await? {
+            picked.push(row(sequence, &letter));
             summary.add(sequence, letter);
         }
         (summary.groups(), listing.range.1, Coverage::Whole)
@@ -103,12 +109,37 @@ async fn count(app: &App, request: &Request, query: &[u8]) -> Result<Counted, Pr
         filter,
         selection,
         groups,
+        picked,
         by_pipeline,
         total,
         up_to: up_to.min(request.up_to.unwrap_or(up_to)),
         stream,
         coverage,
     })
+}
+
+fn row(sequence: u64, letter: &DeadLetter) -> Markup {
+    html! { tr {
+        th scope="row" { a href={ "/letters/" (sequence) } { "#" (sequence) } }
+        td.when { (widgets::ago(letter.failed_at)) }
+        td.wide { code { (plain(&text::clip(&letter.subject_text(), 60))) } }
+        td.wide.reason { (letters::reason(letter)) }
+    } }
+}
+
+/// Which letters are meant.
+fn scope(filter: &Filter, picked: &[Markup]) -> Markup {
+    let parts = filter.parts();
+    html! {
+        @if !parts.is_empty() {
+            dl.card.facts #filter aria-label="The filter" { @for (label, value) in parts { dt { (label) } dd { (plain(value)) } } }
+        } @else if picked.is_empty() {
+            p.notice.warning #filter { "There is no filter, so this takes the letters of every pipeline." }
+        }
+        @if !picked.is_empty() {
+            div.card { table.stack #picked aria-label="The letters" { tbody { @for row in picked { (row) } } } }
+        }
+    }
 }
 
 pub async fn ask(
@@ -118,7 +149,7 @@ pub async fn ask(
 ) -> Result<Page, Problem> {
     let query = query.unwrap_or_default().into_bytes();
     let request: Request = decode(&query)?;
-    let Counted { filter, groups, by_pipeline, total, up_to, stream, coverage, .. } =
+    let Counted { filter, groups, picked, by_pipeline, total, up_to, stream, coverage, .. } =
         count(&app, &request, &query).await?;
     if let Coverage::Reading(_) = coverage {
         let body = html! { div.dialog { h1 { "Counting…" } (letters::coverage(coverage)) } };
@@ -160,6 +191,7 @@ pub async fn ask(
                 } }
                 @if groups.len() > 10 { tr { td.quiet colspan="3" { "and " (groups.len() - 10) " smaller groups" } } }
             } } }
+            (scope(&filter, &picked))
             @if is_replay && total > 1 {
                 label {
                     "Pace"

@@ -75,6 +75,21 @@ impl Filter {
         Self { pipeline, cause, no_code: code.is_empty(), code, ..self.clone() }
     }
 
+    /// Each part that is set, with its label.
+    pub fn parts(&self) -> Vec<(&'static str, &str)> {
+        let code = if self.no_code && self.code.is_empty() { "(none)" } else { &self.code };
+        let mut parts = vec![
+            ("Pipeline", self.pipeline.trim()),
+            ("Cause", self.cause.trim()),
+            ("Code", code),
+            ("Subject", self.subject.trim()),
+            ("Since", self.since.trim()),
+            ("Until", self.until.trim()),
+        ];
+        parts.retain(|(_, value)| !value.is_empty());
+        parts
+    }
+
     /// `more` is further parameters, already encoded.
     pub fn link(&self, path: &str, more: &str) -> String {
         let own = serde_html_form::to_string(self).unwrap_or_default();

@@ -104,7 +104,8 @@ async fn form(app: &App, store: Store<'_>, filter: &Filter) -> Markup {
         }
     };
     html! {
-        form.card.filters action="/letters" role="search" {
+        // After Back, a browser would fill in a filter that the list below does not have.
+        form.card.filters action="/letters" autocomplete="off" role="search" {
             (choice("Pipeline", "pipeline", &filter.pipeline, pipelines.iter().map(|name| &**name).collect()))
             (choice("Cause", "cause", &filter.cause, Cause::ALL.map(Cause::name).into()))
             @if filter.no_code {
@@ -143,7 +144,7 @@ async fn fetch(store: Store<'_>, sequences: Vec<u64>) -> Vec<Option<DeadLetter>>
     stream::iter(sequences).map(get).buffered(4).collect().await
 }
 
-fn reason(letter: &DeadLetter) -> String {
+pub fn reason(letter: &DeadLetter) -> String {
     plain(&text::clip(&letter.reason, REASON_BYTES))
 }
 
@@ -196,7 +197,8 @@ async fn list(store: Store<'_>, filter: &Filter, found: &Found, from: Option<u64
         )
     };
     html! {
-        form #selection action="/letters/confirm" {
+        // After Back, a browser would tick the same rows, which may hold other letters by then.
+        form #selection action="/letters/confirm" autocomplete="off" {
             div.heading {
                 h2 { "Newest first" }
                 div.actions {

@@ -14,6 +14,8 @@ mod page;
 mod payload;
 mod pipeline;
 mod readings;
+mod sessions;
+mod throttle;
 mod widgets;
 
 use std::io;
@@ -72,6 +74,8 @@ struct App {
     cookie_name: String,
     link_signs_in: bool,
     pages: Semaphore,
+    sessions: sessions::Sessions,
+    throttle: throttle::Throttle,
     readings: readings::Readings,
     catalogue: catalogue::Catalogue,
     jobs: jobs::Jobs,
@@ -118,11 +122,14 @@ impl Console {
             cookie_name: format!("caddis_{port}"),
             link_signs_in,
             pages: Semaphore::new(MAX_PAGES_AT_ONCE),
+            sessions: Default::default(),
+            throttle: Default::default(),
             readings: Default::default(),
             catalogue: Default::default(),
             jobs: Default::default(),
         });
         runtime.spawn(readings::keep_reading(app.clone()));
+        runtime.spawn(sessions::keep_saving(app.clone()));
         runtime.spawn(catalogue::keep_fresh(app.clone()));
         Ok(Self {
             runtime: Some(runtime),

@@ -37,9 +37,12 @@ pub async fn show(
             h1 { (name) " " (widgets::state(status.state)) }
             div.actions {
                 a.button href={ "/letters?pipeline=" (name) } { "Dead letters" }
-                form method="post" action={ "/pipelines/" (name) "/" (if is_paused { "resume" } else { "pause" }) } {
-                    (visitor.proof_field())
-                    button.primary[is_paused] { (if is_paused { "Resume" } else { "Pause" }) }
+                // Each keeps its place, or a refresh would put the opposite under a finger.
+                @for (switch, label, is_done) in [("pause", "Pause", is_paused), ("resume", "Resume", !is_paused)] {
+                    form method="post" action={ "/pipelines/" (name) "/" (switch) } {
+                        (visitor.proof_field())
+                        button.primary[is_paused && !is_done] disabled[is_done] { (label) }
+                    }
                 }
             }
         }
@@ -155,7 +158,7 @@ fn usage(hosts: &[HostStatus], limits: &Limits) -> Markup {
                 (row("Time", |usage| usage.seconds, limits.timeout.0.as_secs_f64(), time))
             }
         }
-        p.quiet.footnote { "Over " (text::count(text::grouped(calls), "call")) " since the hosts loaded the handler." }
+        p.quiet.footnote { "Over " (text::count(text::grouped(calls), "call")) " since the hosts loaded the handler. Time leaves out waits for a core, as its limit does." }
     }
 }
 

@@ -55,6 +55,56 @@ fn every_page_needs_the_token_which_is_never_logged() {
 }
 
 #[test]
+fn guesses_are_throttled_in_every_form_and_lock_out_no_session() {
+    let site = Site::with_letters(0);
+    let cookie = sign_in(&site);
+    let forged = cookie.clone() + "0";
+    let guesses: [&dyn Fn() -> Reply; 3] = [
+        &|| site.send("GET /", &[&forged], ""),
+        &|| site.send("GET /", &["Authorization: Bearer wrong"], ""),
+        &|| site.send("POST /sign-in", &[], "token=wrong"),
+    ];
+    for guess in guesses {
+        let refusal = (0..200).map(|_| guess()).find(|reply| reply.status != 401).unwrap();
+        assert_eq!((refusal.status, refusal.header("retry-after")), (429, "3"));
+    }
+    // The right token must not stand out among them.
+    wait_until("the token to be refused too", || {
+        guesses[1]().status == 429 && site.get("/").status == 429
+    });
+    assert_eq!(site.send("GET /", &[&cookie], "").status, 200);
+    wait_until("the throttle to ease", || site.get("/").status == 200);
+}
+
+#[test]
+fn a_session_that_has_signed_out_is_refused_on_every_host() {
+    let mut site = Site::with_letters(0);
+    let [first, second, third] = [(); 3].map(|()| sign_in(&site));
+    let sign_out = |site: &Site, cookie: &str| {
+        let page = site.send("GET /", &[cookie], "").text();
+        let form = format!("proof={}", attribute(&page, "name=\"proof\" value=\""));
+        site.send("POST /sign-out", &[cookie], &form)
+    };
+    let status = |site: &Site, cookie: &str| site.send("GET /", &[cookie], "").status;
+    assert_eq!(sign_out(&site, &first).status, 303);
+    assert_eq!([&first, &second].map(|cookie| status(&site, cookie)), [401, 200]);
+
+    site.rig.server.stop();
+    assert_has(sign_out(&site, &second).text(), "signed out on this host");
+    assert_eq!([&second, &third].map(|cookie| status(&site, cookie)), [401, 200]);
+    site.rig.server.resume();
+    let nats = Client::connect(&site.rig.server.url());
+    wait_until("the broker to have both", || {
+        nats.stream("KV_caddis_control")["state"]["last_seq"].as_u64() >= Some(2)
+    });
+
+    // A new host knows only what the broker tells it.
+    site.host.stop();
+    site.host = site.rig.run();
+    assert_eq!([&first, &second, &third].map(|cookie| status(&site, cookie)), [401, 401, 200]);
+}
+
+#[test]
 fn a_change_needs_a_post_that_another_site_cannot_make() {
     let site = Site::with_letters(1);
     let cookie = sign_in(&site);

@@ -51,6 +51,8 @@ impl Browser {
             "--disable-sync",
             "--disable-dev-shm-usage",
             "--hide-scrollbars",
+            // So that Back fetches a page again, as it does whenever that cache has let go of it.
+            "--disable-features=BackForwardCache",
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         ];
         // Chromium does not start as root with its sandbox.
@@ -136,6 +138,15 @@ impl Browser {
         RUNTIME
             .block_on(async { self.client.active_element().await?.send_keys(keys).await })
             .unwrap();
+    }
+
+    /// Unlike [`Self::keys`], this works whatever has the focus.
+    pub fn press_enter(&self) {
+        for kind in ["keyDown", "keyUp"] {
+            let key =
+                json!({ "type": kind, "key": "Enter", "windowsVirtualKeyCode": 13, "text": "\r" });
+            self.devtools("Input.dispatchKeyEvent", key);
+        }
     }
 
     /// Presses Tab until the focus is on a control with this text, and then Enter.

@@ -4,6 +4,7 @@ mod access;
 mod browser;
 mod letters;
 mod on_call;
+mod slips;
 
 use crate::support::*;
 

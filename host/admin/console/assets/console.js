@@ -1,7 +1,18 @@
-// Keeps live pages fresh, and adds "select all". Everything else works without a script.
+// Keeps live pages fresh, and adds "select all" and a selection that outlasts Back.
+// Everything else works without a script.
 
 const EVERY_MS = 2000;
 const PATIENCE_MS = 10000;
+
+/**
+ * Whether both do the same when pressed. If not, the focus must not pass from one to the other.
+ * @param {Element} old
+ * @param {Element} fresh
+ */
+function isSameControl(old, fresh) {
+  const has = (/** @type {string} */ name) => old.getAttribute(name) === fresh.getAttribute(name);
+  return old.tagName === fresh.tagName && ["href", "action", "name"].every(has);
+}
 
 /**
  * Makes a node like another, in place where it can, so that focus, scrolling and typed text stay.
@@ -10,7 +21,7 @@ const PATIENCE_MS = 10000;
  */
 function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
-  if (!(old instanceof Element && fresh instanceof Element) || old.tagName !== fresh.tagName) {
+  if (!(old instanceof Element && fresh instanceof Element) || !isSameControl(old, fresh)) {
     old.replaceWith(fresh);
     return;
   }
@@ -72,7 +83,12 @@ document.addEventListener("change", ({ target }) => {
   if (target instanceof HTMLInputElement && target.id === "every") {
     for (const box of boxes()) box.checked = target.checked;
   }
+  const picked = boxes().filter((box) => box.checked);
+  history.replaceState({ picked: picked.map((box) => box.value) }, "");
   showSelection();
 });
-addEventListener("pageshow", showSelection);
+addEventListener("pageshow", () => {
+  for (const box of boxes()) box.checked = history.state?.picked?.includes(box.value) ?? false;
+  showSelection();
+});
 void stayLive();
