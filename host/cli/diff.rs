@@ -34,9 +34,12 @@ pub struct Args {
     /// At most this many messages
     #[arg(long, value_name = "N", default_value = "1000", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     limit: u32,
-    /// Exit with 1 if anything differs, or nothing could be compared
+    /// Exit with 1 if anything differs, or too little could be compared
     #[arg(long)]
     exit_code: bool,
+    /// For --exit-code, the share of messages that must be compared to their end
+    #[arg(long, value_name = "PERCENT", default_value = "50", requires = "exit_code", value_parser = clap::value_parser!(u64).range(..=100))]
+    min_compared: u64,
     /// Print one JSON object for each message that differs, and then the totals
     #[arg(long)]
     json: bool,
@@ -108,8 +111,19 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     }
     let totals = comparison.totals;
     if args.json { output::json(&totals) } else { show(&totals) }?;
-    ensure!(!args.exit_code || totals.compared() > 0, "nothing was compared");
-    ensure!(!args.exit_code || totals.compared() == totals.same, "the versions differ");
+    if args.exit_code { judge(&totals, args.min_compared) } else { Ok(()) }
+}
+
+fn judge(totals: &Totals, min_percent: u64) -> anyhow::Result<()> {
+    let (compared, all) = (totals.compared(), totals.compared() + totals.not_compared);
+    ensure!(all > 0, "nothing was compared");
+    ensure!(compared == totals.same, "the versions differ");
+    ensure!(
+        100 * compared >= min_percent * all,
+        "only {compared} of {} could be compared to the end, which is under {min_percent}%; \
+         cover what follows a request with `caddis test`, and lower --min-compared",
+        text::count(all, "message")
+    );
     Ok(())
 }
 
@@ -150,7 +164,10 @@ fn show(totals: &Totals) -> io::Result<()> {
         text::count(compared + not_compared, "message")
     ))?;
     if let Some((sequence, why)) = &totals.not_compared_sample {
-        output::line(format!("Number {sequence}, for one, was not compared: {}.", Line(why)))?;
+        output::line(format!(
+            "Number {sequence}, for one, was not compared to its end: {}.",
+            Line(why)
+        ))?;
     }
     if compared == 0 {
         return Ok(());

@@ -81,16 +81,19 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let (canned, attempt) = (Arc::new(Canned::default()), message.attempt);
     let http: Arc<dyn Http> = if args.http { loader.http.clone() } else { canned.clone() };
     let performance = stage.perform(Arc::new(message), Arc::new(buckets), http).await?;
-    let verdict = verdict(config.pipeline(&pipeline)?, &performance, attempt);
+    let unsent = canned.take_record().unanswered;
+    let unsent = unsent.map(|request| handler.settings.config.mask.head(request.to_string(), 300));
+    let verdict = match &unsent {
+        // What the handler did next follows from an outage that is not real.
+        Some(request) => ("stopped", format!("none: it stopped at a request, {request}")),
+        None => verdict(config.pipeline(&pipeline)?, &performance, attempt),
+    };
     if args.json {
-        output::json(&to_json(&performance, verdict.0))?;
+        output::json(&to_json(&performance, verdict.0, unsent.as_deref()))?;
     } else {
         show(&performance, &verdict.1)?;
     }
-    if let Some(request) = canned.take_record().unanswered {
-        let request = handler.settings.config.mask.head(request, 300);
-        eprintln!("Note: {} was not sent; --http sends requests.", Line(&request));
-    }
+    ensure!(unsent.is_none(), "it stopped at a request, which was not sent; --http sends requests");
     ensure!(performance.failure.is_none(), "the handler did not succeed");
     Ok(())
 }
@@ -205,7 +208,7 @@ fn show(performance: &Performance, verdict: &str) -> io::Result<()> {
     row("used", &format!("{fuel} fuel, {memory} of memory, {time:.1?}"))
 }
 
-fn to_json(performance: &Performance, verdict: &str) -> Value {
+fn to_json(performance: &Performance, verdict: &str, unsent: Option<&str>) -> Value {
     let outputs = performance.outputs.iter().map(|output| {
         json!({
             "subject": output.subject,
@@ -221,6 +224,7 @@ fn to_json(performance: &Performance, verdict: &str) -> Value {
     json!({
         "outcome": performance.ending(),
         "verdict": verdict,
+        "stopped_at": unsent,
         "code": failure.map(|failure| &failure.code),
         "reason": failure.map(|failure| &failure.reason),
         "backtrace": failure.map(|failure| &failure.backtrace),

@@ -1,5 +1,7 @@
 //! What a sandbox is handed to reach the world with. The sandbox checks grants before it calls.
 
+use std::fmt;
+
 use async_trait::async_trait;
 use bytes::Bytes;
 use url::Url;
@@ -65,6 +67,13 @@ pub struct HttpRequest {
     pub body: Bytes,
     pub reach: Reach,
     pub max_response_bytes: usize,
+}
+
+/// The method and the URL, which may hold a secret.
+impl fmt::Display for HttpRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.method, self.url)
+    }
 }
 
 #[derive(Clone, Debug)]

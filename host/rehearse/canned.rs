@@ -15,7 +15,7 @@ pub struct Record {
     /// Each is used once.
     pub unused: Vec<Exchange>,
     /// The first request that had no answer here.
-    pub unanswered: Option<String>,
+    pub unanswered: Option<HttpRequest>,
     /// How requests differed from those expected.
     pub changes: Vec<Change>,
 }
@@ -41,9 +41,9 @@ impl Http for Canned {
                     .as_ref()
                     .is_none_or(|method| method.eq_ignore_ascii_case(&request.method))
         };
-        let name = format!("{} {}", request.method, request.url);
+        let name = request.to_string();
         let Some(index) = record.unused.iter().position(is_it) else {
-            record.unanswered.get_or_insert(name);
+            record.unanswered.get_or_insert(request);
             return Err(CapabilityError::Unavailable(
                 "this is a rehearsal, so the request was not sent".into(),
             ));

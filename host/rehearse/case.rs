@@ -29,10 +29,11 @@ pub async fn run(
 
     let record = http.take_record();
     let next_answer = record.unused.first().map(|unused| unused.url.as_str());
+    let unanswered = record.unanswered.map(|request| request.to_string());
     let mut changes = Vec::from_iter(Change::between(
         "request",
-        record.unanswered.as_ref().and(next_answer),
-        record.unanswered.as_deref(),
+        unanswered.as_ref().and(next_answer),
+        unanswered.as_deref(),
     ));
     changes.extend(record.changes);
     match of_ending(case, &performance) {

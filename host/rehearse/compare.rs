@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::difference::{self, Change};
 use super::{Canned, Performance, Snapshot, Stage};
-use crate::model::{HostFault, Message};
+use crate::model::{HostFault, HttpRequest, Message};
 
 pub struct Comparison {
     stages: [Stage; 2],
@@ -17,8 +17,9 @@ pub struct Comparison {
 pub struct Totals {
     pub same: u64,
     pub changed_verdicts: u64,
-    /// With the same verdict, but other outputs or bucket writes.
+    /// With the same verdict, but other outputs, bucket writes or requests.
     pub changed_outputs: u64,
+    /// With no difference as far as they ran, which was not to the end.
     pub not_compared: u64,
     /// One of those: its sequence, and why.
     pub not_compared_sample: Option<(u64, String)>,
@@ -60,39 +61,55 @@ impl Comparison {
         message: Message,
         buckets: Snapshot,
     ) -> Result<Vec<Change>, HostFault> {
-        let (message, buckets, http) =
-            (Arc::new(message), Arc::new(buckets), Arc::new(Canned::default()));
-        let perform =
-            |side: usize| self.stages[side].perform(message.clone(), buckets.clone(), http.clone());
-        let (old, new) = (perform(0).await?, perform(1).await?);
-        let totals = &mut self.totals;
-        let needs_http = http.take_record().unanswered.map(|_| "it needs HTTP".into());
-        if let Some(why) = needs_http.or(buckets.outage()) {
-            totals.not_compared += 1;
-            totals.not_compared_sample.get_or_insert((sequence, why));
-            return Ok(Vec::new());
-        }
-        totals.old.add(&old);
-        totals.new.add(&new);
+        let (message, buckets) = (Arc::new(message), Arc::new(buckets));
+        let perform = async |side: usize| {
+            let http = Arc::new(Canned::default());
+            let stage = &self.stages[side];
+            let performance = stage.perform(message.clone(), buckets.clone(), http.clone()).await?;
+            Ok::<_, HostFault>((performance, http.take_record().unanswered))
+        };
+        let ((old, old_request), (new, new_request)) = (perform(0).await?, perform(1).await?);
         // A reason may hold anything, such as a line number, so only the code counts.
         let verdict = |side: &Performance| {
             (side.ending(), side.failure.as_ref().map(|failure| failure.code.clone()))
         };
-        let mut changes = difference::of_outputs(&old, &new);
+        let describe = |side: &Performance, request: &Option<HttpRequest>| match request {
+            Some(_) => format!("a request, and with no answer to it: {}", side.describe()),
+            None => side.describe(),
+        };
+        let changed_verdict = (verdict(&old) != verdict(&new)).then(|| Change {
+            at: "verdict".into(),
+            old: Some(describe(&old, &old_request)),
+            new: Some(describe(&new, &new_request)),
+        });
+        let mask = &self.stages[0].plan.handler.settings.config.mask;
+        let mut changes = Vec::from_iter(changed_verdict.clone());
+        changes.extend(difference::of_requests([old_request.as_ref(), new_request.as_ref()], mask));
+        changes.extend(difference::of_outputs(&old, &new));
         changes.extend(difference::of_kv_writes(&old.kv_writes, &new.kv_writes));
-        if verdict(&old) != verdict(&new) {
-            totals.changed_verdicts += 1;
-            changes.insert(
-                0,
-                Change {
-                    at: "verdict".into(),
-                    old: Some(old.describe()),
-                    new: Some(new.describe()),
-                },
-            );
-        } else {
-            *if changes.is_empty() { &mut totals.same } else { &mut totals.changed_outputs } += 1;
+
+        // A bucket may have failed one version only. It cannot explain a failure of the new one's
+        // own, since a failure that follows an outage is `unavailable`.
+        let outage = buckets.outage();
+        let is_newly_broken =
+            changed_verdict.is_some() && new.failure.is_some() && !new.is_unavailable;
+        if outage.is_some() && !is_newly_broken {
+            changes.clear();
         }
+        let stop = new_request.map(|_| "both versions stopped at the same HTTP request".into());
+        let totals = &mut self.totals;
+        if let Some(why) = outage.or(stop).filter(|_| changes.is_empty()) {
+            totals.not_compared += 1;
+            totals.not_compared_sample.get_or_insert((sequence, why));
+            return Ok(changes);
+        }
+        totals.old.add(&old);
+        totals.new.add(&new);
+        *match changed_verdict {
+            Some(_) => &mut totals.changed_verdicts,
+            None if changes.is_empty() => &mut totals.same,
+            None => &mut totals.changed_outputs,
+        } += 1;
         Ok(changes)
     }
 }

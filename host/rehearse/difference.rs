@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::{KvWrites, Performance};
 use crate::config::cases::Part;
-use crate::model::{Header, Write, headers, text};
+use crate::model::{Header, HttpRequest, Mask, Write, headers, text};
 
 /// For one payload.
 const MAX_CHANGES: usize = 20;
@@ -160,17 +160,18 @@ pub fn of_outputs(old: &Performance, new: &Performance) -> Vec<Change> {
                 old.map(|o| &o.payload[..]),
                 new.map(|o| &o.payload[..]),
             ));
-            changes
-                .extend(old.zip(new).into_iter().flat_map(|(old, new)| of_headers(&at, old, new)));
+            changes.extend(
+                old.zip(new).into_iter().flat_map(|(old, new)| of_envelopes(&at, old, new)),
+            );
         }
     }
     changes
 }
 
-fn of_headers(at: &str, old: &Write, new: &Write) -> Vec<Change> {
+fn of_headers(at: &str, old: &[Header], new: &[Header]) -> Vec<Change> {
     let mut by_name: BTreeMap<&str, [Option<String>; 2]> = BTreeMap::new();
-    for (side, output) in [old, new].into_iter().enumerate() {
-        for Header { name, value } in &output.headers {
+    for (side, headers) in [old, new].into_iter().enumerate() {
+        for Header { name, value } in headers {
             let all = &mut by_name.entry(name).or_default()[side];
             *all = Some(all.take().map_or(value.clone(), |all| all + ", " + value));
         }
@@ -178,7 +179,11 @@ fn of_headers(at: &str, old: &Write, new: &Write) -> Vec<Change> {
     let change = |(name, [old, new]): (&str, [Option<String>; 2])| {
         Change::between(format!("{at} header {name}"), old.as_deref(), new.as_deref())
     };
-    let mut changes: Vec<Change> = by_name.into_iter().filter_map(change).collect();
+    by_name.into_iter().filter_map(change).collect()
+}
+
+fn of_envelopes(at: &str, old: &Write, new: &Write) -> Vec<Change> {
+    let mut changes = of_headers(at, &old.headers, &new.headers);
     // An id can derive from the payload, whose change is reported already.
     if old.payload == new.payload {
         let [old, new] = [old, new].map(|output| output.stamp.map(|stamp| stamp.id.to_string()));
@@ -189,6 +194,39 @@ fn of_headers(at: &str, old: &Write, new: &Write) -> Vec<Change> {
         ));
     }
     changes
+}
+
+/// Requests often carry secrets, which the changes do not show.
+pub fn of_requests(sides: [Option<&HttpRequest>; 2], mask: &Mask) -> Vec<Change> {
+    let compare = |show: &dyn Fn(&[u8]) -> Vec<u8>| {
+        let text = |text: &str| String::from_utf8_lossy(&show(text.as_bytes())).into_owned();
+        let [old, new] = sides.map(|side| side.map(|request| text(&request.to_string())));
+        let mut changes =
+            Vec::from_iter(Change::between("request", old.as_deref(), new.as_deref()));
+        if let [Some(old), Some(new)] = sides {
+            let header = |it: &Header| Header::new(it.name.to_ascii_lowercase(), text(&it.value));
+            let headers = [old, new].map(|side| Vec::from_iter(side.headers.iter().map(header)));
+            changes.extend(of_headers("request", &headers[0], &headers[1]));
+            changes.extend(of_payloads(
+                "request body",
+                Some(&show(&old.body)),
+                Some(&show(&new.body)),
+            ));
+        }
+        changes
+    };
+    let mut unmasked = compare(&<[u8]>::to_vec);
+    if !unmasked.is_empty() {
+        let masked = compare(&|bytes| mask.head(bytes, bytes.len()).into());
+        if !masked.is_empty() {
+            return masked;
+        }
+    }
+    for change in &mut unmasked {
+        let hidden = || Some("(a secret, or bytes that are not text)".to_owned());
+        *change = Change { at: mask.head(&change.at, SHOWN_BYTES), old: hidden(), new: hidden() };
+    }
+    unmasked
 }
 
 pub fn of_kv_writes(old: &KvWrites, new: &KvWrites) -> Vec<Change> {

@@ -87,7 +87,7 @@ fn it_consumes_publishes_and_writes_nothing() {
         let before = broker_state(&rig);
 
         let (changed, totals) = diff(&rig, "price", "");
-        assert_eq!((&totals["changed_verdicts"], &totals["not_compared"]), (&json!(1), &json!(1)));
+        assert_eq!((&totals["changed_verdicts"], &totals["not_compared"]), (&json!(2), &json!(0)));
         assert!(
             changed[0]["changes"]
                 .as_array()
@@ -98,4 +98,31 @@ fn it_consumes_publishes_and_writes_nothing() {
         assert_has(&diff(&rig, "price", "--dlq").0[0]["changes"][0]["new"], "invalid-json");
         assert_eq!((broker_state(&rig), mock.calls(), rig.nats.count("IN")), (before, 0, 2));
     }
+}
+
+#[test]
+fn it_compares_up_to_the_first_request_and_fails_a_gate_that_compared_little() {
+    let rig = Rig::new("allow.http = [\"https://api.test\"]\nconfig.secret.file = \"key\"");
+    rig.write("key", "hunter2");
+    let scripts = format!("ok\n{}", "http https://api.test/?key=SECRET\n".repeat(3));
+    rig.caddis_with_input("publish in.p --lines", scripts.as_bytes()).succeeded();
+    let same = format!("diff p {} --exit-code", guest("unruly").display());
+    rig.caddis(&same).fails(1, &["3 not compared", "only 1 of 4 messages"]);
+    rig.caddis(&format!("{same} --min-compared 25")).succeeded();
+
+    // This version sends the word itself in place of the secret.
+    let mut wasm = std::fs::read(guest("unruly")).unwrap();
+    let at = wasm.windows(6).position(|bytes| bytes == b"SECRET").unwrap();
+    wasm[at] = b'Z';
+    rig.write("new.wasm", wasm);
+    let run = rig.caddis("diff p new.wasm --exit-code --min-compared 0");
+    run.fails(
+        1,
+        &["the versions differ", "old POST https://api.test/?key=[secret]", "?key=SECRET"],
+    );
+    assert_lacks(run.all(), "hunter2");
+
+    let (changed, totals) = diff(&rig, "price", "");
+    assert_eq!((&totals["changed_verdicts"], &totals["not_compared"]), (&json!(4), &json!(0)));
+    assert_has(&changed[3]["changes"][0]["new"], "reject");
 }

@@ -76,6 +76,10 @@ fn it_sends_http_only_when_asked() {
         (&invoke(&project, "", &script).1["outcome"], mock.calls()),
         (&json!("unavailable"), 0)
     );
+    let last_attempt = format!("http-or-retry {}/ok", mock.origin());
+    let (code, result) = invoke(&project, "--attempt 10", &last_attempt);
+    assert_eq!((code, &result["verdict"]), (1, &json!("stopped")));
+    assert_eq!(result["stopped_at"], format!("GET {}/ok", mock.origin()));
     assert_eq!((invoke(&project, "--http", &script).0, mock.calls()), (0, 1));
 }
 
