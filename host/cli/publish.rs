@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context as _, bail};
+use anyhow::{Context as _, anyhow, bail};
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 use tokio::io::{AsyncBufReadExt as _, AsyncReadExt as _};
 
 use super::input::{Input, open, parse_header, parse_subject, read_whole};
@@ -12,6 +14,7 @@ use crate::model::{Header, headers, text};
 use crate::ops::publish::Publisher;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+const MAX_DOCUMENT_BYTES: usize = 256 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,7 +23,7 @@ pub struct Args {
     subject: String,
     /// The payload, byte for byte; standard input if it is left out or `-`
     file: Option<PathBuf>,
-    /// Send each line that is not blank as a message, without its line ending
+    /// Send each line that is not blank as a message; of JSON that spans lines, each element
     #[arg(long)]
     lines: bool,
     /// A header for every message; may be repeated
@@ -73,6 +76,9 @@ async fn send_whole(input: Input, publisher: &mut Publisher) -> anyhow::Result<(
 
 async fn send_lines(mut input: Input, publisher: &mut Publisher) -> anyhow::Result<()> {
     let most = publisher.most_payload_bytes;
+    let (mut has_begun, mut has_json, mut first_other) = (false, false, None);
+    // A first line that is held back until another shows that the file is not one array.
+    let mut array = None;
     for number in 1.. {
         let mut line = Vec::new();
         let reading = (&mut input)
@@ -96,9 +102,85 @@ async fn send_lines(mut input: Input, publisher: &mut Publisher) -> anyhow::Resu
                 "line {number} holds a zero byte or a lone carriage return; save the file as UTF-8 with LF or CRLF line endings"
             );
         }
-        if !payload.trim_ascii().is_empty() {
-            publisher.send(number, payload.to_vec().into()).await?;
+        if payload.trim_ascii().is_empty() {
+            continue;
         }
+        let is_first = !std::mem::replace(&mut has_begun, true);
+        if is_first && is_unfinished_json(payload) {
+            // With the blank lines before it, so that an error names the right line.
+            let start = [&b"\n".repeat(number as usize - 1), payload, b"\n"].concat();
+            return send_document(start, input, publisher).await;
+        }
+        if matches!(payload.trim_ascii(), b"{" | b"[") {
+            bail!(
+                "line {number} begins JSON that spans lines, so it and later lines were not sent; put each message on one line, as `jq -c .` does"
+            );
+        }
+        if serde_json::from_slice::<IgnoredAny>(payload).is_ok() {
+            has_json |= opens_json(payload);
+        } else {
+            first_other.get_or_insert(number);
+        }
+        if let Some((number, payload)) = array.take() {
+            publisher.send(number, payload).await?;
+        }
+        match is_first && is_array_of_objects(payload) {
+            true => array = Some((number, payload.to_vec().into())),
+            false => publisher.send(number, payload.to_vec().into()).await?,
+        }
+    }
+    if array.is_some() {
+        bail!(
+            "the only line is a JSON array; leave out --lines to send it as one message, or pass it through `jq -c '.[]'` to send each element"
+        );
+    }
+    if let Some(number) = first_other.filter(|_| has_json) {
+        eprintln!("Note: line {number} is not JSON, though others are. It was sent as it is.");
+    }
+    Ok(())
+}
+
+fn opens_json(line: &[u8]) -> bool {
+    matches!(line.trim_ascii_start(), [b'[' | b'{', ..])
+}
+
+fn is_unfinished_json(line: &[u8]) -> bool {
+    opens_json(line)
+        && serde_json::from_slice::<IgnoredAny>(line).is_err_and(|error| error.is_eof())
+}
+
+fn is_array_of_objects(line: &[u8]) -> bool {
+    serde_json::from_slice::<Vec<&RawValue>>(line)
+        .is_ok_and(|all| !all.is_empty() && all.iter().all(|one| one.get().starts_with('{')))
+}
+
+/// Sends each element of an array, or each of several values. If one is faulty, none is sent.
+async fn send_document(
+    mut text: Vec<u8>,
+    rest: Input,
+    publisher: &mut Publisher,
+) -> anyhow::Result<()> {
+    text.extend(read_whole(rest, MAX_DOCUMENT_BYTES).await?.context(
+        "the JSON spans lines and is over 256 MiB; put each message on one line, as `jq -c '.[]'` does",
+    )?);
+    let values = serde_json::Deserializer::from_slice(&text).into_iter();
+    let mut values: Vec<&RawValue> = values.collect::<Result<_, _>>().map_err(|error| {
+        anyhow!("the first line begins JSON that spans lines, and that is invalid: {error}; mend it, or leave out --lines to send the file as it is")
+    })?;
+    if let [only] = values[..]
+        && only.get().starts_with('[')
+    {
+        values = serde_json::from_str(only.get())?;
+    }
+    let most = publisher.most_payload_bytes;
+    if let Some(index) = values.iter().position(|value| value.get().len() > most) {
+        bail!(
+            "element {} is over the {most} bytes that the broker takes, so none was sent",
+            index + 1
+        );
+    }
+    for (number, value) in (1..).zip(values) {
+        publisher.send(number, value.get().to_owned().into()).await?;
     }
     Ok(())
 }
