@@ -73,8 +73,8 @@ impl Admin {
         }
     }
 
-    /// Another host would do no better against a full stream or a service that is down, so only
-    /// the broker counts.
+    /// Another host would do no better against a full stream or a service that is down, so those do
+    /// not count. A handler that has never loaded does, so that a rolling restart stops here.
     fn why_not_ready(&self) -> Option<String> {
         let roster = self.roster.borrow();
         let Some(services) = &roster.services else {
@@ -88,10 +88,15 @@ impl Admin {
                 status if status.state == Doing::Starting => {
                     Some(format!("pipeline `{}` is starting", pipeline.name))
                 }
-                status => status
-                    .blocker
-                    .filter(|blocker| blocker.kind == BlockerKind::Broker)
-                    .map(|blocker| blocker.detail),
+                status => status.blocker.and_then(|blocker| match blocker.kind {
+                    BlockerKind::Broker => Some(blocker.detail),
+                    // The detail names files and variables, and this page needs no sign-in.
+                    BlockerKind::Handler => Some(format!(
+                        "pipeline `{}` cannot load its handler or a secret; see `caddis status`",
+                        pipeline.name
+                    )),
+                    _ => None,
+                }),
             })
         })
     }

@@ -43,11 +43,13 @@ impl Outcome {
     }
 }
 
-/// What a call used.
+/// What a call used. Of several, as when a batch is halved, it is the most that any used.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cost {
     pub fuel: u64,
     pub memory_bytes: usize,
+    /// As `limits.timeout` counts it, so without waits for a core.
+    pub time: Duration,
 }
 
 /// Why a message failed.

@@ -142,7 +142,7 @@ impl Meters {
         self.memory.observe(cost.memory_bytes as f64);
         let mut usage = self.usage.lock();
         usage.calls += 1;
-        usage.seconds.add(took.as_secs_f64());
+        usage.seconds.add(cost.time.as_secs_f64());
         usage.fuel.add(cost.fuel as f64);
         usage.memory_bytes.add(cost.memory_bytes as f64);
     }

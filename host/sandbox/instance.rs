@@ -135,7 +135,7 @@ impl Sandbox {
         self.calls.begin_call(trace);
         let limit = self.handler.settings.limits.timeout.0 + TIMEOUT_GRACE;
         let result = self.calls.watchdog.watch(limit, pin!(instance.call(linked, messages))).await;
-        let state = instance.store.data();
+        let (state, time) = (instance.store.data(), self.calls.watchdog.total(began));
         // A guest can print only through WASI.
         if state.wasi.is_some() {
             self.calls.transcript.end_call();
@@ -147,7 +147,8 @@ impl Sandbox {
             .fuel
             .saturating_sub(instance.store.get_fuel().unwrap_or(0));
         self.cost = Cost {
-            fuel: self.cost.fuel.saturating_add(fuel),
+            fuel: self.cost.fuel.max(fuel),
+            time: self.cost.time.max(time.min(self.handler.settings.limits.timeout.0)),
             memory_bytes: self.cost.memory_bytes.max(state.limiter.used),
         };
         let result = result.unwrap_or_else(|ended| match ended {

@@ -38,6 +38,8 @@ struct Shared(Mutex<Account>);
 struct Account {
     counted: Duration,
     counting_since: Option<Instant>,
+    /// Absent if the call has ended with it.
+    first_poll_ended: Option<Instant>,
     /// The call's task, from a poll that blocked until the next wake.
     blocked: Option<Waker>,
     is_woken: bool,
@@ -82,15 +84,16 @@ impl Watchdog {
             let began = (!is_first).then(clock::thread_cpu_time);
             let poll = call.as_mut().poll(&mut Context::from_waker(&self.waker));
             let mut account = self.shared.0.lock();
+            if let Some(began) = began {
+                account.counted += clock::thread_cpu_time().saturating_sub(began);
+            }
             if let Some(fault) = account.fault.take() {
                 return Poll::Ready(Err(Ended::Aborted(fault)));
             }
             if poll.is_ready() {
                 return poll.map(Ok);
             }
-            if let Some(began) = began {
-                account.counted += clock::thread_cpu_time().saturating_sub(began);
-            }
+            account.first_poll_ended.get_or_insert_with(Instant::now);
             let left = limit.saturating_sub(account.counted);
             if left.is_zero() {
                 return Poll::Ready(Err(Ended::TimedOut));
@@ -124,6 +127,13 @@ impl Watchdog {
     /// The call's time up to the start of its latest poll.
     pub fn elapsed(&self) -> Duration {
         self.shared.0.lock().counted
+    }
+
+    /// The time of the call that has just ended, with its first poll, which started at `began`.
+    pub fn total(&self, began: Instant) -> Duration {
+        let account = self.shared.0.lock();
+        account.first_poll_ended.unwrap_or_else(Instant::now).saturating_duration_since(began)
+            + account.counted
     }
 
     pub fn pause(&self) -> Pause {

@@ -35,6 +35,49 @@ fn a_broker_outage_fails_readiness_and_not_liveness() {
 }
 
 #[test]
+fn a_host_is_not_ready_until_every_handler_and_secret_has_loaded() {
+    let (rig, port) = with_admin("");
+    let second = pipeline("q", "handler = \"q.wasm\"\nconfig.key.file = \"key\"");
+    rig.write("config.toml", std::fs::read_to_string(rig.path("config.toml")).unwrap() + &second);
+    let whole = std::fs::read(guest("unruly")).unwrap();
+    rig.write("q.wasm", &whole[..whole.len() / 2]);
+    let _host = rig.run();
+    for (problem, file, content) in [("key", "key", &b"hunter2"[..]), ("q.wasm", "q.wasm", &whole)]
+    {
+        wait_until(problem, || rig.wait_until_blocked("q", "handler").contains(problem));
+        wait_until("the other to run", || rig.status("p")["state"] == "running");
+        let (status, why) = get(&port, "/readyz").unwrap();
+        assert_eq!(status, 503);
+        assert_has(why, "pipeline `q` cannot load");
+        rig.write(file, content);
+    }
+    wait_until("readiness", || get(&port, "/readyz").unwrap().0 == 200);
+}
+
+#[test]
+fn the_time_shown_against_the_timeout_leaves_out_waits_for_a_core() {
+    let calls = 16 * std::thread::available_parallelism().unwrap().get().min(100);
+    let (rig, port) = with_admin(&format!(
+        "concurrency = {calls}\nlimits.fuel = 200_000_000\nretry.max_attempts = 1"
+    ));
+    rig.caddis_with_input("publish in.p --lines", "spin\n".repeat(calls).as_bytes()).succeeded();
+    let _host = rig.run();
+    let time = |least_calls: usize| {
+        wait_for("the calls", || {
+            let usage = rig.status("p")["hosts"][0]["usage"].take();
+            (usage["calls"].as_u64()? >= least_calls as u64).then(|| usage["seconds"].clone())
+        })
+    };
+    let counted = time(calls)["sum"].as_f64().unwrap();
+    let text = get(&port, "/metrics").unwrap().1;
+    let prefix = "caddis_handler_duration_seconds_sum{pipeline=\"p\"} ";
+    let wall: f64 = text.lines().find_map(|it| it.strip_prefix(prefix)).unwrap().parse().unwrap();
+    assert!(counted > 0.0 && counted < wall / 2.0, "{counted} of {wall}");
+    rig.nats.publish("in.p", "sleep 400");
+    assert!(time(calls + 1)["most"].as_f64() >= Some(0.39));
+}
+
+#[test]
 fn metrics_count_outcomes_and_what_waits() {
     let (rig, port) =
         with_admin("subjects = [\"in.>\"]\nmax_ack_pending = 20\nretry.initial_delay = \"5m\"");
