@@ -3,6 +3,7 @@
 mod advisories;
 mod api;
 mod claims;
+mod comparison;
 mod control;
 mod kv;
 pub mod link;

@@ -13,6 +13,10 @@ use crate::model::{Blocker, HostStatus, Namespace};
 const PATIENCE: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
+pub(super) fn reply_subject(namespace: &Namespace) -> String {
+    namespace.status_subject(&format!("reply.{:016x}", fastrand::u64(..)))
+}
+
 impl Broker {
     /// Answers with each pipeline's status, for as long as it is polled.
     pub async fn serve_status(
@@ -20,15 +24,24 @@ impl Broker {
         namespace: &Namespace,
         report: impl Fn() -> Vec<(String, HostStatus)>,
     ) {
+        let encode = |entry| serde_json::to_vec(&entry).unwrap_or_default();
+        self.serve(namespace, "ask", |_| report().into_iter().map(encode).collect()).await;
+    }
+
+    pub(super) async fn serve(
+        &self,
+        namespace: &Namespace,
+        topic: &str,
+        answers_to: impl Fn(&[u8]) -> Vec<Vec<u8>>,
+    ) {
         let answers = namespace.status_subject("reply.");
-        let mut questions = self.subscribe(&namespace.status_subject("ask"), None);
+        let mut questions = self.subscribe(&namespace.status_subject(topic), None);
         while let Some(question) = questions.next().await {
             // Otherwise anyone could have this host publish on a subject of their choice.
             let Some(reply) = question.reply.filter(|reply| reply.starts_with(&answers)) else {
                 continue;
             };
-            for entry in report() {
-                let answer = serde_json::to_vec(&entry).unwrap_or_default();
+            for answer in answers_to(&question.payload) {
                 self.0.pool.control.publish(&reply, "", &answer).ok();
             }
         }
@@ -40,7 +53,7 @@ impl Broker {
         namespace: &Namespace,
     ) -> Result<BTreeMap<String, Vec<HostStatus>>, Blocker> {
         let mut notices = self.notices();
-        let reply = namespace.status_subject(&format!("reply.{:016x}", fastrand::u64(..)));
+        let reply = reply_subject(namespace);
         let mut answers = self.subscribe(&reply, None);
         let ask = namespace.status_subject("ask");
         self.0.pool.control.publish(&ask, &reply, b"")?;

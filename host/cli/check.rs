@@ -32,6 +32,7 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     if let Err(error) = config.admin_token() {
         show(&Level::Warning.says(error.summary()), args.json)?;
     }
+    config.warnings().into_iter().try_for_each(|it| show(&Level::Warning.says(it), args.json))?;
     check_handlers(&config, args.json).await?;
 
     let mut survey = Survey::new(config.clone());

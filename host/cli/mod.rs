@@ -23,6 +23,7 @@ use clap::{CommandFactory as _, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
 use crate::config::{Config, ConfigError};
+use crate::model::concealed;
 use crate::model::text::Line;
 use crate::sandbox::{self, Layout};
 use context::Context;
@@ -121,7 +122,7 @@ pub fn main() -> ExitCode {
         eprintln!("{mistake}");
         return ExitCode::from(2);
     }
-    eprintln!("error: {}", Line(&format!("{error:#}")));
+    eprintln!("error: {}", Line(&concealed::hide(format!("{error:#}"))));
     ExitCode::FAILURE
 }
 
@@ -167,6 +168,20 @@ fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
     result
 }
 
+/// Standard error, which is given one whole line at a time.
+struct LogWriter;
+
+impl io::Write for LogWriter {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let shown = concealed::hide(String::from_utf8_lossy(line));
+        io::stderr().write_all(shown.as_bytes()).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stderr().flush()
+    }
+}
+
 /// Only Caddis and its guests log. Libraries' own logs can hold credentials.
 fn start_logging(format: LogFormat) -> Result<(), ConfigError> {
     let level = std::env::var("CADDIS_LOG").unwrap_or_else(|_| "info".into());
@@ -179,7 +194,7 @@ fn start_logging(format: LogFormat) -> Result<(), ConfigError> {
     let filter = EnvFilter::new(format!("off,caddis={level},guest={level}"));
     let logger = tracing_subscriber::fmt()
         .with_env_filter(filter)
-        .with_writer(io::stderr)
+        .with_writer(|| LogWriter)
         .with_target(false)
         .log_internal_errors(false);
     match format {

@@ -33,7 +33,9 @@ pub struct Case {
     pub message: Part,
     #[serde(default = "first", deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
     pub attempt: u32,
-    #[serde(default, deserialize_with = "texts")]
+    #[serde(default, rename = "config")]
+    typed_config: Typed,
+    #[serde(skip)]
     pub config: BTreeMap<String, String>,
     #[serde(default)]
     pub kv: Contents,
@@ -59,7 +61,9 @@ fn first() -> u32 {
 )]
 pub struct Part {
     pub subject: Option<String>,
-    #[serde(default, deserialize_with = "texts")]
+    #[serde(default, rename = "headers")]
+    typed_headers: Typed,
+    #[serde(skip)]
     headers: BTreeMap<String, String>,
     text: Option<String>,
     json: Option<Value>,
@@ -121,9 +125,16 @@ fn to_json(value: Value) -> serde_json::Value {
     }
 }
 
-fn texts<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, String>, D::Error> {
-    let table = BTreeMap::<String, Stored>::deserialize(from)?;
-    Ok(table.into_iter().map(|(key, Stored(text))| (key, text)).collect())
+/// Values that the handler reads as text.
+type Typed = BTreeMap<String, Spanned<Value>>;
+
+/// A number is what was typed, as it is in the config. `source` is the text of the file.
+fn texts(table: &Typed, source: &str) -> BTreeMap<String, String> {
+    let text = |value: &Spanned<Value>| match (value.get_ref(), source.get(value.span())) {
+        (Value::Integer(_) | Value::Float(_) | Value::Datetime(_), Some(typed)) => typed.into(),
+        (other, _) => Stored::from(other.clone()).0,
+    };
+    table.iter().map(|(key, value)| (key.clone(), text(value))).collect()
 }
 
 fn cause<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
@@ -157,7 +168,9 @@ impl Part {
         self.json.is_some()
     }
 
-    fn complete(&mut self, folder: &Path) -> Result<(), Fault> {
+    fn complete(&mut self, source: &Source) -> Result<(), Fault> {
+        let folder = source.path().parent().unwrap_or(Path::new(""));
+        self.headers = texts(&self.typed_headers, source.text());
         if let Some(given) = &self.subject {
             subject::validate(given)
                 .map_err(|problem| (format!("the subject {given:?} is invalid: {problem}"), ""))?;
@@ -239,14 +252,15 @@ impl Case {
         Ok(name.into())
     }
 
-    fn complete(&mut self, folder: &Path) -> Result<(), Fault> {
+    fn complete(&mut self, source: &Source) -> Result<(), Fault> {
+        self.config = texts(&self.typed_config, source.text());
         if self.outputs.is_some() == self.failure.is_some() {
             let help = "give one of them; `outputs = []` expects a success with no output";
             return Err(("a case expects either `outputs` or a `failure`".into(), help));
         }
         for Exchange { request, response, status, no_answer, .. } in &mut self.http {
-            request.complete(folder)?;
-            response.complete(folder)?;
+            request.complete(source)?;
+            response.complete(source)?;
             if request.subject.is_some() || response.subject.is_some() {
                 return Err(("HTTP has no `subject`".into(), "remove it"));
             }
@@ -255,7 +269,7 @@ impl Case {
             }
         }
         let mut parts = self.outputs.iter_mut().flatten().chain([&mut self.message]);
-        parts.try_for_each(|part| part.complete(folder))
+        parts.try_for_each(|part| part.complete(source))
     }
 }
 
@@ -265,15 +279,12 @@ pub fn load(path: &Path, config: &Config) -> Result<Vec<(String, Case)>, ConfigE
         ConfigError::plain(&format!("cannot read {}: {problem}", path.display()), "")
     })?;
     let source = Source::new(path, &text);
-    let file: File = toml::from_str(&text).map_err(|error| source.explain_toml(&error))?;
-    let line_starts: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
+    let file: File = toml::from_str(source.text()).map_err(|error| source.explain_toml(&error))?;
+    let line_starts: Vec<usize> = source.text().match_indices('\n').map(|(at, _)| at).collect();
     let complete = |case: Spanned<Case>| {
         let (span, mut case) = (case.span(), case.into_inner());
         case.line = line_starts.partition_point(|at| *at < span.start) + 1;
-        match case
-            .complete(path.parent().unwrap_or(Path::new("")))
-            .and_then(|()| case.fit_to(config))
-        {
+        match case.complete(&source).and_then(|()| case.fit_to(config)) {
             Ok(pipeline) => Ok((pipeline, case)),
             Err((problem, help)) => Err(source.explain_at(span, &problem, help)),
         }

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use sha2::{Digest as _, Sha512};
+
 use super::diagnostic::may_be_secret;
-use super::{Key, Mode, Order, Pipeline, Setting};
-use crate::model::{Cause, Mask, text};
+use super::{GuestConfig, Key, Mode, Order, Pipeline, Setting};
+use crate::model::{Cause, Mask, Seal, text};
 
 impl Pipeline {
     /// Each key as the file spells it, and its value. Grants and `config` are left out.
@@ -66,6 +68,16 @@ impl Pipeline {
             ("retry.skip_retries_on", if_retries(&causes(&retry.skip_retries_on))),
         ];
         rows.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+    }
+
+    /// Covers what hosts of one pipeline should agree on, secrets included. Where the handler's file
+    /// lies is each host's own affair.
+    pub fn seal(&self, name: &str, config: &GuestConfig) -> Seal {
+        let is_own = |key| key == "handler" || key == "consumer" && self.mode == Mode::Ephemeral;
+        let mut rows = self.describe(name);
+        rows.retain(|(key, _)| !is_own(*key));
+        let all = (rows, self.limits, &self.allow, Vec::from_iter(config.entries()));
+        Seal::new(&Sha512::digest(format!("{all:?}")).into())
     }
 
     /// Also hides what stands in the file itself and looks like a credential.

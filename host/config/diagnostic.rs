@@ -106,9 +106,11 @@ struct Place {
 
 impl Source {
     pub fn new(path: &Path, text: &str) -> Self {
+        // Or a string of several lines would depend on where the file was saved.
+        let text = text.replace("\r\n", "\n");
         let mut places = BTreeMap::new();
-        find_places(DeTable::parse_recoverable(text).0.get_ref(), &[], &mut places);
-        Self { path: path.to_owned(), text: text.to_owned(), places }
+        find_places(DeTable::parse_recoverable(&text).0.get_ref(), &[], &mut places);
+        Self { path: path.to_owned(), text, places }
     }
 
     pub fn path(&self) -> &Path {
@@ -173,15 +175,13 @@ impl Source {
     /// The text with every value that could be a password starred out, byte for byte. It goes by
     /// words in the line and in its table's name, since a line with a mistake may not parse.
     fn masked(&self) -> String {
-        let is_telling =
-            |line: &str| has_any(line, &["nats", "admin", "config"]) || may_be_secret(line);
         let (mut masked, mut in_telling_table) = (String::with_capacity(self.text.len()), false);
         for line in self.text.split_inclusive(['\n', '\r']) {
             let is_header = line.trim_start().starts_with('[');
             if is_header {
-                in_telling_table = is_telling(line);
+                in_telling_table = is_telling_table(line);
             }
-            let hide_from = (!is_header && (in_telling_table || is_telling(line)))
+            let hide_from = (!is_header && (in_telling_table || is_telling_line(line)))
                 .then(|| line.find(['=', ':']).map_or(0, |sign| sign + 1));
             for (at, c) in line.char_indices() {
                 if hide_from.is_some_and(|from| at >= from)
@@ -196,6 +196,51 @@ impl Source {
         }
         masked
     }
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && !"_-".contains(c)).filter(|word| !word.is_empty())
+}
+
+fn is_telling(text: &str) -> bool {
+    has_any(text, &["nats", "admin", "config"]) || may_be_secret(text)
+}
+
+/// The name of a pipeline, a stream or a bucket says nothing about what is in its table.
+fn is_telling_table(header: &str) -> bool {
+    let path = Vec::from_iter(words(header.split(']').next().unwrap_or_default()));
+    let is_named = matches!(path[..], ["pipelines" | "streams" | "buckets", ..]);
+    path.iter().skip(if is_named { 2 } else { 0 }).any(|word| is_telling(word))
+}
+
+fn is_telling_line(line: &str) -> bool {
+    const HARMLESS: &[&str] = &[
+        "order",
+        "dedupe",
+        "handler",
+        "stream",
+        "subjects",
+        "consumer",
+        "allow",
+        "publish",
+        "publish_core",
+        "kv",
+        "name",
+        "pipeline",
+        "failure",
+        "cache_dir",
+        "watch",
+    ];
+    let mut words = Vec::from_iter(words(line));
+    if words.first().is_some_and(|first| HARMLESS.contains(first)) {
+        return line.contains('@');
+    }
+    let is_message_key =
+        |pair: &[&str]| matches!(pair, ["key", "id" | "subject" | "header" | "json"]);
+    if let Some(at) = words.windows(2).position(is_message_key) {
+        words.truncate(at);
+    }
+    line.contains('@') || words.into_iter().any(is_telling)
 }
 
 fn has_any(text: &str, words: &[&str]) -> bool {

@@ -18,6 +18,7 @@ mod stream;
 mod tests;
 mod validate;
 mod values;
+mod variables;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -181,6 +182,11 @@ impl Config {
             }
         }
         self
+    }
+
+    /// What is valid, and probably not what was meant.
+    pub fn warnings(&self) -> Vec<String> {
+        validate::warnings(self)
     }
 
     /// Whether the file sets this key of a pipeline.

@@ -11,10 +11,10 @@ use toml::Value;
 
 use super::values::{ANY, between, causes_among};
 use super::{
-    Ack, Allow, Batch, Dedupe, Filter, Mode, Order, Period, Rate, Redrive, Setting, Size,
+    Ack, Allow, Batch, Dedupe, Filter, Key, Mode, Order, Period, Rate, Redrive, Setting, Size,
     StreamName,
 };
-use crate::model::Cause;
+use crate::model::{Cause, subject};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as [pipelines.price]")]
@@ -100,6 +100,37 @@ impl Pipeline {
     /// Whether hosts must agree on one of them to be active.
     pub fn has_one_active_host(&self) -> bool {
         self.needs_every_pending() && self.mode == Mode::Durable
+    }
+
+    /// Each setting whose key is a token that no message of a stream with these subjects can have,
+    /// and that problem in words.
+    pub fn keys_beyond(&self, stored: &[impl AsRef<str>]) -> Vec<(&'static str, String)> {
+        let filters = Vec::from_iter(self.subjects.iter().map(|filter| &**filter));
+        let filters = if filters.is_empty() { vec![">"] } else { filters };
+        let shared =
+            |filter| stored.iter().filter_map(move |s| subject::intersection(filter, s.as_ref()));
+        let read: Vec<String> = filters.into_iter().flat_map(shared).collect();
+        let is_too_short = |index: usize| {
+            !read.is_empty()
+                && read.iter().all(|it| it.split('.').nth(index).is_none() && !it.ends_with('>'))
+        };
+        let order = match &self.order {
+            Some(Order::By(key)) => Some(("order", key)),
+            _ => None,
+        };
+        let dedupe = self.dedupe.as_ref().map(|dedupe| ("dedupe", &dedupe.key));
+        let problem = |(setting, key): (&'static str, &Key)| {
+            matches!(key, Key::Token(index) if is_too_short(*index)).then(|| {
+                (
+                    setting,
+                    format!(
+                        "no message has the key `{key}`, since the subjects are {}",
+                        read.join(", ")
+                    ),
+                )
+            })
+        };
+        order.into_iter().chain(dedupe).filter_map(problem).collect()
     }
 
     pub fn batch_size(&self) -> usize {

@@ -51,6 +51,7 @@ schemas! { generator:
     Setting => { "anyOf": [
         { "type": ["string", "number", "boolean"] },
         only("env", generator.subschema_for::<String>()),
+        only("text", generator.subschema_for::<String>()),
         only("file", generator.subschema_for::<String>()),
     ] }
     Urls => { "anyOf": [generator.subschema_for::<Setting>(), generator.subschema_for::<Vec<Setting>>()] }

@@ -9,13 +9,13 @@ use serde::Deserialize;
 use toml::Value;
 
 use super::{Config, ConfigError, Mistake, read_text};
-use crate::model::{Mask, Secret};
+use crate::model::{Mask, Secret, concealed};
 
 #[derive(Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Value")]
 pub enum Setting {
     Plain(String),
-    /// A number, a date or a boolean, which means what was typed: 1.10 is not 1.1.
+    /// A number, a date or a boolean, which means what was typed: 1.10 is not 1.1, nor +49 49.
     Bare(String),
     Env(String),
     File(PathBuf),
@@ -34,13 +34,11 @@ impl TryFrom<Value> for Setting {
         const WRONG: &str = "this is neither text nor a secret; \
                              write \"text\", { env = \"NAME\" } or { file = \"path\" }";
         match value {
-            Value::String(text) if is_variable(&text) => {
-                Err("variables are not expanded; write { env = \"NAME\" } to read one")
-            }
             Value::String(text) => Ok(Self::Plain(text)),
             Value::Table(table) => match Vec::from_iter(table).as_slice() {
                 [(kind, Value::String(name))] if kind == "env" => Ok(Self::Env(name.clone())),
                 [(kind, Value::String(path))] if kind == "file" => Ok(Self::File(path.into())),
+                [(kind, Value::String(text))] if kind == "text" => Ok(Self::Plain(text.clone())),
                 _ => Err(WRONG),
             },
             Value::Array(_) => Err(WRONG),
@@ -48,13 +46,6 @@ impl TryFrom<Value> for Setting {
             scalar => Ok(Self::Bare(scalar.to_string())),
         }
     }
-}
-
-fn is_variable(text: &str) -> bool {
-    let name = text.strip_prefix("${").and_then(|rest| rest.strip_suffix('}'));
-    name.is_some_and(|name| {
-        name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_')
-    })
 }
 
 impl Setting {
@@ -74,6 +65,10 @@ impl GuestConfig {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.values.get(key).map(Secret::expose)
     }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.values.iter().map(|(key, value)| (&**key, value.expose()))
+    }
 }
 
 impl Config {
@@ -82,10 +77,7 @@ impl Config {
         let fail = |problem: String, help: &str| self.explain(Mistake::new(key, problem, help));
         let text = match setting {
             Setting::Plain(text) => Ok(text.clone()),
-            Setting::Bare(text) if text.contains('.') => {
-                Ok(self.source.written(key).unwrap_or(text).to_owned())
-            }
-            Setting::Bare(text) => Ok(text.clone()),
+            Setting::Bare(text) => Ok(self.source.written(key).unwrap_or(text).to_owned()),
             Setting::Env(name) => env::var(name).map_err(|error| {
                 let state = match error {
                     VarError::NotPresent => "not set",
@@ -105,6 +97,10 @@ impl Config {
         }?;
         if text.is_empty() && setting.is_secret() {
             return Err(fail("the secret is empty".into(), "give it its value, or remove the key"));
+        }
+        if setting.is_secret() && matches!(key, ["nats", "domain" | "api_prefix" | "inbox_prefix"])
+        {
+            concealed::add(text.trim_end_matches('.'));
         }
         Ok(Secret::new(text))
     }

@@ -13,8 +13,11 @@ fn parse(more: &str) -> Result<Config, ConfigError> {
 fn a_file_as_windows_saves_it_reads_the_same() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let text = format!("\u{feff}{BASE}ack_wait = \"1m 30s\"\nlimits.memory = \"64 MB\"\n");
+    let text = text + "config.a = '''one\ntwo'''";
     std::fs::write(&file, text.replace('\n', "\r\n")).unwrap();
-    let pipeline = &Config::load(file.path()).unwrap().pipelines["p"];
+    let config = Config::load(file.path()).unwrap();
+    assert_eq!(config.guest_config("p").unwrap().get("a"), Some("one\ntwo"));
+    let pipeline = &config.pipelines["p"];
     assert_eq!(pipeline.ack_wait.0, Duration::from_secs(90));
     assert_eq!(pipeline.limits.memory, Size(64_000_000));
 }
@@ -39,6 +42,32 @@ fn reads_values_as_people_type_them() {
     assert_eq!(config.pipelines["p"].limits.fuel, 1_000_000);
     let guest = config.guest_config("p").unwrap();
     assert_eq!((guest.get("n"), guest.get("on")), (Some("1.10"), Some("true")));
+}
+
+#[test]
+fn config_values_reach_the_handler_as_they_were_typed() {
+    let bare = ["+4930123", "0o755", "0xFF", "1_000", "1e3", "-0", "2026-01-31 09:00:00z"];
+    let quoted = ["$JS.API", "${name}", "costs $5", "pa$SWORD"];
+    let pairs = bare.map(|text| (text.to_owned(), text)).into_iter();
+    let pairs = pairs.chain(quoted.map(|text| (format!("{text:?}"), text)));
+    for (written, read) in pairs.chain([("{ text = \"${A}\" }".into(), "${A}")]) {
+        let config = parse(&format!("config.a = {written} # a comment")).unwrap();
+        assert_eq!(config.guest_config("p").unwrap().get("a"), Some(read));
+    }
+}
+
+#[test]
+fn a_line_that_holds_no_secret_stays_readable() {
+    for more in [
+        "order = { key = \"subjects\" }",
+        "ordr = { key = \"subject\" }",
+        "dedupe = { key = \"header:Idempotency-Key\", tll = \"1h\" }",
+        "[pipelines.p.dedupe]\nkey = \"json:token\"",
+        "subjects = [\"webhooks.auth\"]",
+        "[pipelines.webhook]\nconcurrency = 0",
+    ] {
+        assert_eq!(parse(more).unwrap_err().to_string().find("**"), None, "{more}");
+    }
 }
 
 #[test]
@@ -73,6 +102,12 @@ fn a_mistake_shows_file_line_key_and_fix() {
         ("consumer =\u{a0}\"c\"", "pipelines.p.consumer", "non-breaking"),
         ("subjects = [\"in.a,in.b\"]", "pipelines.p.subjects", "a comma"),
         ("config.key = \"${KEY}\"", "pipelines.p.config.key", "{ env = "),
+        ("config.a = \"Bearer ${TOKEN}\"", "pipelines.p.config.a", "{ env = "),
+        ("config.a = \"Bearer $TOKEN\"", "pipelines.p.config.a", "{ text = "),
+        ("config.a = \"${PORT:-80}\"", "pipelines.p.config.a", "not expanded"),
+        ("subjects = [\"in.${ENV}.>\"]", "pipelines.p.subjects", "not expanded"),
+        ("order.key = \"subject:3\"\nsubjects = [\"in.*\"]", "pipelines.p.order", "are in.*"),
+        ("dedupe.key = \"subject:3\"\nsubjects = [\"in.a\"]", "pipelines.p.dedupe", "from 1"),
         ("order = \"subject\"", "pipelines.p.order", "{ key = \"subject\" }"),
         ("dedupe.key = \"json:id\"", "pipelines.p.dedupe.key", "json:/customer/id"),
         ("rate_per_host = 100", "pipelines.p.rate_per_host", "\"100/s\""),
@@ -112,6 +147,9 @@ fn no_error_shows_a_password() {
         "[nats]\npassword = hunter2",
         "[nats]\ntoken = { value = \"hunter2\" }",
         "config.api_key = \"hunter2",
+        "key = \"hunter2\"",
+        "allow.http = [\"https://me:hunter2@host\"]",
+        "[pipelines.p.config]\nname = hunter2",
     ] {
         let shown = format!("{:?}", parse(more).unwrap_err());
         assert!(!shown.contains("hunter2"), "{shown}");

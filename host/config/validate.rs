@@ -3,14 +3,18 @@
 use std::time::Duration;
 
 use super::diagnostic::closest;
-use super::{Config, Filter, Mistake, Mode, Period, Pipeline, Retention, Stream, combinations};
+use super::{
+    Config, Filter, Mistake, Mode, Name, Period, Pipeline, Retention, Stream, combinations,
+    variables,
+};
 use crate::model::subject;
 
 /// The shortest age limit and duplicate window that the broker takes.
 const SHORTEST_AGE: Period = Period(Duration::from_millis(100));
 
 pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
-    let mut found = config.nats.mistakes();
+    let mut found = variables::mistakes(config.source.text());
+    found.extend(config.nats.mistakes());
     found.extend(too_short(&["dlq", "max_age"], config.dlq.max_age, SHORTEST_AGE));
     for (name, bucket) in &config.buckets {
         found.extend(too_short(&["buckets", name, "ttl"], bucket.ttl, SHORTEST_AGE));
@@ -22,11 +26,26 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
         let mut check = PipelineCheck { config, name, pipeline, found: &mut found };
         check.ranges();
         check.source();
+        check.keys();
         check.neighbours();
         check.grants();
         found.extend(combinations::mistakes(config, name, pipeline));
     }
     found
+}
+
+pub(super) fn warnings(config: &Config) -> Vec<String> {
+    let warning = |(name, Pipeline { limits, .. }): (&Name, &Pipeline)| {
+        let is_stated = config.source.states(&["pipelines", name, "limits", "http_timeout"]);
+        (is_stated && limits.http_timeout > limits.timeout).then(|| {
+            format!(
+                "pipeline `{name}` has an http_timeout of {}, but its timeout of {} ends the call \
+                 first, with cause `timeout`; raise `limits.timeout`, or lower `limits.http_timeout`",
+                limits.http_timeout, limits.timeout
+            )
+        })
+    };
+    config.pipelines.iter().filter_map(warning).collect()
 }
 
 fn too_short(key: &[&str], value: Option<Period>, least: Period) -> Option<Mistake> {
@@ -203,6 +222,14 @@ impl PipelineCheck<'_> {
             let stored: Vec<&str> = stream.subjects.iter().map(|subject| &**subject).collect();
             let problem = format!("stream {name} stores nothing on `{filter}`");
             self.at("subjects", problem, format!("its subjects are: {}", stored.join(", ")));
+        }
+    }
+
+    fn keys(&mut self) {
+        let declared = self.config.streams.get(&self.pipeline.stream);
+        let stored = declared.map_or(vec![">"], |it| it.subjects.iter().map(|s| &**s).collect());
+        for (setting, problem) in self.pipeline.keys_beyond(&stored) {
+            self.at(setting, problem, "tokens count from 1");
         }
     }
 

@@ -150,7 +150,14 @@ async fn answer_status(broker: Broker, roster: watch::Receiver<Roster>) {
     let host = format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id());
     let namespace = roster.borrow().config.namespace.clone();
     let entry = |pipeline: &Arc<Pipeline>| (pipeline.name.clone(), pipeline.status(&host));
-    broker.serve_status(&namespace, || roster.borrow().pipelines.iter().map(entry).collect()).await;
+    let report = || roster.borrow().pipelines.iter().map(entry).collect();
+    let seal_of = |name: &str| {
+        roster.borrow().pipelines.iter().find(|pipeline| pipeline.name == name)?.health.seal()
+    };
+    tokio::join!(
+        broker.serve_status(&namespace, report),
+        broker.serve_comparisons(&namespace, seal_of)
+    );
 }
 
 async fn wait_for_broker(connection: &Connection) -> Result<Broker, ConnectError> {

@@ -66,7 +66,7 @@ impl BlockerKind {
     }
 
     pub fn because(self, detail: impl Into<String>) -> Blocker {
-        Blocker { kind: self, detail: detail.into() }
+        Blocker { kind: self, detail: super::concealed::hide(detail.into()).into() }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine as _};
 use memchr::memmem;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -33,7 +34,7 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// Hides secrets in a guest's text, also as they look inside a quoted string or a URL.
+/// Hides secrets in a guest's text, also as they look inside a quoted string, a URL or base64.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mask(Vec<Secret>);
 
@@ -49,7 +50,9 @@ impl Mask {
             // A URL's host is shown in lower case.
             forms.extend([secret.to_owned(), secret.to_lowercase()]);
             forms.push(quoted[1..quoted.len() - 1].to_owned());
-            forms.push(utf8_percent_encode(secret, URL).to_string());
+            let encoded = utf8_percent_encode(secret, URL).to_string();
+            forms.extend([encoded.replace("%20", "+"), encoded]);
+            forms.extend(in_base64(secret.as_bytes()));
         }
         forms.retain(|form| !form.is_empty());
         forms.sort();
@@ -99,6 +102,18 @@ impl Mask {
     }
 }
 
+/// What base64 makes of a secret inside other text, as in a Basic `Authorization` header. That
+/// depends on where it begins. The characters at its ends depend on its neighbours too, and are left
+/// out. A short rest would match by chance.
+fn in_base64(secret: &[u8]) -> impl Iterator<Item = String> {
+    let form = |before: usize| {
+        let bytes = [&[0; 2][..before], secret].concat();
+        let own = (8 * before).div_ceil(6)..8 * bytes.len() / 6;
+        BASE64_STANDARD_NO_PAD.encode(bytes).get(own).map(String::from)
+    };
+    (0..3).filter_map(form).filter(|form| form.len() >= 6)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -112,6 +127,15 @@ mod tests {
         let mask = mask(&["hunter2"]);
         assert_eq!(mask.head("key=hunter2;", 7), "key=[secret]…");
         assert_eq!(mask.tail(b"key=hunter2;", 4), "…[secret];");
+    }
+
+    #[test]
+    fn hides_a_secret_in_a_basic_login() {
+        for user in ["", "a", "ab"] {
+            let login = BASE64_STANDARD_NO_PAD.encode(format!("{user}:correct horse"));
+            let shown = mask(&["correct horse"]).head(login, 99);
+            assert!(shown.replace(Mask::HIDDEN, "").len() <= 5, "{shown}");
+        }
     }
 
     #[test]

@@ -35,6 +35,9 @@ pub struct HostStatus {
     pub blocker: Option<Blocker>,
     /// The SHA-256 of the component, once it is loaded.
     pub handler_digest: Option<String>,
+    /// Of the [`Seal`](super::Seal) on its settings. Hosts' tags differ even where their settings do not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub settings_tag: Option<String>,
     /// Messages that this host holds now.
     pub held: usize,
     /// Messages that it has finished with since it started.

@@ -9,7 +9,7 @@ use super::topology::Topology;
 use crate::broker::provision::{Provisioner, Step, adoption_notes};
 use crate::broker::{Broker, StreamInfo};
 use crate::config::{Config, Mode, Pipeline, Retention};
-use crate::model::{Blocker, BlockerKind, subject};
+use crate::model::{Blocker, BlockerKind, concealed, subject};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Finding {
@@ -28,7 +28,7 @@ pub enum Level {
 
 impl Level {
     pub fn says(self, message: impl Into<String>) -> Finding {
-        Finding { level: self, message: message.into() }
+        Finding { level: self, message: concealed::hide(message.into()).into() }
     }
 }
 
@@ -166,6 +166,11 @@ impl Survey {
             .any(|key| source.config.rest.contains_key(*key));
         let stored =
             self.streams.entry(stream.to_string()).or_insert(source.config.subjects).clone();
+        if !is_fed_by_streams {
+            for (setting, problem) in pipeline.keys_beyond(&stored) {
+                self.add(Level::Error, format!("`{setting}` of pipeline `{name}`: {problem}"));
+            }
+        }
         for filter in pipeline
             .subjects
             .iter()

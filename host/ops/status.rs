@@ -114,6 +114,10 @@ async fn of_pipeline(
     let mut notes =
         Vec::from_iter(is_paused.then(|| format!("`caddis resume {name}` ends the pause")));
     notes.extend(notes_on(&hosts));
+    let tags = hosts.iter_mut().filter_map(|host| host.settings_tag.take()).collect();
+    if broker.settings_differ(&config.namespace, &name, tags).await {
+        notes.push("its hosts run different settings or secrets; reload each with the same".into());
+    }
     match &consumer {
         Ok(None) if hosts.is_empty() && shared.is_some() => {
             notes.push("its consumer does not exist yet".into())

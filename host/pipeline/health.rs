@@ -1,12 +1,13 @@
 //! How a pipeline is, for the log and for `caddis status`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use crate::model::text::{self, Line};
-use crate::model::{Blocker, BlockerKind, HostStatus, State};
+use crate::model::{Blocker, BlockerKind, HostStatus, Seal, State};
 
 /// A lasting blocker is logged again this often.
 const REMINDER: Duration = Duration::from_secs(60);
@@ -31,6 +32,7 @@ struct Inner {
     /// The log has said "blocked" and not yet "resumed".
     is_announced: bool,
     digest: Option<String>,
+    seal: Option<Arc<Seal>>,
     held: usize,
     tally: Tally,
     reload_error: Option<String>,
@@ -47,6 +49,7 @@ impl Health {
             logged_at: BTreeMap::new(),
             is_announced: false,
             digest: None,
+            seal: None,
             held: 0,
             tally: Tally::default(),
             reload_error: None,
@@ -69,6 +72,7 @@ impl Health {
             },
             blocker,
             handler_digest: inner.digest.clone(),
+            settings_tag: inner.seal.as_ref().map(|seal| seal.tag.clone()),
             held: inner.held,
             settled: inner.tally.settled,
             failed: inner.tally.failed,
@@ -84,8 +88,14 @@ impl Health {
         self.inner.lock().reload_error = error.map(|error| text::clip(error, 2_000));
     }
 
-    pub(super) fn loaded(&self, digest: &str) {
-        self.inner.lock().digest = Some(digest.into());
+    pub fn seal(&self) -> Option<Arc<Seal>> {
+        self.inner.lock().seal.clone()
+    }
+
+    pub(super) fn loaded(&self, digest: &str, seal: Seal) {
+        let mut inner = self.inner.lock();
+        inner.digest = Some(digest.into());
+        inner.seal = Some(Arc::new(seal));
     }
 
     pub(super) fn set_activity(&self, state: State, held: usize, more: Tally) {

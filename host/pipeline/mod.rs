@@ -65,7 +65,8 @@ impl Pipeline {
     }
 
     fn loaded(&self, plan: &Plan) {
-        self.health.loaded(&plan.handler.digest);
+        let seal = self.settings.seal(&self.name, &plan.handler.settings.config);
+        self.health.loaded(&plan.handler.digest, seal);
         if let Some(meters) = &self.meters {
             meters.forget_usage();
         }

@@ -29,6 +29,51 @@ fn publish_sends_a_file_whole_or_line_by_line() {
 }
 
 #[test]
+fn publish_takes_json_that_spans_lines_element_by_element() {
+    let rig = Rig::new("");
+    let publish = |text: &str| rig.caddis_with_input("publish in.p --lines", text.as_bytes());
+    let (first, second) = ("{\n  \"id\": 18000000000000000001\n }", "{\"id\": 1.10}");
+    publish(&format!("\u{feff}[\r\n {first},\r\n {second}\r\n]\r\n")).succeeded();
+    publish(&format!("{first}\n{second}")).succeeded();
+    assert_has(publish("[INFO] text\n[1, 2]").succeeded().stderr, "line 1 is not JSON");
+    publish("[{}, {}]\n\n").fails(1, &["the only line is a JSON array"]);
+    publish("[{}]\n[]").succeeded();
+    publish("\n[\n1,\n]").fails(1, &["spans lines", "line 4"]);
+    publish(&format!("{second}\n{first}")).fails(1, &["line 2 begins", "published 1 message"]);
+    assert_eq!(
+        Vec::from_iter(rig.nats.read("IN").iter().map(|message| &message.payload)),
+        [first, second, first, second, "[INFO] text", "[1, 2]", "[{}]", "[]", second]
+    );
+}
+
+#[test]
+fn check_finds_a_key_that_no_message_has_and_a_timeout_that_cannot_pass() {
+    let settings = "subjects = []\norder.key = \"subject:3\"\nlimits.http_timeout = \"1m\"";
+    let rig = Rig::with_config(Version::Newest, &pipeline("p", settings));
+    rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.*", "out.*"] }));
+    rig.caddis("check").fails(
+        2,
+        &["no message has the key `subject:3`", "warning: pipeline `p` has an http_timeout"],
+    );
+    rig.write("config.toml", pipeline("p", "order.key = \"subject:2\"\nlimits.timeout = \"1s\""));
+    assert_lacks(rig.caddis("check").text(), "http_timeout");
+}
+
+#[test]
+fn a_secret_prefix_is_masked_wherever_a_subject_is_named() {
+    let users = r#"authorization { users: [{ user: a, password: a, permissions: { publish: "caddis.>" } }] }"#;
+    let nats = "[nats]\nuser = \"a\"\npassword = \"a\"\napi_prefix.env = \"PREFIX\"";
+    let server = Server::start(Version::Newest, users);
+    let project = Project::at(&server.url(), &config_of_p(nats)).with("PREFIX", "tenant42.api");
+    let host = project.run();
+    host.wait_for_log("blocked:");
+    for shown in [host.log(), project.caddis("check").all(), project.caddis("status").all()] {
+        assert_has(&shown, "[secret].");
+        assert_lacks(&shown, "tenant42");
+    }
+}
+
+#[test]
 fn publish_says_what_went_wrong_and_how_far_it_came() {
     let rig = Rig::new("");
     rig.caddis("publish nowhere").fails(1, &["no stream stores `nowhere`"]);

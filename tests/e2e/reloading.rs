@@ -222,3 +222,27 @@ fn a_hundred_reloads_leak_nothing() {
         host.resident_mebibytes()
     );
 }
+
+#[test]
+fn status_says_when_hosts_run_different_settings_or_secrets() {
+    const SECRET: &str = "config.key.file = \"key\"\nmode = \"ephemeral\"";
+    let rig = Rig::new(SECRET);
+    rig.write("key", "first");
+    let hosts = [rig.run(), rig.run()];
+    let wait_for_difference = |is_wanted: bool| {
+        wait_until("the note to come or go", || {
+            let status = rig.status("p");
+            let hosts = status["hosts"].as_array().unwrap();
+            hosts.iter().filter(|host| host["state"] == "running").count() == 2
+                && status["detail"].to_string().contains("different settings") == is_wanted
+        });
+    };
+    wait_for_difference(false);
+    for (secret, settings) in [("second", ""), ("second", "limits.timeout = \"9s\"")] {
+        rig.write("key", secret);
+        for (host, differs) in hosts.iter().zip([true, false]) {
+            rig.reload(host, &config_of_p(&format!("{SECRET}\n{settings}")));
+            wait_for_difference(differs);
+        }
+    }
+}

@@ -60,6 +60,23 @@ fn passing_cases_need_no_broker_and_no_secret() {
 }
 
 #[test]
+fn numbers_in_config_and_headers_are_what_was_typed() {
+    let cases = r#"
+        [[case]]
+        name = "config"
+        config.secret = +4930123
+        message.text = "reject call SECRET"
+        failure = { cause = "reject", reason = "call +4930123" }
+
+        [[case]]
+        name = "headers"
+        message.text = "output out.a; header Version 1.10"
+        outputs = [{ headers.Version = 1.10 }]
+    "#;
+    assert_has(project_with(cases).caddis("test").text(), "2 cases passed");
+}
+
+#[test]
 fn each_kind_of_expectation_can_fail_and_says_how() {
     let project = project_with("");
     for (from, to, shown) in [
