@@ -279,8 +279,8 @@ impl Broker {
         }))
     }
 
-    /// A message that is gone already is no error.
-    pub async fn delete_message(&self, stream: &str, sequence: u64) -> Result<(), Blocker> {
+    /// Returns false if the message was gone already.
+    pub async fn delete_message(&self, stream: &str, sequence: u64) -> Result<bool, Blocker> {
         let refusal = self
             .call_raw::<IgnoredAny>(
                 &format!("STREAM.MSG.DELETE.{stream}"),
@@ -297,14 +297,19 @@ impl Broker {
                     error.description
                 )))
             }
-            _ => Ok(()),
+            answer => Ok(answer.is_ok()),
         }
     }
 
-    pub async fn purge(&self, stream: &str, filter: &str) -> Result<(), Blocker> {
-        self.call::<IgnoredAny>(&format!("STREAM.PURGE.{stream}"), &json!({ "filter": filter }))
-            .await
-            .map(drop)
+    /// Deletes the messages that match, or those of them with a sequence below `before`.
+    pub async fn purge(
+        &self,
+        stream: &str,
+        filter: &str,
+        before: Option<u64>,
+    ) -> Result<(), Blocker> {
+        let request = json!({ "filter": filter, "seq": before.unwrap_or(0) });
+        self.call::<IgnoredAny>(&format!("STREAM.PURGE.{stream}"), &request).await.map(drop)
     }
 
     pub async fn delete_consumer(&self, stream: &str, name: &str) -> Result<(), Blocker> {

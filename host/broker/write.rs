@@ -154,6 +154,17 @@ impl Broker {
         PendingWrite::start(&self.0.pool.bulk, write)
     }
 
+    /// As [`Self::store`], but a write whose id the stream has seen is an [`Answer::Conflict`].
+    pub async fn store_first(&self, write: &Write) -> Answer {
+        match self.start_write(write).request.reply(ANSWER_WITHIN).await {
+            Ok(reply) => match (Answer::read(&reply), serde_json::from_slice(&reply)) {
+                (Answer::Done(_), Ok(PubAck { duplicate: true, .. })) => Answer::Conflict,
+                (answer, _) => answer,
+            },
+            Err(why) => Answer::unanswered(why, &write.subject),
+        }
+    }
+
     /// Stores one write and waits for the answer.
     pub async fn store(&self, write: &Write) -> Answer {
         self.start_write(write).answer(ANSWER_WITHIN).await

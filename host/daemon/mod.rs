@@ -66,6 +66,8 @@ impl Daemon {
             started = self.start(connection, sender) => started?,
             () = signals.stop() => return Ok(()),
         };
+        let sweeping = tasks::keep_sweeping(supervisor.services.broker.clone(), roster.clone());
+        let _sweeping = AbortOnDropHandle::new(tokio::spawn(sweeping));
         let _answering = AbortOnDropHandle::new(tokio::spawn(answer_status(
             supervisor.services.broker.clone(),
             roster,

@@ -8,12 +8,13 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::broker::Broker;
 use crate::broker::provision::Pass;
 use crate::execute::{Plan, Purpose};
-use crate::letter_store::Store;
-use crate::model::BlockerKind;
+use crate::letter_store::{Store, Sweeper};
+use crate::model::{BlockerKind, text};
 use crate::ops::redrive;
-use crate::pipeline::{self, Pipeline, PipelineSpec, Services};
+use crate::pipeline::{self, Pipeline, PipelineSpec, Roster, Services};
 
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 
@@ -78,6 +79,25 @@ pub async fn keep_redriving(mut versions: Versions) {
             _ = services.drain.run_until_cancelled(redriving) => return,
             changed = versions.changed() => if changed.is_err() { return },
         }
+    }
+}
+
+pub async fn keep_sweeping(broker: Broker, roster: watch::Receiver<Roster>) {
+    let mut sweeper = Sweeper::default();
+    loop {
+        let config = roster.borrow().config.clone();
+        let store = Store { broker: &broker, namespace: &config.namespace };
+        match sweeper.sweep(store).await {
+            Ok(0) => {}
+            Ok(count) => {
+                let letters = text::count(count, "dead letter");
+                tracing::info!("deleted the parts that {letters} left behind");
+            }
+            // The pipelines say what is wrong with the broker.
+            Err(blocker) if blocker.kind == BlockerKind::Broker => tracing::debug!("{blocker}"),
+            Err(blocker) => tracing::warn!("cannot delete leftover parts: {blocker}"),
+        }
+        sleep(Sweeper::pause(store, config.dlq.max_age.map(|age| age.0)).await).await;
     }
 }
 

@@ -28,6 +28,7 @@ pub(crate) enum Bulky {
     Backtrace,
     GuestOutput,
     History,
+    StoredOutputs,
     Headers,
     Payload,
 }
@@ -47,13 +48,14 @@ pub(super) struct Envelope {
 }
 
 impl Bulky {
-    const IN_HEADERS: [Self; 7] = [
+    const IN_HEADERS: [Self; 8] = [
         Self::Subject,
         Self::Code,
         Self::Reason,
         Self::Backtrace,
         Self::GuestOutput,
         Self::History,
+        Self::StoredOutputs,
         Self::Headers,
     ];
 
@@ -65,6 +67,7 @@ impl Bulky {
             Self::Backtrace => "Caddis-Backtrace",
             Self::GuestOutput => "Caddis-Guest-Output",
             Self::History => "Caddis-History",
+            Self::StoredOutputs => "Caddis-Stored-Outputs",
             Self::Headers => "Caddis-Headers",
             Self::Payload => "Caddis-Payload",
         }
@@ -83,6 +86,7 @@ impl Bulky {
             Self::GuestOutput => letter.guest_output.clone().into(),
             Self::History if letter.history.is_empty() => Bytes::new(),
             Self::History => serde_json::to_vec(&letter.history).unwrap_or_default().into(),
+            Self::StoredOutputs => letter.stored_outputs.iter().flat_map(|id| id.hex()).collect(),
             Self::Headers => letter.header_block.clone(),
             Self::Payload => letter.payload.clone(),
         }
@@ -97,6 +101,10 @@ impl Bulky {
             Self::Backtrace => letter.backtrace = text(),
             Self::GuestOutput => letter.guest_output = text(),
             Self::History => letter.history = serde_json::from_slice(&bytes).unwrap_or_default(),
+            Self::StoredOutputs => {
+                let parse = |digits| str::from_utf8(digits).ok()?.parse().ok();
+                letter.stored_outputs = bytes.chunks(32).filter_map(parse).collect();
+            }
             Self::Headers => letter.header_block = bytes,
             Self::Payload => letter.payload = bytes,
         }
@@ -122,6 +130,25 @@ impl Parts {
         let (id, hash) = key.split_once('.')?;
         let (id, hash): (Id, Id) = (id.parse().ok()?, hash.parse().ok()?);
         Some((id, Self { field, key: format!("{id}.{hash}"), count: count.parse().ok()? }))
+    }
+
+    fn references(headers: &[Header]) -> impl Iterator<Item = (Id, Self)> {
+        let references = headers.iter().filter(|header| header.name.ends_with("-Parts"));
+        references.filter_map(|header| Self::parse(Bulky::Payload, &header.value))
+    }
+
+    /// The ids of the parts that a letter or a replay refers to, even if the rest is unreadable.
+    pub fn named_in(header_block: &[u8]) -> Vec<Id> {
+        let headers = headers::parse(header_block).unwrap_or_default();
+        Self::references(&headers).map(|(id, _)| id).collect()
+    }
+
+    /// The most that the parts of a letter with these headers hold.
+    pub fn most_bytes(headers: &[Header]) -> usize {
+        // No broker takes a larger message.
+        const MAX_COUNT: usize = (64 << 20) / MAX_PART_BYTES;
+        let counts = Self::references(headers).map(|(_, parts)| parts.count);
+        counts.fold(0, usize::saturating_add).min(MAX_COUNT) * MAX_PART_BYTES
     }
 
     /// The key ends in this hash of the content.
@@ -158,7 +185,7 @@ impl DeadLetter {
         self.encode_as(envelope, namespace, max_payload)
     }
 
-    pub(super) fn parts_id(&self) -> Id {
+    pub(crate) fn parts_id(&self) -> Id {
         self.parts.unwrap_or_else(|| {
             IdBuilder::default().bytes(&self.key).bytes(self.failed_at.to_string()).finish()
         })
@@ -273,6 +300,7 @@ impl DeadLetter {
             key: field::<Id>(headers, MESSAGE_ID)?.to_string(),
             parts: None,
             history: Vec::new(),
+            stored_outputs: Vec::new(),
             pipeline: Name::try_from(field::<String>(headers, "Caddis-Pipeline")?)
                 .map_err(|_| invalid("Caddis-Pipeline"))?
                 .to_string(),

@@ -5,13 +5,24 @@ mod replay;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use jiff::Timestamp;
 
 pub use format::Unreadable;
 pub(crate) use format::{Bulky, Parts};
+pub use replay::{Ending, Report};
 
 use crate::model::{Failure, Id, IdBuilder, Message, PastFailure, Position};
+
+/// As many as one call may return.
+const MAX_STORED_OUTPUTS: usize = 10_000;
+
+/// How long parts are kept for a letter that is not there, given the letters' `max_age`.
+pub fn parts_grace(max_age: Option<Duration>) -> Duration {
+    max_age.unwrap_or(Duration::MAX).clamp(Duration::from_secs(10), Duration::from_secs(600))
+}
 
 /// A failed message, whole, with the story of its failure.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +34,8 @@ pub struct DeadLetter {
     pub parts: Option<Id>,
     /// Earlier dead letters of this message, oldest first.
     pub history: Vec<PastFailure>,
+    /// The fingerprints of the outputs that were stored before it failed, which a replay leaves out.
+    pub stored_outputs: Vec<Id>,
     pub pipeline: String,
     /// Text, so that causes which a later version adds can still be listed.
     pub cause: String,
@@ -53,7 +66,10 @@ impl DeadLetter {
         failed_at: Timestamp,
     ) -> Self {
         let replayed = message.replayed.as_deref();
+        let earlier = replayed.iter().flat_map(|replay| &replay.stored_outputs);
+        let stored_outputs = failure.stored_outputs.iter().chain(earlier);
         Self {
+            stored_outputs: stored_outputs.copied().take(MAX_STORED_OUTPUTS).collect(),
             key: IdBuilder::default()
                 .bytes(consumer)
                 .id(replayed.map_or(message.id, |replay| replay.delivery))
@@ -85,6 +101,13 @@ impl DeadLetter {
         let message =
             Message::decode(position, self.attempts, &self.subject, block, self.payload.clone());
         Message { id: self.id.parse().unwrap_or(message.id), replays: self.replays, ..message }
+    }
+
+    /// About the memory that holding it takes.
+    pub fn weight(&self) -> usize {
+        let texts = [&self.reason, &self.backtrace, &self.guest_output].map(String::len);
+        let bytes = [&self.subject, &self.header_block, &self.payload].map(Bytes::len);
+        texts.iter().chain(&bytes).sum::<usize>() + size_of_val(&*self.stored_outputs)
     }
 
     pub fn subject_text(&self) -> String {

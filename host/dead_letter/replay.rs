@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::DeadLetter;
 use super::format::Envelope;
-use crate::model::headers::EXPECTED_LAST_ON_SUBJECT;
-use crate::model::{Header, Id, IdBuilder, Message, Namespace, PastFailure, Replayed, Write, text};
+use crate::model::headers::{EXPECTED_LAST_ON_SUBJECT, MESSAGE_ID};
+use crate::model::{
+    Header, Id, IdBuilder, Message, Namespace, PastFailure, Replayed, Route, Write, text,
+};
 
 /// Where the dead letter is, until someone deletes it.
 const LETTER: &str = "Caddis-Letter";
@@ -16,14 +20,50 @@ const PARTS: &str = "Caddis-Parts-Id";
 const RUN: &str = "Caddis-Run";
 pub(super) const HISTORY_KEPT: usize = 10;
 
+/// What a host tells the command that queued a replay, before it acks that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// The sequence of the letter that was replayed.
+    pub letter: u64,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    Handled,
+    Skipped,
+    /// With the sequence of the new letter.
+    DeadLetter(u64),
+}
+
+impl Report {
+    /// With the run to tell. A redrive has none.
+    pub fn of(replayed: &Replayed, ending: Ending) -> Option<(Id, Self)> {
+        let origin = replayed.history.last()?;
+        Some((origin.replay_run.parse().ok()?, Self { letter: origin.seq, ending }))
+    }
+
+    pub fn encode(&self, run: Id, namespace: &Namespace) -> Write {
+        let payload = serde_json::to_vec(self).unwrap_or_default();
+        Write::new(namespace.report_subject(run), Vec::new(), payload.into(), Route::Core)
+    }
+}
+
 impl DeadLetter {
     pub fn replay_subject(&self, namespace: &Namespace) -> String {
         namespace.replay_subject(&self.pipeline, &self.key)
     }
 
-    /// The same for every try to replay the letter at this sequence with this payload.
-    pub fn replay_id(&self, sequence: u64) -> Id {
-        IdBuilder::default().bytes(&self.key).number(sequence).bytes(&self.payload).finish()
+    /// The same for every replay and every drop of the letter at this sequence.
+    pub fn claim_id(&self, sequence: u64) -> Id {
+        IdBuilder::default().bytes(&self.key).number(sequence).finish()
+    }
+
+    /// The mark with which a drop uses up that id.
+    pub fn encode_drop(&self, sequence: u64, namespace: &Namespace) -> Write {
+        let id = Header::new(MESSAGE_ID, self.claim_id(sequence).to_string());
+        Write::new(namespace.drop_subject(), vec![id], Default::default(), Route::Stored)
     }
 
     /// The writes that queue the letter at this sequence, in order: any parts, then the replay.
@@ -36,7 +76,7 @@ impl DeadLetter {
     ) -> Vec<Write> {
         let mut envelope = Envelope {
             subject: self.replay_subject(namespace),
-            id: self.replay_id(sequence).to_string(),
+            id: self.claim_id(sequence).to_string(),
             headers: vec![
                 Header::new(EXPECTED_LAST_ON_SUBJECT, "0"),
                 Header::new(LETTER, sequence.to_string()),
@@ -68,10 +108,12 @@ impl DeadLetter {
         });
         history.drain(..history.len().saturating_sub(HISTORY_KEPT));
         let parts = self.parts.or_else(|| replay.header(PARTS)?.parse().ok());
+        let stored_outputs = self.stored_outputs;
+        let replayed = Replayed { delivery: replay.id, history, parts, stored_outputs };
         Message {
             attempt: replay.attempt,
             replays: self.replays.saturating_add(1),
-            replayed: Some(Arc::new(Replayed { delivery: replay.id, history, parts })),
+            replayed: Some(Arc::new(replayed)),
             ..original
         }
     }

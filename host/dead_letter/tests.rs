@@ -13,6 +13,7 @@ fn random_letter(random: &mut fastrand::Rng, max_payload: usize) -> DeadLetter {
     let failure = Failure {
         backtrace: text(4_000),
         guest_output: text(4_000),
+        stored_outputs: vec![IdBuilder::default().finish(); text(3_000).len()],
         ..Failure::new(Cause::Trap, text(128), text(2_000))
     };
     let position = Position { stream: "IN é".into(), sequence: u64::MAX, stored_at_ns: u64::MAX };
@@ -104,7 +105,7 @@ fn fuzz_a_letter_that_reads_is_replayed_unchanged_in_valid_writes() {
         let replay = delivered(block_of(writes.last().unwrap()).as_bytes(), "x".into());
         assert_eq!(DeadLetter::origin_of(&replay), (5, &*letter.key));
         let read = read_back(&writes);
-        assert_eq!(read.key, letter.replay_id(5).to_string());
+        assert_eq!(read.key, letter.claim_id(5).to_string());
         assert_eq!(DeadLetter { key: letter.key.clone(), parts: letter.parts, ..read }, letter);
     });
 }

@@ -15,7 +15,10 @@ use super::shard::Place;
 use super::steps::{Step, Steps};
 use super::verdict::Blame;
 use super::writes::Writes;
-use crate::model::{AckHandle, Amount, Blocker, Failure, Message, MessageKey, Settlement, Source};
+use crate::dead_letter::{Ending, Report};
+use crate::model::{
+    AckHandle, Amount, Blocker, Failure, Id, Message, MessageKey, Settlement, Source,
+};
 
 slotmap::new_key_type! {
     /// Names a held message. Slots have generations, so one that was given up matches no other.
@@ -159,6 +162,18 @@ impl Entry {
     /// Whether a nak would bring it again.
     pub fn is_pending(&self) -> bool {
         self.custody == Custody::Broker && self.ack.is_some()
+    }
+
+    /// For a replay that has ended: the run that queued it, and what to tell that.
+    pub fn report(&self) -> Option<(Id, Report)> {
+        let replayed = self.message.replayed.as_ref()?;
+        let ending = match self.fate {
+            Fate::Handled => Ending::Handled,
+            Fate::Skipped => Ending::Skipped,
+            Fate::DeadLetter(_, sequence) => Ending::DeadLetter(sequence),
+            _ => return None,
+        };
+        Report::of(replayed, ending)
     }
 
     /// The message is shared with calls and reports, so this copies it if need be.

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::held::Slot;
 use crate::config::Pipeline;
+use crate::dead_letter::Report;
 use crate::model::{
     AckCommand, Amount, Blocker, Failure, Id, KvEntry, KvExpect, LinkEvent, Mask, Message,
     MessageKey, Namespace, Outcome, Pull, SizeLimits, Snapshot, Source, State, Write, WriteId,
@@ -34,6 +35,8 @@ pub struct Settings {
     /// The subjects of the streams that the file declares.
     pub declared_subjects: Vec<String>,
     pub drain_timeout: Duration,
+    /// How long the parts of a dead letter are safe from a sweep while the letter is not stored.
+    pub parts_grace: Duration,
     /// What a pipeline may hold, unless its settings or large messages need more.
     pub budget: Amount,
 }
@@ -154,6 +157,8 @@ pub enum Lookup {
         claimant: Claimant,
         mark: Mark,
     },
+    /// Tells the run with this id how one of its replays ended.
+    Report(Id, Report),
     /// Deletes the stored parts of a dead letter.
     FreeParts(Id),
     /// Gives [`Found::Route`].

@@ -12,9 +12,12 @@ use super::held::{Custody, Entry, Fate, Kind, Slot, State, Wait};
 use super::io::{Asker, CallNumber};
 use super::steps::{self, Step, Steps};
 use super::verdict::Blame;
+use super::writes::leave_out;
 use super::{Call, Event, Flow, Found, Lookup, Output, Verdict};
-use crate::dead_letter::DeadLetter;
-use crate::model::{Blocker, BlockerKind, Cause, Delivery, Failure, Outcome, Settlement, Write};
+use crate::dead_letter::{DeadLetter, Parts};
+use crate::model::{
+    Blocker, BlockerKind, Cause, Delivery, Failure, Outcome, Settlement, Source, Write,
+};
 
 impl Flow {
     pub(super) fn admit(&mut self, Delivery { key, message, ack }: Delivery) {
@@ -36,6 +39,9 @@ impl Flow {
         let is_acked = self.shard.acks(key.source).admit(key, slot);
         let Some(entry) = self.held.get_mut(slot) else { return };
         entry.steps = steps::at_admission(key.source);
+        if key.source == Source::Replay {
+            entry.whole_bytes = Parts::most_bytes(&entry.message.headers);
+        }
         if is_acked
             || self.shard.knows_hand_backs(key.source) && self.count_attempts(slot).is_finished
         {
@@ -53,7 +59,10 @@ impl Flow {
                 return self.conclude(slot, Fate::Gone, Vec::new());
             }
             // A lookup is a step until it has worked, so that a failed one is made again.
-            if !matches!(step, Step::Fetch | Step::Claim | Step::Mark | Step::FreeParts) {
+            if !matches!(
+                step,
+                Step::Fetch | Step::Claim | Step::Report | Step::Mark | Step::FreeParts
+            ) {
                 entry.steps.remove(step);
             }
             match step {
@@ -74,6 +83,11 @@ impl Flow {
                 }
                 Step::Call => self.dispatcher.enqueue(slot, &mut self.held, self.port.now),
                 Step::Write => self.send_writes(slot),
+                Step::Report => {
+                    if let Some((run, report)) = entry.report() {
+                        self.look_up(slot, Lookup::Report(run, report));
+                    }
+                }
                 Step::Mark => self.mark(slot),
                 Step::FreeParts => {
                     if let Some(id) = entry.message.replayed.as_ref().and_then(|it| it.parts) {
@@ -198,7 +212,10 @@ impl Flow {
             self.dispatcher.window.message_finished();
         }
         let (blocker, asked) = match outcome {
-            Some(Outcome::Outputs(writes)) => {
+            Some(Outcome::Outputs(mut writes)) => {
+                if let Some(replayed) = &entry.message.replayed {
+                    leave_out(&replayed.stored_outputs, &mut writes);
+                }
                 self.dispatcher.outages.forget(key);
                 return self.conclude(slot, Fate::Handled, writes);
             }

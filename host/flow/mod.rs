@@ -134,7 +134,7 @@ impl Flow {
         }
         self.follow_goal();
         self.sweep();
-        self.outbox.resend(&mut self.port);
+        self.resend_writes();
         self.resume_waiting();
         self.dispatch();
         self.send_waiting_acks();

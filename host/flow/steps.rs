@@ -21,6 +21,8 @@ pub enum Step {
     Call,
     /// Store its outputs or its dead letter.
     Write,
+    /// Tell whoever queued a replay how it ended. After `Mark`, a crash would turn a success into a skip.
+    Report,
     /// Mark its dedupe key as done, as free, or as waiting for a retry.
     Mark,
     /// Delete the stored parts of a replay. This is before the ack, so that a crash leaks nothing.
@@ -72,6 +74,7 @@ pub fn after_verdict(entry: &Entry) -> Steps {
     let has_parts = entry.message.replayed.as_ref().is_some_and(|replay| replay.parts.is_some());
     Steps::of(&[
         (Step::Write, !entry.writes.is_empty()),
+        (Step::Report, entry.report().is_some()),
         (Step::Mark, entry.claim.is_some() && !matches!(entry.fate, Fate::Skipped)),
         (Step::FreeParts, has_parts && !matches!(entry.fate, Fate::Retry(_))),
         (Step::Settle, true),

@@ -2,16 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::held::{Fate, Slot, State};
+use super::held::{Entry, Fate, Slot, State};
 use super::io::Asker;
 use super::steps::{Step, Steps};
 use super::verdict::Blame;
 use super::{Event, Flow, Found, Lookup, Output, Settings};
 use crate::model::{
-    Answer, Blocker, BlockerKind, Cause, Failure, Refusal, Write, WriteId, WriterEvent, subject,
+    Answer, Blocker, BlockerKind, Cause, Failure, Id, Refusal, Route, Write, WriteId, WriterEvent,
+    subject,
 };
 
 /// One message's writes.
@@ -22,11 +24,52 @@ pub struct Writes {
     sent: SmallVec<[WriteId; 2]>,
     unconfirmed: usize,
     bytes: usize,
+    /// The outputs that are stored while others are not yet.
+    stored: SmallVec<[Arc<Write>; 2]>,
+    /// Why an output was refused for good. The message fails once the rest of the round is answered.
+    refusal: Option<Box<Failure>>,
+    /// For a dead letter with parts: all of its writes, and when a part was last sent.
+    with_parts: Option<Box<(Vec<Write>, Instant)>>,
+}
+
+/// Takes out of a replay's outputs those that an earlier attempt stored.
+pub fn leave_out(stored: &[Id], writes: &mut Vec<Write>) {
+    if stored.is_empty() {
+        return;
+    }
+    let mut counts = BTreeMap::<Id, usize>::new();
+    stored.iter().for_each(|id| *counts.entry(*id).or_default() += 1);
+    writes.retain(|write| {
+        let count = counts.get_mut(&write.fingerprint()).filter(|count| **count > 0);
+        count.map(|count| *count -= 1).is_none()
+    });
 }
 
 impl Writes {
     pub fn is_empty(&self) -> bool {
         self.bytes == 0
+    }
+
+    /// Whether a sweep may soon take the parts that are stored, since their letter is not.
+    fn has_stale_parts(&self, now: Instant, grace: Duration) -> bool {
+        self.with_parts.as_ref().is_some_and(|it| now >= it.1 + grace / 2)
+    }
+
+    /// Before each write of a dead letter: begins again with its first part, if need be.
+    fn keep_parts_fresh(&mut self, now: Instant, grace: Duration) {
+        let stored =
+            |writes: &[Write]| writes.iter().filter(|it| it.route == Route::Stored).count();
+        if stored(self.unsent.as_slice()) > 0
+            && self.has_stale_parts(now, grace)
+            && let Some(with_parts) = &self.with_parts
+        {
+            self.unsent = with_parts.0.clone().into_iter();
+        }
+        // All but the last are parts.
+        if stored(self.unsent.as_slice()) > 1 {
+            let all = || Box::new((self.unsent.as_slice().to_vec(), now));
+            self.with_parts.get_or_insert_with(all).1 = now;
+        }
     }
 }
 
@@ -94,6 +137,14 @@ impl Flow {
         let Some(entry) = self.held.set_state(slot, State::Writing) else { return };
         let one_by_one = self.shard.keeps_order || matches!(entry.fate, Fate::DeadLetter(..));
         let writes = &mut entry.writes;
+        if let Some(mut failure) = writes.refusal.take() {
+            failure.stored_outputs = writes.stored.iter().map(|it| it.fingerprint()).collect();
+            self.set_writes(slot, Vec::new());
+            return self.fail(slot, failure.into(), Blame::Own);
+        }
+        if matches!(entry.fate, Fate::DeadLetter(..)) {
+            writes.keep_parts_fresh(self.port.now, self.settings.parts_grace);
+        }
         let Some(route) = writes.unsent.as_slice().first().map(|write| write.route) else {
             self.set_writes(slot, Vec::new());
             return self.proceed(slot);
@@ -102,6 +153,24 @@ impl Flow {
         writes.unconfirmed = round.take_while(|write| write.route == route).count();
         let round = writes.unsent.by_ref().take(writes.unconfirmed);
         writes.sent = round.map(|write| self.outbox.send(slot, write, &mut self.port)).collect();
+    }
+
+    /// Sends the refused writes again, once it is time.
+    pub(super) fn resend_writes(&mut self) {
+        let (now, grace) = (self.port.now, self.settings.parts_grace);
+        if self.outbox.retry_at().is_none_or(|at| at > now) {
+            return;
+        }
+        for slot in self.outbox.stalled_messages() {
+            if let Some(entry) = self.held.get_mut(slot)
+                && entry.writes.has_stale_parts(now, grace)
+                && let Some(with_parts) = entry.writes.with_parts.take()
+            {
+                self.set_writes(slot, with_parts.0);
+                self.send_writes(slot);
+            }
+        }
+        self.outbox.resend(&mut self.port);
     }
 
     pub(super) fn on_writer(&mut self, event: WriterEvent) {
@@ -133,6 +202,10 @@ impl Flow {
             _ => {
                 if sequence > 0 {
                     self.routes.confirm(&write.subject);
+                    let writes = &mut entry.writes;
+                    if writes.unconfirmed + writes.unsent.len() > 1 || writes.refusal.is_some() {
+                        writes.stored.push(write.clone());
+                    }
                 }
                 self.port.push(Output::Report(Event::Published(write)));
             }
@@ -218,8 +291,14 @@ impl Flow {
             // A dead letter has nowhere else to go, so it waits for an operator.
             return self.stall(id, BlockerKind::Full.because(reason));
         }
-        self.set_writes(slot, Vec::new());
-        self.fail(slot, Arc::new(Failure::new(Cause::Output, code, reason)), Blame::Own);
+        // Its dead letter names the outputs that were stored, so those in flight are awaited.
+        self.outbox.remove(id);
+        let Some(Entry { writes, .. }) = self.held.get_mut(slot) else { return };
+        writes.refusal.get_or_insert_with(|| Box::new(Failure::new(Cause::Output, code, reason)));
+        writes.unconfirmed -= 1;
+        if writes.unconfirmed == 0 {
+            self.send_writes(slot);
+        }
     }
 
     fn stall(&mut self, id: WriteId, blocker: Blocker) {

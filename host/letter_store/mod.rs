@@ -1,14 +1,27 @@
 //! The dead letters that the broker holds: reading, replaying and dropping them.
 
+mod claim;
+mod drop;
 mod replay;
+mod sweep;
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use tokio::sync::Semaphore;
+
+pub use replay::Queued;
+pub use sweep::Sweeper;
 
 use crate::broker::{Broker, Lookup, StoredMessage};
 use crate::dead_letter::{Bulky, DeadLetter, Parts, Unreadable};
-use crate::model::{Blocker, BlockerKind, Namespace};
+use crate::model::{Blocker, BlockerKind, Namespace, Refusal};
+
+/// The most that may be on its way from the broker, or read and not yet used. A server cuts off a
+/// client for which it holds 64 MiB, and its answers are a third larger than the messages in them.
+pub const MAX_BYTES_AHEAD: usize = 32 << 20;
+/// For the whole process, since the redrives of a host share a connection, as do its console's jobs.
+static ON_THE_WAY: Semaphore = Semaphore::const_new(MAX_BYTES_AHEAD);
 
 #[derive(Clone, Copy)]
 pub struct Store<'a> {
@@ -63,10 +76,14 @@ impl Store<'_> {
         sequence: u64,
         detail: Detail,
     ) -> Result<Option<DeadLetter>, ReadError> {
-        match self.fetch(Lookup::Sequence(sequence)).await? {
-            Some(stored) => self.read(stored, detail).await.map(Some),
+        match self.letter(Lookup::Sequence(sequence)).await? {
+            Some(stored) => self.read(stored, detail).await,
             None => Ok(None),
         }
+    }
+
+    async fn has(&self, sequence: u64) -> Result<bool, Blocker> {
+        Ok(self.letter(Lookup::Sequence(sequence)).await?.is_some())
     }
 
     /// The first letter at or after a sequence, of one pipeline or of any, still to be read.
@@ -75,25 +92,42 @@ impl Store<'_> {
         from: u64,
         pipeline: Option<&str>,
     ) -> Result<Option<StoredMessage>, Blocker> {
-        self.fetch(Lookup::Next {
+        self.letter(Lookup::Next {
             filter: &self.namespace.dead_letter_subject(pipeline.unwrap_or("*")),
             from,
         })
         .await
     }
 
+    /// `None` if it has been replayed or dropped since it was fetched, and its parts with it.
     pub async fn read(
         &self,
         stored: StoredMessage,
         detail: Detail,
-    ) -> Result<DeadLetter, ReadError> {
-        self.open(stored.sequence, &stored.header_block, stored.payload, detail).await
+    ) -> Result<Option<DeadLetter>, ReadError> {
+        match self.open(stored.sequence, &stored.header_block, stored.payload, detail).await {
+            Err(ReadError::PartsGone(sequence)) if !self.has(sequence).await? => Ok(None),
+            result => result.map(Some),
+        }
     }
 
-    async fn fetch(&self, lookup: Lookup<'_>) -> Result<Option<StoredMessage>, Blocker> {
-        absent_if_missing(
-            self.broker.stored_message(&self.namespace.dead_letter_stream(), lookup).await,
-        )
+    /// How many reads may be under way. A message's size is known only once it has come, so each
+    /// counts as the largest that the broker takes.
+    pub fn reads_at_once(&self) -> usize {
+        (MAX_BYTES_AHEAD / self.broker.max_payload().max(1)).max(1)
+    }
+
+    async fn letter(&self, lookup: Lookup<'_>) -> Result<Option<StoredMessage>, Blocker> {
+        self.fetch(&self.namespace.dead_letter_stream(), lookup).await
+    }
+
+    async fn fetch(
+        &self,
+        stream: &str,
+        lookup: Lookup<'_>,
+    ) -> Result<Option<StoredMessage>, Blocker> {
+        let _room = ON_THE_WAY.acquire_many((MAX_BYTES_AHEAD / self.reads_at_once()) as u32).await;
+        absent_if_missing(self.broker.stored_message(stream, lookup).await)
     }
 
     async fn part(&self, subject: &str) -> Result<Option<StoredMessage>, Blocker> {
@@ -140,6 +174,13 @@ impl Store<'_> {
             content.extend_from_slice(&part.payload);
         }
         Ok(parts.key.ends_with(&Parts::hash(&content).to_string()).then_some(content))
+    }
+}
+
+fn refused(refusal: Refusal) -> Blocker {
+    match refusal {
+        Refusal::ForNow(blocker) => blocker,
+        Refusal::Never(reason) => BlockerKind::Full.because(reason),
     }
 }
 

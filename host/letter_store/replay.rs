@@ -1,59 +1,87 @@
 //! Replays: a dead letter's way back to its own pipeline, through a work queue.
 
-use super::{Detail, ReadError, Store};
+use std::time::{Duration, Instant};
+
+use super::{Detail, ReadError, Store, absent_if_missing, refused};
 use crate::broker::{Lookup, StoredMessage};
-use crate::dead_letter::DeadLetter;
-use crate::model::{Answer, Blocker, BlockerKind, Cause, Failure, Id, Message, Refusal, headers};
+use crate::dead_letter::{DeadLetter, Report};
+use crate::model::{Answer, Blocker, BlockerKind, Cause, Failure, Id, Message, headers};
+
+/// How long a drop may take from its mark to deleting the letter.
+const DROP_WITHIN: Duration = Duration::from_secs(5);
+
+/// What came of a try to replay a letter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queued {
+    /// With its sequence in the queue.
+    Now(u64),
+    /// Another replay or a drop came first.
+    Taken,
+    /// The letter stays, since another replay of its message is in the queue.
+    BehindAnother,
+    /// The letter stays, since a drop claimed it and was cut short.
+    Reserved,
+}
 
 impl Store<'_> {
-    /// Queues a whole letter for its pipeline, then deletes it. Doing this twice, at any time or
-    /// from two places, queues it once. `run` lets whoever asked recognise new failures.
-    ///
-    /// Returns false, and keeps the letter, if its message is waiting there with another payload.
+    /// Queues a whole letter, which was read just now, for its pipeline, then deletes it. `run` is
+    /// told how it ends.
     pub async fn replay(
         &self,
         sequence: u64,
         letter: &DeadLetter,
         run: &str,
-    ) -> Result<bool, Blocker> {
-        let id = letter.replay_id(sequence).to_string();
-        for write in letter.encode_replay(sequence, run, self.namespace, self.broker.max_payload())
-        {
-            let refusal = match self.broker.store(&write).await {
-                Answer::Conflict => match self.waiting(letter).await? {
-                    Some(other) if id_of(&other).as_ref() != Some(&id) => return Ok(false),
-                    // An earlier try queued it.
-                    _ => continue,
-                },
-                answer => answer.into_result(&write.subject).err(),
-            };
-            // Parts are written again to renew their age, which a full stream may refuse.
-            let is_part = write.headers.is_empty();
-            match refusal {
-                None => {}
-                Some(_) if is_part && self.part(&write.subject).await?.is_some() => {}
-                Some(Refusal::ForNow(blocker)) => return Err(blocker),
-                Some(Refusal::Never(reason)) => return Err(BlockerKind::Full.because(reason)),
+        is_corrected: bool,
+    ) -> Result<Queued, Blocker> {
+        let writes = letter.encode_replay(sequence, run, self.namespace, self.broker.max_payload());
+        let Some((replay, parts)) = writes.split_last() else { return Ok(Queued::Taken) };
+        // Parts that are there are written again, which keeps a sweep from taking them if the letter
+        // expires just now. A full stream may refuse that.
+        for part in parts {
+            if let Err(refusal) = self.broker.store(part).await.into_result(&part.subject)
+                && self.part(&part.subject).await?.is_none()
+            {
+                return Err(refused(refusal));
             }
         }
-        self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await?;
+        let queued = match self.claim(replay).await {
+            Answer::Conflict => match self.waiting(letter).await? {
+                // Whoever queued it may have been cut short.
+                Some(origin) if origin == sequence && !is_corrected => Queued::Taken,
+                Some(_) => return Ok(Queued::BehindAnother),
+                None if !self.leaves(sequence).await? => return Ok(Queued::Reserved),
+                None => {
+                    // The other may have freed the parts before they were written again.
+                    if !parts.is_empty() {
+                        self.free_parts(letter.parts_id()).await?;
+                    }
+                    return Ok(Queued::Taken);
+                }
+            },
+            answer => Queued::Now(answer.into_result(&replay.subject).map_err(refused)?),
+        };
+        self.delete(sequence).await?;
+        Ok(queued)
+    }
+
+    /// Whether a letter is gone, or goes within the time that a drop takes.
+    async fn leaves(&self, sequence: u64) -> Result<bool, Blocker> {
+        let deadline = Instant::now() + DROP_WITHIN;
+        while self.has(sequence).await? {
+            if Instant::now() >= deadline {
+                return Ok(false);
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
         Ok(true)
     }
 
-    async fn waiting(&self, letter: &DeadLetter) -> Result<Option<StoredMessage>, Blocker> {
-        let subject = &letter.replay_subject(self.namespace);
-        self.broker.stored_message(&self.namespace.replay_stream(), Lookup::Last { subject }).await
-    }
-
-    /// Deletes a letter, and its parts unless a replay that was cut short still needs them.
-    pub async fn drop(&self, sequence: u64, letter: Option<&DeadLetter>) -> Result<(), Blocker> {
-        self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await?;
-        let Some((letter, parts)) = letter.and_then(|letter| Some((letter, letter.parts?))) else {
-            return Ok(());
-        };
-        match self.waiting(letter).await? {
-            Some(_) => Ok(()),
-            None => self.free_parts(parts).await,
+    /// Returns once the server has read the report. Whoever waits for one that the account may not
+    /// send says that none came, so that holds up no replay.
+    pub async fn report(&self, run: Id, report: Report) -> Result<(), Blocker> {
+        match self.broker.store(&report.encode(run, self.namespace)).await {
+            Answer::Unsent(blocker) if blocker.kind != BlockerKind::Denied => Err(blocker),
+            _ => Ok(()),
         }
     }
 
@@ -62,6 +90,7 @@ impl Store<'_> {
             .purge(
                 &self.namespace.parts_stream(),
                 &self.namespace.parts_subject(&format!("{id}.>")),
+                None,
             )
             .await
     }
@@ -90,12 +119,13 @@ impl Store<'_> {
 
     /// Whoever queued the replay may have died before deleting the letter.
     async fn delete_if_still_there(&self, sequence: u64, key: &str) -> Result<(), Blocker> {
-        let Some(stored) = self.fetch(Lookup::Sequence(sequence.max(1))).await? else {
-            return Ok(());
-        };
+        // The pipeline's budget bounds these reads, since it holds a replay as large as each.
+        let stream = self.namespace.dead_letter_stream();
+        let stored = self.broker.stored_message(&stream, Lookup::Sequence(sequence.max(1))).await;
+        let Some(stored) = absent_if_missing(stored)? else { return Ok(()) };
         // In a stream that was made again, the sequence is another letter's.
         if id_of(&stored).as_deref() == Some(key) {
-            self.broker.delete_message(&self.namespace.dead_letter_stream(), sequence).await?;
+            self.delete(sequence).await?;
         }
         Ok(())
     }

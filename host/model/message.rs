@@ -58,6 +58,8 @@ pub struct Replayed {
     pub history: Vec<PastFailure>,
     /// The stored parts to free once the replay is settled.
     pub parts: Option<Id>,
+    /// The fingerprints of the outputs that earlier attempts stored.
+    pub stored_outputs: Vec<Id>,
 }
 
 /// An earlier dead letter of the same message.

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::Deserialize;
 
+use super::Id;
+
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Namespace(String);
@@ -66,6 +68,16 @@ impl Namespace {
     /// Each letter has a subject of its own, so that it can wait only once.
     pub fn replay_subject(&self, pipeline: &str, letter: &str) -> String {
         format!("{self}.replay.{pipeline}.{letter}")
+    }
+
+    /// For the marks of drops, in the replay queue. No pipeline has such a name, so none reads them.
+    pub fn drop_subject(&self) -> String {
+        self.replay_subject("~drop", "v1")
+    }
+
+    /// Where hosts say how the replays of one command ended.
+    pub fn report_subject(&self, run: Id) -> String {
+        self.status_subject(&format!("replayed.{run}"))
     }
 
     pub fn own_streams(&self) -> [String; 3] {

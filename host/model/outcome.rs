@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
-use super::Write;
+use super::{Id, Write};
 
 /// How a call ended for one message. By default its outputs are checked, and have their ids.
 #[derive(Clone, Debug)]
@@ -106,6 +106,8 @@ pub struct Failure {
     pub guest_output: String,
     /// Of the handler that failed, which a reload may have replaced since.
     pub handler_digest: Option<String>,
+    /// The fingerprints of the call's outputs that were stored, although another was refused.
+    pub stored_outputs: Vec<Id>,
 }
 
 impl Failure {
@@ -118,6 +120,7 @@ impl Failure {
             backtrace: String::new(),
             guest_output: String::new(),
             handler_digest: None,
+            stored_outputs: Vec::new(),
         }
     }
 }

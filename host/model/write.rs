@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::text::{self, Line};
-use super::{Cause, Failure, Header, Id, headers, subject};
+use super::{Cause, Failure, Header, Id, IdBuilder, headers, subject};
 
 /// Names a write in every try, so that a late confirmation still counts.
 pub type WriteId = u64;
@@ -53,6 +53,16 @@ impl Write {
             Header::new("Nats-Service-Error-Code", code),
         ];
         Self::new(subject, headers, Bytes::new(), Route::Core)
+    }
+
+    /// Tells an output from any that says something else. Its trace context differs in each call.
+    pub fn fingerprint(&self) -> Id {
+        let is_trace = |name: &str| {
+            ["traceparent", "tracestate"].iter().any(|it| it.eq_ignore_ascii_case(name))
+        };
+        let content = IdBuilder::default().bytes(&self.subject).bytes(&self.payload);
+        let headers = self.headers.iter().filter(|header| !is_trace(&header.name));
+        headers.fold(content, |id, header| id.bytes(&header.name).bytes(&header.value)).finish()
     }
 
     /// The size of its headers on the wire.

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
+use futures_util::TryStreamExt as _;
+use futures_util::stream::FuturesOrdered;
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
@@ -13,12 +15,14 @@ use serde::Serialize;
 use crate::broker::StoredMessage;
 use crate::config::Period;
 use crate::dead_letter::DeadLetter;
-use crate::letter_store::{Detail, ReadError, Store};
+use crate::letter_store::{Detail, MAX_BYTES_AHEAD, ReadError, Store};
 use crate::model::text::Line;
-use crate::model::{Blocker, Cause, subject};
+use crate::model::{Blocker, Cause, clock, subject};
 
-/// Lookups in flight, which is also the most letters in memory.
+/// The most letters that are read ahead.
 const MAX_AT_ONCE: u64 = 32;
+/// A letter that was read longer ago is read again, since it may be gone by now.
+const FRESH_FOR: Duration = Duration::from_secs(10);
 /// A handler chooses its codes, and may never repeat one.
 const MAX_GROUPS: usize = 1_000;
 
@@ -120,8 +124,9 @@ pub struct Listing<'a> {
     pub store: Store<'a>,
     selection: Selection,
     fetched: VecDeque<StoredMessage>,
+    fetched_at: Instant,
     at_once: u64,
-    /// How far it may read ahead. A letter that was read long ago may be gone by now.
+    /// How far it may read ahead.
     pub most_at_once: u64,
     found: u64,
     /// The first and the last sequence to look at, and the next one to fetch.
@@ -142,6 +147,7 @@ impl<'a> Listing<'a> {
             store,
             selection,
             fetched: VecDeque::new(),
+            fetched_at: clock::now(),
             at_once: 1,
             most_at_once: MAX_AT_ONCE,
             on_progress: Arc::new(|_| ()),
@@ -160,18 +166,19 @@ impl<'a> Listing<'a> {
             let sequence = stored.sequence;
             (self.on_progress)(sequence);
             let letter = match self.store.read(stored.clone(), Detail::Summary).await {
-                Ok(letter)
+                Ok(Some(letter))
                     if !self.selection.matches(Facets::of(&letter, &letter.subject_text())) =>
                 {
                     continue;
                 }
-                Ok(letter) if letter.parts.is_some() && detail == Detail::Whole => {
+                Ok(Some(letter)) if letter.parts.is_some() && detail == Detail::Whole => {
                     self.store.read(stored, detail).await
                 }
                 letter => letter,
             };
             match letter {
-                Ok(letter) => {
+                Ok(None) => {}
+                Ok(Some(letter)) => {
                     self.found += 1;
                     return Ok(Some((sequence, letter)));
                 }
@@ -185,7 +192,24 @@ impl<'a> Listing<'a> {
         Ok(None)
     }
 
+    /// Has the letter that was just returned read again.
+    pub fn put_back(&mut self, sequence: u64) {
+        self.found -= 1;
+        self.rewind(sequence);
+    }
+
+    fn rewind(&mut self, sequence: u64) {
+        self.fetched.clear();
+        self.position = sequence;
+        self.at_once = 1;
+    }
+
     async fn next_stored(&mut self) -> Result<Option<StoredMessage>, Blocker> {
+        if let Some(next) = self.fetched.front()
+            && clock::now() > self.fetched_at + FRESH_FOR
+        {
+            self.rewind(next.sequence);
+        }
         while self.fetched.is_empty() && self.position <= self.range.1 {
             self.fetch().await?;
         }
@@ -204,9 +228,20 @@ impl<'a> Listing<'a> {
                 .take(1)
                 .collect(),
         };
-        let answers =
-            try_join_all(starts.iter().map(|from| self.store.next(*from, pipeline.as_deref())))
-                .await?;
+        self.fetched_at = clock::now();
+        let (mut starts, mut asked) = (starts.into_iter(), FuturesOrdered::new());
+        let (mut answers, mut bytes) = (Vec::new(), 0);
+        loop {
+            while asked.len() < self.store.reads_at_once()
+                && bytes < MAX_BYTES_AHEAD
+                && let Some(from) = starts.next()
+            {
+                asked.push_back(self.store.next(from, pipeline.as_deref()));
+            }
+            let Some(answer) = asked.try_next().await? else { break };
+            bytes += answer.as_ref().map_or(0, |it| it.header_block.len() + it.payload.len());
+            answers.push(answer);
+        }
         let reached = answers.last().and_then(|last| Some(last.as_ref()?.sequence));
         let mut letters: Vec<StoredMessage> = answers
             .into_iter()

@@ -1,11 +1,16 @@
 //! Dead letters as JSON.
 
+use std::fs::File;
+use std::io::{self, BufWriter, Write as _};
+use std::os::unix::fs::{FileExt as _, OpenOptionsExt as _};
+use std::path::{Path, PathBuf};
+
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::dead_letter::DeadLetter;
-use crate::model::{Header, PastFailure, Position, headers};
+use crate::model::{Blocker, BlockerKind, Header, PastFailure, Position, headers};
 
 #[derive(Serialize)]
 pub struct Brief<'a> {
@@ -44,6 +49,7 @@ pub struct Whole<'a> {
     brief: Brief<'a>,
     replays: u32,
     history: &'a [PastFailure],
+    stored_outputs: Vec<String>,
     stream: Option<&'a str>,
     stream_seq: Option<u64>,
     stored_at: Option<Timestamp>,
@@ -62,6 +68,7 @@ pub fn whole(sequence: u64, letter: &DeadLetter) -> Whole<'_> {
         brief: Brief::new(sequence, letter),
         replays: letter.replays,
         history: &letter.history,
+        stored_outputs: letter.stored_outputs.iter().map(ToString::to_string).collect(),
         stream: letter.position.as_ref().map(|position| &*position.stream),
         stream_seq: letter.position.as_ref().map(|position| position.sequence),
         stored_at: letter.position.as_ref().map(Position::stored_at),
@@ -72,5 +79,56 @@ pub fn whole(sequence: u64, letter: &DeadLetter) -> Whole<'_> {
         subject_base64: BASE64_STANDARD.encode(&letter.subject),
         header_block_base64: BASE64_STANDARD.encode(&letter.header_block),
         payload_base64: BASE64_STANDARD.encode(&letter.payload),
+    }
+}
+
+/// A file that letters are added to before they are dropped.
+pub struct Archive {
+    file: File,
+    path: PathBuf,
+}
+
+impl Archive {
+    /// Keeps what the file holds, since that may be the only copy of an earlier drop's letters.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        if path.metadata().is_ok_and(|found| !found.is_file()) {
+            return Err(io::Error::other("it is not a regular file, so it cannot be synced"));
+        }
+        let mut file =
+            File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
+        file.try_lock().map_err(|error| match error {
+            std::fs::TryLockError::WouldBlock => io::Error::other("another drop is writing to it"),
+            std::fs::TryLockError::Error(error) => error,
+        })?;
+        // A drop that was killed may have left half a line.
+        let mut last = *b"\n";
+        file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
+        if last != *b"\n" {
+            file.write_all(b"\n")?;
+        }
+        // A new file's name is on the disk only once its folder is synced.
+        let path = path.canonicalize()?;
+        File::open(path.parent().unwrap_or(&path))?.sync_all()?;
+        Ok(Self { file, path })
+    }
+
+    /// Returns once the letters are on the disk. If that fails, the file holds none of them.
+    pub(super) fn save(&mut self, letters: &[(u64, DeadLetter)]) -> Result<(), Blocker> {
+        let saved = self.file.metadata().and_then(|before| {
+            self.append(letters).inspect_err(|_| _ = self.file.set_len(before.len()))
+        });
+        saved.map_err(|error| {
+            BlockerKind::Host.because(format!("cannot write to {}: {error}", self.path.display()))
+        })
+    }
+
+    fn append(&self, letters: &[(u64, DeadLetter)]) -> io::Result<()> {
+        let mut writer = BufWriter::new(&self.file);
+        for (sequence, letter) in letters {
+            serde_json::to_writer(&mut writer, &whole(*sequence, letter))?;
+            writer.write_all(b"\n")?;
+        }
+        writer.flush()?;
+        self.file.sync_all()
     }
 }

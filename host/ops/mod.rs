@@ -2,6 +2,7 @@
 
 pub mod check;
 pub mod dead_letters;
+mod drop;
 pub mod export;
 pub mod index;
 pub mod pause;
@@ -9,5 +10,7 @@ pub mod publish;
 pub mod recent;
 pub mod redrive;
 pub mod replay;
+pub mod results;
 pub mod status;
+mod throttle;
 pub mod topology;

@@ -1,7 +1,7 @@
 //! Replays chosen dead letters unasked, at growing delays.
 //!
-//! Every host does this, and needs no agreement with the others: replaying a letter twice queues
-//! it once.
+//! Every host does this, and needs no agreement with the others: only the first to replay a letter
+//! queues it.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::dead_letters::{Listing, Selection};
 use crate::config::Redrive;
-use crate::letter_store::{Detail, Store};
+use crate::letter_store::{Detail, Queued, Store};
 use crate::model::{Blocker, text};
 
 /// Never returns.
@@ -68,7 +68,8 @@ async fn replay_due(
         {
             match store.get(sequence, Detail::Whole).await {
                 Ok(Some(whole)) => {
-                    replayed += u64::from(store.replay(sequence, &whole, "redrive").await?);
+                    let queued = store.replay(sequence, &whole, "redrive", false).await?;
+                    replayed += u64::from(matches!(queued, Queued::Now(_)));
                 }
                 Err(crate::letter_store::ReadError::Broker(blocker)) => return Err(blocker),
                 // Another host was quicker, or it is damaged.

@@ -1,20 +1,18 @@
-//! Replays or drops a selection of dead letters, and learns how the replays fared.
+//! Replays a selection of dead letters.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{StreamExt as _, TryStreamExt as _, stream};
-use tokio::time::{sleep, sleep_until};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use super::dead_letters::{Examples, Listing, Selection};
-use crate::broker::Lookup;
+use super::dead_letters::Listing;
+use super::throttle::Throttle;
 use crate::config::Rate;
 use crate::dead_letter::DeadLetter;
-use crate::flow::Pace;
-use crate::letter_store::{Detail, Store};
-use crate::model::{Blocker, Id, State};
+use crate::letter_store::{Detail, MAX_BYTES_AHEAD, Queued, Store};
+use crate::model::{Blocker, BlockerKind, Id, State};
 
 const AT_ONCE: usize = 32;
 
@@ -34,10 +32,14 @@ impl Deed {
 
 /// What has been done so far, which stands even if the rest fails.
 pub struct Run {
-    id: String,
-    /// By pipeline.
+    pub(super) id: Id,
+    /// The letters whose fate this run decided, by pipeline.
     pub done: BTreeMap<String, u64>,
-    /// Letters that could not be read, hold no message or have another replay waiting.
+    /// The queue's sequences of each pipeline's first replay and of its last.
+    pub(super) queued: BTreeMap<String, (u64, u64)>,
+    /// Letters that another replay or drop reached first.
+    pub taken: u64,
+    /// Letters that stay, each with a warning in the log.
     pub passed_over: u64,
     /// Once cancelled, it starts on no more letters, and finishes those under way.
     pub stop: CancellationToken,
@@ -46,8 +48,10 @@ pub struct Run {
 impl Default for Run {
     fn default() -> Self {
         Self {
-            id: Id::random().to_string(),
+            id: Id::random(),
             done: BTreeMap::new(),
+            queued: BTreeMap::new(),
+            taken: 0,
             passed_over: 0,
             stop: CancellationToken::new(),
         }
@@ -59,91 +63,89 @@ impl Run {
         self.done.values().sum()
     }
 
-    /// `progress` is told how many are done, after each.
+    /// `progress` is told how many are done, from time to time.
     pub async fn carry_out(
         &mut self,
         listing: &mut Listing<'_>,
         deed: &Deed,
+        progress: impl FnMut(u64),
+    ) -> Result<(), Blocker> {
+        match deed {
+            Deed::Replay { rate, payload } => self.replay(listing, *rate, payload, progress).await,
+            Deed::Drop => self.drop(listing, None, progress).await,
+        }
+    }
+
+    async fn replay(
+        &mut self,
+        listing: &mut Listing<'_>,
+        rate: Option<Rate>,
+        payload: &Option<Bytes>,
         mut progress: impl FnMut(u64),
     ) -> Result<(), Blocker> {
-        let (store, id) = (listing.store, &self.id);
-        let (detail, rate) = match deed {
-            Deed::Replay { rate, .. } => (Detail::Whole, *rate),
-            Deed::Drop => (Detail::Summary, None),
-        };
-        if let Some(rate) = rate {
-            let in_a_second = Duration::from_secs(1).div_duration_f64(rate.interval);
-            listing.most_at_once = listing.most_at_once.min(in_a_second as u64);
+        let (store, id, stop) = (listing.store, &self.id.to_string(), &self.stop.clone());
+        let (throttle, memory) = (rate.map(Throttle::new), &Semaphore::new(MAX_BYTES_AHEAD));
+        if let Some(throttle) = &throttle {
+            listing.most_at_once = listing.most_at_once.min(throttle.in_a_second);
         }
-        let pace = rate.map(|rate| Pace::new(rate.interval, Instant::now()));
-        let letters = stream::try_unfold((&mut *listing, pace), |(listing, mut pace)| async move {
-            if let Some(pace) = &mut pace {
-                sleep_until(pace.next_at().into()).await;
-                pace.spend(1, Instant::now());
-            }
-            Ok(listing.next(detail).await?.map(|letter| (letter, (listing, pace))))
-        });
-        let letters = letters.take_until(self.stop.clone().cancelled_owned());
-        let deeds = letters.map_ok(|(sequence, mut letter): (u64, DeadLetter)| async move {
-            match deed {
-                Deed::Drop => store.drop(sequence, Some(&letter)).await?,
-                Deed::Replay { .. } if letter.subject.is_empty() => {
-                    tracing::warn!("dead letter {sequence} holds no message to replay");
-                    return Ok(None);
+        let source = (&mut *listing, throttle);
+        let letters = stream::try_unfold(source, |(listing, mut throttle)| async move {
+            let next = stop.run_until_cancelled(async {
+                match &mut throttle {
+                    Some(throttle) => throttle.next(listing).await,
+                    None => listing.next(Detail::Whole).await,
                 }
-                Deed::Replay { payload, .. } => {
-                    letter.payload = payload.clone().unwrap_or(letter.payload);
-                    if !store.replay(sequence, &letter, id).await? {
-                        tracing::warn!(
-                            "another replay of dead letter {sequence} is waiting already"
-                        );
-                        return Ok(None);
-                    }
-                }
-            }
-            Ok::<_, Blocker>(Some(letter.pipeline))
+            });
+            let Some((sequence, letter)) = next.await.transpose()?.flatten() else {
+                return Ok(None);
+            };
+            let room = memory.acquire_many(letter.weight().min(MAX_BYTES_AHEAD) as u32).await;
+            let replay = async move {
+                let _room = room;
+                replay_one(store, sequence, letter, id, payload).await
+            };
+            Ok::<_, Blocker>(Some((replay, (listing, throttle))))
         });
         {
-            let mut deeds = deeds.try_buffered(AT_ONCE).boxed();
-            let mut count = 0;
-            while let Some(pipeline) = deeds.try_next().await? {
-                *pipeline.map_or(&mut self.passed_over, |pipeline| {
-                    self.done.entry(pipeline).or_default()
-                }) += 1;
-                count += 1;
-                progress(count);
+            let mut replays = letters.try_buffered(AT_ONCE).boxed();
+            while let Some((pipeline, queued)) = replays.try_next().await? {
+                match queued {
+                    Some(Queued::Now(at)) => {
+                        let (first, last) = self.queued.entry(pipeline.clone()).or_insert((at, at));
+                        (*first, *last) = (at.min(*first), at.max(*last));
+                        *self.done.entry(pipeline).or_default() += 1;
+                    }
+                    Some(_) => self.taken += 1,
+                    None => self.passed_over += 1,
+                }
+                progress(self.total());
             }
         }
         self.passed_over += listing.unreadable.count;
         Ok(())
     }
+}
 
-    /// Waits until the replays are settled, and finds those that failed again. `after` is the last
-    /// dead letter from before the run.
-    pub async fn failures(&self, store: Store<'_>, after: u64) -> Result<Examples, Blocker> {
-        let stream = store.namespace.replay_stream();
-        let last = store.broker.stream(&stream).await?.map_or(0, |queue| queue.state.last_seq);
-        for pipeline in self.done.keys() {
-            let filter = &store.namespace.replay_subject(pipeline, "*");
-            while store
-                .broker
-                .stored_message(&stream, Lookup::Next { filter, from: 1 })
-                .await?
-                .is_some_and(|waiting| waiting.sequence <= last)
-            {
-                sleep(Duration::from_millis(200)).await;
-            }
-        }
-        let mut listing = Listing::new(store, Selection::default()).await?;
-        listing.position = listing.position.max(after + 1);
-        let mut failures = Examples::default();
-        while let Some((sequence, letter)) = listing.next(Detail::Summary).await? {
-            if letter.history.last().is_some_and(|past| past.replay_run == self.id) {
-                failures.add(sequence);
-            }
-        }
-        Ok(failures)
-    }
+/// Returns the letter's pipeline, and `None` if the letter was passed over.
+async fn replay_one(
+    store: Store<'_>,
+    sequence: u64,
+    mut letter: DeadLetter,
+    run: &str,
+    payload: &Option<Bytes>,
+) -> Result<(String, Option<Queued>), Blocker> {
+    letter.payload = payload.clone().unwrap_or(letter.payload);
+    let why = match letter.subject.is_empty() {
+        true => "it holds no message",
+        false => match store.replay(sequence, &letter, run, payload.is_some()).await? {
+            Queued::BehindAnother => "another replay of it is waiting already",
+            Queued::Reserved => "a drop of it was cut short; drop it, or wait ten minutes",
+            Queued::Taken if payload.is_some() => "another replay or a drop took it first",
+            queued => return Ok((letter.pipeline, Some(queued))),
+        },
+    };
+    tracing::warn!("dead letter {sequence} is not replayed: {why}");
+    Ok((letter.pipeline, None))
 }
 
 /// Why a pipeline takes no replays now.
@@ -152,6 +154,13 @@ pub enum Hitch {
     NoHost,
     Paused,
     Blocked(Blocker),
+}
+
+impl Hitch {
+    /// Whether waiting cannot end it.
+    pub fn needs_operator(&self) -> bool {
+        !matches!(self, Self::Blocked(blocker) if blocker.kind != BlockerKind::Handler)
+    }
 }
 
 /// A sentence for each of these pipelines whose replays would have to wait.

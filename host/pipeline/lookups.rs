@@ -100,6 +100,7 @@ impl Context {
             Lookup::Mark { key, claimant, mark } => {
                 self.claims.mark(key, claimant, mark).await.map(done)
             }
+            Lookup::Report(run, report) => self.store().report(run, report).await.map(done),
             Lookup::FreeParts(id) => self.store().free_parts(id).await.map(done),
             Lookup::Route { subject, grants } => self.route(&subject, &grants).await,
             Lookup::DeleteConsumer => self

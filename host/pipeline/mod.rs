@@ -93,6 +93,7 @@ impl PipelineSpec {
             mask: handler.settings.config.mask.clone(),
             declared_subjects: declared.map(ToString::to_string).collect(),
             drain_timeout: config.drain_timeout.0,
+            parts_grace: crate::dead_letter::parts_grace(config.dlq.max_age.map(|age| age.0)),
             budget: Budget::USUAL,
         }
     }

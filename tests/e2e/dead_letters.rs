@@ -137,7 +137,7 @@ fn a_replay_stored_in_format_1_runs_and_takes_its_letter_with_it() {
     assert_eq!(rig.nats.count("CADDIS_DLQ"), 0);
 }
 
-fn store_sample(rig: &Rig, sample: &str) -> Vec<Value> {
+pub fn store_sample(rig: &Rig, sample: &str) -> Vec<Value> {
     let sample: Vec<Value> = serde_json::from_str(sample).unwrap();
     for message in &sample {
         let [subject, headers, payload] = ["subject", "headers", "payload"]

@@ -180,7 +180,7 @@ pub async fn ask(
                 p { "Each goes back to its own pipeline alone, with new attempts. One that fails again becomes a new dead letter." }
                 (warnings(&app, &by_pipeline).await?)
             } @else {
-                p { "This deletes them for good. To keep a copy, run " code { "caddis dlq export" } " first." }
+                p { "This deletes them for good. To keep a copy, use " code { "caddis dlq drop --export FILE" } " instead." }
             }
             (letters::coverage(coverage))
             div.card { table { tbody {

@@ -18,8 +18,9 @@ use super::widgets::{self, plain};
 use super::{App, State, confirm};
 use crate::model::text::{self, Line};
 use crate::model::{Blocker, Id};
-use crate::ops::dead_letters::{Examples, Listing, Selection};
+use crate::ops::dead_letters::{Listing, Selection};
 use crate::ops::replay::{Deed, Run};
+use crate::ops::results::{Listener, Results};
 
 const MAX_AT_ONCE: usize = 4;
 const MAX_KEPT: usize = 30;
@@ -45,6 +46,7 @@ struct Job {
 #[derive(Clone, Default)]
 struct Progress {
     done: u64,
+    taken: u64,
     passed_over: u64,
     stage: Stage,
 }
@@ -56,7 +58,7 @@ enum Stage {
     /// For these pipelines to run the replays.
     Waiting(BTreeMap<String, u64>),
     /// With how the replays fared, if that is known.
-    Done(Option<Examples>),
+    Done(Option<Results>),
     Stopped(Option<Blocker>),
 }
 
@@ -116,18 +118,22 @@ async fn run(app: Arc<App>, job: Arc<Job>) {
     run.stop = job.stop.clone();
     let moving = async {
         let mut listing = Listing::new(app.store().await?, order.selection.clone()).await?;
-        let last = listing.range.1;
-        listing.range.1 = last.min(order.up_to);
+        listing.range.1 = listing.range.1.min(order.up_to);
+        let listener = match order.deed {
+            Deed::Replay { .. } => Some(Listener::start(listing.store, &run).await?),
+            Deed::Drop => None,
+        };
         run.carry_out(&mut listing, &order.deed, |done| job.progress.lock().done = done).await?;
-        Ok((listing.store, last))
+        Ok((listing.store, listener))
     };
     let result: Result<_, Blocker> = moving.await;
     let end = |stage| {
-        *job.progress.lock() = Progress { done: run.total(), passed_over: run.passed_over, stage }
+        let Run { taken, passed_over, .. } = run;
+        *job.progress.lock() = Progress { done: run.total(), taken, passed_over, stage }
     };
     let summary =
         format!("{} {}", job.verbs()[1].to_lowercase(), text::count(run.total(), "dead letter"));
-    let (store, last) = match result {
+    let (store, listener) = match result {
         Ok(moved) if !job.stop.is_cancelled() => moved,
         stopped => {
             tracing::warn!(job = job.id, "console: {summary}, then stopped");
@@ -135,13 +141,28 @@ async fn run(app: Arc<App>, job: Arc<Job>) {
         }
     };
     tracing::info!(job = job.id, "console: {summary}");
-    let mut failures = None;
-    if matches!(order.deed, Deed::Replay { .. }) {
+    let mut results = None;
+    if let Some(listener) = listener {
         end(Stage::Waiting(run.done.clone()));
-        let waiting = tokio::time::timeout(LONGEST_WAIT, run.failures(store, last));
-        failures = job.stop.run_until_cancelled(waiting).await.and_then(|waited| waited.ok()?.ok());
+        let waiting = tokio::time::timeout(LONGEST_WAIT, listener.results(store, &run));
+        results = job.stop.run_until_cancelled(waiting).await.and_then(|waited| waited.ok()?.ok());
     }
-    end(Stage::Done(failures));
+    end(Stage::Done(results));
+}
+
+fn outcome(Results { succeeded, skipped, failed, unknown, first_failure }: Results) -> Markup {
+    let is_good = failed + unknown == 0;
+    html! {
+        p.notice.good[is_good].warning[!is_good] role="status" {
+            (text::grouped(succeeded)) " succeeded"
+            @if let Some(first) = first_failure {
+                ", and " (text::grouped(failed)) " failed again. " a href={ "/letters/" (first) } { "See why" }
+            }
+            "."
+            @if skipped > 0 { " Dedupe skipped " (text::grouped(skipped)) ", whose work was done already." }
+            @if unknown > 0 { " No host reported on " (text::grouped(unknown)) "; the dead letters show any that failed." }
+        }
+    }
 }
 
 impl Jobs {
@@ -172,7 +193,7 @@ pub async fn show(
     Path(id): Path<String>,
 ) -> Result<Page, Problem> {
     let job = app.jobs.find(&id)?;
-    let (Progress { done, passed_over, stage }, [doing, did]) =
+    let (Progress { done, taken, passed_over, stage }, [doing, did]) =
         (job.progress.lock().clone(), job.verbs());
     let title = match stage {
         Stage::Moving => format!("{doing} {}", widgets::letters(job.order.total)),
@@ -192,21 +213,16 @@ pub async fn show(
                     p { "Queued. Waiting for the result." }
                     (confirm::warnings(&app, pipelines).await?)
                 }
-                Stage::Done(Some(Examples { count, first })) => @if let Some(first) = first.first() {
-                    p.notice.warning role="status" {
-                        (text::grouped(done.saturating_sub(*count))) " succeeded, and " (text::grouped(*count)) " failed again. "
-                        a href={ "/letters/" (first) } { "See why" } "."
-                    }
-                } @else {
-                    p.notice.good role="status" { (text::grouped(done)) " succeeded: none is a dead letter now." }
-                },
+                Stage::Done(_) if done == 0 => p.notice.warning role="status" { "Nothing was " (did.to_lowercase()) " here." },
+                Stage::Done(Some(results)) => (outcome(*results)),
                 Stage::Done(None) => p.notice { @if did == "Dropped" { "That is done, for good." } @else { "Whatever fails again becomes a new dead letter." } },
                 Stage::Stopped(why) => p.notice.warning {
                     @if let Some(why) = why { (plain(&why.detail)) ". " }
                     "The rest are still dead letters, and it is safe to start again."
                 },
             } }
-            @if passed_over > 0 { p.notice.warning { (widgets::letters(passed_over)) " stayed: damaged, empty, or with another replay waiting already." } }
+            @if taken > 0 { p.notice { "Another replay or drop took " (widgets::letters(taken)) " first." } }
+            @if passed_over > 0 { p.notice.warning { (widgets::letters(passed_over)) " stayed: damaged, empty, or claimed by another replay or drop." } }
             div.actions {
                 a.button href="/letters" { "Back to the dead letters" }
                 @if matches!(stage, Stage::Moving) {

@@ -49,6 +49,8 @@ impl Needs {
         namespace.own_streams().iter().for_each(|stream| needs.read(stream));
         needs.call(&format!("STREAM.MSG.DELETE.{}", namespace.dead_letter_stream()));
         needs.call(&format!("STREAM.PURGE.{}", namespace.parts_stream()));
+        needs.call(&format!("STREAM.PURGE.{}", namespace.replay_stream()));
+        needs.publish([namespace.drop_subject()]);
         needs.bucket(&namespace.control_bucket());
 
         for (name, pipeline) in &config.pipelines {

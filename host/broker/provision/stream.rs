@@ -178,14 +178,14 @@ impl StreamSpec {
             "Caddis dead letters",
             dlq.max_age,
         );
-        // Parts are stored before their letter, and must outlive it.
-        let longer = dlq.max_age.map(|age| Period(2 * age.0));
         let mut parts = own(
             namespace.parts_stream(),
             namespace.parts_subject(">"),
             "Parts of large Caddis dead letters",
-            longer,
+            None,
         );
+        // Parts must last for as long as a replay waits. The hosts delete those of expired letters.
+        parts.stated.push("max_age");
         // A part that is written again replaces itself.
         parts.config.max_msgs_per_subject = 1;
         let mut replays =

@@ -13,13 +13,15 @@ use super::{Letters, bar, follow};
 use crate::cli::output;
 use crate::config::{ConfigError, Rate};
 use crate::letter_store::{Detail, ReadError, Store};
-use crate::model::BlockerKind;
+use crate::model::Blocker;
 use crate::model::text::{self, Line};
 use crate::ops::dead_letters::Listing;
+use crate::ops::export::Archive;
 use crate::ops::replay::{Deed, Hitch, Run, hitches};
+use crate::ops::results::{Listener, Results};
 
 #[derive(clap::Args)]
-pub struct Args {
+struct Args {
     #[command(flatten)]
     choice: Choice,
     /// Do not ask
@@ -38,7 +40,7 @@ pub struct ReplayArgs {
     /// The pace, such as 100/s or 20/min
     #[arg(long, value_parser = Rate::parse_or_per_second)]
     rate: Option<Rate>,
-    /// Wait for the replays, and report how many succeeded
+    /// Wait for the replays, report how they ended, and exit 1 unless all went well
     #[arg(long)]
     wait: bool,
     /// A corrected payload, for one SEQ
@@ -48,10 +50,22 @@ pub struct ReplayArgs {
     common: Args,
 }
 
-pub async fn drop(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
-    // One that is named can be dropped even if it cannot be read.
+#[derive(clap::Args)]
+pub struct DropArgs {
+    /// Add each letter to this file, as `export` writes it, and sync that before the letter is deleted
+    #[arg(long, value_name = "FILE")]
+    export: Option<PathBuf>,
+    #[command(flatten)]
+    common: Args,
+}
+
+pub async fn drop(
+    letters: Letters<'_>,
+    DropArgs { export, common: args }: DropArgs,
+) -> anyhow::Result<()> {
+    // One that is named can be dropped even if it cannot be read, but then not saved.
     let (mut damaged, store) = (Vec::new(), letters.store);
-    for sequence in &args.choice.sequences {
+    for sequence in args.choice.sequences.iter().filter(|_| export.is_none()) {
         if let Err(ReadError::Unreadable(..) | ReadError::PartsGone(_)) =
             store.get(*sequence, Detail::Summary).await
         {
@@ -61,17 +75,29 @@ pub async fn drop(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
     let Some(mut agreed) = agree(letters, &args, &Deed::Drop, damaged.len() as u64).await? else {
         return Ok(());
     };
-    for sequence in &damaged {
-        store.drop(*sequence, None).await?;
+    let mut archive = export.as_deref().map(open_archive).transpose()?;
+    let (mut run, mut dropped) = (Run::default(), 0);
+    for sequence in damaged {
+        dropped += u64::from(store.delete(sequence).await?);
     }
-    let run = carry_out(&mut agreed, &Deed::Drop, "dropped").await?;
-    let dropped = run.total() + damaged.len() as u64;
+    let bar = agreed.bar("dropped");
+    let progress = move |done| bar.set_position(done);
+    let result = run.drop(&mut agreed.listing, archive.as_mut(), progress).await;
+    check_end(&run, result, "dropped")?;
+    dropped += run.total();
     report(
         args.json,
         &json!({ "dropped": dropped }),
         format!("dropped {}", text::count(dropped, "dead letter")),
     )?;
     fail_if_passed_over(&run)
+}
+
+fn open_archive(path: &std::path::Path) -> Result<Archive, ConfigError> {
+    Archive::open(path).map_err(|error| {
+        let problem = format!("cannot export to {}: {error}", path.display());
+        ConfigError::plain(&problem, "name another file; nothing was dropped")
+    })
 }
 
 pub async fn replay(
@@ -81,31 +107,46 @@ pub async fn replay(
     let payload = payload.map(|path| read_payload(&path, letters, &args)).transpose()?;
     let deed = Deed::Replay { rate, payload };
     let Some(mut agreed) = agree(letters, &args, &deed, 0).await? else { return Ok(()) };
-    let (run, store) = (carry_out(&mut agreed, &deed, "replayed").await?, letters.store);
+    let (mut run, store, bar) = (Run::default(), letters.store, agreed.bar("replayed"));
+    let listener = if wait { Some(Listener::start(store, &run).await?) } else { None };
+    let progress = move |done| bar.set_position(done);
+    let result = run.carry_out(&mut agreed.listing, &deed, progress).await;
+    check_end(&run, result, "replayed")?;
     let replayed = run.total();
     let summary = format!("replayed {}", text::count(replayed, "dead letter"));
-    if !wait {
+    let Some(listener) = listener else {
         for (_, why) in hitches(store, &run.done).await? {
             eprintln!("Note: {}, so its replays are stored and wait for it.", Line(&why));
         }
         report(args.json, &json!({ "replayed": replayed }), summary)?;
         return fail_if_passed_over(&run);
-    }
-    let failures = tokio::select! {
-        failures = run.failures(store, agreed.listing.range.1) => failures.map_err(Into::into),
+    };
+    let results = tokio::select! {
+        results = listener.results(store, &run) => results.map_err(Into::into),
         error = until_hopeless(store, &run) => Err(error),
     };
-    let failures =
-        failures.with_context(|| format!("{summary}, but cannot wait for the result"))?;
-    let (failed, succeeded) = (failures.count, replayed.saturating_sub(failures.count));
-    let outcome = json!({ "replayed": replayed, "succeeded": succeeded, "failed": failed });
-    let pointer = failures.first.first().map(|first| format!("; see `caddis dlq show {first}`"));
-    let pointer = pointer.unwrap_or_default();
-    report(
-        args.json,
-        &outcome,
-        format!("{summary}: {succeeded} succeeded, {failed} failed again{pointer}"),
-    )?;
+    let Results { succeeded, skipped, failed, unknown, first_failure } =
+        results.with_context(|| format!("{summary}, but cannot wait for the result"))?;
+    let mut outcome = json!({ "replayed": replayed, "succeeded": succeeded, "failed": failed });
+    let mut line = format!("{summary}: {succeeded} succeeded, {failed} failed again");
+    for (count, field, words) in
+        [(skipped, "skipped", "skipped by dedupe"), (unknown, "unknown", "with no result")]
+    {
+        if count > 0 {
+            outcome[field] = count.into();
+            line += &format!(", {count} {words}");
+        }
+    }
+    report(args.json, &outcome, line)?;
+    if let Some(first) = first_failure {
+        bail!("{} failed again; see `caddis dlq show {first}`", text::count(failed, "replay"));
+    }
+    ensure!(
+        unknown == 0,
+        "no host reported on {}: someone emptied the queue, this command lost its connection, or \
+         a host runs version 0.1.0; `caddis dlq list` shows any that failed",
+        text::count(unknown, "replay")
+    );
     fail_if_passed_over(&run)
 }
 
@@ -116,13 +157,11 @@ async fn until_hopeless(store: Store<'_>, run: &Run) -> anyhow::Error {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let found = hitches(store, &run.done).await.unwrap_or_default();
         for entry @ (hitch, why) in &found {
-            match hitch {
-                Hitch::Blocked(blocker) if blocker.kind != BlockerKind::Handler => {
-                    if !said.contains(entry) {
-                        eprintln!("Waiting: {}.", Line(why));
-                    }
-                }
-                _ => return anyhow::anyhow!("{why}"),
+            if hitch.needs_operator() {
+                return anyhow::anyhow!("{why}");
+            }
+            if !said.contains(entry) {
+                eprintln!("Waiting: {}.", Line(why));
             }
         }
         said = found;
@@ -157,6 +196,12 @@ struct Agreed<'a> {
     listing: Listing<'a>,
     /// Zero if nobody would have seen it.
     count: u64,
+}
+
+impl Agreed<'_> {
+    fn bar(&self, verb: &str) -> indicatif::ProgressBar {
+        bar(self.count, &format!("{verb} {{pos}} of {{len}} {{wide_bar}} {{eta}} left"))
+    }
 }
 
 /// Counts and asks, unless told not to. `None` means that there is nothing more to do.
@@ -196,7 +241,7 @@ async fn agree<'a>(
                 hitch != Hitch::Paused,
                 "{why}, so its replays would pile up and then run all at once; resume it first"
             );
-            eprintln!("Note: {}; replays that pile up will run all at once.", Line(&why));
+            eprintln!("Note: {}; only a second's worth of replays will wait for it.", Line(&why));
         }
     }
     if !args.yes {
@@ -222,17 +267,17 @@ fn ask(deed: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn carry_out(agreed: &mut Agreed<'_>, deed: &Deed, verb: &str) -> anyhow::Result<Run> {
-    let bar = bar(agreed.count, &format!("{verb} {{pos}} of {{len}} {{wide_bar}} {{eta}} left"));
-    let mut run = Run::default();
-    let result = run.carry_out(&mut agreed.listing, deed, |done| bar.set_position(done)).await;
+fn check_end(run: &Run, result: Result<(), Blocker>, verb: &str) -> anyhow::Result<()> {
+    if run.taken > 0 {
+        let taken = text::count(run.taken, "dead letter");
+        eprintln!("Note: another replay or drop took {taken} first.");
+    }
     result.with_context(|| {
         format!(
             "{verb} {}, then stopped; it is safe to run this again",
             text::count(run.total(), "dead letter")
         )
-    })?;
-    Ok(run)
+    })
 }
 
 fn report(as_json: bool, json: &serde_json::Value, text: String) -> io::Result<()> {

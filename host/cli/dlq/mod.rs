@@ -31,8 +31,8 @@ pub enum Command {
     #[command(after_help = examples(&["dlq replay 42 --wait", "dlq replay --all --code bad-currency --rate 100/s"]))]
     Replay(change::ReplayArgs),
     /// Delete dead letters for good
-    #[command(after_help = examples(&["dlq drop 42 43", "dlq drop --all --until 30d --dry-run"]))]
-    Drop(change::Args),
+    #[command(after_help = examples(&["dlq drop 42 43", "dlq drop --all --until 30d --export old.jsonl"]))]
+    Drop(change::DropArgs),
     /// Write dead letters, whole, as JSON Lines
     #[command(after_help = examples(&["dlq export --all --pipeline price"]))]
     Export(export::Args),

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::config::{Mode, Order, Pipeline};
+use crate::dead_letter::Ending;
 
 pub const OUTPUTS: usize = 2;
 
@@ -62,6 +63,8 @@ pub struct Item {
     pub finished_by: BTreeSet<usize>,
     /// The broker deleted it, or would not deliver it.
     pub is_excused: bool,
+    /// What hosts have said of a replay.
+    pub reports: Vec<Ending>,
 }
 
 impl Item {
@@ -109,6 +112,21 @@ impl Account {
     pub fn settled(&mut self, index: usize) {
         let is_safe = self.is_safe(index);
         self.check_item(Invariant::NothingLost, is_safe, index, "was acked with nothing stored");
+    }
+
+    pub fn reported(&mut self, index: usize, ending: Ending) {
+        let is_true = match ending {
+            Ending::Handled => self.items[index].has_outputs(),
+            Ending::Skipped => self.twins(index).chain([&self.items[index]]).any(Item::has_outputs),
+            Ending::DeadLetter(sequence) => sequence > 0 && !self.items[index].letters.is_empty(),
+        };
+        self.items[index].reports.push(ending);
+        self.check_item(Invariant::NothingLost, is_true, index, "was reported falsely");
+    }
+
+    pub fn replay_settled(&mut self, index: usize) {
+        let is_reported = !self.items[index].reports.is_empty();
+        self.check_item(Invariant::NothingLost, is_reported, index, "was acked with no report");
     }
 
     pub fn ended(&mut self) {

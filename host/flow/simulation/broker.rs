@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::account::{Account, Kind};
+use super::account::{Account, Invariant, Kind};
 use super::consumer::{Consumer, OpenPull, Peer};
 use crate::config::{Ack, Mode};
 use crate::flow::{Announcement, Claimant, ControlKey, Mark};
@@ -15,6 +15,7 @@ pub const ADVISORIES: usize = 1;
 /// The one that hosts share. Ephemeral ones come after it.
 pub const DURABLE: usize = 2;
 pub const MAX_PAYLOAD: usize = 4_000;
+pub const PARTS_GRACE: Duration = Duration::from_secs(10);
 
 /// What the broker has to say.
 #[expect(clippy::large_enum_variant, reason = "nearly all are deliveries")]
@@ -36,6 +37,10 @@ pub struct Broker {
     pub revision: u64,
     pub ids: BTreeMap<Id, usize>,
     pub is_full: bool,
+    /// The stream of dead letters alone, and not that of their parts.
+    pub refuses_letters: bool,
+    /// When the parts with each key were last stored.
+    pub parts: BTreeMap<String, Duration>,
     pub is_paused: bool,
     /// Whether the input stream has a size limit, and is at it.
     pub is_evicting: bool,
@@ -58,6 +63,8 @@ impl Broker {
             revision: 0,
             ids: BTreeMap::new(),
             is_full: false,
+            refuses_letters: false,
+            parts: BTreeMap::new(),
             is_paused: false,
             is_evicting: false,
             sent: Vec::new(),
@@ -185,6 +192,9 @@ impl Broker {
         let stream = &mut self.streams[consumer.source as usize];
         for sequence in consumer.hear(sequence, number, command.settlement, self.now, ack_wait) {
             self.account.settled(stream[&sequence]);
+            if consumer.source == Source::Replay {
+                self.account.replay_settled(stream[&sequence]);
+            }
             if consumer.source != Source::Stream {
                 stream.remove(&sequence);
             }
@@ -196,7 +206,7 @@ impl Broker {
         let header = |name| headers::find(&write.headers, name).unwrap();
         match words[..] {
             ["out", _, _, "stray"] => return Answer::NoStream,
-            _ if self.is_full => {
+            _ if self.is_full || self.refuses_letters && words[1] == "dlq" => {
                 return Answer::Refused(Scope::Room, "maximum bytes exceeded".into());
             }
             ["out", index, output] => {
@@ -206,7 +216,15 @@ impl Broker {
                 }
                 self.account.output_stored(index, output, self.now);
             }
+            ["caddis", "parts", id, hash, _] => {
+                self.parts.insert(format!("{id}.{hash}"), self.now);
+            }
             ["caddis", "dlq", _] => {
+                let parts = headers::find(&write.headers, "Caddis-Payload-Parts");
+                let stored_at = parts.map(|it| self.parts[it.split_once(' ').unwrap().0]);
+                let is_whole = stored_at.is_none_or(|at| self.now < at + PARTS_GRACE);
+                let what = |_: &Account| "a letter came after a sweep could take its parts".into();
+                self.account.check(Invariant::NothingLost, is_whole, what);
                 let (index, id) =
                     (self.ids[&header("Caddis-Id").parse().unwrap()], header(headers::MESSAGE_ID));
                 let max_deliver = self.consumers[DURABLE].max_deliver;

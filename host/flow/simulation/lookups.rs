@@ -45,6 +45,10 @@ impl Broker {
                     _ => self.mark(key, claimant, mark),
                 }
             }
+            Lookup::Report(_, report) => {
+                self.account.reported(report.letter as usize, report.ending);
+                Found::Done
+            }
             Lookup::FreeParts(_) => Found::Done,
             Lookup::Route { subject, .. } => {
                 Found::Route { is_stored: !subject.ends_with("stray"), is_grant_stored: true }
@@ -105,7 +109,17 @@ impl Broker {
             Source::Advisory => message.with_flaw(Failure::new(Cause::MaxDeliveries, "", "")),
             Source::Replay => {
                 let parts = index.is_multiple_of(2).then_some(stub.id);
-                let replayed = Replayed { delivery: stub.id, history: Vec::new(), parts };
+                let history = vec![PastFailure {
+                    seq: index as u64,
+                    cause: String::new(),
+                    code: String::new(),
+                    reason: String::new(),
+                    attempts: 1,
+                    failed_at: Default::default(),
+                    replay_run: stub.id.to_string(),
+                }];
+                let replayed =
+                    Replayed { delivery: stub.id, history, parts, stored_outputs: Vec::new() };
                 Message { replayed: Some(Arc::new(replayed)), ..message }
             }
             _ if self.streams[source as usize].contains_key(&sequence) => message,

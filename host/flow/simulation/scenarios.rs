@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::account::{Item, Kind, Violation};
-use super::broker::DURABLE;
+use super::broker::{DURABLE, MAX_PAYLOAD};
 use super::faults::Fault;
 use super::world::{self, SECOND, World};
 use crate::config::Period;
+use crate::dead_letter::Ending;
 use crate::flow::{Budget, Input, Stop};
 use crate::model::{BlockerKind, LinkEvent, State};
 
@@ -338,5 +339,31 @@ fn acks_that_cannot_be_sent_stay_within_the_budget() -> Outcome {
     world.input(0, Input::Link(LinkEvent::Opened { max_payload: 0 }));
     world.drain()?;
     assert_eq!((world.calls(), world.broker.consumers[DURABLE].deliveries), (vec![1; 10], 10));
+    Ok(())
+}
+
+#[test]
+fn each_replay_is_reported_as_what_it_came_to() -> Outcome {
+    let mut world = world(0, 1, DEDUPED);
+    for (kind, dedupe_key) in [(Kind::Flaky, 0), (Kind::Healthy, 0), (Kind::Rejected, 1)] {
+        world.publish(kind, 0, dedupe_key, true);
+        world.run_for(5 * SECOND)?;
+    }
+    let reports: Vec<_> = world.items().iter().map(|item| item.reports.clone()).collect();
+    assert_eq!(reports, [[Ending::Handled], [Ending::Skipped], [Ending::DeadLetter(1)]]);
+    world.drain()
+}
+
+#[test]
+fn a_letter_that_waits_for_room_stores_its_parts_again() -> Outcome {
+    let mut world = world(0, 1, "");
+    world.broker.refuses_letters = true;
+    let index = world.publish(Kind::Rejected, 0, 0, false);
+    world.broker.account.items[index].bytes = MAX_PAYLOAD - 101;
+    world.run_for(60 * SECOND)?;
+    assert_eq!(world.blocker().map(|(kind, _)| kind), Some(BlockerKind::Full));
+    world.broker.refuses_letters = false;
+    world.drain()?;
+    assert_eq!((world.items()[index].letters.len(), world.broker.parts.len()), (1, 1));
     Ok(())
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::account::{Account, Invariant, Item, Kind, Violation};
-use super::broker::{Broker, DURABLE, MAX_PAYLOAD, Sent};
+use super::broker::{Broker, DURABLE, MAX_PAYLOAD, PARTS_GRACE, Sent};
 use super::consumer::{OpenPull, Peer};
 use super::faults::Fault;
 use super::host::Host;
@@ -131,6 +131,7 @@ impl World {
                 mask: Mask::default(),
                 declared_subjects: vec!["out.*.*".into()],
                 drain_timeout: 10 * SECOND,
+                parts_grace: PARTS_GRACE,
                 budget,
             },
             random: fastrand::Rng::with_seed(seed),
@@ -209,6 +210,7 @@ impl World {
             letters: Default::default(),
             finished_by: Default::default(),
             is_excused: false,
+            reports: Vec::new(),
         });
         let main =
             if self.settings.pipeline.mode == Mode::Core { Source::Core } else { Source::Stream };

@@ -103,3 +103,15 @@ fn a_letter_that_cannot_be_read_is_not_passed_over_in_silence() {
     site.rig.caddis("dlq drop 1 --yes").succeeded();
     site.wait_for_page("/letters", "No dead letters");
 }
+
+#[test]
+fn a_replay_that_leaves_no_dead_letter_is_not_taken_for_a_success() {
+    let site = Site::with_letters(3);
+    site.rig.caddis("pause p").succeeded();
+    wait_until("the pause", || site.rig.status("p")["hosts"][0]["state"] == "paused");
+    let action = confirmation(&site, "action=replay&all=true", "Replay 3 dead letters?");
+    let job = submit(&site, &action, "");
+    site.wait_for_page(&job, "Waiting for the result");
+    site.rig.nats.api("STREAM.PURGE.CADDIS_REPLAY", Value::Null);
+    assert_has(site.wait_for_page(&job, "succeeded"), "0 succeeded. No host reported on 3");
+}

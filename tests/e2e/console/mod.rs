@@ -34,6 +34,7 @@ impl Site {
     fn with_letters(count: usize) -> Self {
         let site = Self::new(&format!("{STREAMS}{}", pipeline("p", "")));
         site.rig.nats.publish_numbered("in.p", "reject no", count);
+        site.rig.nats.wait_for_count("CADDIS_DLQ", count);
         site.rig.nats.wait_until_settled("IN", "p");
         site
     }

@@ -1,7 +1,10 @@
 //! Reading, replaying, dropping and exporting dead letters.
 
+mod large;
 mod reach;
 mod redrive;
+mod results;
+mod rivals;
 mod selecting;
 
 use crate::support::*;
@@ -14,6 +17,7 @@ fn with_letters(version: Version, count: usize) -> Rig {
     let rig = Rig::with_config(version, &format!("{STREAMS}{}", pipeline("p", "")));
     let mut host = rig.run();
     rig.nats.publish_numbered("in.p", "reject no", count);
+    rig.nats.wait_for_count("CADDIS_DLQ", count);
     rig.nats.wait_until_settled("IN", "p");
     host.stop();
     rig
@@ -23,4 +27,18 @@ fn run_mended(rig: &Rig, settings: &str) -> Process {
     let settings = format!("{MENDED}\n{settings}");
     rig.write("config.toml", format!("{STREAMS}{}", pipeline("p", &settings)));
     rig.run()
+}
+
+/// The one object that a command with `--json` printed, whatever it logged or its exit status was.
+#[track_caller]
+fn printed(output: &str) -> serde_json::Value {
+    let line = output.lines().find(|line| line.starts_with('{'));
+    serde_json::from_str(line.unwrap_or_else(|| panic!("no JSON in:\n{output}"))).unwrap()
+}
+
+/// A script, padded to this size.
+fn padded(script: &str, size: usize) -> Vec<u8> {
+    let mut payload = format!("{script} #").into_bytes();
+    payload.resize(size, b'x');
+    payload
 }

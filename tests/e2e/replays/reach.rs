@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use super::{MENDED, run_mended, with_letters};
+use super::{MENDED, printed, run_mended, with_letters};
 use crate::support::*;
 
 #[test]
@@ -72,7 +72,7 @@ fn large_letters_replay_whole_and_free_their_parts() {
 
         rig.caddis("dlq drop 1 --yes").succeeded();
         assert_eq!(rig.nats.count("CADDIS_DLQ_PARTS"), 2 * each);
-        assert_has(rig.caddis("dlq replay 2 --yes --wait").text(), "1 failed again");
+        rig.caddis("dlq replay 2 --yes --wait").fails(1, &["1 failed again", "dlq show 4"]);
         assert!(rig.payload_of(&rig.dead_letters(2)[1]) == payload);
         assert_eq!(rig.nats.count("CADDIS_DLQ_PARTS"), 2 * each);
 
@@ -117,8 +117,10 @@ fn a_replay_that_fails_again_is_a_new_letter_with_its_history() {
     let _host = rig.run();
     for _ in 0..2 {
         // It ends, although each replay adds a letter.
-        let outcome = rig.caddis("dlq replay --all --yes --wait --json --rate 200").json();
-        assert_eq!(outcome, [json!({ "replayed": 20, "succeeded": 0, "failed": 20 })]);
+        let outcome = rig.caddis("dlq replay --all --yes --wait --json --rate 200");
+        outcome.fails(1, &["20 replays failed again"]);
+        let outcome = printed(&outcome.all());
+        assert_eq!(outcome, json!({ "replayed": 20, "succeeded": 0, "failed": 20 }));
     }
     let letters = rig.dead_letters(20);
     let whole = rig.whole(&letters[0]);
@@ -187,4 +189,39 @@ fn replays_that_wait_are_counted_and_a_pace_is_not_lost_to_a_pause() {
     rig.caddis("dlq replay 1 2 --yes --wait").fails(1, &["replayed 2", "`p` is paused"]);
     let status = rig.status("p");
     assert_eq!((&status["dead"], &status["replaying"]), (&json!(3), &json!(2)));
+}
+
+#[test]
+fn a_pace_is_not_lost_while_no_host_runs() {
+    let rig = with_letters(Version::Newest, 30);
+    rig.caddis("dlq replay --all --yes --rate 10/s").fails(1, &["replayed 10", "no running host"]);
+    assert_eq!((rig.nats.count("CADDIS_REPLAY"), rig.nats.count("CADDIS_DLQ")), (10, 20));
+
+    let _host = run_mended(&rig, "");
+    assert_has(rig.caddis("dlq replay --all --yes --rate 10/s --wait").text(), "20 succeeded");
+}
+
+#[test]
+fn a_replay_stores_no_output_that_an_earlier_attempt_stored() {
+    let config = |subjects: &str| {
+        format!(
+            "streams.IN.subjects = [\"in.>\"]\nstreams.OUT.subjects = {subjects}{}",
+            pipeline("p", "")
+        )
+    };
+    let rig = Rig::with_config(Version::Newest, &config("[\"out.*\"]"));
+    let mut host = rig.run();
+    rig.nats.publish("in.p", "output out.a 1 2; output out.b.c 1; output out.d 1");
+    rig.dead_letters(1);
+    rig.caddis("dlq replay 1 --yes --wait").fails(1, &["1 failed again"]);
+    host.stop();
+
+    rig.write("config.toml", config("[\"out.>\"]"));
+    let _host = rig.run();
+    // The correction adds a third copy of one output, and changes another.
+    rig.write("fixed", "output out.a 1 3; output out.b.c 1; output out.d 2");
+    rig.caddis("dlq replay 2 --yes --wait --payload fixed").succeeded();
+    let stored = rig.nats.read("OUT");
+    let subjects: Vec<_> = stored.iter().map(|output| output.subject.as_str()).collect();
+    assert_eq!(subjects, ["out.a", "out.a", "out.d", "out.a", "out.b.c", "out.d"]);
 }
