@@ -57,10 +57,9 @@ fn a_host_is_not_ready_until_every_handler_and_secret_has_loaded() {
 #[test]
 fn the_time_shown_against_the_timeout_leaves_out_waits_for_a_core() {
     let calls = 16 * std::thread::available_parallelism().unwrap().get().min(100);
-    let (rig, port) = with_admin(&format!(
-        "concurrency = {calls}\nlimits.fuel = 200_000_000\nretry.max_attempts = 1"
-    ));
-    rig.caddis_with_input("publish in.p --lines", "spin\n".repeat(calls).as_bytes()).succeeded();
+    let (rig, port) = with_admin(&format!("concurrency = {calls}"));
+    rig.caddis_with_input("publish in.p --lines", "compute 40\n".repeat(calls).as_bytes())
+        .succeeded();
     let _host = rig.run();
     let time = |least_calls: usize| {
         wait_for("the calls", || {
