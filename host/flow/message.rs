@@ -11,7 +11,7 @@ use super::dedupe::Claim;
 use super::held::{Custody, Entry, Fate, Kind, Slot, State, Wait};
 use super::io::{Asker, CallNumber};
 use super::steps::{self, Step, Steps};
-use super::verdict::Blame;
+use super::verdict::{Asked, Blame};
 use super::writes::leave_out;
 use super::{Call, Event, Flow, Found, Lookup, Output, Verdict};
 use crate::dead_letter::{DeadLetter, Parts};
@@ -162,7 +162,7 @@ impl Flow {
     }
 
     /// Delays a message for something that is not its own failure, so it spends no attempt.
-    fn wait(&mut self, slot: Slot, why: Wait, asked: Option<Duration>) {
+    fn wait(&mut self, slot: Slot, why: Wait, asked: Option<Asked>) {
         let Some(entry) = self.held.get_mut(slot) else { return };
         entry.waits = entry.waits.saturating_add(1);
         let delay = self.backoff.probe_delay(entry.waits, asked);
@@ -227,7 +227,7 @@ impl Flow {
                     return self.fail(slot, failure.into(), blame);
                 }
                 let detail = format!("the handler reports an outage: {}", failure.reason);
-                (BlockerKind::Unavailable.because(detail), failure.retry_after)
+                (BlockerKind::Unavailable.because(detail), Asked::of(&failure))
             }
             Some(Outcome::HostFault(fault)) => (BlockerKind::Host.because(fault.0), None),
             None => {

@@ -25,6 +25,28 @@ pub enum Blame {
     Unproven,
 }
 
+/// A delay that a handler asks for.
+#[derive(Clone, Copy, Debug)]
+pub struct Asked {
+    delay: Duration,
+    /// It is a service's `Retry-After`, which the SDKs pass on under a code such as `http-429`.
+    is_relayed: bool,
+}
+
+impl Asked {
+    pub fn of(failure: &Failure) -> Option<Self> {
+        let status = failure.code.strip_prefix("http-");
+        let is_relayed = status.is_some_and(|status| status.parse::<u16>().is_ok());
+        Some(Self { delay: failure.retry_after?, is_relayed })
+    }
+
+    /// Whether it may be shorter than the backoff. A handler that keeps asking for no delay at all
+    /// is a busy loop, and most likely relays `Retry-After: 0` under a code of its own.
+    fn may_hurry(self, round: u32) -> bool {
+        !self.is_relayed && (round <= 1 || !self.delay.is_zero())
+    }
+}
+
 /// A pipeline's retry settings, with the randomness for their jitter.
 pub struct Backoff {
     pub retry: Retry,
@@ -50,7 +72,7 @@ impl Backoff {
         match blame {
             Blame::Own if is_final => Verdict::Final,
             Blame::Own if attempt >= self.retry.max_attempts => Verdict::OutOfAttempts,
-            Blame::Own => Verdict::Retry(self.delay(attempt, failure.retry_after, Duration::MAX)),
+            Blame::Own => Verdict::Retry(self.delay(attempt, Asked::of(failure), Duration::MAX)),
             Blame::Straggler if attempt >= self.retry.max_unavailable_attempts => {
                 Verdict::OutOfAttempts
             }
@@ -72,17 +94,19 @@ impl Backoff {
     }
 
     /// The wait after `round` tries that spend no attempt.
-    pub fn probe_delay(&mut self, round: u32, asked: Option<Duration>) -> Duration {
+    pub fn probe_delay(&mut self, round: u32, asked: Option<Asked>) -> Duration {
         let (shortest, longest) = Self::PROBE_DELAYS;
         self.delay(round, asked, longest).max(shortest)
     }
 
-    fn delay(&mut self, round: u32, asked: Option<Duration>, cap: Duration) -> Duration {
-        if let Some(asked) = asked {
-            return asked.min(self.retry.max_delay.0);
+    fn delay(&mut self, round: u32, asked: Option<Asked>, cap: Duration) -> Duration {
+        let wanted = asked.map_or(Duration::ZERO, |it| it.delay.min(self.retry.max_delay.0));
+        if asked.is_some_and(|asked| asked.may_hurry(round)) {
+            return wanted;
         }
         // Jitter comes after the cap, so that retries stay spread out there too.
-        self.longest_delay(round).min(cap).mul_f64(1.0 - self.retry.jitter * self.random.f64())
+        let jitter = 1.0 - self.retry.jitter * self.random.f64();
+        self.longest_delay(round).min(cap).mul_f64(jitter).max(wanted)
     }
 }
 
@@ -120,7 +144,24 @@ mod tests {
         assert_eq!(steady().verdict(&asking(Duration::MAX), 1), seconds(300));
         assert_eq!(steady().judge(&asking(Duration::ZERO), 3, Blame::Straggler), seconds(4));
         assert_eq!(steady().probe_delay(9, None), Duration::from_secs(15));
-        assert_eq!(steady().probe_delay(1, Some(Duration::from_secs(60))), Duration::from_secs(60));
+        let minute = Duration::from_secs(60);
+        assert_eq!(steady().probe_delay(1, Asked::of(&asking(minute))), minute);
+    }
+
+    #[test]
+    fn only_a_handlers_own_delay_may_be_shorter_than_the_backoff() {
+        for (code, asked, delays) in [
+            ("http-500", 0, [1, 2, 8]),
+            ("http-500", 3, [3, 3, 8]),
+            ("too-early", 1, [1, 1, 1]),
+            ("http-unavailable", 1, [1, 1, 1]),
+            ("too-early", 0, [0, 2, 8]),
+        ] {
+            let retry_after = Some(Duration::from_secs(asked));
+            let failure = Failure { retry_after, ..Failure::new(Cause::Retry, code, "") };
+            let verdicts = [1, 2, 4].map(|attempt| steady().verdict(&failure, attempt));
+            assert_eq!(verdicts, delays.map(seconds), "{code} {asked}");
+        }
     }
 
     #[test]

@@ -34,12 +34,14 @@ pub enum Kind {
     Flaky,
     /// Fails every attempt.
     Poison,
+    /// Fails every attempt, at a service that asks for no delay.
+    Hurried,
     Rejected,
     /// The stream refuses its second output for good.
     Oversized,
     /// No stream stores its second output.
     Stray,
-    /// Unavailable until the faults are over, and asks for this delay.
+    /// Unavailable until the faults are over, at a service that asks for this delay.
     Straggler(Option<Duration>),
     Malformed,
 }

@@ -229,14 +229,17 @@ impl World {
     fn outcome(&mut self, message: &Message) -> Outcome {
         let index = self.broker.ids[&message.id];
         let item = &mut self.broker.account.items[index];
-        let failure =
-            |cause, retry_after| Box::new(Failure { retry_after, ..Failure::new(cause, "", "") });
+        let failure = |cause, retry_after: Option<_>| {
+            let code = retry_after.map_or("", |_| "http-503");
+            Box::new(Failure { retry_after, ..Failure::new(cause, code, "") })
+        };
         let outcome = match item.kind {
             _ if self.service_is_down => Outcome::Unavailable(failure(Cause::Retry, None)),
             Kind::Straggler(delay) if !self.is_healed => {
                 Outcome::Unavailable(failure(Cause::Retry, delay))
             }
             Kind::Poison => Outcome::Failed(failure(Cause::Retry, None)),
+            Kind::Hurried => Outcome::Failed(failure(Cause::Retry, Some(Duration::ZERO))),
             Kind::Flaky if item.failures == 0 => Outcome::Failed(failure(Cause::Retry, None)),
             Kind::Rejected => Outcome::Failed(failure(Cause::Reject, None)),
             kind => {

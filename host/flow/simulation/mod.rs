@@ -52,7 +52,7 @@ const KINDS: [Kind; 10] = [
     Kind::Flaky,
     Kind::Flaky,
     Kind::Poison,
-    Kind::Poison,
+    Kind::Hurried,
     Kind::Rejected,
     Kind::Oversized,
     Kind::Stray,

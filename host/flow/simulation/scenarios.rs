@@ -162,6 +162,22 @@ fn retry_after_delays_only_its_own_message() -> Outcome {
 }
 
 #[test]
+fn a_service_that_asks_for_short_waits_gets_ever_longer_ones() -> Outcome {
+    let outage = |wait| Kind::Straggler(Some(wait));
+    for kind in [Kind::Hurried, outage(Duration::ZERO), outage(SECOND)] {
+        for settings in ["", ORDERED] {
+            let mut world = world(0, 1, settings);
+            world.send(kind, 1);
+            world.run_for(20 * SECOND)?;
+            let item = &world.items()[0];
+            let waits: Vec<_> = item.calls.windows(2).map(|pair| pair[1] - pair[0]).collect();
+            assert!(waits.len() == 4 && waits.is_sorted() && item.letters.is_empty(), "{item:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn messages_that_wait_for_long_make_room_for_others() -> Outcome {
     for (settings, kind) in [("", Kind::Straggler(Some(60 * SECOND))), (DEDUPED, Kind::Healthy)] {
         let pipeline = world::parse(&format!("{settings}{SLOW_RETRIES}")).unwrap();
