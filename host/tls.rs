@@ -13,6 +13,15 @@ pub fn certificates(pem: &[u8]) -> Option<Certificates> {
     (!found.is_empty()).then_some(found)
 }
 
+/// Passes over damaged blocks, so that one does not cost a bundle the rest. `None` if none is left.
+pub fn authorities(pem: &[u8]) -> Option<Certificates> {
+    // Each is read from its own start, since a block that was cut short would spoil the next.
+    let starts = memchr::memmem::find_iter(pem, b"-----BEGIN CERTIFICATE-----");
+    let found: Certificates =
+        starts.filter_map(|start| CertificateDer::from_pem_slice(&pem[start..]).ok()).collect();
+    (!found.is_empty()).then_some(found)
+}
+
 pub fn system_authorities() -> Certificates {
     rustls_native_certs::load_native_certs().certs
 }

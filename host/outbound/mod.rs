@@ -3,6 +3,7 @@
 mod address;
 
 use std::error::Error;
+use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -40,7 +41,13 @@ pub struct Sender {
     resolver: Arc<dyn Resolver>,
     /// A pool for each reach, so that a connection made for an exact origin never serves a wildcard.
     /// They are made on first use, which spares most hosts from loading the system's certificates.
-    clients: [OnceLock<reqwest::Result<Client>>; 2],
+    clients: [[OnceLock<reqwest::Result<Client>>; 2]; 2],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Connection {
+    Pooled,
+    Fresh,
 }
 
 impl Sender {
@@ -50,14 +57,13 @@ impl Sender {
         if let Some(path) = ca {
             let pem =
                 std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-            authorities = tls::certificates(&pem).with_context(|| {
-                format!("{} holds no PEM certificate, or a broken one", path.display())
-            })?;
+            authorities = tls::authorities(&pem)
+                .with_context(|| format!("{} holds no PEM certificate", path.display()))?;
         }
         Ok(Self { authorities, resolver, clients: Default::default() })
     }
 
-    fn client(&self, reach: Reach) -> Result<&Client, CapabilityError> {
+    fn client(&self, reach: Reach, connection: Connection) -> Result<&Client, CapabilityError> {
         let build = || {
             let authorities = [tls::system_authorities(), self.authorities.clone()].concat();
             let tls = tls::trusting(authorities).with_no_client_auth();
@@ -69,10 +75,15 @@ impl Sender {
                 .dns_resolver(Arc::new(CheckedResolver::new(self.resolver.clone(), reach)))
                 .tls_backend_preconfigured(tls)
                 .pool_idle_timeout(idle)
+                .pool_max_idle_per_host(if connection == Connection::Fresh {
+                    0
+                } else {
+                    usize::MAX
+                })
                 .user_agent(concat!("caddis/", env!("CARGO_PKG_VERSION")))
                 .build()
         };
-        let client = self.clients[reach as usize].get_or_init(build).as_ref();
+        let client = self.clients[reach as usize][connection as usize].get_or_init(build).as_ref();
         client.map_err(|error| {
             CapabilityError::Unavailable(format!(
                 "the host cannot set up HTTP: {}",
@@ -110,8 +121,19 @@ impl Http for Sender {
             // Some servers insist on it even for an empty body.
             headers.insert(http::header::CONTENT_LENGTH, request.body.len().into());
         }
-        let sending = self.client(request.reach)?.request(method, request.url).headers(headers);
-        let mut response = sending.body(request.body).send().await.map_err(failed)?;
+        let pooled = self.client(request.reach, Connection::Pooled)?;
+        let first = pooled.request(method, request.url).headers(headers).body(request.body);
+        let first = first.build().map_err(failed)?;
+        let second = first.method().is_safe().then(|| first.try_clone()).flatten();
+        let mut response = match (pooled.execute(first).await, second) {
+            // A server may close an idle connection just as a request arrives. The rest of the pool
+            // may be as stale.
+            (Err(error), Some(second)) if was_closed(&error) => {
+                self.client(request.reach, Connection::Fresh)?.execute(second).await
+            }
+            (answer, _) => answer,
+        }
+        .map_err(failed)?;
 
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(failed)? {
@@ -148,6 +170,18 @@ fn header_map(list: &[Header]) -> Result<HeaderMap, String> {
         }
     }
     Ok(map)
+}
+
+/// Whether a connection that stood ended before an answer came.
+fn was_closed(error: &reqwest::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    let cause = root_cause(error);
+    let is_ended = |it: &hyper::Error| it.is_incomplete_message() || it.is_canceled();
+    let is_cut = |it: &io::Error| {
+        matches!(it.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+    };
+    !error.is_connect()
+        && (cause.downcast_ref().is_some_and(is_ended) || cause.downcast_ref().is_some_and(is_cut))
 }
 
 fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {

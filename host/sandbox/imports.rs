@@ -3,6 +3,7 @@
 use tracing::Level;
 
 use super::bindings::{config, headers_in, headers_out, http, kv, log, types};
+use super::encoding;
 use super::instance::State;
 use crate::model::KvExpect;
 
@@ -72,7 +73,8 @@ impl http::Host for State {
     async fn send(&mut self, request: http::Request) -> Result<http::Response, http::Error> {
         let http::Request { method, url, headers, body } = request;
         let sending = self.calls.spawn_request(|calls| async move {
-            calls.http(method, &url, headers_out(headers), body.into()).await
+            encoding::decode(calls.http(method, &url, headers_out(headers), body.into()).await?)
+                .await
         });
         let response = sending.await?;
         Ok(http::Response {

@@ -5,6 +5,7 @@ mod cache;
 mod calls;
 mod compile;
 mod component;
+mod encoding;
 mod engine;
 mod failure;
 mod imports;

@@ -13,6 +13,7 @@ use wasmtime_wasi_http::p2::bindings::http::types::{
 use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpHooks, WasiHttpView as _};
 
 use super::calls::{Calls, MAX_BODY_BYTES};
+use super::encoding;
 use super::instance::State;
 use crate::model::{CapabilityError, Header};
 
@@ -123,10 +124,14 @@ async fn send(
     let headers = head.headers.iter();
     let headers = headers
         .map(|(name, value)| Header::new(name.as_str(), String::from_utf8_lossy(value.as_bytes())));
-    let answer = calls
+    let mut answer = calls
         .http(head.method.to_string(), &url, headers.collect(), body.into())
         .await
         .map_err(wasi_error)?;
+    // A client that names encodings decodes them itself, and may check the bytes as they were sent.
+    if !head.headers.contains_key(http::header::ACCEPT_ENCODING) {
+        answer = encoding::decode(answer).await.map_err(wasi_error)?;
+    }
 
     let size = u32::try_from(answer.body.len()).unwrap_or(u32::MAX);
     let unread = bounds.unread.try_acquire_many_owned(size);

@@ -1,6 +1,7 @@
 //! The one HTTP sender, against local mocks and a resolver of the test's own.
 
-use std::net::IpAddr;
+use std::io::{BufRead as _, BufReader, Write as _};
+use std::net::{IpAddr, TcpListener};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -25,8 +26,17 @@ impl Resolver for Loopback {
 }
 
 fn get(sender: &Sender, url: &str, reach: Reach) -> Result<HttpResponse, CapabilityError> {
+    send(sender, "GET", url, reach)
+}
+
+fn send(
+    sender: &Sender,
+    method: &str,
+    url: &str,
+    reach: Reach,
+) -> Result<HttpResponse, CapabilityError> {
     let request = HttpRequest {
-        method: "GET".into(),
+        method: method.into(),
         url: url.parse().unwrap(),
         headers: Vec::new(),
         body: "".into(),
@@ -66,6 +76,106 @@ fn https_trusts_a_private_authority_only_when_told_to() {
         assert_has(&error, "certificate");
         assert_lacks(error, "hunter2");
     }
+}
+
+#[test]
+fn a_damaged_block_does_not_cost_a_bundle_its_sound_authority() {
+    let (files, mut mock) = (Certificates::new(), Mock::stopped());
+    mock.serve(Some(&files));
+    let (path, sound) = (files.path("bundle"), std::fs::read_to_string(files.path("ca")).unwrap());
+    let load = |bundle: String| {
+        std::fs::write(&path, bundle).unwrap();
+        Sender::new(Some(Path::new(&path)), Arc::new(Loopback::default()))
+    };
+    let url = format!("https://api.shop.test:{}/ok", mock.port.number);
+    for damaged in [sound.replacen("MI", "!!", 1), format!("{}\n", &sound[..99])] {
+        let sender = load(format!("{damaged}{sound}{damaged}")).unwrap();
+        assert_eq!(get(&sender, &url, Reach::Anywhere).unwrap().status, 200);
+        assert_has(load(damaged).err().unwrap(), "holds no PEM certificate");
+    }
+}
+
+#[test]
+fn only_a_safe_request_is_sent_again_when_its_connection_closes_and_only_once() {
+    // How many requests each connection answers, before it closes on the next.
+    for (method, answers, is_answered) in
+        [("GET", &[1, 1][..], true), ("GET", &[1, 0], false), ("POST", &[1], false)]
+    {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/", listener.local_addr().unwrap());
+        let server = std::thread::spawn(move || {
+            for (&answers, socket) in answers.iter().zip(listener.incoming()) {
+                let socket = socket.unwrap();
+                let lines = BufReader::new(&socket).lines().map_while(Result::ok);
+                for (number, _) in lines.filter(String::is_empty).enumerate() {
+                    if number == answers {
+                        break;
+                    }
+                    (&socket).write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
+                }
+            }
+            listener
+        });
+        let sender = Sender::new(None, Arc::new(Loopback::default())).unwrap();
+        send(&sender, method, &url, Reach::Anywhere).unwrap();
+        let second = send(&sender, method, &url, Reach::Anywhere);
+        assert_eq!(second.is_ok(), is_answered, "{method} {answers:?}: {second:?}");
+        drop(sender);
+        let listener = server.join().unwrap();
+        listener.set_nonblocking(true).unwrap();
+        assert!(listener.accept().is_err(), "{method} {answers:?} was sent once too often");
+    }
+}
+
+#[test]
+fn a_compressed_answer_is_decoded_within_the_limit() {
+    const PLAIN: &str = "plain plain plain plain";
+    const GZIP: &str = "1f8b08000000000002032bc849cccc53284027010e3ded2717000000";
+    const BROTLI_IN_GZIP: &str =
+        "1f8b0800000000000003931663f8d11bb275bf5f727173b042a2a2bfcc035f0600fc47e33615000000";
+    const TWO_ZSTD_FRAMES: &str =
+        "28b52ffd200c610000706c61696e20706c61696e2028b52ffd200b590000706c61696e20706c61696e";
+    const ZEROS_17_MIB: &str =
+        "cbffff3f002400e2b14072effff8ffff078004401c1680eefd5ffdff3f000980382c00ddfb07";
+    let mock = Mock::start();
+    let mut sandbox = Sandbox::new(&mock.grant());
+    let url = |status, coding, hex| format!("{}/encoded?{status}&{coding}&{hex}", mock.origin());
+    let text = hex::encode(PLAIN);
+    for verb in ["http", "wasi-http"] {
+        for (coding, hex) in [
+            ("gzip", GZIP),
+            ("X-Gzip", GZIP),
+            ("deflate", "789c2bc849cccc5328402701687308b1"),
+            ("deflate", "2bc849cccc5328402701"),
+            ("br", "1b1600f88d54b5bf4e637383532061214f1ce04d00"),
+            ("zstd", "28b52ffd201765000030706c61696e200100994b11"),
+            ("zstd", TWO_ZSTD_FRAMES),
+            ("br,gzip", BROTLI_IN_GZIP),
+            ("gzip", &text),
+            ("utf-8", &text),
+        ] {
+            let echo = sandbox.echo(&format!("{verb} {}", url(200, coding, hex)));
+            assert_eq!(echo["result"], json!([200, PLAIN]), "{verb} {coding}");
+        }
+        for (coding, hex, reason) in [
+            ("br", ZEROS_17_MIB, "larger than 16.0 MiB"),
+            ("br", "115e5800e03752d5fe3a8dcd0d4e8184853c71006f02", "window is too large"),
+            ("gzip", &GZIP[..40], "does not match its Content-Encoding"),
+        ] {
+            assert_has(
+                sandbox.failure(&format!("{verb} {}", url(200, coding, hex))).reason,
+                reason,
+            );
+        }
+        let echo = sandbox.echo(&format!("{verb} {}", url(404, "gzip", &GZIP[..40])));
+        assert_eq!(echo["result"][0], 404);
+    }
+    let mut asking = |verb| {
+        let script = format!("{verb} {} accept-encoding:gzip", url(200, "gzip", GZIP));
+        sandbox.echo(&script)["result"][1].clone()
+    };
+    assert_eq!(asking("http"), PLAIN);
+    assert_eq!(asking("wasi-http"), *String::from_utf8_lossy(&hex::decode(GZIP).unwrap()));
 }
 
 #[test]

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::pki_types::pem::PemObject as _;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
 use tempfile::TempDir;
 use tokio_rustls::TlsAcceptor;
 
@@ -36,11 +38,25 @@ impl Certificates {
     }
 
     pub fn acceptor(&self) -> TlsAcceptor {
+        self.acceptor_for(WebPkiClientVerifier::no_client_auth())
+    }
+
+    /// Takes only clients with a certificate from this authority.
+    pub fn mutual_acceptor(&self) -> TlsAcceptor {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_file(self.path("ca")).unwrap()).unwrap();
+        #[expect(deprecated, reason = "the product uses ring too")]
+        let clients = WebPkiClientVerifier::builder(roots.into()).build();
+        self.acceptor_for(clients.unwrap())
+    }
+
+    fn acceptor_for(&self, clients: Arc<dyn ClientCertVerifier>) -> TlsAcceptor {
         let chain = vec![CertificateDer::from_pem_file(self.path("cert")).unwrap()];
         let key = PrivateKeyDer::from_pem_file(self.path("key")).unwrap();
         #[expect(deprecated, reason = "the product uses ring too")]
-        let config =
-            rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key);
+        let config = rustls::ServerConfig::builder()
+            .with_client_cert_verifier(clients)
+            .with_single_cert(chain, key);
         TlsAcceptor::from(Arc::new(config.unwrap()))
     }
 }

@@ -1,5 +1,5 @@
-//! A local HTTP service. Its paths are `/ok`, `/slow`, `/hang`, `/redirect`, `/huge`, `/never-up`
-//! and `/charge`.
+//! A local HTTP service. Its paths are `/ok`, `/slow`, `/hang`, `/redirect`, `/huge`, `/never-up`,
+//! `/encoded?STATUS&CODING&HEX` and `/charge`.
 
 use std::collections::HashSet;
 use std::io;
@@ -61,13 +61,9 @@ impl Mock {
     }
 
     pub fn serve(&mut self, tls: Option<&Certificates>) {
-        let socket = RUNTIME.block_on(TcpListener::bind(("127.0.0.1", self.port.number))).unwrap();
-        let listener =
-            Listener { socket, tls: tls.map(Certificates::acceptor), seen: self.seen.clone() };
         let service = axum::Router::new().fallback(answer).with_state(self.seen.clone());
-        self.serving = Some(AbortOnDropHandle::new(
-            RUNTIME.spawn(async { axum::serve(listener, service).await.unwrap() }),
-        ));
+        let tls = tls.map(Certificates::acceptor);
+        self.serving = Some(serve(&self.port, tls, self.seen.clone(), service));
     }
 
     pub fn origin(&self) -> String {
@@ -94,6 +90,17 @@ impl Mock {
     }
 }
 
+pub fn serve(
+    port: &Port,
+    tls: Option<TlsAcceptor>,
+    seen: Arc<Mutex<Seen>>,
+    service: axum::Router,
+) -> AbortOnDropHandle<()> {
+    let socket = RUNTIME.block_on(TcpListener::bind(("127.0.0.1", port.number))).unwrap();
+    let listener = Listener { socket, tls, seen };
+    AbortOnDropHandle::new(RUNTIME.spawn(async { axum::serve(listener, service).await.unwrap() }))
+}
+
 async fn answer(State(seen): State<Arc<Mutex<Seen>>>, request: Request) -> Response {
     let (head, body) = request.into_parts();
     let body =
@@ -118,6 +125,12 @@ async fn answer(State(seen): State<Arc<Mutex<Seen>>>, request: Request) -> Respo
         "/hang" => std::future::pending().await,
         "/redirect" => Redirect::temporary("/ok").into_response(),
         "/huge" => vec![0; 17 << 20].into_response(),
+        "/encoded" => {
+            let parts: Vec<&str> = head.uri.query().unwrap().split('&').collect();
+            let status: StatusCode = parts[0].parse().unwrap();
+            let headers = [("content-encoding", parts[1].to_owned())];
+            (status, headers, hex::decode(parts[2]).unwrap()).into_response()
+        }
         "/never-up" => StatusCode::SERVICE_UNAVAILABLE.into_response(),
         "/charge" if body.contains("declined") => StatusCode::PAYMENT_REQUIRED.into_response(),
         "/charge" => r#"{"id":"ch_1"}"#.into_response(),

@@ -23,7 +23,7 @@ pub use certificates::Certificates;
 pub use client::Client;
 pub use http::{Reply, request};
 pub use languages::build_handler;
-pub use mock::{Mock, PATIENT_RETRIES};
+pub use mock::{Mock, PATIENT_RETRIES, serve};
 pub use operator::Deletion;
 pub use process::Process;
 pub use project::{Project, Rig, STREAMS, config_of_p, pipeline};

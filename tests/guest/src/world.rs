@@ -45,8 +45,8 @@ pub fn obey(verb: &str, words: Words<'_>) -> Result<Option<Value>> {
         "http-forever" => loop {
             Request::get(&url).send()?;
         },
-        "wasi-http" => wasi_post(&url).map_err(Failure::reject)?,
-        "wasi-http-unread" => json!(wasi_send(&url).map(std::mem::forget).is_ok()),
+        "wasi-http" => wasi_post(&url, words.text(1)).map_err(Failure::reject)?,
+        "wasi-http-unread" => json!(wasi_send(&url, "").map(std::mem::forget).is_ok()),
         "ambient" => json!({
             "environment": std::env::vars().count(),
             "arguments": std::env::args().count(),
@@ -80,9 +80,10 @@ fn shown(error: ErrorCode) -> String {
     format!("{error:?}")
 }
 
-fn wasi_send(url: &str) -> Result<FutureIncomingResponse, String> {
+fn wasi_send(url: &str, header: &str) -> Result<FutureIncomingResponse, String> {
     let (authority, path) = url.trim_start_matches("http://").split_once('/').ok_or("no path")?;
-    let request = OutgoingRequest::new(Fields::new());
+    let header = header.split_once(':').map(|(name, value)| (name.into(), value.into()));
+    let request = OutgoingRequest::new(Fields::from_list(header.as_slice()).unwrap());
     request.set_method(&Method::Post).and(request.set_scheme(Some(&Scheme::Http))).unwrap();
     request
         .set_authority(Some(authority))
@@ -95,8 +96,8 @@ fn wasi_send(url: &str) -> Result<FutureIncomingResponse, String> {
     Ok(answer)
 }
 
-fn wasi_post(url: &str) -> Result<Value, String> {
-    let answer = wasi_send(url)?;
+fn wasi_post(url: &str, header: &str) -> Result<Value, String> {
+    let answer = wasi_send(url, header)?;
     answer.subscribe().block();
     let response = answer.get().unwrap().unwrap().map_err(shown)?;
     let body = response.consume().unwrap();
