@@ -35,7 +35,7 @@ pub struct Daemon {
     loader: Loader,
     roster: Roster,
     metrics: Metrics,
-    tracer: Option<Tracer>,
+    tracer: Tracer,
     pub observer: Option<Observer>,
     /// Whether a link may carry the console's token, which would end up in logs and histories.
     pub link_signs_in: bool,
@@ -94,7 +94,7 @@ impl Daemon {
             () = supervisor.drain() => tracing::info!("stopped"),
             () = signals.stop() => bail!("stopped without draining; unsettled messages come again after ack_wait"),
         }
-        supervisor.services.tracer.iter().for_each(Tracer::flush);
+        supervisor.services.tracer.flush();
         Ok(())
     }
 

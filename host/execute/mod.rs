@@ -8,9 +8,9 @@ use std::sync::Arc;
 use smallvec::smallvec;
 
 use crate::config::{Config, ConfigError, GuestConfig, Mistake};
-use crate::model::{Cause, Cost, Message, Outcome, SizeLimits, headers};
+use crate::model::{Cause, Cost, Message, Outcome, SizeLimits};
 use crate::sandbox::{Compiler, Grants, GuestRuntime, Handler, Sandbox, Settings};
-use crate::telemetry::{Span, Tracer};
+use crate::telemetry::Tracer;
 use outputs::OutputRules;
 
 const MAX_KEPT_BYTES: usize = 8 << 20;
@@ -101,15 +101,12 @@ impl Runner {
         let (mut outcomes, mut bytes) = (Vec::with_capacity(messages.len()), 0);
         let (mut next, mut later) = (Some(messages), Vec::new());
         let pipeline = &self.plan.handler.settings.pipeline;
-        let spans: Vec<Span> = self
-            .tracer
-            .iter()
-            .flat_map(|tracer| messages.iter().map(|message| tracer.attempt(pipeline, message)))
-            .collect();
+        let spans = self.tracer.as_ref().map_or(Vec::new(), |it| it.attempts(pipeline, messages));
         while let Some(part) = next.filter(|_| bytes < MAX_KEPT_BYTES) {
-            let trace =
-                |index: usize| spans.get(index).map(|span| &span.headers[..]).unwrap_or_default();
-            let unchecked = match self.sandbox.call(part, trace(outcomes.len())).await {
+            let trace = |index: usize, count| {
+                spans.get(index).map(|it| it.headers(count)).unwrap_or_default()
+            };
+            let unchecked = match self.sandbox.call(part, trace(outcomes.len(), part.len())).await {
                 Ok(unchecked) => unchecked,
                 Err(Outcome::Failed(_)) if part.len() > 1 => {
                     let (first, second) = part.split_at(part.len() / 2);
@@ -120,11 +117,8 @@ impl Runner {
                 Err(outcome) => smallvec![outcome; part.len()],
             };
             for (message, outcome) in part.iter().zip(unchecked) {
-                let mut outcome = outcome.and_then(|mut outputs| {
-                    for output in &mut outputs {
-                        headers::add_trace(&mut output.headers, trace(outcomes.len()));
-                    }
-                    self.plan.outputs.check(message, outputs, sizes)
+                let mut outcome = outcome.and_then(|outputs| {
+                    self.plan.outputs.check(message, outputs, trace(outcomes.len(), 1), sizes)
                 });
                 if let Outcome::Failed(failure) | Outcome::Unavailable(failure) = &mut outcome {
                     failure.handler_digest = Some(self.plan.handler.digest.clone());

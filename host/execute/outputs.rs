@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::config::Allow;
-use crate::model::headers::HOPS;
+use crate::model::headers::{HOPS, add_trace};
 use crate::model::{
     Cause, Failure, Header, Id, IdBuilder, Message, Namespace, Output, Route, SizeLimits, Stamp,
     Write, subject,
@@ -35,6 +35,7 @@ impl OutputRules {
         &self,
         input: &Message,
         outputs: Vec<Output>,
+        trace: &[Header],
         sizes: &SizeLimits,
     ) -> Result<Vec<Write>, Box<Failure>> {
         let fail = |code: &str, reason: String| Box::new(Failure::new(Cause::Output, code, reason));
@@ -66,7 +67,7 @@ impl OutputRules {
                 return Err(fail("invalid", about(&subject, &format!("is invalid: {problem}"))));
             }
             headers.shrink_to(2 * headers.len());
-            let write = Write {
+            let mut write = Write {
                 subject,
                 headers,
                 stamp: Some(Stamp { id, hops: hops + 1 }),
@@ -78,6 +79,14 @@ impl OutputRules {
                     "too-large",
                     about(&write.subject, &format!("can never be stored: {problem}")),
                 ));
+            }
+            if !trace.is_empty() {
+                let own = write.headers.len();
+                add_trace(&mut write.headers, trace);
+                // An output matters more than its trace.
+                if sizes.check(&write).is_err() {
+                    write.headers.truncate(own);
+                }
             }
             writes.push(write);
         }

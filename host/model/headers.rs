@@ -10,6 +10,8 @@ pub const MESSAGE_ID: &str = "Nats-Msg-Id";
 pub const EXPECTED_LAST_ON_SUBJECT: &str = "Nats-Expected-Last-Subject-Sequence";
 /// How many pipelines a message has passed through.
 pub const HOPS: &str = "Caddis-Hops";
+/// What goes along with a trace, apart from its context.
+pub const BAGGAGE: &str = "baggage";
 
 const VERSION_LINE: &str = "NATS/1.0";
 /// Not part of a value at either of its ends.
@@ -46,10 +48,14 @@ pub fn find<'a>(headers: &'a [Header], name: &str) -> Option<&'a str> {
         .map(|header| header.value.as_str())
 }
 
-/// Adds a trace's headers, unless the guest has set its own.
+/// Adds a trace's context, unless the guest has set its own, and likewise its baggage.
 pub fn add_trace(headers: &mut Vec<Header>, trace: &[Header]) {
-    if trace.first().is_some_and(|first| find(headers, &first.name).is_none()) {
-        headers.extend_from_slice(trace);
+    let Some(first) = trace.first() else { return };
+    let has_context = find(headers, &first.name).is_some();
+    for header in trace.iter().filter(|header| !has_context || header.name == BAGGAGE) {
+        if find(headers, &header.name).is_none() {
+            headers.push(header.clone());
+        }
     }
 }
 

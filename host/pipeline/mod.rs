@@ -36,7 +36,7 @@ pub struct Services {
     pub guests: Arc<GuestRuntime>,
     pub grants: Grants,
     pub observer: Option<Observer>,
-    pub tracer: Option<Tracer>,
+    pub tracer: Tracer,
     /// Once cancelled, pipelines finish what they hold.
     pub drain: CancellationToken,
 }

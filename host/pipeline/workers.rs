@@ -208,7 +208,7 @@ impl Shared {
 async fn work(shared: Arc<Shared>, mut spec: PipelineSpec) {
     let runner_for = |PipelineSpec { plan, services, .. }: &PipelineSpec| {
         let grants = Grants { fence: shared.fence.clone(), ..services.grants.clone() };
-        Runner::new(plan.clone(), grants, services.tracer.clone())
+        Runner::new(plan.clone(), grants, Some(services.tracer.clone()))
     };
     let (mut runner, mut result) = (runner_for(&spec), None);
     loop {
