@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::bindings::caddis::handler::http::Error as HostError;
 pub use crate::bindings::caddis::handler::http::{Request, Response};
+use crate::json::{from_json, to_json};
 use crate::message::without_bom;
-use crate::output::to_json;
 use crate::{Error, ErrorKind, Header, header, host};
 
 const OUTAGE_STATUSES: [u16; 4] = [429, 502, 503, 504];
@@ -128,8 +128,7 @@ impl Response {
 
     /// Parses the body. Through `?` an error means retry, since the message is not at fault.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
-        serde_json::from_slice(without_bom(&self.body))
-            .map_err(|error| invalid_body("the expected JSON", &error))
+        from_json(&self.body).map_err(|error| invalid_body("the expected JSON", &error))
     }
 
     /// The body as UTF-8. Through `?` an error means retry.

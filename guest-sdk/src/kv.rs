@@ -21,8 +21,7 @@ use serde::de::DeserializeOwned;
 
 pub use crate::bindings::caddis::handler::kv::Entry;
 use crate::bindings::caddis::handler::kv::Error as HostError;
-use crate::message::without_bom;
-use crate::output::to_json;
+use crate::json::{from_json, to_json};
 use crate::{Error, ErrorKind, Failure, host};
 
 /// How many races [`Bucket::modify`] loses before it leaves the rest to the host's backoff.
@@ -118,7 +117,7 @@ impl<'a> Bucket<'a> {
     }
 
     fn parse<T: DeserializeOwned>(&self, key: &str, entry: &Entry) -> Result<T, Error> {
-        serde_json::from_slice(without_bom(&entry.value)).map_err(|error| {
+        from_json(&entry.value).map_err(|error| {
             self.error(key, HostError::Invalid(format!("not the expected JSON: {error}")))
         })
     }

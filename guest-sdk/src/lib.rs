@@ -31,6 +31,7 @@ mod error;
 mod failure;
 mod header;
 pub mod http;
+mod json;
 pub mod kv;
 pub mod log;
 mod message;
@@ -74,6 +75,8 @@ pub use caddis_sdk_macros::batch_handler;
 pub use caddis_sdk_macros::handler;
 pub use error::{Error, ErrorKind};
 pub use failure::Failure;
+#[doc(hidden)]
+pub use json::forget_numbers;
 pub use output::HandlerResult;
 
 // The one seam between the real host and the fakes, whose functions have the same signatures.

@@ -2,6 +2,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::Deserialize;
 
+use crate::json::from_json;
 use crate::{Error, ErrorKind, Header, Message, Output, header};
 
 /// ```
@@ -47,7 +48,7 @@ impl Message {
 
     /// Parses the payload. Through `?`, an error rejects the message with code `invalid-json`.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
-        serde_json::from_slice(without_bom(&self.payload)).map_err(|error| {
+        from_json(&self.payload).map_err(|error| {
             Error::new(
                 ErrorKind::Payload,
                 "invalid-json",

@@ -1,6 +1,7 @@
 use serde::Serialize;
 
-use crate::{Error, ErrorKind, Header, Output, Result};
+use crate::json::to_json;
+use crate::{Error, Header, Output, Result};
 
 /// ```
 /// use caddis_sdk::Output;
@@ -42,12 +43,6 @@ impl Output {
         self.dedupe_id = Some(id.into());
         self
     }
-}
-
-pub(crate) fn to_json<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, Error> {
-    serde_json::to_vec(value).map_err(|error| {
-        Error::new(ErrorKind::Invalid, "json-encode", format!("cannot write JSON: {error}"))
-    })
 }
 
 /// What a handler may return: a [`Result`] of `()`, `Output`, `Option<Output>` or `Vec<Output>`.

@@ -39,8 +39,16 @@ export async function handle(message) {
       log.info("logged");
       console.log("printed");
       return;
-    case "random":
-      return new Output("out.random", String(Math.random()));
+    case "random": {
+      const [word] = crypto.getRandomValues(new BigUint64Array(1));
+      return Output.json("out.random", [Math.random(), word, crypto.randomUUID(), Date.now()]);
+    }
+    case "numbers": {
+      counts.putJson("numbers", order.kept);
+      const ids = order.items.reverse().map((/** @type {any} */ { id }) => ({ id }));
+      const computed = [order.price * 2, `${ids[0].id}`, ids[0].id / 1e18];
+      return Output.json("out.numbers", [counts.getJson("numbers"), ids, computed]);
+    }
     case "echo":
       return Output.json("out.echo", {
         subject: message.subject,

@@ -1,10 +1,16 @@
 """Does what the payload's `do` says. probe.js behaves the same."""
 
 import random
+import secrets
+import time
+import uuid
 
 from caddis import Message, Output, Reject, Retry, Unavailable, config, http, kv, log
 
 COUNTS = kv.Bucket("counts")
+UNSEEDED, SEEDED = random.Random(), random.Random()
+SEEDED.seed(7)
+BUILT_AT = time.time(), time.monotonic()
 
 
 def handle(message: Message) -> Output | list[Output] | None:
@@ -34,7 +40,16 @@ def handle(message: Message) -> Output | list[Output] | None:
             log.info("logged")
             print("printed")
         case "random":
-            return Output("out.random", str(random.random()))
+            drawn = [random.random(), UNSEEDED.random(), secrets.token_hex(), uuid.uuid4().hex]
+            assert SEEDED.random() == random.Random(7).random()
+            wall, monotonic = time.time() - BUILT_AT[0], time.monotonic() - BUILT_AT[1]
+            assert abs(wall - monotonic) < wall / 2, "the clocks disagree on the build's age"
+            return Output.json("out.random", [*drawn, wall])
+        case "numbers":
+            COUNTS.put_json("numbers", order["kept"])
+            ids = [{"id": item["id"]} for item in reversed(order["items"])]
+            computed = [order["price"] * 2, str(ids[0]["id"]), ids[0]["id"] / 1e18]
+            return Output.json("out.numbers", [COUNTS.get_json("numbers"), ids, computed])
         case "echo":
             seen = {
                 "subject": message.subject,

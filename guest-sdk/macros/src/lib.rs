@@ -53,6 +53,7 @@ fn export(world: World, arguments: TokenStream, item: TokenStream) -> syn::Resul
             let call = quote_spanned!(returned.span()=> ::caddis_sdk::HandlerResult::into_outputs(#name(#input)));
             let definition = quote! {
                 (#input: ::caddis_sdk::Message) -> #bindings::HostResult {
+                    ::caddis_sdk::forget_numbers();
                     #call.map_err(::core::convert::Into::into)
                 }
             };
@@ -67,6 +68,7 @@ fn export(world: World, arguments: TokenStream, item: TokenStream) -> syn::Resul
             let call = quote_spanned!(returned.span()=> ::caddis_sdk::BatchResult::into_host_results(results, count));
             let definition = quote! {
                 (#input: ::std::vec::Vec<::caddis_sdk::Message>) -> ::std::vec::Vec<#bindings::HostResult> {
+                    ::caddis_sdk::forget_numbers();
                     let count = #input.len();
                     let results = #name(#input);
                     #call

@@ -7,4 +7,5 @@ mod config;
 mod failure;
 mod handler;
 mod http;
+mod json;
 mod kv;

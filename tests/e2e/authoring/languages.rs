@@ -6,6 +6,9 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+/// Each kind of number that a double changes or prints otherwise, and strings that look like them.
+const NUMBERS: &str = r#"{"a":[1800000000000000001,-123456789012345678901234567890,1.50,1.0,1E3,-0,-0.0],"b":{"c":1e400,"d":1e-400,"e":0.12345678901234567890123,"f":0.10000000000000001},"\":1.0,":"\\","g":[7,2.5,null,true]}"#;
+
 fn probe(source: &str) {
     let (mock, handler) = (Mock::start(), build_handler(source));
     let settings = format!(
@@ -28,6 +31,10 @@ fn probe(source: &str) {
         send(json!({ "do": word }));
     }
     send(json!({ "do": "fetch", "url": format!("{}/ok", mock.origin()) }));
+    let items = r#"[{"id": 1800000000000000001}, {"id": 1800000000000000002}]"#;
+    let order = format!(r#"{{"do":"numbers", "kept":{NUMBERS}, "items":{items}, "price":1.20}}"#);
+    rig.nats.publish("in.p", order);
+    rig.nats.wait_until_settled("IN", "p");
     rig.nats.publish("in.p", "no JSON");
 
     let outputs = rig.nats.read("OUT");
@@ -35,10 +42,15 @@ fn probe(source: &str) {
         outputs.iter().map(|output| str::from_utf8(&output.payload).unwrap()).collect();
     let echo = r#"{"subject":"in.p","attempt":1,"header":"me","greeting":"Hi"}"#;
     assert_eq!(
-        (&texts[..5], &texts[7..]),
+        (&texts[..5], &texts[7..8]),
         (&["a", "b", "1", "2", echo][..], &[r#"POST {"q":1}"#][..])
     );
-    assert_ne!(texts[5], texts[6], "each instance has the same random numbers");
+    let drawn = |at: usize| serde_json::from_str::<Vec<Value>>(texts[at]).unwrap();
+    for (first, second) in drawn(5).into_iter().zip(drawn(6)) {
+        assert_ne!(first, second, "each instance has the same one of {}", texts[5]);
+    }
+    let ids = r#"[{"id":1800000000000000002},{"id":1800000000000000001}]"#;
+    assert_eq!(texts[8..], [format!(r#"[{NUMBERS},{ids},[2.4,"1800000000000000002",1.8]]"#)]);
     assert_eq!(outputs[0].headers.as_ref().unwrap().get("Kind").unwrap().as_str(), "first");
     ["handler: logged", "handler: printed"].iter().for_each(|line| host.wait_for_log(line));
 

@@ -1,6 +1,7 @@
 // Between bytes, text and JSON.
 
 import { Retry, textOf } from "./failure.js";
+import { parse, stringify } from "./json.js";
 
 /** @typedef {Uint8Array | string} Data */
 
@@ -40,7 +41,7 @@ export function toBytes(data) {
 export function toJson(value) {
   try {
     // A promise would be written as `{}`, hiding a forgotten `await`.
-    const json = value instanceof Promise ? undefined : JSON.stringify(value);
+    const json = value instanceof Promise ? undefined : stringify(value);
     if (json === undefined) throw new TypeError(`${typeName(value)} has no JSON form`);
     return toBytes(json);
   } catch (cause) {
@@ -68,7 +69,7 @@ export function fromText(bytes, fail) {
 export function fromJson(bytes, fail) {
   const text = fromText(bytes, fail);
   try {
-    return JSON.parse(text);
+    return parse(text);
   } catch (error) {
     throw fail(textOf(error));
   }

@@ -11,6 +11,7 @@ import { handle } from "../handler.js";
 import { expectString, toBytes, typeName } from "./codec.js";
 import { toHeaders } from "./headers.js";
 import { install } from "./host.js";
+import { forgetNumbers } from "./json.js";
 import { Message, Output } from "./message.js";
 import { verdict } from "./verdict.js";
 
@@ -19,6 +20,7 @@ install({ config, http, kv, log });
 export const handler = {
   /** @param {import("./message.js").MessageOptions & Pick<Message, "subject" | "payload">} input */
   async handle(input) {
+    forgetNumbers();
     try {
       /** @type {unknown} */
       const returned = (await handle(new Message(input.subject, input.payload, input))) ?? [];

@@ -3,6 +3,7 @@
 export * as config from "./config.js";
 export { Failure, Reject, Retry, Unavailable } from "./failure.js";
 export * as http from "./http.js";
+export { ExactNumber } from "./json.js";
 export * as kv from "./kv.js";
 export * as log from "./log.js";
 export { Message, Output } from "./message.js";

@@ -1,23 +1,15 @@
 """Between bytes, text and JSON."""
 
-import json
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
+from . import _json
 from ._failure import Failure, Retry
 
 Data = bytes | bytearray | memoryview | str
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
-
-
-_DECODER = json.JSONDecoder(parse_constant=_refuse)
-_ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False)
 
 
 def well_formed(text: str) -> str:
@@ -38,7 +30,7 @@ def to_bytes(data: Data) -> bytes:
 def to_json(value: object) -> bytes:
     try:
         # A lone surrogate comes out as its JSON escape.
-        return _ENCODER.encode(value).encode(errors="backslashreplace")
+        return _json.write(value).encode(errors="backslashreplace")
     except (TypeError, ValueError, RecursionError) as error:
         raise Retry(f"cannot write JSON: {error}", code="json-encode") from error
 
@@ -52,6 +44,6 @@ def from_text(data: bytes, fail: Callable[[Exception], Failure]) -> str:
 
 def from_json(data: bytes, fail: Callable[[Exception], Failure]) -> Any:
     try:
-        return _DECODER.decode(from_text(data, fail))
+        return _json.parse(from_text(data, fail))
     except (ValueError, RecursionError) as error:
         raise fail(error) from error

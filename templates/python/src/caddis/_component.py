@@ -8,7 +8,7 @@ from componentize_py_types import Err
 from wit_world import exports
 from wit_world.imports import types
 
-from . import _host, _snapshot
+from . import _clock, _entropy, _host, _snapshot
 from ._bindings import RealHost, lift_headers, lower_headers
 from ._codec import to_bytes, well_formed
 from ._message import Message, Output, Position
@@ -16,7 +16,8 @@ from ._verdict import verdict
 
 # Or a call at the handler's top level would build the fake's answer into the component.
 _host.install(None)
-_handle = importlib.import_module("handler").handle
+with _clock.building(), _entropy.watch():
+    _handle = importlib.import_module("handler").handle
 if inspect.iscoroutinefunction(_handle):
     raise TypeError("`handle` cannot be async: calls to the host block, so use a plain `def`")
 _snapshot.prepare()
@@ -26,6 +27,7 @@ _host.install(RealHost())
 class Handler(exports.Handler):
     def handle(self, message: types.Message) -> list[types.Output]:
         try:
+            _entropy.refresh()
             return _lower_all(_handle(_lift(message)))
         except BaseException as error:
             raise Err(verdict(error)) from None
