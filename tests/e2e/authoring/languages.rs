@@ -34,7 +34,7 @@ fn probe(source: &str) {
     let items = r#"[{"id": 1800000000000000001}, {"id": 1800000000000000002}]"#;
     let order = format!(r#"{{"do":"numbers", "kept":{NUMBERS}, "items":{items}, "price":1.20}}"#);
     rig.nats.publish("in.p", order);
-    rig.nats.wait_until_settled("IN", "p");
+    rig.nats.wait_for_count("OUT", 9);
     rig.nats.publish("in.p", "no JSON");
 
     let outputs = rig.nats.read("OUT");
