@@ -80,6 +80,13 @@ impl StoredMessage {
     }
 }
 
+pub(super) fn no_responders() -> Blocker {
+    BlockerKind::Broker.because(
+        "JetStream does not answer: start nats-server with -js, enable JetStream for the account, \
+         or check `domain` and `api_prefix` under [nats]",
+    )
+}
+
 impl Broker {
     /// `Ok(None)` means that what the call names does not exist.
     pub(super) async fn call<T: DeserializeOwned>(
@@ -117,10 +124,7 @@ impl Broker {
         let request = Write::new(self.api_subject(call), Vec::new(), body, Route::Stored);
         let answer = connection.request(&request).reply(ANSWER_WITHIN).await;
         let answer = answer.map_err(|why| match why {
-            Unanswered::NoResponders => BlockerKind::Broker.because(
-                "JetStream does not answer: start nats-server with -js, enable JetStream for the account, \
-                 or check `domain` and `api_prefix` under [nats]",
-            ),
+            Unanswered::NoResponders => no_responders(),
             why => why.explain(&request.subject),
         })?;
         let unreadable = |error| {

@@ -7,6 +7,7 @@ mod comparison;
 mod control;
 mod kv;
 pub mod link;
+mod mapping;
 pub mod provision;
 mod pull;
 mod resources;

@@ -54,7 +54,26 @@ pub struct StreamConfig {
     pub rest: Map<String, Value>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+/// The most that a stream's consumers may set, which is also what they get by default.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ConsumerLimits {
+    pub inactive_threshold: i64,
+    pub max_ack_pending: i64,
+}
+
+impl StreamConfig {
+    pub fn consumer_limits(&self) -> ConsumerLimits {
+        let limits = self.rest.get("consumer_limits");
+        limits.and_then(|limits| ConsumerLimits::deserialize(limits).ok()).unwrap_or_default()
+    }
+
+    pub fn is_on(&self, flag: &str) -> bool {
+        self.rest.get(flag).is_some_and(|value| *value == true)
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
 pub struct StreamInfo {
     pub config: StreamConfig,
     pub created: Timestamp,

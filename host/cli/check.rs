@@ -40,7 +40,7 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     survey.find_loops();
     survey.findings.iter().try_for_each(|finding| show(finding, args.json))?;
     if !config.provision {
-        show_needs(&Needs::of(&config, &survey.foreign_outputs)?, args.json)?;
+        show_needs(&survey.needs()?, args.json)?;
     }
     asked?;
     if let errors @ 1.. =
@@ -82,7 +82,8 @@ async fn ask_broker(context: &Context, config: &Config, survey: &mut Survey) -> 
         broker.describe(),
         broker.version()
     )));
-    Ok(survey.ask(&broker).await?)
+    survey.ask(&broker).await?;
+    Ok(survey.check_permissions(&broker).await?)
 }
 
 fn show(finding: &Finding, json: bool) -> io::Result<()> {

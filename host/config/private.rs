@@ -18,7 +18,10 @@ impl Config {
         let inputs = self
             .consumers()
             .map(|(_, pipeline)| pipeline)
-            .filter(|pipeline| !self.streams.contains_key(&pipeline.stream));
+            .filter(|pipeline| !self.streams.contains_key(&pipeline.stream))
+            .filter(|pipeline| {
+                !pipeline.stream.strip_prefix("KV_").is_some_and(|it| self.buckets.contains_key(it))
+            });
         let mut wanted: Vec<(StreamName, Filter)> = inputs
             .flat_map(|pipeline| {
                 pipeline.subjects.iter().map(|filter| (pipeline.stream.clone(), filter.clone()))

@@ -52,7 +52,7 @@ pub enum Discard {
     New,
 }
 
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as [buckets.stock]")]
 pub struct Bucket {
     /// How long a value lives.
@@ -61,6 +61,8 @@ pub struct Bucket {
     #[serde(default, deserialize_with = "some_between::<_, 1, 64>")]
     #[schemars(range(min = 1, max = 64))]
     pub history: Option<u64>,
+    /// A full bucket refuses writes.
+    pub max_bytes: Option<Size>,
     #[serde(default, deserialize_with = "some_between::<_, 1, 5>")]
     #[schemars(range(min = 1, max = 5))]
     pub replicas: Option<u64>,

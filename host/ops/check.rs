@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::topology::Topology;
-use crate::broker::provision::{Provisioner, Step, adoption_notes};
+use crate::broker::provision::{Lack, Needs, Provisioner, Step, adoption_notes, cautions};
 use crate::broker::{Broker, StreamInfo};
-use crate::config::{Config, Mode, Pipeline, Retention};
+use crate::config::{Config, ConfigError, Mode, Pipeline, Retention};
 use crate::model::{Blocker, BlockerKind, concealed, subject};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -39,7 +40,9 @@ pub struct Survey {
     streams: BTreeMap<String, Vec<String>>,
     pub findings: Vec<Finding>,
     /// Streams made elsewhere that store outputs.
-    pub foreign_outputs: Vec<String>,
+    foreign_outputs: Vec<String>,
+    /// The requests that would create what is missing.
+    creations: Vec<Value>,
 }
 
 impl Survey {
@@ -53,6 +56,7 @@ impl Survey {
             config,
             findings: Vec::new(),
             foreign_outputs: Vec::new(),
+            creations: Vec::new(),
         }
     }
 
@@ -76,7 +80,11 @@ impl Survey {
 
     pub async fn ask(&mut self, broker: &Broker) -> Result<(), Blocker> {
         let config = self.config.clone();
-        for step in Provisioner::new(broker.clone(), config.clone()).preview().await? {
+        let preview = Provisioner::new(broker.clone(), config.clone()).preview().await?;
+        for step in preview.steps {
+            if let Ok(Step::Create { body, .. }) = &step {
+                self.creations.push(body.clone());
+            }
             match self.allowed(step.map(Some))? {
                 None | Some(Step::Nothing) => {}
                 Some(Step::Create { what, caution: Some(caution), .. }) if config.provision => {
@@ -104,16 +112,17 @@ impl Survey {
         }
         self.find_overlaps(broker).await?;
         for (name, pipeline) in config.consumers() {
-            if let Some(source) = self.allowed(broker.stream(&pipeline.stream).await)? {
-                self.check_source(name, pipeline, source);
+            let Some(source) = preview.streams.get(&*pipeline.stream) else { continue };
+            self.check_source(name, pipeline, source.clone());
+            let live =
+                self.allowed(broker.consumer(&pipeline.stream, pipeline.consumer(name)).await)?;
+            if let Some(live) = live.as_ref().filter(|_| pipeline.mode == Mode::Adopt) {
+                for note in adoption_notes(pipeline, live) {
+                    self.add(Level::Note, format!("pipeline `{name}`: {note}"));
+                }
             }
-            if pipeline.mode == Mode::Adopt
-                && let Some(live) =
-                    self.allowed(broker.consumer(&pipeline.stream, pipeline.consumer(name)).await)?
-            {
-                adoption_notes(pipeline, &live)
-                    .iter()
-                    .for_each(|note| self.add(Level::Note, format!("pipeline `{name}`: {note}")));
+            for caution in cautions(pipeline, source, live.as_ref(), &broker.version()) {
+                self.add(Level::Warning, format!("pipeline `{name}`: {caution}"));
             }
         }
         for (name, pipeline) in &config.pipelines {
@@ -122,6 +131,31 @@ impl Survey {
                     self.check_grant(name, grant, stores);
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// What an administrator must provide, fitted to the broker if that has been asked.
+    pub fn needs(&self) -> Result<Needs, ConfigError> {
+        let mut needs = Needs::of(&self.config, &self.foreign_outputs)?;
+        self.creations.iter().for_each(|request| needs.follow(request));
+        Ok(needs)
+    }
+
+    /// No call can try a pull, an ack or an output without doing it, so this reads the user's rules.
+    pub async fn check_permissions(&mut self, broker: &Broker) -> Result<(), ConfigError> {
+        let Some(granted) = broker.granted().await else {
+            let note = "the server does not tell this user's permissions, so those for pulls, acks and outputs are unchecked";
+            self.add(Level::Note, note);
+            return Ok(());
+        };
+        for Lack { verb, subject, is_vital } in self.needs()?.lacking(&granted) {
+            let (level, result) = match is_vital {
+                true => (Level::Error, "a pipeline would block"),
+                false => (Level::Warning, "a command or a safeguard may fail"),
+            };
+            let problem = format!("permission to {verb} to `{subject}` is denied");
+            self.add(level, format!("{problem}, so {result}; grant it"));
         }
         Ok(())
     }

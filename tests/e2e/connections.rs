@@ -96,7 +96,7 @@ fn nkey() {
     is_refused(&project("", &settings).with("SEED", SECRET), "not a user's seed");
 }
 
-fn jwt(issuer: &KeyPair, subject: &KeyPair, claims: Value) -> String {
+pub fn jwt(issuer: &KeyPair, subject: &KeyPair, claims: Value) -> String {
     let encode = |value: Value| BASE64_URL_SAFE_NO_PAD.encode(value.to_string());
     let body = json!({ "iat": 1, "iss": issuer.public_key(), "sub": subject.public_key(), "name": "test", "nats": claims });
     let signed =

@@ -32,5 +32,6 @@ mod rehearsing;
 mod reloading;
 mod replays;
 mod sender;
+mod setups;
 mod shutdown;
 mod support;

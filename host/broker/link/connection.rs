@@ -280,7 +280,10 @@ impl Open {
                 }
                 Frame::Error(said) => {
                     let said = wire::error_text(said);
-                    Some(denial(&said).ok_or_else(|| format!("it said '{said}'"))?)
+                    Some(
+                        denial(&said, &dialer.settings.api_prefix)
+                            .ok_or_else(|| format!("it said '{said}'"))?,
+                    )
                 }
                 Frame::Ping => {
                     self.socket.unsent.put([b"PONG\r\n"]);
@@ -302,7 +305,7 @@ impl Open {
     }
 }
 
-fn denial(error: &str) -> Option<Event<'static>> {
+fn denial(error: &str, api_prefix: &str) -> Option<Event<'static>> {
     let (verb, quoted) = error.strip_prefix("Permissions Violation for ")?.split_once('"')?;
     // A subject holds no space, but may hold quotes and backslashes, which the server escapes.
     let escaped = quoted.split(' ').next()?.rsplit_once('"')?.0;
@@ -311,5 +314,5 @@ fn denial(error: &str) -> Option<Event<'static>> {
     let blocker = BlockerKind::Denied.because(format!(
         "permission to {verb} to `{escaped}` is denied; `caddis check` lists what the account needs"
     ));
-    Some(Event::Denied { subject, blocker })
+    Some(Event::Denied { subject: crate::broker::mapping::as_sent(api_prefix, subject), blocker })
 }

@@ -2,15 +2,19 @@
 
 use super::consumer::{ConsumerSpec, check_hazards};
 use super::stream::StreamSpec;
-use super::{Pass, Provisioner, Step, difference};
+use super::{Provisioner, Step, difference};
 use crate::broker::ConsumerInfo;
 use crate::broker::advisories::max_deliveries_subject;
 use crate::broker::resources::ConsumerConfig;
-use crate::config::{Config, Pipeline};
+use crate::config::{Config, Pipeline, Retention};
 use crate::model::{Blocker, BlockerKind, text};
 
 impl ConsumerSpec<'_> {
-    pub(super) fn adoption(&self, live: Option<&ConsumerInfo>) -> Result<Step, Blocker> {
+    pub(super) fn adoption(
+        &self,
+        live: Option<&ConsumerInfo>,
+        retention: Retention,
+    ) -> Result<Step, Blocker> {
         let what = self.what();
         let missing = || {
             BlockerKind::Missing.because(format!(
@@ -18,7 +22,7 @@ impl ConsumerSpec<'_> {
             ))
         };
         let live = live.ok_or_else(missing)?;
-        check_hazards(self.pipeline, live)?;
+        check_hazards(self.pipeline, live, retention)?;
         let wanted = self.settings(self.pipeline.start);
         if self.config.states(self.name, "subjects") && wanted.filters() != live.config.filters() {
             let filters = live.config.filters();
@@ -54,6 +58,9 @@ pub fn adoption_notes(pipeline: &Pipeline, live: &ConsumerInfo) -> Vec<String> {
             difference::backoff(&live.config)
         ));
     }
+    if live.config.rest.get("replay_policy").is_some_and(|policy| policy == "original") {
+        notes.push("the consumer delivers no faster than the messages were published".into());
+    }
     notes
         .extend(live.max_ack_pending().map(|most| {
             format!("at most {most} messages are unsettled at once, over all workers")
@@ -64,44 +71,36 @@ pub fn adoption_notes(pipeline: &Pipeline, live: &ConsumerInfo) -> Vec<String> {
 /// The consumer through which hosts share a pipeline's advisories.
 pub(super) fn advisory_reader(config: &Config, name: &str, pipeline: &Pipeline) -> ConsumerConfig {
     ConsumerConfig {
-        filter_subject: max_deliveries_subject(&pipeline.stream, pipeline.consumer(name)),
+        filter_subject: advisory_subject(name, pipeline),
         ..ConsumerConfig::own(config, format!("{}-{name}-advisories", config.namespace), pipeline)
     }
 }
 
 impl Provisioner {
-    /// The stream that captures the advisories, and the steps for it and its reader. A subject
-    /// belongs to one stream, so where the user has one, that is it.
-    pub(super) async fn advisory_steps(
+    /// The stream that captures the advisories. A subject belongs to one stream, so where the user
+    /// has one, that is it.
+    pub(super) async fn advisory_stream(
         &self,
         name: &str,
         pipeline: &Pipeline,
-    ) -> Result<(String, [Step; 2]), Blocker> {
-        let reader = advisory_reader(&self.config, name, pipeline);
-        let (stream, first) = match self.broker.stream_names(&reader.filter_subject).await?.pop() {
-            Some(theirs) => (theirs, Step::Nothing),
-            None => {
-                let replicas = self
-                    .broker
-                    .stream(&pipeline.stream)
-                    .await?
-                    .map_or(1, |source| source.config.num_replicas);
-                let spec =
-                    StreamSpec::advisories(&self.config, name, &reader.filter_subject, replicas);
-                (spec.config.name.clone(), self.stream_step(&spec, Pass::Repair).await?)
-            }
-        };
-        let second = self.reader_step(&stream, &reader).await?;
-        Ok((stream, [first, second]))
+    ) -> Result<String, Blocker> {
+        let existing = self.broker.stream_names(&advisory_subject(name, pipeline)).await?.pop();
+        Ok(existing.unwrap_or_else(|| self.config.namespace.advisory_stream(name)))
     }
 
-    pub(super) async fn prepare_advisories(
+    /// The stream to make, unless one captures the advisories already.
+    pub(super) async fn advisory_spec(
         &self,
         name: &str,
         pipeline: &Pipeline,
-    ) -> Result<ConsumerInfo, Blocker> {
-        let (stream, [first, _]) = self.advisory_steps(name, pipeline).await?;
-        self.apply(first).await?;
-        self.prepare_reader(&stream, &advisory_reader(&self.config, name, pipeline)).await
+        replicas: u64,
+    ) -> Result<Option<StreamSpec>, Blocker> {
+        let subject = advisory_subject(name, pipeline);
+        let is_missing = self.broker.stream_names(&subject).await?.is_empty();
+        Ok(is_missing.then(|| StreamSpec::advisories(&self.config, name, &subject, replicas)))
     }
+}
+
+fn advisory_subject(name: &str, pipeline: &Pipeline) -> String {
+    max_deliveries_subject(&pipeline.stream, pipeline.consumer(name))
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::advice::replacement;
 use super::{Step, difference};
 use crate::broker::resources::{ConsumerConfig, OWNER, nanoseconds};
 use crate::broker::{Broker, ConsumerInfo, Lookup, StreamInfo};
@@ -105,39 +106,41 @@ impl ConsumerSpec<'_> {
         settings
     }
 
-    /// `source` is given where the consumer is new, and not one that is made again.
-    pub fn creation(&self, start: Start, source: Option<&StreamInfo>) -> Step {
-        let is_replay = |source: &&StreamInfo| {
-            let (state, is_kept) = (&source.state, source.config.retention == Retention::Limits);
-            is_kept
-                && start == Start::All
-                && self.pipeline.mode == Mode::Durable
-                && state.messages > 0
-                && state.consumer_count > 0
-        };
-        let caution = source.filter(is_replay).map(|source| {
+    /// For a consumer that is new, and not one that is made again.
+    pub fn caution(&self, source: &StreamInfo) -> Option<String> {
+        let is_replay = source.config.retention == Retention::Limits
+            && self.pipeline.start == Start::All
+            && self.pipeline.mode == Mode::Durable
+            && source.state.messages > 0
+            && source.state.consumer_count > 0;
+        is_replay.then(|| {
             let stored = text::count(source.state.messages, "stored message");
             format!("it begins with the first of {stored}; a renamed pipeline needs its old name as `consumer` not to run them again")
-        });
-        creation(&self.pipeline.stream, &self.settings(start), caution)
+        })
     }
 
-    pub async fn change(&self, live: &ConsumerInfo, broker: &Broker) -> Result<Step, Blocker> {
-        let (old, wanted) = (&live.config, self.settings(self.pipeline.start));
-        let refuse = |problem: String| {
-            let next = live.floor() + 1;
-            Err(BlockerKind::Conflict.because(format!(
-                "{} {problem}. Restore the file, or give the pipeline a new `consumer` name; with `start = {next}` \
-                 it goes on where this one is",
-                self.what()
-            )))
+    pub async fn change(
+        &self,
+        live: &ConsumerInfo,
+        wanted: ConsumerConfig,
+        retention: Retention,
+        broker: &Broker,
+    ) -> Result<Step, Blocker> {
+        let old = &live.config;
+        let refuse_with = |problem: String, first_way: &str, skipped| {
+            let way = replacement(self.pipeline, live, retention, skipped);
+            Err(BlockerKind::Conflict
+                .because(format!("{} {problem}. {first_way}, or {way}", self.what())))
         };
+        let refuse = |problem| refuse_with(problem, "Restore the file", None);
         match old.metadata.get(OWNER) {
             Some(owner) if *owner != wanted.metadata[OWNER] => {
-                return refuse(format!("belongs to namespace `{owner}`"));
+                let way = format!("Set `namespace = \"{owner}\"`");
+                return refuse_with(format!("belongs to namespace `{owner}`"), &way, None);
             }
             None if self.config.provision => {
-                return refuse("was not made by Caddis, which will not edit it; mode = \"adopt\" takes it as it is".into());
+                let problem = "was not made by Caddis, which will not edit it".into();
+                return refuse_with(problem, "Take it as it is with mode = \"adopt\"", None);
             }
             _ => {}
         }
@@ -169,15 +172,16 @@ impl ConsumerSpec<'_> {
             }
             let (from, to) = (old.filters(), wanted.filters());
             if let Some(sequence) = self.first_skipped(live, &from, &to, broker).await? {
-                return refuse(format!(
+                let problem = format!(
                     "could skip messages, such as number {sequence}, by a change of {change}"
-                ));
+                );
+                return refuse_with(problem, "Restore the file", Some(sequence));
             }
             changes.push(change);
         }
         changes.extend(difference::tuning(old, &wanted).into_iter().map(|(_, change)| change));
         if changes.is_empty() || !self.config.provision {
-            check_hazards(self.pipeline, live)?;
+            check_hazards(self.pipeline, live, retention)?;
             return Ok(if changes.is_empty() {
                 Step::Nothing
             } else {
@@ -229,34 +233,56 @@ impl ConsumerSpec<'_> {
     }
 }
 
-/// Refuses settings under which pulling could lose a message.
-pub fn check_hazards(pipeline: &Pipeline, live: &ConsumerInfo) -> Result<(), Blocker> {
+/// Refuses settings under which pulling could lose a message, or would get none.
+pub fn check_hazards(
+    pipeline: &Pipeline,
+    live: &ConsumerInfo,
+    retention: Retention,
+) -> Result<(), Blocker> {
+    let Some(Hazard { problem, can_be_edited }) = hazard(pipeline, live) else { return Ok(()) };
+    let (stream, name) = (&live.stream_name, &live.name);
+    let edit = if can_be_edited {
+        format!("correct it with `nats consumer edit {stream} {name}`, or ")
+    } else {
+        String::new()
+    };
+    let way = replacement(pipeline, live, retention, None);
+    Err(BlockerKind::Conflict
+        .because(format!("consumer `{name}` of stream {stream} {problem}; {edit}{way}")))
+}
+
+pub struct Hazard {
+    problem: String,
+    can_be_edited: bool,
+}
+
+pub fn hazard(pipeline: &Pipeline, live: &ConsumerInfo) -> Option<Hazard> {
     let (config, ack) = (&live.config, pipeline.ack.name());
-    let hazard = if !config.deliver_subject.is_empty() {
-        "is a push consumer, and Caddis only pulls".into()
+    let fixed = |problem| Some(Hazard { problem, can_be_edited: false });
+    let editable = |problem| Some(Hazard { problem, can_be_edited: true });
+    let pending = config.max_ack_pending;
+    if !config.deliver_subject.is_empty() {
+        fixed("is a push consumer, and Caddis only pulls".into())
     } else if config.ack_policy != ack {
-        format!("has ack policy `{}` in place of `{ack}`", config.ack_policy)
+        fixed(format!("has ack policy `{}` in place of `{ack}`", config.ack_policy))
+    } else if config.rest.get("priority_policy").is_some_and(|policy| policy != "none") {
+        fixed("has priority groups, and Caddis's pulls join none".into())
     } else if config.max_deliver > 0 && pipeline.mode != Mode::Adopt {
-        format!(
+        editable(format!(
             "has max_deliver = {} in place of -1, so the broker would give up on messages",
             config.max_deliver
-        )
+        ))
     } else if config.headers_only {
-        "delivers headers only".into()
-    } else if pipeline.order == Some(Order::Strict) && config.max_ack_pending != 1 {
-        format!("has max_ack_pending = {}, and order = \"strict\" needs 1", config.max_ack_pending)
+        editable("delivers headers only".into())
+    } else if pipeline.order == Some(Order::Strict) && pending != 1 {
+        editable(format!("has max_ack_pending = {pending}, and order = \"strict\" needs 1"))
     } else if pipeline.needs_every_pending()
         && live.max_ack_pending().is_none_or(|most| most > MAX_PENDING_FOR_ONE_HOST)
     {
-        format!(
-            "has max_ack_pending = {}, and an order key or ack = \"all\" needs 1 to {MAX_PENDING_FOR_ONE_HOST}",
-            config.max_ack_pending
-        )
+        editable(format!(
+            "has max_ack_pending = {pending}, and an order key or ack = \"all\" needs 1 to {MAX_PENDING_FOR_ONE_HOST}"
+        ))
     } else {
-        return Ok(());
-    };
-    Err(BlockerKind::Conflict.because(format!(
-        "consumer `{}` of stream {} {hazard}; correct it, or give the pipeline another `consumer` name",
-        live.name, live.stream_name
-    )))
+        None
+    }
 }

@@ -7,9 +7,12 @@ use crate::model::text;
 
 /// What was edited between two looks at a consumer, such as `ack_wait from 30s to 5s`.
 pub fn differences(before: &ConsumerInfo, now: &ConsumerInfo) -> Vec<String> {
-    let (before, now) = (&before.config, &now.config);
-    let tuned = tuning(before, now).into_iter().map(|(_, change)| change);
-    subjects(before, now).into_iter().chain(tuned).collect()
+    all(&before.config, &now.config)
+}
+
+pub fn all(old: &ConsumerConfig, new: &ConsumerConfig) -> Vec<String> {
+    let tuned = tuning(old, new).into_iter().map(|(_, change)| change);
+    subjects(old, new).into_iter().chain(tuned).collect()
 }
 
 /// The change of filters, which can skip messages.

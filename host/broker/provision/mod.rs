@@ -1,9 +1,18 @@
 //! Brings the broker's streams and consumers in line with the config, where that can lose nothing.
 
+mod account;
 mod adopt;
+mod advice;
+mod cautions;
 mod consumer;
 mod difference;
+mod dry_run;
+mod fit_consumers;
+mod fit_streams;
 mod needs;
+mod permissions;
+mod plan;
+mod preview;
 mod reload;
 mod source;
 mod stream;
@@ -19,15 +28,19 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 pub use adopt::adoption_notes;
+pub use cautions::cautions;
 pub use difference::differences;
 pub use needs::{Needs, Permissions};
-pub use source::check_source;
+pub use permissions::Lack;
+pub use source::{check_outputs, check_source};
 
+use super::kv::bucket_stream;
 use super::resources::ConsumerConfig;
-use super::{Broker, ConsumerInfo, StreamInfo};
+use super::{ApiError, Broker, ConsumerInfo, StreamInfo};
 use crate::config::{Config, Mode, Pipeline, Retention, Start};
 use crate::model::{Blocker, BlockerKind, subject};
 use consumer::ConsumerSpec;
+use plan::Planned;
 use stream::StreamSpec;
 
 /// Another host made it first, and differently; or it is gone again.
@@ -113,8 +126,8 @@ impl Provisioner {
     pub async fn prepare_all(&self, pass: Pass) -> Vec<Blocker> {
         let mut problems = Vec::new();
         let result = async {
-            for spec in self.specs(None).await? {
-                keep_going(self.prepare_stream(&spec, pass).await, &mut problems)?;
+            for planned in self.plan_streams(None, pass).await? {
+                keep_going(self.prepare_stream(&planned, pass).await, &mut problems)?;
             }
             for (name, pipeline) in
                 self.config.consumers().filter(|(_, pipeline)| pipeline.mode == Mode::Durable)
@@ -138,9 +151,10 @@ impl Provisioner {
         pipeline: &Pipeline,
         pass: Pass,
     ) -> Result<Sources, Blocker> {
-        for spec in self.specs(Some(name)).await? {
-            self.prepare_stream(&spec, pass).await?;
+        for planned in self.plan_streams(Some(name), pass).await? {
+            self.prepare_stream(&planned, pass).await?;
         }
+        self.check_outputs(name, pipeline).await?;
         // An interest stream confirms a write and keeps nothing until it has a consumer.
         for (reader, settings) in self.config.consumers().filter(|(reader, _)| &***reader != name) {
             let is_fed = self.config.streams.get(&settings.stream).is_some_and(|stream| {
@@ -159,12 +173,12 @@ impl Provisioner {
             _ => self.prepare_consumer(name, pipeline, pass).await?,
         };
         let replays = self.config.namespace.replay_stream();
-        sources.replays = Some(
-            self.prepare_reader(&replays, &consumer::replay_reader(&self.config, name, pipeline))
-                .await?,
-        );
+        let reader = consumer::replay_reader(&self.config, name, pipeline);
+        sources.replays = Some(self.prepare_reader(&replays, reader).await?);
         if pipeline.mode == Mode::Adopt {
-            sources.advisories = Some(self.prepare_advisories(name, pipeline).await?);
+            let stream = self.advisory_stream(name, pipeline).await?;
+            let reader = adopt::advisory_reader(&self.config, name, pipeline);
+            sources.advisories = Some(self.prepare_reader(&stream, reader).await?);
         }
         Ok(sources)
     }
@@ -179,7 +193,10 @@ impl Provisioner {
         else {
             return Ok(None);
         };
-        consumer::check_hazards(pipeline, &live)?;
+        if consumer::hazard(pipeline, &live).is_some() {
+            let source = self.broker.stream(&pipeline.stream).await?.ok_or_else(not_ready)?;
+            consumer::check_hazards(pipeline, &live, source.config.retention)?;
+        }
         if let Some(progress) = self.progress.lock().get_mut(name) {
             // 2.10 reports a floor of 0 until the first ack, wherever the consumer began.
             progress.floor = progress.floor.max(live.floor());
@@ -187,117 +204,90 @@ impl Provisioner {
         Ok(Some(live))
     }
 
-    /// What starting a host would do or refuse, changing nothing.
-    pub async fn preview(&self) -> Result<Vec<Result<Step, Blocker>>, Blocker> {
-        let mut steps = Vec::new();
-        for spec in self.specs(None).await? {
-            steps.push(match spec.config.num_replicas {
-                replicas @ 2.. if self.broker.is_single_server() => Err(BlockerKind::Conflict
-                    .because(format!(
-                        "{} cannot have {replicas} replicas on a single server",
-                        spec.what
-                    ))),
-                _ => self.stream_step(&spec, Pass::Start).await,
-            });
-        }
-        for (name, pipeline) in self.config.consumers() {
-            steps.push(match self.broker.stream(&pipeline.stream).await {
-                Ok(None) if !self.config.streams.contains_key(&pipeline.stream) => {
-                    Err(no_source(pipeline))
-                }
-                Ok(source) => {
-                    self.consumer_step(name, pipeline, source.as_ref(), Pass::Start).await
-                }
-                Err(blocker) => Err(blocker),
-            });
-            if pipeline.mode == Mode::Adopt {
-                steps.extend(
-                    self.advisory_steps(name, pipeline)
-                        .await
-                        .map_or_else(|b| vec![Err(b)], |(_, s)| s.map(Ok).into()),
-                );
-            }
-        }
-        for (name, pipeline) in &self.config.pipelines {
-            steps.push(
-                self.reader_step(
-                    &self.config.namespace.replay_stream(),
-                    &consumer::replay_reader(&self.config, name, pipeline),
-                )
-                .await,
-            );
-        }
-        Ok(steps)
-    }
-
     /// The streams that the file declares or implies, or those of them that one pipeline uses.
     async fn specs(&self, user: Option<&str>) -> Result<Vec<StreamSpec>, Blocker> {
         let mut replicas = stream::declared_replicas(&self.config);
+        let readers =
+            self.config.consumers().filter(|(name, _)| user.is_none_or(|user| user == &***name));
         if self.config.provision {
-            let readers = self
-                .config
-                .consumers()
-                .filter(|(name, _)| user.is_none_or(|user| user == &***name));
-            let sources: HashSet<&str> = readers.map(|(_, pipeline)| &*pipeline.stream).collect();
+            let sources: HashSet<&str> =
+                readers.clone().map(|(_, pipeline)| &*pipeline.stream).collect();
             for source in sources {
                 let live = keep_going(self.broker.stream(source).await, &mut Vec::new())?.flatten();
                 replicas = replicas.max(live.map_or(1, |live| live.config.num_replicas));
             }
         }
-        Ok(stream::specs(&self.config, user, replicas))
-    }
-
-    async fn stream_step(&self, spec: &StreamSpec, pass: Pass) -> Result<Step, Blocker> {
-        match self.broker.stream(&spec.config.name).await? {
-            None => Ok(spec.creation()),
-            Some(_) if pass == Pass::Repair || self.started.lock().contains(&spec.config.name) => {
-                Ok(Step::Nothing)
-            }
-            Some(live) => spec.change(&live, &self.config),
+        let mut specs = stream::specs(&self.config, user, replicas);
+        for (name, pipeline) in readers.filter(|(_, pipeline)| pipeline.mode == Mode::Adopt) {
+            let spec = self.advisory_spec(name, pipeline, replicas).await;
+            specs.extend(keep_going(spec, &mut Vec::new())?.flatten());
         }
+        Ok(specs)
     }
 
-    async fn prepare_stream(&self, spec: &StreamSpec, pass: Pass) -> Result<(), Blocker> {
-        self.apply(self.stream_step(spec, pass).await?).await?;
+    async fn prepare_stream(&self, planned: &Planned, pass: Pass) -> Result<(), Blocker> {
+        self.apply(planned.step()?).await?;
         if pass == Pass::Start {
-            self.started.lock().insert(spec.config.name.clone());
+            self.started.lock().insert(planned.spec.config.name.clone());
         }
         Ok(())
+    }
+
+    async fn check_outputs(&self, name: &str, pipeline: &Pipeline) -> Result<(), Blocker> {
+        let streams = self.broker.streams_behind(&pipeline.allow.publish).await;
+        check_outputs(name, &account::unless_denied(streams)?.unwrap_or_default())
+    }
+
+    fn spec<'a>(&'a self, name: &'a str, pipeline: &'a Pipeline) -> ConsumerSpec<'a> {
+        ConsumerSpec { config: &self.config, name, pipeline }
     }
 
     async fn consumer_step(
         &self,
         name: &str,
         pipeline: &Pipeline,
-        source: Option<&StreamInfo>,
+        source: &StreamInfo,
         pass: Pass,
     ) -> Result<Step, Blocker> {
-        if let Some(source) = source {
-            check_source(name, pipeline, source)?;
+        check_source(name, pipeline, source)?;
+        let (spec, retention) = (self.spec(name, pipeline), source.config.retention);
+        let live = self.broker.consumer(&pipeline.stream, pipeline.consumer(name)).await?;
+        if live.is_some() && pass == Pass::Repair {
+            return Ok(Step::Nothing);
         }
-        let spec = ConsumerSpec { config: &self.config, name, pipeline };
-        match (self.broker.consumer(&pipeline.stream, pipeline.consumer(name)).await?, source) {
-            (Some(_), _) if pass == Pass::Repair => Ok(Step::Nothing),
-            (live, _) if pipeline.mode == Mode::Adopt => spec.adoption(live.as_ref()),
-            (Some(live), _) => spec.change(&live, &self.broker).await,
-            (None, None) => Ok(spec.creation(pipeline.start, None)),
-            (None, Some(source)) => Ok(match self.progress.lock().get(name) {
-                None => spec.creation(pipeline.start, Some(source)),
-                // A sequence would bring every value that was superseded since.
-                Some(_)
-                    if pipeline.mode == Mode::Ephemeral
-                        && pipeline.start == Start::LastPerSubject =>
-                {
-                    spec.creation(pipeline.start, Some(source))
-                }
-                Some(seen)
-                    if seen.is_of(source) && source.config.retention != Retention::Workqueue =>
-                {
-                    spec.creation(Start::Sequence(seen.floor + 1), None)
-                }
-                Some(_) => spec.creation(Start::All, None),
-            }),
+        if pipeline.mode == Mode::Adopt {
+            return spec.adoption(live.as_ref(), retention);
         }
+        let restart = self.restart(name, pipeline, source).filter(|_| live.is_none());
+        let mut wanted = spec.settings(restart.unwrap_or(pipeline.start));
+        let mut caution = None;
+        if live.as_ref().is_none_or(|live| !difference::all(&live.config, &wanted).is_empty()) {
+            caution = self.fit_consumer(&mut wanted, source, Some(name)).await?;
+            self.check_rivals(&wanted, source).await?;
+        }
+        let Some(live) = live else {
+            let cautions = [caution, spec.caution(source).filter(|_| restart.is_none())];
+            let caution = cautions.into_iter().flatten().reduce(|a, b| format!("{a}; {b}"));
+            return Ok(consumer::creation(&pipeline.stream, &wanted, caution));
+        };
+        Ok(match (spec.change(&live, wanted, retention, &self.broker).await?, caution) {
+            (Step::Nothing, Some(caution)) => Step::Leave {
+                what: spec.what(),
+                changes: vec![format!("max_ack_pending, but {caution}")],
+            },
+            (step, _) => step,
+        })
+    }
+
+    /// Where a consumer that this host has seen before begins, if it is made again.
+    fn restart(&self, name: &str, pipeline: &Pipeline, source: &StreamInfo) -> Option<Start> {
+        let seen = *self.progress.lock().get(name)?;
+        // A sequence would bring every value that was superseded since.
+        if pipeline.mode == Mode::Ephemeral && pipeline.start == Start::LastPerSubject {
+            return None;
+        }
+        let goes_on = seen.is_of(source) && source.config.retention != Retention::Workqueue;
+        Some(if goes_on { Start::Sequence(seen.floor + 1) } else { Start::All })
     }
 
     async fn prepare_consumer(
@@ -306,9 +296,9 @@ impl Provisioner {
         pipeline: &Pipeline,
         pass: Pass,
     ) -> Result<Sources, Blocker> {
-        let source =
-            self.broker.stream(&pipeline.stream).await?.ok_or_else(|| no_source(pipeline))?;
-        self.apply(self.consumer_step(name, pipeline, Some(&source), pass).await?).await?;
+        let source = self.broker.stream(&pipeline.stream).await?;
+        let source = source.ok_or_else(|| no_source(&pipeline.stream))?;
+        self.apply(self.consumer_step(name, pipeline, &source, pass).await?).await?;
         let live = self.observe(name, pipeline).await?.ok_or_else(not_ready)?;
         let mut progress = self.progress.lock();
         if !progress.get(name).is_some_and(|seen| seen.is_of(&source)) {
@@ -321,21 +311,30 @@ impl Provisioner {
     }
 
     /// For the product's own consumers, which are made once and never changed.
-    async fn reader_step(&self, stream: &str, reader: &ConsumerConfig) -> Result<Step, Blocker> {
-        Ok(self
-            .broker
-            .consumer(stream, &reader.name)
-            .await?
-            .map_or_else(|| consumer::creation(stream, reader, None), |_| Step::Nothing))
+    async fn reader_step(
+        &self,
+        stream: &StreamInfo,
+        mut reader: ConsumerConfig,
+    ) -> Result<Step, Blocker> {
+        if self.broker.consumer(&stream.config.name, &reader.name).await?.is_some() {
+            return Ok(Step::Nothing);
+        }
+        self.fit_consumer(&mut reader, stream, None).await?;
+        Ok(consumer::creation(&stream.config.name, &reader, None))
     }
 
     async fn prepare_reader(
         &self,
         stream: &str,
-        reader: &ConsumerConfig,
+        reader: ConsumerConfig,
     ) -> Result<ConsumerInfo, Blocker> {
-        self.apply(self.reader_step(stream, reader).await?).await?;
-        self.broker.consumer(stream, &reader.name).await?.ok_or_else(not_ready)
+        let name = reader.name.clone();
+        if let Some(live) = self.broker.consumer(stream, &name).await? {
+            return Ok(live);
+        }
+        let source = self.broker.stream(stream).await?.ok_or_else(not_ready)?;
+        self.apply(self.reader_step(&source, reader).await?).await?;
+        self.broker.consumer(stream, &name).await?.ok_or_else(not_ready)
     }
 
     async fn apply(&self, step: Step) -> Result<(), Blocker> {
@@ -363,21 +362,25 @@ impl Provisioner {
             ),
         };
         if let Err(error) = self.broker.call_raw::<IgnoredAny>(&call, &body).await? {
-            let code = error.err_code;
-            let kind =
-                if RACES.contains(&code) { BlockerKind::Broker } else { BlockerKind::Conflict };
-            let hint = if code == ErrorCode::STREAM_SUBJECT_OVERLAP {
-                "; `caddis check` names that stream"
-            } else {
-                ""
-            };
-            return Err(
-                kind.because(format!("the broker refuses to {what}: {}{hint}", error.description))
-            );
+            return Err(refusal(&what, &error));
         }
         tracing::info!("{done}");
         Ok(())
     }
+}
+
+fn refusal(action: &str, error: &ApiError) -> Blocker {
+    let kind =
+        if RACES.contains(&error.err_code) { BlockerKind::Broker } else { BlockerKind::Conflict };
+    let hint = match error.err_code {
+        ErrorCode::STREAM_SUBJECT_OVERLAP => "; `caddis check` names that stream",
+        ErrorCode::MAXIMUM_CONSUMERS_LIMIT => "; raise max_consumers of the stream or the account",
+        ErrorCode::STREAM_MAX_BYTES_REQUIRED => {
+            "; set `max_bytes`, or let this user call the API's INFO, and Caddis chooses sizes"
+        }
+        _ => "",
+    };
+    kind.because(format!("the broker refuses to {action}: {}{hint}", error.description))
 }
 
 fn not_provided(what: &str) -> Blocker {
@@ -389,11 +392,13 @@ fn not_ready() -> Blocker {
     BlockerKind::Broker.because("the consumer is not ready yet")
 }
 
-fn no_source(pipeline: &Pipeline) -> Blocker {
-    let stream = &pipeline.stream;
-    BlockerKind::Missing.because(format!(
-        "stream {stream} does not exist; declare it under [streams.{stream}], or create it"
-    ))
+fn no_source(stream: &str) -> Blocker {
+    let table = match stream.strip_prefix(&bucket_stream("")) {
+        Some(bucket) => format!("[buckets.{bucket}]"),
+        None => format!("[streams.{stream}]"),
+    };
+    BlockerKind::Missing
+        .because(format!("stream {stream} does not exist; declare it under {table}, or create it"))
 }
 
 /// Notes a problem with one resource, and passes on one with the broker, which would only repeat.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::adopt::advisory_reader;
 use super::consumer::{ConsumerSpec, replay_reader};
+use super::permissions::USER_INFO;
 use super::stream::{self, StreamSpec};
 use crate::broker::advisories::{stream_deleted_subject, terminated_subject};
 use crate::broker::kv::{bucket_stream, write_subject};
@@ -20,6 +21,12 @@ pub struct Needs {
     pub streams: Vec<Value>,
     pub consumers: Vec<ConsumerNeed>,
     pub permissions: Permissions,
+    /// The subjects without which a pipeline would block.
+    #[serde(skip)]
+    pub(super) vital: BTreeSet<String>,
+    /// Subjects of which the server checks only one or the other.
+    #[serde(skip)]
+    pub(super) forms: Vec<[String; 2]>,
 }
 
 #[derive(Debug, Serialize)]
@@ -40,6 +47,7 @@ impl Needs {
         let (api_prefix, inbox_prefix, namespace) =
             (config.api_prefix()?, config.inbox_prefix()?, &config.namespace);
         let mut needs = Gathering { needs: Self::default(), api_prefix };
+        needs.call("INFO");
         needs.call("STREAM.NAMES");
         needs.publish([namespace.parts_subject(">"), namespace.status_subject(">")]);
         needs.subscribe([format!("{inbox_prefix}.>"), namespace.status_subject(">")]);
@@ -87,7 +95,29 @@ impl Needs {
                 needs.consumer(stream, &settings);
             }
         }
+        needs.publish([USER_INFO.to_owned()]);
+        needs.needs.add_checked_forms(&needs.api_prefix);
+        needs.needs.vital.extend(config.pipelines.iter().flat_map(|(name, pipeline)| {
+            let allow = &pipeline.allow;
+            let outputs = allow.publish.iter().chain(&allow.publish_core);
+            let inputs = pipeline.subjects.iter().filter(|_| pipeline.mode == Mode::Core);
+            let subjects = outputs.chain(inputs).map(ToString::to_string);
+            subjects.chain([namespace.dead_letter_subject(name)])
+        }));
         Ok(needs.needs)
+    }
+
+    /// Takes the settings of a stream or consumer from the request that would create it, which fits
+    /// the broker's limits.
+    pub fn follow(&mut self, request: &Value) {
+        for stream in self.streams.iter_mut().filter(|it| it["name"] == request["name"]) {
+            stream.clone_from(request);
+        }
+        for ConsumerNeed { stream, config } in &mut self.consumers {
+            if request["stream_name"] == **stream && request["config"]["name"] == config["name"] {
+                config.clone_from(&request["config"]);
+            }
+        }
     }
 }
 
@@ -120,7 +150,9 @@ impl Gathering {
 
     fn bucket(&mut self, bucket: &str) {
         self.read(&bucket_stream(bucket));
-        self.publish([write_subject(&self.api_prefix, bucket, ">")]);
+        let writes = write_subject(&self.api_prefix, bucket, ">");
+        self.needs.vital.insert(writes.clone());
+        self.publish([writes]);
     }
 
     fn consumer(&mut self, stream: &str, settings: &ConsumerConfig) {
@@ -131,6 +163,10 @@ impl Gathering {
     fn pull(&mut self, stream: &str, consumer: &str) {
         self.call(&format!("CONSUMER.INFO.{stream}.{consumer}"));
         self.call(&pull_call(stream, consumer));
-        self.publish(ack_subjects(stream, consumer));
+        let acks = ack_subjects(stream, consumer);
+        self.needs.vital.insert(format!("{}.{}", self.api_prefix, pull_call(stream, consumer)));
+        self.needs.vital.extend(acks.clone());
+        self.needs.forms.push(acks.clone());
+        self.publish(acks);
     }
 }

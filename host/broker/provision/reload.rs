@@ -33,7 +33,7 @@ impl Provisioner {
             Ok(Step::Create { what, .. }) if !self.config.provision => Some(not_provided(&what)),
             step => step.err(),
         };
-        Ok(self.preview().await?.into_iter().filter_map(obstacle).collect())
+        Ok(self.preview().await?.steps.into_iter().filter_map(obstacle).collect())
     }
 
     /// The stand-in streams of `caddis dev` hold nothing of value, so they simply follow the file.

@@ -1,4 +1,4 @@
-//! Whether the stream that a pipeline reads suits the pipeline's settings.
+//! Whether the streams that a pipeline reads and writes suit it.
 
 use crate::broker::StreamInfo;
 use crate::broker::resources::{StreamConfig, limit};
@@ -8,12 +8,11 @@ use crate::model::{Blocker, BlockerKind};
 impl StreamConfig {
     /// The setting by which the stream deletes a message while it keeps earlier ones, if it has one.
     pub fn deletes_from_middle(&self) -> Option<&'static str> {
-        let is_on = |flag: &str| self.rest.get(flag).is_some_and(|value| *value == true);
         // Schedules and delete markers turn on the flags after them, so the cause comes first.
         let flags = ["allow_msg_schedules", "allow_msg_ttl", "allow_rollup_hdrs"];
-        let refuses_instead = self.discard == Discard::New && is_on("discard_new_per_subject");
+        let refuses_instead = self.discard == Discard::New && self.is_on("discard_new_per_subject");
         let evicts_by_subject = limit(self.max_msgs_per_subject).is_some() && !refuses_instead;
-        let flag = flags.into_iter().find(|flag| is_on(flag));
+        let flag = flags.into_iter().find(|flag| self.is_on(flag));
         flag.or(evicts_by_subject.then_some("max_msgs_per_subject"))
     }
 }
@@ -39,4 +38,29 @@ pub fn check_source(name: &str, pipeline: &Pipeline, source: &StreamInfo) -> Res
         }
         _ => Ok(()),
     }
+}
+
+/// Refuses a stream that can confirm no output of the pipeline called `name`.
+pub fn check_outputs(name: &str, streams: &[StreamInfo]) -> Result<(), Blocker> {
+    streams.iter().try_for_each(|stream| {
+        let other_way =
+            format!(", or move its subjects from pipelines.{name}.allow.publish to `publish_core`");
+        check_confirms(&stream.config, &other_way)
+    })
+}
+
+/// `other_way` ends the advice for a stream that stores without confirming.
+pub fn check_confirms(stream: &StreamConfig, other_way: &str) -> Result<(), Blocker> {
+    let name = &stream.name;
+    let problem = if stream.is_on("no_ack") {
+        format!(
+            "has no_ack, so it confirms no write, and Caddis would send each again and again; \
+             turn that off with `nats stream edit {name}`{other_way}"
+        )
+    } else if stream.is_on("sealed") {
+        "is sealed, so it takes no more messages; delete it, or publish on other subjects".into()
+    } else {
+        return Ok(());
+    };
+    Err(BlockerKind::Conflict.because(format!("stream {name} {problem}")))
 }

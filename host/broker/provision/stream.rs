@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use serde_json::json;
-
-use super::Step;
 use crate::broker::kv::{bucket_stream, key_subject};
 use crate::broker::resources::{OWNER, StreamConfig, nanoseconds};
-use crate::config::{Bucket, Config, Discard, Period, Retention, Size, Stream};
+use crate::config::{Bucket, Config, Discard, Period, Retention, Size, Storage, Stream};
 use crate::model::subject;
 
 const DEFAULT_WINDOW: Duration = Duration::from_secs(120);
 /// Long enough for a crash and a takeover between a dead letter and its term.
 const DEAD_LETTER_WINDOW: Duration = Duration::from_secs(600);
+
+/// Leases, pauses and hand-backs are few and small.
+const CONTROL_BYTES: u64 = 16 << 20;
 
 pub struct StreamSpec {
     pub config: StreamConfig,
@@ -21,6 +21,10 @@ pub struct StreamSpec {
     /// What the file calls it, and its age limit.
     pub what: String,
     pub age_key: &'static str,
+    /// The table of the file that has its settings. Empty if none has.
+    pub table: String,
+    /// The largest size that it gets where the account requires one.
+    largest_default: u64,
 }
 
 /// The most replicas that the file gives a source stream.
@@ -46,12 +50,14 @@ pub fn specs(config: &Config, user: Option<&str>, source_replicas: u64) -> Vec<S
         }
     }
     for (name, bucket) in &config.buckets {
-        if user.is_none() || users().any(|(_, pipeline)| pipeline.allow.has_bucket(name)) {
+        let stream = bucket_stream(name);
+        if user.is_none() || users().any(|(_, p)| p.allow.has_bucket(name) || *p.stream == stream) {
             specs.push(StreamSpec::bucket(name, bucket));
         }
     }
     let own_bucket = |name: String, ttl| {
-        let mut spec = StreamSpec::bucket(&name, &Bucket { ttl, history: None, replicas: None });
+        let mut spec = StreamSpec::bucket(&name, &Bucket { ttl, ..Bucket::default() });
+        spec.table.clear();
         spec.config.num_replicas = source_replicas;
         spec
     };
@@ -63,7 +69,8 @@ pub fn specs(config: &Config, user: Option<&str>, source_replicas: u64) -> Vec<S
                 .map(|dedupe| own_bucket(config.namespace.dedupe_bucket(name), Some(dedupe.ttl))),
         );
     }
-    specs.push(own_bucket(config.namespace.control_bucket(), None));
+    let control = own_bucket(config.namespace.control_bucket(), None);
+    specs.push(StreamSpec { largest_default: CONTROL_BYTES, ..control });
     specs.extend(StreamSpec::dead_letters(config, source_replicas));
     specs.into_iter().map(|spec| spec.marked(config)).collect()
 }
@@ -82,7 +89,20 @@ impl StreamSpec {
             duplicate_window: nanoseconds(DEFAULT_WINDOW),
             ..StreamConfig::default()
         };
-        Self { config, stated: vec!["subjects"], what, age_key: "max_age" }
+        let (stated, table) = (vec!["subjects"], String::new());
+        Self { config, stated, what, age_key: "max_age", table, largest_default: u64::MAX }
+    }
+
+    pub fn states(&self, key: &str) -> bool {
+        self.stated.contains(&key)
+    }
+
+    /// Its size where the account requires one and has room for it.
+    pub fn default_bytes(&self) -> u64 {
+        self.largest_default.min(match self.config.storage {
+            Storage::File => 1 << 30,
+            Storage::Memory => 128 << 20,
+        })
     }
 
     fn marked(mut self, config: &Config) -> Self {
@@ -127,6 +147,7 @@ impl StreamSpec {
     fn declared(name: &str, stream: &Stream) -> Self {
         let mut spec =
             Self::new(name.into(), stream.subjects.iter().map(ToString::to_string).collect());
+        spec.table = format!("[streams.{name}]");
         spec.state("retention", stream.retention, |c| &mut c.retention);
         // Where a stream holds only unhandled messages, evicting one would lose it.
         if spec.config.retention != Retention::Limits {
@@ -153,7 +174,8 @@ impl StreamSpec {
             ["allow_rollup_hdrs", "deny_delete", "allow_direct"]
                 .map(|flag| (flag.into(), true.into())),
         );
-        spec.state_limits(bucket.replicas, bucket.ttl, None);
+        spec.table = format!("[buckets.{name}]");
+        spec.state_limits(bucket.replicas, bucket.ttl, bucket.max_bytes);
         spec.state("history", bucket.history.map(|most| most as i64), |c| {
             &mut c.max_msgs_per_subject
         });
@@ -164,6 +186,7 @@ impl StreamSpec {
         let (namespace, dlq) = (&config.namespace, &config.dlq);
         let own = |name: String, subjects: String, description: &str, max_age: Option<Period>| {
             let mut spec = Self::new(name, vec![subjects]);
+            spec.table = "[dlq]".into();
             spec.config.description = description.into();
             spec.config.num_replicas = source_replicas;
             spec.config.duplicate_window = nanoseconds(DEAD_LETTER_WINDOW);
@@ -196,15 +219,5 @@ impl StreamSpec {
         replays.state("retention", Some(Retention::Workqueue), |c| &mut c.retention);
         replays.state("discard", Some(Discard::New), |c| &mut c.discard);
         [letters, parts, replays]
-    }
-
-    pub fn creation(&self) -> Step {
-        let name = &self.config.name;
-        Step::Create {
-            what: self.what.clone(),
-            caution: None,
-            call: format!("STREAM.CREATE.{name}"),
-            body: json!(self.config),
-        }
     }
 }

@@ -2,16 +2,20 @@
 
 use serde_json::json;
 
-use super::Step;
 use super::stream::StreamSpec;
 use crate::broker::StreamInfo;
-use crate::broker::resources::{OWNER, duration, limit};
-use crate::config::{Config, Discard};
+use crate::broker::resources::{OWNER, StreamConfig, duration, limit};
+use crate::config::{Config, Discard, Retention};
 use crate::model::{Blocker, BlockerKind, subject, text};
 
 impl StreamSpec {
-    pub fn change(&self, live: &StreamInfo, file: &Config) -> Result<Step, Blocker> {
-        let (wanted, name) = (&self.config, &self.config.name);
+    /// The config that the stream is to have, and what differs in it.
+    pub fn change(
+        &self,
+        live: &StreamInfo,
+        file: &Config,
+    ) -> Result<(StreamConfig, Vec<String>), Blocker> {
+        let wanted = &self.config;
         let is_ours =
             live.config.metadata.get(OWNER).is_some_and(|owner| owner == file.namespace.as_str());
         let mut diff = Diff {
@@ -23,10 +27,6 @@ impl StreamSpec {
         let (old, mut next) = (&live.config, live.config.clone());
         let widens = |old: i64, new: i64| {
             limit(new).is_none_or(|new| limit(old).is_some_and(|old| new >= old))
-        };
-        // A stream that refuses new messages when it is full deletes nothing to meet a limit.
-        let holds = |old, new: i64, used: u64| {
-            widens(old, new) || wanted.discard == Discard::New && used <= new as u64
         };
         let amount =
             |value: &i64| limit(*value).map_or("no limit".into(), |value| value.to_string());
@@ -66,6 +66,9 @@ impl StreamSpec {
             widens(old.max_age, wanted.max_age),
             time,
         );
+        // A stream that refuses new messages when it is full deletes nothing to meet a limit.
+        let refuses = next.discard == Discard::New;
+        let holds = |old, new: i64, used: u64| widens(old, new) || refuses && used <= new as u64;
         let is_safe = holds(old.max_msgs, wanted.max_msgs, live.state.messages);
         diff.field("max_messages", &mut next.max_msgs, wanted.max_msgs, is_safe, amount);
         let is_safe = holds(old.max_bytes, wanted.max_bytes, live.state.bytes);
@@ -73,44 +76,60 @@ impl StreamSpec {
         let history = wanted.max_msgs_per_subject;
         let is_safe = history > 0 && widens(old.max_msgs_per_subject, history);
         diff.field("history", &mut next.max_msgs_per_subject, history, is_safe, amount);
-        let is_stated = |key| self.stated.contains(&key);
         diff.field(
             "duplicate_window",
             &mut next.duplicate_window,
             wanted.duplicate_window,
-            is_stated("duplicate_window"),
+            self.states("duplicate_window"),
             time,
         );
         diff.field(
             "description",
             &mut next.description,
             wanted.description.clone(),
-            is_stated("description"),
+            self.states("description"),
             word,
         );
 
-        let what = self.what.clone();
-        if !diff.refused.is_empty() {
-            let why = match (file.provision, is_ours) {
-                (false, _) => "Caddis edits nothing with provision = false",
-                (_, false) => "Caddis does not edit a stream that it did not make",
-                _ => "that change could lose messages",
-            };
-            return Err(BlockerKind::Conflict.because(format!(
-                "{what} differs from the file: {}; {why}. Make the file match the stream, or change the stream \
-                 yourself, with `nats stream edit {name}` or by making a new one",
-                diff.refused.join("; ")
-            )));
+        if diff.refused.is_empty() {
+            return Ok((next, diff.applied));
         }
-        if diff.applied.is_empty() {
-            return Ok(Step::Nothing);
+        let why = match (file.provision, is_ours) {
+            (false, _) => "Caddis edits nothing with provision = false",
+            (_, false) => "Caddis does not edit a stream that it did not make",
+            _ => "that change could lose messages",
+        };
+        Err(BlockerKind::Conflict.because(format!(
+            "{} differs from the file: {}; {why}. {}",
+            self.what,
+            diff.refused.join("; "),
+            self.way_forward(old, file)
+        )))
+    }
+
+    fn way_forward(&self, live: &StreamConfig, file: &Config) -> String {
+        let (wanted, name) = (&self.config, &self.config.name);
+        let is_queue = |config: &StreamConfig| config.retention == Retention::Workqueue;
+        let is_fixed = self.states("storage") && wanted.storage != live.storage
+            || self.states("retention") && is_queue(wanted) != is_queue(live);
+        let change = if is_fixed {
+            format!(
+                "delete the stream and all its messages with `nats stream rm {name}`, since no edit can do that"
+            )
+        } else {
+            format!("change the stream yourself with `nats stream edit {name}`")
+        };
+        // Of its own streams and of buckets, Caddis needs these settings whatever the file says.
+        let is_beyond_file = !file.streams.contains_key(&**name)
+            && (wanted.subjects != live.subjects
+                || self.states("max_age") && wanted.max_age == 0 && live.max_age > 0
+                || self.states("retention") && wanted.retention != live.retention
+                || self.states("discard") && wanted.discard != live.discard);
+        if is_beyond_file {
+            format!("Caddis depends on that, so {change}")
+        } else {
+            format!("Make the file match the stream, or {change}")
         }
-        Ok(Step::Update {
-            what,
-            call: format!("STREAM.UPDATE.{name}"),
-            body: json!(next),
-            changes: diff.applied,
-        })
     }
 }
 
@@ -141,7 +160,7 @@ impl Diff<'_> {
         if is_safe && self.may_edit {
             self.applied.push(format!("{key} from {} to {}", show(live), show(&wanted)));
             *live = wanted;
-        } else if self.spec.stated.contains(&key) {
+        } else if self.spec.states(key) {
             self.refused.push(format!(
                 "its {key} is {}, and the file asks for {}",
                 show(live),

@@ -2,6 +2,7 @@
 
 mod certificates;
 mod client;
+mod delay;
 mod http;
 mod languages;
 mod mock;
@@ -21,6 +22,7 @@ use std::time::{Duration, Instant};
 
 pub use certificates::Certificates;
 pub use client::Client;
+pub use delay::Delay;
 pub use http::{Reply, request};
 pub use languages::build_handler;
 pub use mock::{Mock, PATIENT_RETRIES, serve};

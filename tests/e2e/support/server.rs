@@ -147,16 +147,20 @@ pub struct Cluster {
 impl Cluster {
     /// On 2.10 a new node now and then never hears of the leader, so a cluster may take two tries.
     pub fn start(version: Version, size: usize) -> Self {
-        wait_for("JetStream to be ready", || Self::try_start(version, size))
+        Self::start_with(version, size, "")
     }
 
-    fn try_start(version: Version, size: usize) -> Option<Self> {
+    pub fn start_with(version: Version, size: usize, more: &str) -> Self {
+        wait_for("JetStream to be ready", || Self::try_start(version, size, more))
+    }
+
+    fn try_start(version: Version, size: usize, more: &str) -> Option<Self> {
         let routes: Vec<Port> = (0..size).map(|_| Port::reserve()).collect();
         let urls: Vec<String> = routes.iter().map(Port::url).collect();
         let settings = |route: &Port| match size {
-            1 => String::new(),
+            1 => more.to_owned(),
             _ => format!(
-                "cluster {{ name: c, listen: 127.0.0.1:{}, routes: {urls:?}, no_advertise: true }}",
+                "cluster {{ name: c, listen: 127.0.0.1:{}, routes: {urls:?}, no_advertise: true }}\n{more}",
                 route.number
             ),
         };

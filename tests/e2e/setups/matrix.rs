@@ -1,0 +1,175 @@
+//! One test for each kind of broker.
+
+use std::time::Duration;
+
+use async_nats::ConnectOptions;
+use nkeys::KeyPair;
+use serde_json::{Value, json};
+
+use super::job::{Row, Site, logins, users};
+use crate::connections::jwt;
+use crate::support::*;
+
+/// The tests' own client signs in as `admin` without saying so.
+fn authorization(permissions: &Value) -> String {
+    format!("authorization {{ {} }}\nno_auth_user: admin", users(permissions))
+}
+
+fn url(server: &Server) -> String {
+    format!("url = {:?}", server.url())
+}
+
+fn alone(server: Server) -> Site {
+    Site {
+        admin: Client::connect(&server.url()),
+        logins: logins(&url(&server)),
+        servers: vec![server],
+    }
+}
+
+#[test]
+fn operator_mode_with_tiers_and_required_sizes() {
+    side_by_side(Version::BOTH, |version| {
+        Row::default().passes(|permissions| {
+            let (operator, system, account) =
+                (KeyPair::new_operator(), KeyPair::new_account(), KeyPair::new_account());
+            let tier = json!({
+                "mem_storage": 0, "disk_storage": 100 << 20, "disk_max_stream_bytes": 5 << 20,
+                "max_bytes_required": true, "streams": 7, "consumer": 4, "max_ack_pending": 500,
+            });
+            let preload = |account: &KeyPair, tiers: Value| {
+                let limits =
+                    json!({ "subs": -1, "data": -1, "payload": -1, "conn": -1, "tiered_limits": tiers });
+                let claims = json!({ "type": "account", "version": 2, "limits": limits });
+                format!("{}: {:?}", account.public_key(), jwt(&operator, account, claims))
+            };
+            let settings = format!(
+                "operator: {:?}\nsystem_account: {}\nresolver: MEMORY\nresolver_preload: {{ {}, {} }}",
+                jwt(&operator, &operator, json!({ "type": "operator", "version": 2 })),
+                system.public_key(),
+                preload(&system, json!({})),
+                preload(&account, json!({ "R1": tier })),
+            );
+            let server = Server::start(version, &settings);
+            let credentials = [&json!({}), permissions].map(|may| {
+                let user = KeyPair::new_user();
+                let claims = json!({
+                    "type": "user", "version": 2, "subs": -1, "data": -1, "payload": -1,
+                    "pub": { "allow": may["publish"] }, "sub": { "allow": may["subscribe"] },
+                });
+                format!(
+                    "-----BEGIN NATS USER JWT-----\n{}\n------END NATS USER JWT------\n\n\
+                     -----BEGIN USER NKEY SEED-----\n{}\n------END USER NKEY SEED------\n",
+                    jwt(&account, &user, claims),
+                    user.seed().unwrap()
+                )
+            });
+            let admin = ConnectOptions::with_credentials(&credentials[0]).unwrap();
+            Site {
+                admin: Client::connect_with(&server.url(), admin),
+                logins: credentials.map(|text| format!("{}\ncredentials = {text:?}", url(&server))),
+                servers: vec![server],
+            }
+        });
+    });
+}
+
+#[test]
+fn a_domain_on_its_own_server() {
+    Row { api: "domain = \"hub\"", ..Row::default() }.passes(|permissions| {
+        let jetstream = "jetstream { store_dir: STORE, domain: hub }";
+        alone(Server::start(
+            Version::Oldest,
+            &format!("{jetstream}\n{}", authorization(permissions)),
+        ))
+    });
+}
+
+#[test]
+fn a_hub_and_a_leaf_with_two_domains() {
+    let cases = [(Version::Newest, "domain = \"hub\"", 0), (Version::Oldest, "", 1)];
+    side_by_side(cases, |(version, api, home)| {
+        let link = Port::reserve();
+        let site = Row { api, ..Row::default() }.passes(|permissions| {
+            let start = |domain: &str, leafnodes: String| {
+                let jetstream = format!("jetstream {{ store_dir: STORE, domain: {domain} }}");
+                let users = authorization(permissions);
+                Server::start(
+                    version,
+                    &format!("{jetstream}\nleafnodes {{ {leafnodes} }}\n{users}"),
+                )
+            };
+            let remote = link.url().replace("//", "//admin:admin@");
+            let servers = vec![
+                start("hub", format!("listen: 127.0.0.1:{}", link.number)),
+                start("edge", format!("remotes: [{{ url: {remote:?} }}]")),
+            ];
+            servers[1].process().wait_for_log("Leafnode connection created");
+            Site {
+                admin: Client::connect(&servers[home].url()),
+                logins: logins(&url(&servers[1])),
+                servers,
+            }
+        });
+        let other = Client::connect(&site.servers[1 - home].url());
+        assert_eq!(other.api("STREAM.NAMES", Value::Null)["total"], 0);
+    });
+}
+
+#[test]
+fn an_imported_api() {
+    Row { api: "api_prefix = \"shared.api\"", ..Row::default() }.passes(|permissions| {
+        let calls = ["INFO", "STREAM.>", "CONSUMER.>", "DIRECT.>"];
+        let calls = calls.map(|call| (format!("$JS.API.{call}"), format!("shared.api.{call}")));
+        let same = ["$JS.ACK.>", "out.>", "caddis.dlq.>", "caddis.parts.>", "caddis.replay.>"];
+        let services = calls
+            .into_iter()
+            .chain([("$KV.>".into(), "shared.api.$KV.>".into())])
+            .chain(same.map(|subject| (subject.into(), subject.into())));
+        let (exports, imports): (Vec<Value>, Vec<Value>) = services
+            .map(|(subject, to)| {
+                let import = json!({ "service": { "account": "OWNER", "subject": subject }, "to": to });
+                (json!({ "service": subject, "response": "stream" }), import)
+            })
+            .unzip();
+        let (exports, imports) = (json!(exports), json!(imports));
+        let settings = format!(
+            "accounts {{
+              OWNER {{ jetstream: enabled, users: [{{ user: owner, password: owner }}], exports: {exports:#} }}
+              APP {{ {}, imports: {imports:#} }}
+            }}
+            no_auth_user: owner",
+            users(permissions)
+        );
+        alone(Server::start(Version::Newest, &settings))
+    });
+}
+
+#[test]
+fn a_memory_only_account() {
+    let site = Row::default().passes(|permissions| {
+        let jetstream = "jetstream { max_file: 0, max_mem: 64MB }";
+        let settings = format!(
+            "accounts {{ A {{ {jetstream}, {} }} }}\nno_auth_user: admin",
+            users(permissions)
+        );
+        alone(Server::start(Version::Oldest, &settings))
+    });
+    assert_eq!(site.admin.stream("CADDIS_DLQ")["config"]["storage"], "memory");
+}
+
+#[test]
+fn a_cluster_behind_100_ms_of_delay() {
+    let (mut roads, mut kept) = (Vec::new(), None);
+    let site = Row { source: "replicas = 3", ..Row::default() }.passes(|permissions| {
+        let cluster =
+            kept.insert(Cluster::start_with(Version::Newest, 3, &authorization(permissions)));
+        let admin = Client::connect(&cluster.urls());
+        let servers = std::mem::take(&mut cluster.servers);
+        roads
+            .extend(servers.iter().map(|it| Delay::to(it.port.number, Duration::from_millis(100))));
+        let urls: Vec<&String> = roads.iter().map(|road| &road.url).collect();
+        Site { admin, logins: logins(&format!("url = {urls:?}")), servers }
+    });
+    assert_eq!(site.admin.stream("CADDIS_DLQ")["config"]["num_replicas"], 3);
+}
