@@ -21,7 +21,8 @@ pub enum Step {
     Call,
     /// Store its outputs or its dead letter.
     Write,
-    /// Tell whoever queued a replay how it ended. After `Mark`, a crash would turn a success into a skip.
+    /// Tell whoever queued a replay how it ended. This is before `Mark`, after which a crash would
+    /// turn a success into a skip.
     Report,
     /// Mark its dedupe key as done, as free, or as waiting for a retry.
     Mark,

@@ -24,8 +24,11 @@ fn race(project: &Project, nats: &Client, count: usize) {
     project.write("config.toml", config + MENDED);
     let _host = project.run();
 
-    let commands = ["replay --wait", "drop", "replay", "drop"];
-    let mut rivals = commands.map(|it| project.spawn(&format!("dlq {it} --all --yes --json")));
+    let spawn = |command| project.spawn(&format!("dlq {command} --all --yes --json"));
+    // It reads ahead, so it is sure to hold letters that the others have taken since.
+    let slow = spawn("replay --wait --rate 10/s");
+    wait_until("it to read ahead", || nats.count("OUT") >= 8);
+    let mut rivals = [slow, spawn("drop"), spawn("replay"), spawn("drop"), spawn("replay")];
     let results = rivals.each_mut().map(|rival| {
         assert_eq!(rival.exit_code(), Some(0), "{}", rival.log());
         printed(&rival.log())
