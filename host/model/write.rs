@@ -58,7 +58,8 @@ impl Write {
     /// Tells an output from any that says something else. Its trace context differs in each call.
     pub fn fingerprint(&self) -> Id {
         let is_trace = |name: &str| {
-            ["traceparent", "tracestate"].iter().any(|it| it.eq_ignore_ascii_case(name))
+            let name = name.to_ascii_lowercase();
+            matches!(&*name, "traceparent" | "tracestate" | "b3") || name.starts_with("x-b3-")
         };
         let content = IdBuilder::default().bytes(&self.subject).bytes(&self.payload);
         let headers = self.headers.iter().filter(|header| !is_trace(&header.name));
@@ -137,5 +138,19 @@ impl SizeLimits {
             }
             _ => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Dead letters store fingerprints, so the recipe never changes.
+    #[test]
+    fn a_fingerprint_covers_all_but_the_trace_context() {
+        let headers = ["traceparent", "tracestate", "Tenant", "b3", "X-B3-SpanId"];
+        let headers = headers.map(|name| Header::new(name, "blue")).into();
+        let write = Write::new("out.a".into(), headers, "x".into(), Route::Stored);
+        assert_eq!(write.fingerprint().to_string(), "43b98e64d1e80f6c40a37c4763b2ce43");
     }
 }
