@@ -119,7 +119,11 @@ fn without_an_exporter_context_and_baggage_go_on_as_they_came() {
 
 #[test]
 fn an_exporter_that_cannot_work_is_refused() {
-    let project = Project::new(&pipeline("p", ""))
+    // A host that wrongly starts then dials only a port of this test's own.
+    let port = Port::reserve();
+    let address = format!("127.0.0.1:{}", port.number);
+    let project = Project::at(&format!("nats://{address}"), &pipeline("p", ""))
+        .with("OTEL_EXPORTER_OTLP_ENDPOINT", &format!("http://{address}"))
         .with("OTEL_TRACES_EXPORTER", "otlp")
         .with("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc");
     project.caddis("run").fails(2, &["`grpc`", "http/protobuf"]);
