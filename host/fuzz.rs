@@ -19,9 +19,8 @@ const TOKENS: &[u8] =
 pub fn bytes(samples: &[impl AsRef<[u8]>], mut check: impl FnMut(&[u8])) {
     let (seed, rounds) = (setting("FUZZ_SEED", 1), setting("FUZZ_ROUNDS", DEFAULT_ROUNDS));
     let samples: Vec<&[u8]> = samples.iter().map(AsRef::as_ref).collect();
-    let tokens: Vec<&[u8]> = TOKENS.split(|byte| *byte == b'|').collect();
     let mut random = Rng::with_seed(seed);
-    let generated = (0..rounds).map(|_| generate(&mut random, &samples, &tokens));
+    let generated = (0..rounds).map(|_| generate(&mut random, &samples));
     for (index, input) in samples.iter().map(|sample| sample.to_vec()).chain(generated).enumerate()
     {
         if catch_unwind(AssertUnwindSafe(|| check(&input))).is_err() {
@@ -35,12 +34,25 @@ pub fn text(samples: &[impl AsRef<[u8]>], mut check: impl FnMut(&str)) {
     bytes(samples, |input| check(&String::from_utf8_lossy(input)));
 }
 
+/// For a check that builds its own input, and so runs fewer rounds by default.
+pub fn rounds(mut check: impl FnMut(&mut Rng)) {
+    let seed = setting("FUZZ_SEED", 1);
+    let mut random = Rng::with_seed(seed);
+    for round in 0..setting("FUZZ_ROUNDS", DEFAULT_ROUNDS / 5) {
+        if catch_unwind(AssertUnwindSafe(|| check(&mut random))).is_err() {
+            panic!("FUZZ_SEED={seed} failed in round {round}");
+        }
+    }
+}
+
 fn setting(name: &str, default: u64) -> u64 {
     let number = |value: String| value.parse().unwrap_or_else(|_| panic!("{name} is not a number"));
     std::env::var(name).map_or(default, number)
 }
 
-fn generate(random: &mut Rng, samples: &[&[u8]], tokens: &[&[u8]]) -> Vec<u8> {
+/// A mutation of one of the samples, or random bytes.
+pub fn generate(random: &mut Rng, samples: &[&[u8]]) -> Vec<u8> {
+    let tokens: &[&[u8]] = &TOKENS.split(|byte| *byte == b'|').collect::<Vec<_>>();
     if random.u8(..10) == 0 {
         return (0..random.usize(..64)).map(|_| random.u8(..)).collect();
     }

@@ -140,16 +140,27 @@ impl PipelineLink {
 
     /// Waits until something arrives or changes. It may be cancelled at any point.
     pub async fn receive(&mut self, mut on_event: impl FnMut(LinkEvent)) {
-        let reading = |event: Event<'_>| {
-            if let Some(event) = self.inboxes.read(event) {
-                on_event(event);
+        let reading = |event: Event<'_>| match event {
+            // One subscription too many, which may be that of any source.
+            Event::Denied { subject, blocker } if subject.is_empty() => {
+                self.inboxes.forget_subscriptions();
+                for source in self.inboxes.sources() {
+                    on_event(LinkEvent::Denied(Some(source), blocker.clone()));
+                }
             }
+            event => self.inboxes.read(event).into_iter().for_each(&mut on_event),
         };
         self.connection.receive(reading).await;
     }
 }
 
 impl Inboxes {
+    fn sources(&self) -> impl Iterator<Item = Source> {
+        let pulled = Source::ALL.into_iter().zip(&self.by_source).filter(|(_, it)| it.is_some());
+        let core = (!self.core_subjects.is_empty()).then_some(Source::Core);
+        pulled.map(|(source, _)| source).chain(core)
+    }
+
     fn forget_subscriptions(&mut self) {
         self.by_source.iter_mut().flatten().for_each(|inbox| inbox.is_subscribed = false);
     }

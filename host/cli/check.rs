@@ -36,7 +36,7 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     check_handlers(&config, args.json).await?;
 
     let mut survey = Survey::new(config.clone());
-    let asked = if args.offline { Ok(()) } else { ask_broker(context, &config, &mut survey).await };
+    let asked = if args.offline { Ok(()) } else { ask_broker(&config, &mut survey).await };
     survey.find_loops();
     survey.findings.iter().try_for_each(|finding| show(finding, args.json))?;
     if !config.provision {
@@ -74,8 +74,8 @@ async fn check_handlers(config: &Arc<Config>, json: bool) -> anyhow::Result<()> 
     ConfigError::join(mistakes).map_or(Ok(()), |mistakes| Err(mistakes.into()))
 }
 
-async fn ask_broker(context: &Context, config: &Config, survey: &mut Survey) -> anyhow::Result<()> {
-    let connection = config.connection(context.url())?;
+async fn ask_broker(config: &Config, survey: &mut Survey) -> anyhow::Result<()> {
+    let connection = config.connection()?;
     let broker = connect(&connection).await?;
     survey.findings.push(Level::Ok.says(format!(
         "the broker at {} is nats-server {}",

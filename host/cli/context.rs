@@ -29,7 +29,7 @@ impl Context {
     }
 
     pub fn load(&self) -> Result<Config, ConfigError> {
-        Config::load(self.path())
+        Ok(Config::load(self.path())?.in_environment(self.url()))
     }
 
     /// Whether a file is named, or the default one exists.
@@ -37,9 +37,14 @@ impl Context {
         self.config.is_some() || self.path().exists()
     }
 
-    /// With a URL, a visit to the broker needs no file.
+    /// With a URL or a named context, a visit to the broker needs no file.
     pub fn load_for_visit(&self) -> Result<Config, ConfigError> {
-        if self.url().is_some() && !self.has_file() { Ok(Config::default()) } else { self.load() }
+        let names_context = std::env::var_os("NATS_CONTEXT").is_some_and(|name| !name.is_empty());
+        if (self.url().is_some() || names_context) && !self.has_file() {
+            Ok(Config::default())
+        } else {
+            self.load()
+        }
     }
 
     pub async fn visit(&self) -> anyhow::Result<(Arc<Config>, Broker)> {
@@ -47,16 +52,19 @@ impl Context {
     }
 
     /// While `caddis dev` runs the same file, the broker is its private one, unless a URL is given.
-    pub async fn visit_with(&self, mut config: Config) -> anyhow::Result<(Arc<Config>, Broker)> {
+    pub async fn visit_with(&self, config: Config) -> anyhow::Result<(Arc<Config>, Broker)> {
         let private = match self.url() {
             Some(url) => dev::running_url(self.path()).filter(|private| url == private),
             None => dev::wait_for_url(self.path()).await?,
         };
-        if private.is_some() {
-            config = config.for_private_broker();
-        }
-        let broker = connect(&config.connection(private.as_deref().or(self.url()))?).await?;
-        Ok((Arc::new(config), broker))
+        let (connection, config) = match private {
+            Some(url) => (Connection::to(&url)?, config.for_private_broker()),
+            None => {
+                let config = config.in_environment(self.url());
+                (config.connection()?, config)
+            }
+        };
+        Ok((Arc::new(config), connect(&connection).await?))
     }
 }
 

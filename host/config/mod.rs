@@ -4,8 +4,10 @@ mod admin;
 mod allow;
 pub mod cases;
 mod combinations;
+mod connection;
 mod describe;
 mod diagnostic;
+mod environment;
 mod nats;
 mod patterns;
 mod pipeline;
@@ -30,8 +32,9 @@ use serde::Deserialize;
 
 pub use allow::{Allow, Origin};
 pub use combinations::MAX_PENDING_FOR_ONE_HOST;
+pub use connection::{Connection, Login, Server, Tls, UserKey};
 pub use diagnostic::{ConfigError, Mistake};
-pub use nats::{Connection, Login, Nats, Server, Tls};
+pub use nats::Nats;
 pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate, Redrive};
 pub use pipeline::{Limits, Pipeline, Retry, Start};
 pub use setting::{GuestConfig, Setting};
@@ -41,6 +44,7 @@ pub use values::{Filter, Name, Period, Size, StreamName};
 use crate::model::Namespace;
 use admin::Admin;
 use diagnostic::Source;
+use environment::Environment;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -76,6 +80,8 @@ pub struct Config {
     pub stand_ins: BTreeSet<StreamName>,
     #[serde(skip)]
     source: Source,
+    #[serde(skip)]
+    environment: Environment,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -117,6 +123,7 @@ impl Default for Config {
             pipelines: BTreeMap::new(),
             stand_ins: BTreeSet::new(),
             source: Source::new(Path::new(Self::DEFAULT_FILE), ""),
+            environment: Environment::default(),
         }
     }
 }

@@ -1,14 +1,14 @@
 //! The `[nats]` table, and the connection that it describes.
 
-use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Value;
-use url::Url;
 
+use super::connection::{Connection, Login, Tls, URL_HELP, UserKey};
+use super::environment::{Environment, Profile};
 use super::{Config, ConfigError, Mistake, Setting};
 use crate::model::{Secret, subject};
 
@@ -53,157 +53,45 @@ impl TryFrom<Value> for Urls {
     }
 }
 
-#[derive(Clone, Debug, Deserialize, PartialEq, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as { ca = \"ca.pem\" }")]
 struct TlsFiles {
     ca: Option<Setting>,
     cert: Option<Setting>,
     key: Option<Setting>,
-}
-
-/// Everything needed to reach the broker, with secrets read.
-#[derive(Clone, Debug)]
-pub struct Connection {
-    pub servers: Vec<Server>,
-    pub login: Option<Login>,
-    pub tls: Option<Tls>,
-    pub api_prefix: String,
-    pub inbox_prefix: String,
-}
-
-/// An address with no password in it.
-#[derive(Clone)]
-pub struct Server {
-    pub host: String,
-    pub port: u16,
-    /// It came from a secret, so even the address is not shown.
-    hidden: bool,
-}
-
-#[derive(Clone, Debug)]
-pub enum Login {
-    Token(Secret),
-    Password {
-        user: Secret,
-        password: Secret,
-    },
-    Nkey(Secret),
-    /// The contents of a .creds file.
-    Credentials(Secret),
-}
-
-/// PEM texts.
-#[derive(Clone, Debug, Default)]
-pub struct Tls {
-    pub ca: Option<Secret>,
-    /// A certificate and its key.
-    pub identity: Option<(Secret, Secret)>,
-}
-
-impl fmt::Display for Server {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.hidden {
-            f.write_str("the secret nats.url")
-        } else {
-            write!(f, "nats://{}:{}", self.host, self.port)
-        }
-    }
-}
-
-impl fmt::Debug for Server {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-const URL_HELP: &str =
-    "write one such as nats://127.0.0.1:4222, and percent-encode a password inside it";
-
-impl Connection {
-    pub const DEFAULT_API_PREFIX: &str = "$JS.API";
-    const DEFAULT_INBOX_PREFIX: &str = "_INBOX";
-
-    /// A connection to these URLs, separated by commas, with no other setting.
-    pub fn to(urls: &str) -> Result<Self, ConfigError> {
-        let mut connection = Self::blank();
-        connection.add_servers(urls, false).map_err(|problem| {
-            ConfigError::plain(&format!("--nats-url or NATS_URL: {problem}"), URL_HELP)
-        })?;
-        Ok(connection)
-    }
-
-    fn blank() -> Self {
-        Self {
-            servers: Vec::new(),
-            login: None,
-            tls: None,
-            api_prefix: Self::DEFAULT_API_PREFIX.into(),
-            inbox_prefix: Self::DEFAULT_INBOX_PREFIX.into(),
-        }
-    }
-
-    /// Errors never quote the URL, which may hold a password.
-    fn add_servers(&mut self, urls: &str, hidden: bool) -> Result<(), &'static str> {
-        let pieces: Vec<&str> = urls.split(',').map(str::trim).collect();
-        let is_cut = |pair: &[&str]| {
-            !pair[0].contains('@') && pair[1].contains('@') && !pair[1].contains("://")
-        };
-        if pieces.windows(2).any(is_cut) {
-            return Err("a comma in a password or token reads as the end of the URL");
-        }
-        for written in pieces {
-            let scheme = if written.contains("://") { "" } else { "nats://" };
-            let url = Url::parse(&format!("{scheme}{written}"))
-                .ok()
-                .filter(|url| url.path().len() <= 1 && url.query().or(url.fragment()).is_none())
-                .ok_or("this is not a server's URL")?;
-            match url.scheme() {
-                "nats" => {}
-                "tls" => self.tls = Some(Tls::default()),
-                _ => return Err("the scheme must be nats:// or tls://"),
-            }
-            let decode = |part: &str| Secret::new(percent_decode_str(part).decode_utf8_lossy());
-            match (url.username(), url.password()) {
-                ("", None) => {}
-                (token, None) => self.login = Some(Login::Token(decode(token))),
-                (user, Some(password)) => {
-                    let (user, password) = (decode(user), decode(password));
-                    self.login = Some(Login::Password { user, password });
-                }
-            }
-            self.servers.push(Server {
-                host: url.host_str().ok_or("the URL has no host")?.to_owned(),
-                port: url.port().unwrap_or(4222),
-                hidden,
-            });
-        }
-        Ok(())
-    }
-
-    /// Where the broker is, fit to show.
-    pub fn describe(&self) -> String {
-        let mut servers: Vec<String> = self.servers.iter().map(Server::to_string).collect();
-        servers.dedup();
-        servers.join(", ")
-    }
+    /// Shakes hands before the server's greeting, for a server with `handshake_first`.
+    first: Option<bool>,
 }
 
 impl Nats {
+    /// The ways to sign in. An auth callout takes one of each group.
+    fn logins(&self) -> [Vec<&'static str>; 2] {
+        let given = |all: &[(&'static str, &Option<Setting>)]| {
+            all.iter().filter(|(_, value)| value.is_some()).map(|(key, _)| *key).collect()
+        };
+        [
+            given(&[
+                ("credentials_file", &self.credentials_file),
+                ("credentials", &self.credentials),
+                ("nkey", &self.nkey),
+            ]),
+            given(&[("token", &self.token), ("user", &self.user)]),
+        ]
+    }
+
+    fn has_login(&self) -> bool {
+        self.logins().iter().any(|group| !group.is_empty())
+    }
+
     pub(super) fn mistakes(&self) -> Vec<Mistake> {
         let mut mistakes = Vec::new();
         let mut at = |key: &str, problem: &str, help: &str| {
             mistakes.push(Mistake::new(&["nats", key], problem, help));
         };
-        let logins = [
-            ("credentials_file", &self.credentials_file),
-            ("credentials", &self.credentials),
-            ("token", &self.token),
-            ("user", &self.user),
-            ("nkey", &self.nkey),
-        ];
-        let mut given = logins.iter().filter(|(_, value)| value.is_some());
-        if let (Some((first, _)), Some((second, _))) = (given.next(), given.next()) {
-            at(second, &format!("`{first}` is set too"), "keep one way to sign in");
+        for group in self.logins() {
+            if let [first, second, ..] = group[..] {
+                at(second, &format!("`{first}` is set too"), "keep one way to sign in");
+            }
         }
         match (&self.user, &self.password) {
             (Some(_), None) => at("user", "there is no `password`", "add it"),
@@ -218,7 +106,7 @@ impl Nats {
         }
         for url in self.url.iter().flat_map(|urls| &urls.0) {
             if let Setting::Plain(url) = url
-                && let Err(problem) = Connection::blank().add_servers(url, false)
+                && let Err(problem) = Connection::parse(url)
             {
                 at("url", problem, URL_HELP);
             }
@@ -228,41 +116,115 @@ impl Nats {
 }
 
 impl Config {
-    /// `urls`, from the command line or the environment, replaces the file's.
-    pub fn connection(&self, urls: Option<&str>) -> Result<Connection, ConfigError> {
-        let nats = &self.nats;
-        let mut connection = match (urls, &nats.url) {
-            (Some(urls), _) => Connection::to(urls)?,
-            (None, None) => Connection::to("127.0.0.1")?,
-            (None, Some(urls)) => self.listed_servers(urls)?,
-        };
-        connection.login = self.login()?.or(connection.login);
-        if let Some(tls) = &nats.tls {
-            let pem =
-                |key, file: &Option<Setting>| self.contents(&["nats", "tls", key], file.as_ref());
-            connection.tls = Some(Tls {
-                ca: pem("ca", &tls.ca)?,
-                identity: pem("cert", &tls.cert)?.zip(pem("key", &tls.key)?),
-            });
+    /// Lets the `nats` command's variables and context fill in what the file leaves out. `urls`,
+    /// from the command line or the environment, replaces the file's.
+    pub fn in_environment(self, urls: Option<&str>) -> Self {
+        Self { environment: Environment::of_process(urls), ..self }
+    }
+
+    pub fn connection(&self) -> Result<Connection, ConfigError> {
+        Ok(Connection { config: Some(Arc::new(self.clone())), ..self.read_connection()? })
+    }
+
+    pub(super) fn read_connection(&self) -> Result<Connection, ConfigError> {
+        let profile = self.environment.apply(self.context()?);
+        profile.refuse_unsupported()?;
+        let mut connection = self.given_servers()?.map_or_else(|| profile.servers(), Ok)?;
+        if self.nats.has_login() {
+            connection.login = self.login()?;
+        } else if connection.login.is_empty() {
+            connection.login = profile.login()?;
         }
+        let tls = self.tls(&profile)?.or(connection.tls);
         Ok(Connection {
+            tls: match tls {
+                None if self.replaced_url_demands_tls(&profile)? => Some(Tls::default()),
+                tls => tls,
+            },
             api_prefix: self.api_prefix()?,
             inbox_prefix: self.inbox_prefix()?,
+            context: profile.name,
             ..connection
         })
     }
 
     pub fn api_prefix(&self) -> Result<String, ConfigError> {
-        let of_domain = self
-            .prefix("domain", self.nats.domain.as_ref())?
-            .map(|domain| format!("$JS.{domain}.API"));
-        let written = self.prefix("api_prefix", self.nats.api_prefix.as_ref())?;
-        Ok(written.or(of_domain).unwrap_or(Connection::DEFAULT_API_PREFIX.into()))
+        let (domain, prefix) = match (&self.nats.domain, &self.nats.api_prefix) {
+            (None, None) => {
+                let context = self.context()?;
+                (stated(context.jetstream_domain), stated(context.jetstream_api_prefix))
+            }
+            (domain, prefix) => (domain.clone(), prefix.clone()),
+        };
+        let of_domain = self.prefix("domain", domain)?.map(|domain| format!("$JS.{domain}.API"));
+        let written = self.prefix("api_prefix", prefix)?;
+        Ok(of_domain.or(written).unwrap_or(Connection::DEFAULT_API_PREFIX.into()))
     }
 
     pub fn inbox_prefix(&self) -> Result<String, ConfigError> {
-        let written = self.prefix("inbox_prefix", self.nats.inbox_prefix.as_ref())?;
+        let setting = match &self.nats.inbox_prefix {
+            None => stated(self.context()?.inbox_prefix),
+            setting => setting.clone(),
+        };
+        let written = self.prefix("inbox_prefix", setting)?;
         Ok(written.unwrap_or(Connection::DEFAULT_INBOX_PREFIX.into()))
+    }
+
+    /// The context that applies, or an empty one. Its credentials go to a server that it does not
+    /// list only if the caller names both.
+    fn context(&self) -> Result<Profile, ConfigError> {
+        let Environment { context, urls, .. } = &self.environment;
+        let Some(file) = context.as_ref().filter(|_| !self.nats.has_login()) else {
+            return Ok(Profile::default());
+        };
+        let has_url = urls.is_some() || self.nats.url.is_some();
+        if !has_url || file.is_named && urls.is_some() {
+            return file.read();
+        }
+        let lists_ours = |context: &Profile| match (self.given_servers(), context.servers()) {
+            (Ok(Some(ours)), Ok(its)) => ours.servers.iter().all(|it| its.servers.contains(it)),
+            _ => false,
+        };
+        match file.read() {
+            Ok(context) if lists_ours(&context) => Ok(context),
+            _ if !file.is_named => Ok(Profile::default()),
+            Ok(_) => Err(self.explain(Mistake::new(
+                &["nats", "url"],
+                format!("NATS_CONTEXT names `{}`, which is for another server", file.name),
+                "unset NATS_CONTEXT, remove `url`, or choose the server with --nats-url",
+            ))),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn given_servers(&self) -> Result<Option<Connection>, ConfigError> {
+        match (&self.environment.urls, &self.nats.url) {
+            (Some(urls), _) => Connection::to(urls.expose()).map(Some),
+            (None, urls) => urls.as_ref().map(|urls| self.listed_servers(urls)).transpose(),
+        }
+    }
+
+    /// Another address must not send in the clear what was meant to be encrypted.
+    fn replaced_url_demands_tls(&self, profile: &Profile) -> Result<bool, ConfigError> {
+        let in_file = match self.nats.url.as_ref().map(|urls| self.listed_servers(urls)) {
+            Some(Ok(listed)) => listed.tls.is_some(),
+            Some(Err(unreadable)) if self.nats.has_login() => return Err(unreadable),
+            _ => false,
+        };
+        Ok(in_file || profile.servers().is_ok_and(|listed| listed.tls.is_some()))
+    }
+
+    fn tls(&self, profile: &Profile) -> Result<Option<Tls>, ConfigError> {
+        let files = self.nats.tls.clone().unwrap_or_default();
+        let pem = |key, file: &Option<Setting>| self.contents(&["nats", "tls", key], file.as_ref());
+        let identity = pem("cert", &files.cert)?.zip(pem("key", &files.key)?);
+        let tls = Tls {
+            ca: pem("ca", &files.ca)?.map_or_else(|| profile.ca(), |ca| Ok(Some(ca)))?,
+            identity: identity.map_or_else(|| profile.identity(), |pair| Ok(Some(pair)))?,
+            first: files.first.unwrap_or(profile.tls_first),
+        };
+        let is_set = tls.ca.is_some() || tls.identity.is_some() || tls.first;
+        Ok((is_set || self.nats.tls.is_some()).then_some(tls))
     }
 
     fn listed_servers(&self, urls: &Urls) -> Result<Connection, ConfigError> {
@@ -276,17 +238,19 @@ impl Config {
         Ok(connection)
     }
 
-    fn login(&self) -> Result<Option<Login>, ConfigError> {
+    fn login(&self) -> Result<Login, ConfigError> {
         let nats = &self.nats;
         let read = |key, setting: &Option<Setting>| self.optional(&["nats", key], setting.as_ref());
         let file = self.contents(&["nats", "credentials_file"], nats.credentials_file.as_ref())?;
-        let pair = read("user", &nats.user)?.zip(read("password", &nats.password)?);
-        Ok(file
-            .or(read("credentials", &nats.credentials)?)
-            .map(Login::Credentials)
-            .or(read("token", &nats.token)?.map(Login::Token))
-            .or(read("nkey", &nats.nkey)?.map(Login::Nkey))
-            .or(pair.map(|(user, password)| Login::Password { user, password })))
+        let credentials = file.or(read("credentials", &nats.credentials)?);
+        Ok(Login {
+            key: credentials
+                .map(UserKey::Credentials)
+                .or(read("nkey", &nats.nkey)?.map(UserKey::Seed)),
+            token: read("token", &nats.token)?,
+            user_and_password: read("user", &nats.user)?.zip(read("password", &nats.password)?),
+            is_from_environment: false,
+        })
     }
 
     fn optional(
@@ -315,9 +279,9 @@ impl Config {
         })
     }
 
-    fn prefix(&self, key: &str, setting: Option<&Setting>) -> Result<Option<String>, ConfigError> {
+    fn prefix(&self, key: &str, setting: Option<Setting>) -> Result<Option<String>, ConfigError> {
         let key = ["nats", key];
-        let Some(written) = self.optional(&key, setting)? else {
+        let Some(written) = self.optional(&key, setting.as_ref())? else {
             return Ok(None);
         };
         let prefix = written.expose().trim_end_matches('.');
@@ -325,4 +289,8 @@ impl Config {
             .map(|()| Some(prefix.to_owned()))
             .map_err(|problem| self.explain(Mistake::new(&key, problem, "write part of a subject")))
     }
+}
+
+fn stated(field: String) -> Option<Setting> {
+    (!field.is_empty()).then_some(Setting::Plain(field))
 }

@@ -7,6 +7,7 @@ impl Config {
     /// Drops `[nats]` and replicas, and declares stand-ins for streams that are made elsewhere.
     pub fn for_private_broker(mut self) -> Self {
         (self.nats, self.provision, self.dlq.replicas) = (Nats::default(), true, None);
+        self.environment = Default::default();
         self.streams.values_mut().for_each(|stream| stream.replicas = None);
         self.buckets.values_mut().for_each(|bucket| bucket.replicas = None);
 

@@ -22,6 +22,7 @@ impl Config {
                 return Err(self.explain(Mistake::new(key, "a reload cannot change this", help)));
             }
         }
+        self.environment = running.environment.clone();
         for (name, pipeline) in &mut self.pipelines {
             if let Some(old) =
                 running.pipelines.get(name).filter(|_| pipeline.mode == Mode::Ephemeral)

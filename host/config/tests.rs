@@ -129,7 +129,7 @@ fn tables_must_agree() {
         (&*format!("{second}consumer = \"p\""), "pipelines `p` and `q` both use consumer `p`"),
         ("[streams.ALL]\nsubjects = [\"*.dlq.>\"]", "would swallow `caddis.dlq.>`"),
         ("[streams.TWIN]\nsubjects = [\"in.a\"]", "overlap those of stream IN"),
-        ("[nats]\ntoken = \"a\"\nnkey = \"b\"", "keep one way to sign in"),
+        ("[nats]\ncredentials = \"a\"\nnkey = \"b\"", "keep one way to sign in"),
         ("[nats]\ntls = { cert = \"c.pem\" }", "go together"),
     ] {
         let shown = parse(more).unwrap_err().to_string();
@@ -161,7 +161,5 @@ fn a_url_gives_up_its_login() {
     let connection = Connection::to("nats://me:p%40ss@a.test, tls://b.test:1").unwrap();
     assert_eq!(connection.describe(), "nats://a.test:4222, nats://b.test:1");
     assert!(connection.tls.is_some());
-    assert!(
-        matches!(connection.login, Some(Login::Password { password, .. }) if password.expose() == "p@ss")
-    );
+    assert_eq!(connection.login.user_and_password.unwrap().1.expose(), "p@ss");
 }

@@ -166,11 +166,15 @@ async fn wait_for_broker(connection: &Connection) -> Result<Broker, ConnectError
     let mut remind_at = Instant::now();
     loop {
         match Broker::connect(connection).await {
-            Err(ConnectError::Unreachable(blocker)) if Instant::now() >= remind_at => {
+            Err(ConnectError::Unreachable(blocker) | ConnectError::Crowded(blocker))
+                if Instant::now() >= remind_at =>
+            {
                 tracing::warn!("{blocker}; waiting for it");
                 remind_at += Duration::from_secs(60);
             }
-            Err(ConnectError::Unreachable(_)) => sleep(RETRY_EVERY).await,
+            Err(ConnectError::Unreachable(_) | ConnectError::Crowded(_)) => {
+                sleep(RETRY_EVERY).await
+            }
             result => return result,
         }
     }

@@ -187,7 +187,10 @@ impl Flow {
                 self.outbox.lost = Some((since, blocker));
             }
             WriterEvent::Denied { subject, blocker } => {
-                self.stall_in_flight(|write| write.subject == subject, &blocker)
+                let is_denied = |it: &Write| it.route == Route::Stored && it.subject == subject;
+                for id in self.outbox.in_flight(is_denied) {
+                    self.on_denial(id, &blocker);
+                }
             }
         }
     }
@@ -227,9 +230,27 @@ impl Flow {
                 self.fail_write(id, "refused", reason);
             }
             (Err(Refusal::Never(reason)), _) => self.fail_write(id, "refused", reason),
+            (Err(Refusal::ForNow(blocker)), _) if blocker.kind == BlockerKind::Denied => {
+                self.on_denial(id, &blocker)
+            }
             (Err(Refusal::ForNow(blocker)), _) if found_no_stream => self.check_route(id, blocker),
             (Err(Refusal::ForNow(blocker)), _) => self.stall(id, blocker),
         }
+    }
+
+    /// The operator chose the grants, and can mend a denial of one. A reply subject is the
+    /// requester's choice, so its denial must not hold up anyone else.
+    fn on_denial(&mut self, id: WriteId, blocker: &Blocker) {
+        let Some((slot, write)) = self.outbox.get(id) else { return };
+        let reply_to = self.held.get(slot).and_then(|entry| entry.message.reply_to.as_ref());
+        if reply_to == Some(&write.subject) {
+            let reason = format!(
+                "the account may not answer on `{}`; grant it that subject or `allow_responses`",
+                self.show(write)
+            );
+            return self.fail_write(id, "denied", reason);
+        }
+        self.stall(id, blocker.kind.because(self.settings.mask.head(&blocker.detail, 1_000)));
     }
 
     /// Gives up on the writes whose answers are overdue.
@@ -286,7 +307,11 @@ impl Flow {
 
     /// For a refusal that is about this one message.
     fn fail_write(&mut self, id: WriteId, code: &str, reason: String) {
-        let Some((slot, _)) = self.outbox.get(id) else { return };
+        let Some((slot, write)) = self.outbox.get(id) else { return };
+        if self.is_dead_letter(slot) && write.route == Route::Core {
+            // The letter is stored, and only the word to the requester is lost.
+            return self.confirm(id, 0);
+        }
         if self.is_dead_letter(slot) {
             // A dead letter has nowhere else to go, so it waits for an operator.
             return self.stall(id, BlockerKind::Full.because(reason));

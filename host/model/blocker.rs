@@ -29,7 +29,7 @@ pub struct Blocker {
 pub enum BlockerKind {
     /// The handler cannot be loaded.
     Handler,
-    /// The broker is unreachable or does not answer.
+    /// The broker is unreachable, refuses the connection or does not answer.
     Broker,
     /// The account lacks a permission.
     Denied,
@@ -53,7 +53,9 @@ impl BlockerKind {
     pub fn advice(self) -> &'static str {
         match self {
             Self::Handler => "Put the component and its secrets in place.",
-            Self::Broker => "Check that nats-server is running, can be reached and has a leader.",
+            Self::Broker => {
+                "Check that nats-server can be reached, has a leader and accepts the host's credentials."
+            }
             Self::Denied => "Grant the subject that is named; `caddis check` lists what is needed.",
             Self::Conflict => "Bring the config and the broker into line, as the reason says.",
             Self::Missing => "Create the stream, or declare it under [streams] and reload.",

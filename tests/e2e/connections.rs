@@ -3,7 +3,6 @@
 use std::io::{BufRead as _, BufReader, Write as _};
 
 use async_nats::ConnectOptions;
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use nkeys::KeyPair;
 use serde_json::{Value, json};
 
@@ -96,48 +95,11 @@ fn nkey() {
     is_refused(&project("", &settings).with("SEED", SECRET), "not a user's seed");
 }
 
-pub fn jwt(issuer: &KeyPair, subject: &KeyPair, claims: Value) -> String {
-    let encode = |value: Value| BASE64_URL_SAFE_NO_PAD.encode(value.to_string());
-    let body = json!({ "iat": 1, "iss": issuer.public_key(), "sub": subject.public_key(), "name": "test", "nats": claims });
-    let signed =
-        format!("{}.{}", encode(json!({ "typ": "JWT", "alg": "ed25519-nkey" })), encode(body));
-    format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes()).unwrap()))
-}
-
 #[test]
 fn credentials_as_a_file_or_its_contents() {
-    let (operator, system, account, user) = (
-        KeyPair::new_operator(),
-        KeyPair::new_account(),
-        KeyPair::new_account(),
-        KeyPair::new_user(),
-    );
-    let account_jwt = |account: &KeyPair, storage: i64| {
-        let limits = json!({ "subs": -1, "data": -1, "payload": -1, "conn": -1, "mem_storage": storage, "disk_storage": storage });
-        format!(
-            "{}: {:?}",
-            account.public_key(),
-            jwt(&operator, account, json!({ "type": "account", "version": 2, "limits": limits }))
-        )
-    };
-    let settings = format!(
-        "operator: {:?}\nsystem_account: {}\nresolver: MEMORY\nresolver_preload: {{ {}, {} }}",
-        jwt(&operator, &operator, json!({ "type": "operator", "version": 2 })),
-        system.public_key(),
-        account_jwt(&system, 0),
-        account_jwt(&account, -1),
-    );
-    let server = Server::start(Version::Newest, &settings);
-    let credentials = format!(
-        "-----BEGIN NATS USER JWT-----\r\n{}\r\n------END NATS USER JWT------\r\n\r\n\
-         -----BEGIN USER NKEY SEED-----\r\n{}\r\n------END USER NKEY SEED------\r\n",
-        jwt(
-            &account,
-            &user,
-            json!({ "type": "user", "version": 2, "subs": -1, "data": -1, "payload": -1 })
-        ),
-        user.seed().unwrap()
-    );
+    let issuer = Issuer::new();
+    let server = Server::start(Version::Newest, &issuer.settings());
+    let credentials = issuer.credentials(0);
     let from_file = project("", &(url(&server) + "credentials_file = \"app.creds\""));
     from_file.caddis("status").fails(2, &["nats.credentials_file", "cannot read app.creds"]);
     from_file.write("app.creds", &credentials);

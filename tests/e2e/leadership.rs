@@ -17,6 +17,12 @@ fn standby(rig: &Rig) -> Process {
 
 #[test]
 fn calls_that_were_frozen_past_the_lease_send_and_write_nothing() {
+    assert!((0..4).any(|_| freeze_calls().is_some()), "the calls woke before each freeze");
+}
+
+/// `None` if the freeze came too late to show anything.
+fn freeze_calls() -> Option<()> {
+    const SLEEP: Duration = Duration::from_secs(2);
     let mock = Mock::start();
     // With so short a window, a stale output would be stored.
     let streams = "streams.IN.subjects = [\"in.>\"]\nbuckets.b = {}\n\
@@ -28,19 +34,24 @@ fn calls_that_were_frozen_past_the_lease_send_and_write_nothing() {
     let _next = standby(&rig);
     let effects =
         [&mock.call(), &format!("wasi-http {}/ok", mock.origin()), "kv-put b k v", "echo"];
-    let script = |key: usize| format!("mark; sleep 2000; {}", effects[key % 4]);
-    rig.nats.publish_all((0..8).map(|key| (format!("in.{key}"), script(key).into())));
-    wait_until("every call to be asleep", || frozen.marks().len() == 8);
-    frozen.signal(Signal::STOP);
-    rig.nats.wait_until_settled("IN", "p");
-
+    let script = |key: usize| format!("mark; sleep {}; {}", SLEEP.as_millis(), effects[key % 4]);
     let last = |stream| rig.nats.stream(stream)["state"]["last_seq"].as_u64().unwrap();
     let requests_writes_and_outputs = || (mock.calls(), last("KV_b"), last("OUT"));
+    let earliest_waking = Instant::now() + SLEEP;
+    rig.nats.publish_all((0..8).map(|key| (format!("in.{key}"), script(key).into())));
+    wait_until("every call to be asleep", || frozen.marks().len() >= 8);
+    frozen.signal(Signal::STOP);
+    if Instant::now() >= earliest_waking || requests_writes_and_outputs() != (0, 0, 0) {
+        return None;
+    }
+    rig.nats.wait_until_settled("IN", "p");
+
     let before = requests_writes_and_outputs();
     frozen.signal(Signal::CONT);
     frozen.wait_for_log("standing by");
     frozen.stop();
     assert_eq!(requests_writes_and_outputs(), before);
+    Some(())
 }
 
 #[test]

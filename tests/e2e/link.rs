@@ -280,3 +280,30 @@ fn a_panic_in_a_shared_connection_is_a_loss_that_mends() {
     events_until(&mut writer, |event| matches!(event, WriterEvent::Opened));
     assert_eq!(answer(&mut writer, 3, core), Ok(0));
 }
+
+#[test]
+fn a_writer_whose_connection_never_opens_uses_the_first() {
+    let server = Server::start(Version::Newest, "max_connections: 2");
+    let broker = connect(&server.url());
+    let [_first, mut second] = [new_writer(&broker), new_writer(&broker)];
+    events_until(&mut second, |event| matches!(event, WriterEvent::Opened));
+    assert_eq!(answer(&mut second, 1, Write { route: Route::Core, ..write("out", "") }), Ok(0));
+    assert_eq!(broker.trouble(), None);
+}
+
+#[test]
+fn a_subscriber_of_an_output_cannot_answer_a_request() {
+    let server = Server::start(Version::Newest, "");
+    let (nats, broker) = (Client::connect(&server.url()), connect(&server.url()));
+    let (mut outputs, mut requests) = (nats.subscribe("out"), nats.subscribe("asked"));
+    let mut writer = new_writer(&broker);
+    writer.send(&[(1, Arc::new(write("out", "")))]);
+    let pending = broker.start_write(&write("asked", ""));
+    let (mut forged, request) = (outputs.next(), requests.next());
+    let [learned, real] = [&forged, &request].map(|it| it.reply.clone().unwrap().to_string());
+    let [learned, real] = [&learned, &real].map(|it| it.split('.').collect::<Vec<_>>());
+    forged.reply = Some([&learned[..2], &real[2..]].concat().join(".").into());
+    nats.reply(&forged, json!({ "stream": "OUT", "seq": 1 }));
+    nats.reply(&request, json!({ "stream": "OUT", "seq": 2 }));
+    assert_eq!(run(pending.answer(PROMPTLY)).into_result("asked"), Ok(2));
+}

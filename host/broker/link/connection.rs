@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -13,11 +14,13 @@ use futures_util::future::BoxFuture;
 use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::dial::{ConnectError, Dialed, Dialer};
+use super::complaint::Complaint;
+use super::dial::{Dialed, Dialer};
+use super::failure::{ConnectError, Failure};
 use super::send_buffer::SendBuffer;
-use super::socket::{self, Socket};
+use super::socket::Socket;
 use super::wire::{self, Frame, RawMessage};
-use crate::broker::Broker;
+use crate::broker::{Broker, mapping};
 use crate::model::{Blocker, BlockerKind};
 
 const PING_AFTER: Duration = Duration::from_secs(2);
@@ -37,7 +40,8 @@ pub enum Event<'a> {
     Message(RawMessage<'a>),
     /// The server has read everything up to the oldest unanswered [`Connection::flush`].
     Flushed,
-    /// The account may not use this subject. The connection stays open.
+    /// The account may not use this subject. The connection stays open. The subject is empty for a
+    /// subscription past the limit, since the server does not say which it was.
     Denied {
         subject: String,
         blocker: Blocker,
@@ -56,12 +60,14 @@ pub struct Connection {
 
 enum State {
     Dialing(BoxFuture<'static, Result<Dialed, ConnectError>>),
-    Open(Open),
+    Open(Box<Open>),
 }
 
 struct Open {
     socket: Socket,
     max_payload: usize,
+    address: SocketAddr,
+    is_encrypted: bool,
     /// Those that await their PONG, oldest first.
     pings: VecDeque<Ping>,
     opened_at: Instant,
@@ -167,7 +173,7 @@ impl Connection {
             State::Dialing(dialing) => match ready!(dialing.poll_unpin(context)) {
                 Ok(dialed) => {
                     on_event(Event::Opened { max_payload: dialed.max_payload });
-                    self.state = State::Open(Open::new(dialed));
+                    self.state = State::Open(Open::new(dialed).into());
                     return Poll::Ready(());
                 }
                 Err(error) => BlockerKind::Broker.because(error.to_string()),
@@ -179,7 +185,7 @@ impl Connection {
                 if open.opened_at.elapsed() >= STABLE_AFTER {
                     self.failures = 0;
                 }
-                self.dialer.unreachable(&why)
+                BlockerKind::Broker.because(self.dialer.on_loss(open.address, why).to_string())
             }
         };
         let longest = Duration::from_millis(20) + Duration::from_millis(100) * self.failures;
@@ -201,10 +207,12 @@ impl State {
 }
 
 impl Open {
-    fn new(Dialed { socket, max_payload }: Dialed) -> Self {
+    fn new(Dialed { socket, max_payload, address, is_encrypted }: Dialed) -> Self {
         Self {
             socket,
             max_payload,
+            address,
+            is_encrypted,
             pings: VecDeque::new(),
             opened_at: Instant::now(),
             heard_at: Instant::now(),
@@ -224,13 +232,15 @@ impl Open {
         context: &mut Context<'_>,
         dialer: &Dialer,
         on_event: &mut impl FnMut(Event<'_>),
-    ) -> Poll<Result<(), String>> {
+    ) -> Poll<Result<(), Failure>> {
         loop {
             if self.socket.unsent.remaining() > MAX_UNSENT_BYTES {
-                return Poll::Ready(Err("it does not read what is sent".into()));
+                return Poll::Ready(Err(Failure::Unreachable(
+                    "it does not read what is sent".into(),
+                )));
             }
             let exchanged = self.socket.poll_exchange(context);
-            let has_read = exchanged.map_err(|error| socket::describe(&error))?.is_ready();
+            let has_read = exchanged?.is_ready();
             // On a slow link a PING waits behind a large write, whose progress must do instead.
             if std::mem::take(&mut self.socket.has_drained) || has_read {
                 self.heard_at = Instant::now();
@@ -248,9 +258,9 @@ impl Open {
         }
     }
 
-    fn check_liveness(&mut self) -> Result<(), String> {
+    fn check_liveness(&mut self) -> Result<(), Failure> {
         if self.is_in_doubt {
-            return Err("it has gone silent".into());
+            return Err(Failure::Silent);
         }
         self.socket.shrink();
         let (now, mut next) = (Instant::now(), self.heard_at + PING_AFTER);
@@ -268,29 +278,28 @@ impl Open {
         &mut self,
         dialer: &Dialer,
         on_event: &mut impl FnMut(Event<'_>),
-    ) -> Result<bool, String> {
+    ) -> Result<bool, Failure> {
         let mut has_given = false;
-        while let Some((frame, length)) =
-            wire::parse(&self.socket.received).map_err(|garbled| garbled.to_string())?
-        {
+        while let Some((frame, length)) = wire::parse(&self.socket.received)? {
             let event = match frame {
                 Frame::Message(message) => Some(Event::Message(message)),
                 Frame::Pong => {
                     (self.pings.pop_front() == Some(Ping::Flush)).then_some(Event::Flushed)
                 }
-                Frame::Error(said) => {
-                    let said = wire::error_text(said);
-                    Some(
-                        denial(&said, &dialer.settings.api_prefix)
-                            .ok_or_else(|| format!("it said '{said}'"))?,
-                    )
-                }
+                Frame::Error(said) => match Complaint::read(said) {
+                    Complaint::Denied { subject, blocker } => {
+                        let subject = mapping::as_sent(&dialer.settings.api_prefix, subject);
+                        Some(Event::Denied { subject, blocker })
+                    }
+                    Complaint::Fatal(failure) => return Err(failure),
+                },
                 Frame::Ping => {
                     self.socket.unsent.put([b"PONG\r\n"]);
                     None
                 }
                 Frame::Info(json) => {
-                    self.max_payload = dialer.on_info(json).unwrap_or(self.max_payload);
+                    self.max_payload =
+                        dialer.on_info(json, self.is_encrypted).unwrap_or(self.max_payload);
                     None
                 }
                 Frame::Ok => None,
@@ -303,16 +312,4 @@ impl Open {
         }
         Ok(has_given)
     }
-}
-
-fn denial(error: &str, api_prefix: &str) -> Option<Event<'static>> {
-    let (verb, quoted) = error.strip_prefix("Permissions Violation for ")?.split_once('"')?;
-    // A subject holds no space, but may hold quotes and backslashes, which the server escapes.
-    let escaped = quoted.split(' ').next()?.rsplit_once('"')?.0;
-    let subject = serde_json::from_str(&format!("\"{escaped}\"")).unwrap_or(escaped.to_owned());
-    let verb = if verb.starts_with("Publish") { "publish" } else { "subscribe" };
-    let blocker = BlockerKind::Denied.because(format!(
-        "permission to {verb} to `{escaped}` is denied; `caddis check` lists what the account needs"
-    ));
-    Some(Event::Denied { subject: crate::broker::mapping::as_sent(api_prefix, subject), blocker })
 }

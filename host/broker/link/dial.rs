@@ -2,7 +2,8 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::IpAddr;
+use std::net::{SocketAddr, ToSocketAddrs as _};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Buf as _;
@@ -10,27 +11,24 @@ use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use serde::Deserialize;
 use tokio::net::TcpStream;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsConnector;
+use tokio_util::sync::CancellationToken;
 
+use super::addresses::{Addresses, Target};
+use super::complaint::Complaint;
+use super::failure::{ConnectError, Failure};
 use super::identity::{self, Identity};
-use super::socket::{self, Socket};
+use super::mentions::Mentions;
+use super::socket::Socket;
 use super::wire::{self, Frame, Garbled, MAX_MESSAGE_BYTES};
-use crate::config::{self, Tls};
-use crate::model::{Blocker, BlockerKind, Id};
+use crate::config;
+use crate::model::Id;
 
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const OLDEST_SERVER: (u32, u32) = (2, 10);
-const MAX_ANNOUNCED_SERVERS: usize = 32;
-
-#[derive(Debug, thiserror::Error)]
-pub enum ConnectError {
-    /// It may come up later.
-    #[error("{0}")]
-    Unreachable(Blocker),
-    /// Waiting would not help.
-    #[error("{0}")]
-    Refused(String),
-}
+const MAX_ADDRESSES_OF_A_NAME: usize = 16;
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
@@ -48,61 +46,49 @@ pub struct ServerInfo {
 /// What all the connections of a process know about the broker.
 pub struct Dialer {
     pub settings: config::Connection,
-    identity: Identity,
+    /// Is cancelled once the broker has refused a connection for being one too many.
+    pub crowded: CancellationToken,
+    pub(super) resolve: fn(&str) -> io::Result<Vec<SocketAddr>>,
+    /// As it was when it could last be read.
+    identity: Mutex<Arc<Identity>>,
     /// Of the server that was signed in to last.
-    server: Mutex<ServerInfo>,
-    /// The cluster's addresses, the most recently announced first.
-    announced: Mutex<Vec<String>>,
+    server: Mutex<Option<ServerInfo>>,
+    addresses: Mutex<Addresses>,
+    mentions: Mutex<Mentions>,
 }
 
 /// A socket that is signed in.
 pub struct Dialed {
     pub socket: Socket,
     pub max_payload: usize,
+    pub address: SocketAddr,
+    pub is_encrypted: bool,
 }
 
-struct Candidate {
-    address: String,
-    /// The name that its certificate must have.
-    name: String,
-}
-
-/// Why one server could not be used.
-enum Failure {
-    Unreachable(String),
-    SignIn,
-    Tls(String),
-    TooOld { version: String },
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        // With TLS 1.3 the server's verdict on our certificate comes only after the handshake.
-        match error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>()) {
-            true => Self::Tls(error.to_string()),
-            false => Self::Unreachable(socket::describe(&error)),
-        }
-    }
-}
-
-impl From<Garbled> for Failure {
-    fn from(garbled: Garbled) -> Self {
-        Self::Unreachable(garbled.to_string())
-    }
+/// One try at one address.
+struct Attempt<'a> {
+    target: &'a Target,
+    address: SocketAddr,
+    identity: &'a Identity,
+    purpose: &'a str,
+    deadline: Instant,
 }
 
 impl Dialer {
     pub fn new(settings: &config::Connection) -> Result<Self, ConnectError> {
         Ok(Self {
             settings: settings.clone(),
-            identity: Identity::new(settings).map_err(ConnectError::Refused)?,
+            crowded: CancellationToken::new(),
+            resolve: |address| Ok(address.to_socket_addrs()?.collect()),
+            identity: Mutex::new(Identity::new(settings).map_err(ConnectError::Refused)?.into()),
             server: Mutex::default(),
-            announced: Mutex::default(),
+            addresses: Mutex::new(Addresses::new(&settings.servers)),
+            mentions: Mutex::default(),
         })
     }
 
     pub fn server(&self) -> ServerInfo {
-        self.server.lock().clone()
+        self.server.lock().clone().unwrap_or_default()
     }
 
     pub fn new_inbox(&self) -> String {
@@ -110,60 +96,168 @@ impl Dialer {
         format!("{}.{:.20}", self.settings.inbox_prefix, Id::random().to_string())
     }
 
-    pub fn unreachable(&self, why: &str) -> Blocker {
-        let place = self.settings.describe();
-        BlockerKind::Broker.because(format!("cannot reach the broker at {place}: {why}"))
-    }
-
-    /// Tries the configured servers, then those that the cluster has announced, once each.
+    /// Tries each server once. It leaves the other announced ones to the next dial when they have
+    /// taken long, so that the configured ones get their turn again.
     pub async fn dial(&self, purpose: &str) -> Result<Dialed, ConnectError> {
-        let mut failures = Vec::new();
-        for candidate in self.candidates() {
-            match tokio::time::timeout(ANSWER_WITHIN, self.open(&candidate, purpose)).await {
-                Ok(Ok(dialed)) => return Ok(dialed),
-                Ok(Err(failure)) => failures.push(failure),
-                Err(_) => failures.push(Failure::Unreachable("it did not answer".into())),
+        let identity = self.renew_identity().await;
+        let (mut failures, mut spent_on_announced) = (Vec::new(), Duration::ZERO);
+        let targets = self.addresses.lock().targets();
+        for target in &targets {
+            if !target.is_configured && spent_on_announced >= ANSWER_WITHIN {
+                break;
+            }
+            let began = Instant::now();
+            let resolved = self.addresses_of(target).await;
+            for address in resolved.map_err(|failure| failures.push(failure)).unwrap_or_default() {
+                let deadline = Instant::now() + ANSWER_WITHIN;
+                let attempt = Attempt { target, address, identity: &identity, purpose, deadline };
+                match self.open(&attempt).await {
+                    Ok(dialed) => return Ok(dialed),
+                    Err(Failure::SignIn) => {
+                        failures
+                            .push(identity.expired_at().map_or(Failure::SignIn, Failure::Expired));
+                    }
+                    Err(failure) => failures.push(failure),
+                }
+            }
+            self.addresses.lock().failed(target);
+            if !target.is_configured {
+                spent_on_announced += began.elapsed();
             }
         }
-        // A refusal says more than another server's silence.
-        let telling = failures.into_iter().min_by_key(|f| matches!(f, Failure::Unreachable(_)));
+        let telling = failures.into_iter().min_by_key(|failure| !failure.is_an_answer());
         Err(self.explain(telling.unwrap_or(Failure::Unreachable("it has no address".into()))))
     }
 
     /// Takes in an INFO that follows the sign-in, and returns its `max_payload`.
-    pub fn on_info(&self, json: &[u8]) -> Option<usize> {
-        self.learn(&serde_json::from_slice(json).ok()?)
+    pub fn on_info(&self, json: &[u8], is_encrypted: bool) -> Option<usize> {
+        self.learn(&serde_json::from_slice(json).ok()?, is_encrypted)
     }
 
-    fn learn(&self, info: &ServerInfo) -> Option<usize> {
-        let mut addresses = info.connect_urls.clone();
-        fastrand::shuffle(&mut addresses);
-        let mut announced = self.announced.lock();
-        // A server that is no longer announced may be the first to come back.
-        addresses.extend(announced.drain(..).filter(|old| !info.connect_urls.contains(old)));
-        addresses.truncate(MAX_ANNOUNCED_SERVERS);
-        *announced = addresses;
+    pub fn on_loss(&self, address: SocketAddr, failure: Failure) -> ConnectError {
+        if matches!(failure, Failure::Silent) {
+            // To try it first would cost a whole timeout.
+            self.addresses.lock().last_good.take_if(|(_, good)| *good == address);
+        }
+        self.explain(failure)
+    }
+
+    fn explain(&self, failure: Failure) -> ConnectError {
+        if matches!(failure, Failure::Crowded(_)) {
+            self.crowded.cancel();
+        }
+        let is_an_answer = failure.is_an_answer();
+        let error = failure.explain(&self.settings);
+        // The log gives only an outage's first reason, and none for a short one. Before any sign-in
+        // the caller shows the error.
+        if is_an_answer && self.server.lock().is_some() {
+            self.mentions.lock().warn(&error.to_string());
+        }
+        error
+    }
+
+    /// Files that are being replaced may be missing or half written, and the old ones still good.
+    async fn renew_identity(&self) -> Arc<Identity> {
+        let settings = self.settings.clone();
+        match off_thread(move || Identity::new(&settings.read_again()?)).await {
+            Ok(identity) => *self.identity.lock() = identity.into(),
+            Err(problem) => self.mentions.lock().warn(&format!(
+                "signing in to the broker with the credentials that were read before: {problem}"
+            )),
+        }
+        self.identity.lock().clone()
+    }
+
+    async fn addresses_of(&self, target: &Target) -> Result<Vec<SocketAddr>, Failure> {
+        let (resolve, address) = (self.resolve, target.address.clone());
+        let resolving = off_thread(move || resolve(&address).map_err(|error| error.to_string()));
+        let mut resolved = resolving.await.map_err(Failure::Unreachable)?;
+        let last_good = self.addresses.lock().last_good.as_ref().map(|(_, address)| *address);
+        resolved.sort_by_key(|address| Some(*address) != last_good);
+        resolved.truncate(MAX_ADDRESSES_OF_A_NAME);
+        Ok(resolved)
+    }
+
+    fn learn(&self, info: &ServerInfo, is_trusted: bool) -> Option<usize> {
+        self.addresses.lock().announce(&info.connect_urls, is_trusted);
         let max_payload = usize::try_from(info.max_payload).ok().filter(|bytes| *bytes > 0);
         max_payload.map(|bytes| bytes.min(MAX_MESSAGE_BYTES))
     }
 
-    async fn open(&self, candidate: &Candidate, purpose: &str) -> Result<Dialed, Failure> {
-        let stream = TcpStream::connect(&candidate.address).await?;
+    async fn open(&self, attempt: &Attempt<'_>) -> Result<Dialed, Failure> {
+        let &Attempt { target, address, identity, .. } = attempt;
+        let stream = attempt.in_time(TcpStream::connect(address)).await?;
         stream.set_nodelay(true)?;
         let mut socket = Socket::new(stream);
-        let greeting = expect(&mut socket, |frame| match frame {
-            Frame::Info(json) => Some(serde_json::from_slice::<ServerInfo>(json)),
-            _ => None,
-        });
-        let info = greeting.await?.map_err(|_| Garbled)?;
-        if !is_supported(&info.version) {
-            return Err(Failure::TooOld { version: info.version });
+        let is_tls_first = identity.tls.as_ref().is_some_and(|tls| tls.first);
+        if is_tls_first {
+            socket = attempt.in_time(attempt.encrypt(socket)).await?;
         }
-        let is_encrypted = info.tls_required || self.identity.tls.is_some();
-        if is_encrypted {
-            socket = self.encrypt(socket, candidate, &info).await?;
+        let info = match attempt.in_time(read_greeting(&mut socket)).await {
+            Err(Failure::Unreachable(why)) if !is_tls_first && self.server.lock().is_none() => {
+                Err(Failure::Unreachable(format!(
+                    "{why} before its greeting; if it has `handshake_first`, set `tls.first = true` under [nats]"
+                )))
+            }
+            greeting => greeting,
+        }?;
+        let is_encrypted = info.tls_required || target.demands_tls || identity.tls.is_some();
+        if is_encrypted && !is_tls_first {
+            socket = attempt.in_time(attempt.upgrade(socket, &info)).await?;
         }
+        let update = attempt.in_time(attempt.sign_in(&mut socket, &info, is_encrypted)).await?;
 
+        self.addresses.lock().signed_in(target, address, is_encrypted);
+        let of_server = self.learn(&info, is_tls_first);
+        let of_account = update.and_then(|info| self.learn(&info, is_encrypted));
+        let max_payload = of_account.or(of_server).ok_or(Garbled)?;
+        *self.server.lock() = Some(info);
+        Ok(Dialed { socket, max_payload, address, is_encrypted })
+    }
+}
+
+impl Attempt<'_> {
+    async fn in_time<T, E: Into<Failure>>(
+        &self,
+        step: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, Failure> {
+        let late = |_| Failure::Unreachable("it did not answer".into());
+        timeout_at(self.deadline, step).await.map_err(late)?.map_err(Into::into)
+    }
+
+    async fn encrypt(&self, plain: Socket) -> Result<Socket, Failure> {
+        let tls = self.identity.tls.clone().unwrap_or_default();
+        let config = off_thread(move || identity::tls_config(&tls, crate::tls::system_authorities));
+        let connector = TlsConnector::from(config.await.map_err(Failure::Tls)?);
+        let name = ServerName::try_from(self.target.name.clone())
+            .map_err(|_| Failure::Tls("its name is not valid for TLS".into()))?;
+        // The buffers stay behind: nothing that came before the handshake is to be trusted.
+        Ok(Socket::new(connector.connect(name, plain.transport).await?))
+    }
+
+    /// Encrypts a socket on which the server has sent its greeting.
+    async fn upgrade(&self, plain: Socket, info: &ServerInfo) -> Result<Socket, Failure> {
+        if let Some((Frame::Error(said), _)) = wire::parse(&plain.received)? {
+            return Err(refusal(said));
+        }
+        // A proxy may end TLS for a server that knows nothing of it, so it is tried in any case.
+        self.encrypt(plain).await.map_err(|failure| match failure {
+            _ if !info.tls_required && !info.tls_available => {
+                Failure::Tls("the server does not offer it".into())
+            }
+            // The handshake has swallowed an -ERR, which only its limits make it send so early.
+            Failure::NotTls => Failure::Crowded("the server"),
+            failure => failure,
+        })
+    }
+
+    /// Returns the INFO that the server sent meanwhile, if any.
+    async fn sign_in(
+        &self,
+        socket: &mut Socket,
+        info: &ServerInfo,
+        is_encrypted: bool,
+    ) -> Result<Option<ServerInfo>, Failure> {
         let mut connect = self.identity.connect_fields(&info.nonce);
         for (field, value) in [
             ("verbose", false),
@@ -174,7 +268,7 @@ impl Dialer {
         ] {
             connect[field] = value.into();
         }
-        connect["name"] = format!("caddis {purpose}").into();
+        connect["name"] = format!("caddis {}", self.purpose).into();
         connect["lang"] = "rust".into();
         connect["version"] = env!("CARGO_PKG_VERSION").into();
         // Asks to be told of changes to the cluster.
@@ -182,7 +276,7 @@ impl Dialer {
         // An account's own max_payload comes in an INFO behind the first PONG.
         socket.unsent.put([b"CONNECT ", connect.to_string().as_bytes(), b"\r\nPING\r\nPING\r\n"]);
         let (mut pongs, mut update) = (0, None);
-        let signed_in = expect(&mut socket, |frame| {
+        let signed_in = expect(socket, |frame| {
             match frame {
                 Frame::Pong => pongs += 1,
                 Frame::Info(json) => update = serde_json::from_slice(json).ok(),
@@ -191,70 +285,29 @@ impl Dialer {
             (pongs == 2).then_some(())
         });
         signed_in.await?;
-        let of_server = self.learn(&info);
-        let max_payload = update.and_then(|info| self.learn(&info)).or(of_server).ok_or(Garbled)?;
-        *self.server.lock() = info;
-        Ok(Dialed { socket, max_payload })
+        Ok(update)
     }
+}
 
-    async fn encrypt(
-        &self,
-        plain: Socket,
-        candidate: &Candidate,
-        info: &ServerInfo,
-    ) -> Result<Socket, Failure> {
-        let config = match &self.identity.tls {
-            Some(config) => config.clone(),
-            None => identity::tls_config(&Tls::default()).map_err(Failure::Tls)?,
-        };
-        let name = ServerName::try_from(candidate.name.clone())
-            .map_err(|_| Failure::Tls("its name is not valid for TLS".into()))?;
-        // The buffers stay behind: nothing that came before the handshake is to be trusted.
-        match TlsConnector::from(config).connect(name, plain.transport).await {
-            Ok(stream) => Ok(Socket::new(stream)),
-            Err(error) if info.tls_required || info.tls_available => Err(error.into()),
-            Err(_) => Err(Failure::Tls("the server does not offer it".into())),
-        }
+/// For files and names, which the system reads with calls that block.
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, String> + Send + 'static,
+) -> Result<T, String> {
+    match timeout(ANSWER_WITHIN, spawn_blocking(work)).await {
+        Ok(joined) => joined.map_err(|error| error.to_string())?,
+        Err(_) => Err("a file or a name took too long to look up".into()),
     }
+}
 
-    fn explain(&self, failure: Failure) -> ConnectError {
-        let place = self.settings.describe();
-        ConnectError::Refused(match failure {
-            Failure::Unreachable(why) => return ConnectError::Unreachable(self.unreachable(&why)),
-            Failure::SignIn => format!(
-                "the broker at {place} denied the sign-in; check the credentials, token, user or nkey under [nats]"
-            ),
-            Failure::Tls(why) => {
-                format!("TLS with the broker at {place} failed: {why}; check `tls` under [nats]")
-            }
-            Failure::TooOld { version } => format!(
-                "the broker at {place} is nats-server {:.40}, and Caddis needs 2.10 or later; upgrade it",
-                version.escape_debug().to_string()
-            ),
-        })
-    }
-
-    fn candidates(&self) -> Vec<Candidate> {
-        let unbracketed = |host: &str| host.trim_matches(['[', ']']).to_owned();
-        let mut configured = self.settings.servers.clone();
-        fastrand::shuffle(&mut configured);
-        let known_name = configured.first().map(|s| unbracketed(&s.host)).unwrap_or_default();
-        let mut candidates: Vec<_> = (configured.iter())
-            .map(|s| Candidate {
-                address: format!("{}:{}", s.host, s.port),
-                name: unbracketed(&s.host),
-            })
-            .collect();
-        for address in self.announced.lock().iter().cloned() {
-            if candidates.iter().any(|known| known.address == address) {
-                continue;
-            }
-            // Servers announce bare addresses, while certificates hold the name that clients are given.
-            let host = unbracketed(address.rsplit_once(':').map_or("", |(host, _)| host));
-            let name = if host.parse::<IpAddr>().is_ok() { known_name.clone() } else { host };
-            candidates.push(Candidate { address, name });
-        }
-        candidates
+async fn read_greeting(socket: &mut Socket) -> Result<ServerInfo, Failure> {
+    let greeting = expect(socket, |frame| match frame {
+        Frame::Info(json) => Some(serde_json::from_slice::<ServerInfo>(json)),
+        _ => None,
+    });
+    let info = greeting.await?.map_err(|_| Garbled)?;
+    match is_supported(&info.version) {
+        true => Ok(info),
+        false => Err(Failure::TooOld { version: info.version }),
     }
 }
 
@@ -266,11 +319,7 @@ async fn expect<T>(
     loop {
         while let Some((frame, length)) = wire::parse(&socket.received)? {
             if let Frame::Error(said) = frame {
-                let said = wire::error_text(said);
-                return Err(match said.eq_ignore_ascii_case("Authorization Violation") {
-                    true => Failure::SignIn,
-                    false => Failure::Unreachable(format!("it said '{said}'")),
-                });
+                return Err(refusal(said));
             }
             let picked = pick(frame);
             socket.received.advance(length);
@@ -279,6 +328,14 @@ async fn expect<T>(
             }
         }
         poll_fn(|context| socket.poll_exchange(context)).await?;
+    }
+}
+
+/// Until the sign-in is over, every error ends it.
+fn refusal(said: &[u8]) -> Failure {
+    match Complaint::read(said) {
+        Complaint::Fatal(failure) => failure,
+        Complaint::Denied { .. } => Failure::Said(wire::error_text(said)),
     }
 }
 

@@ -5,43 +5,22 @@ use fastrand::Rng;
 
 use super::send_buffer::SendBuffer;
 use super::wire::{self, Frame, Garbled, RawMessage};
+use crate::fuzz::{generate, rounds};
 use crate::model::Answer;
 use crate::model::headers::{self, HOPS, MESSAGE_ID};
 use crate::model::{Header, IdBuilder, Route, Stamp, Write};
 
-const PIECES: [&[u8]; 14] = [
-    b"MSG ",
-    b"HMSG ",
-    b"INFO ",
-    b"-ERR ",
-    b"PING",
-    b"PONG",
-    b"+OK",
-    b"\r\n",
-    b"\n",
-    b" ",
-    b"0",
-    b"3",
-    b"18446744073709551615",
-    b"a.b",
+const FRAMES: [&[u8]; 5] = [
+    b"MSG a.b 3 2\r\nhi\r\n",
+    b"HMSG a.b 3 reply 12 14\r\nNATS/1.0\r\n\r\nhi\r\n",
+    b"INFO {}\r\n",
+    b"-ERR 'no'\r\n",
+    b"PING\r\nPONG\r\n+OK\r\n",
 ];
 
-fn rounds(mut round: impl FnMut(&mut Rng)) {
-    let setting = |name| std::env::var(name).ok().map(|value| value.parse().unwrap());
-    let mut random = Rng::with_seed(setting("FUZZ_SEED").unwrap_or(1));
-    (0..setting("FUZZ_ROUNDS").unwrap_or(1_000)).for_each(|_| round(&mut random));
-}
-
-/// Random bytes among pieces of the protocol.
-fn noise(random: &mut Rng, most: usize) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    for _ in 0..random.usize(..=most) {
-        match random.bool() {
-            true => bytes.push(random.u8(..)),
-            false => bytes.extend(random.choice(PIECES).unwrap()),
-        }
-    }
-    bytes
+/// Bytes that look much like the protocol.
+fn noise(random: &mut Rng) -> Vec<u8> {
+    generate(random, &FRAMES)
 }
 
 fn word(random: &mut Rng) -> String {
@@ -80,12 +59,12 @@ fn read_in_any_split(stream: &[u8], random: &mut Rng) -> (Vec<String>, usize) {
 fn valid_stream(random: &mut Rng) -> (Vec<u8>, Vec<String>) {
     let (mut stream, mut frames) = (Vec::new(), Vec::new());
     for _ in 0..random.usize(1..6) {
-        let mut subject = noise(random, 4);
+        let mut subject = noise(random);
         subject.retain(|byte| !byte.is_ascii_whitespace());
         subject.push(b's');
         let reply = if random.bool() { word(random) } else { String::new() };
-        let header_block = if random.bool() { noise(random, 8) } else { Vec::new() };
-        let (payload, subscription) = (noise(random, 20), random.usize(..));
+        let header_block = if random.bool() { noise(random) } else { Vec::new() };
+        let (payload, subscription) = (noise(random), random.usize(..));
         let total = header_block.len() + payload.len();
         let (verb, sizes) = match header_block.len() {
             0 => (&b"MSG "[..], total.to_string()),
@@ -125,20 +104,15 @@ fn a_valid_stream_gives_its_frames_however_it_is_split() {
 #[test]
 fn noise_and_damaged_streams_read_the_same_however_they_are_split() {
     rounds(|random| {
-        read_in_any_split(&noise(random, 30), random);
-        let (mut stream, _) = valid_stream(random);
-        for _ in 0..random.usize(1..4) {
-            let at = random.usize(..=stream.len());
-            let end = stream.len().min(at + random.usize(..4));
-            stream.splice(at..end, noise(random, 2));
-        }
-        read_in_any_split(&stream, random);
+        read_in_any_split(&noise(random), random);
+        let (stream, _) = valid_stream(random);
+        read_in_any_split(&generate(random, &[&stream]), random);
     });
 }
 
 /// A write, and the headers that must arrive.
 fn any_write(random: &mut Rng) -> (Write, Vec<Header>) {
-    let mut payload = noise(random, 10);
+    let mut payload = noise(random);
     if random.u8(..8) == 0 {
         payload.resize(random.usize(..80_000), b'x');
     }

@@ -1,12 +1,14 @@
 //! The state of a shared connection: what its users have queued, and who awaits what. No I/O.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::hash::{BuildHasher as _, RandomState};
 use std::task::Waker;
 
 use bytes::{Buf as _, Bytes};
 use tokio::sync::broadcast;
 
 use super::connection::{Connection, Event, MAX_UNSENT_BYTES};
+use super::mentions::Mentions;
 use super::request::{Unanswered, Waiter};
 use super::send_buffer::SendBuffer;
 use super::subscription::Subscriber;
@@ -16,7 +18,6 @@ use crate::model::{Answer, Blocker, BlockerKind, Route, Write, WriterEvent, subj
 
 /// Refusing here leaves room for one more message of any size before the connection gives up.
 const MAX_QUEUED_BYTES: usize = MAX_UNSENT_BYTES / 2;
-const INBOX_SID: usize = 0;
 /// Stands for a writer's number in the [`Token`] of a request.
 pub const REQUESTS: usize = 0;
 
@@ -39,49 +40,88 @@ pub struct Token {
     pub id: u64,
 }
 
+/// Where the answers to requests, or to writers, arrive. They are apart because each subscriber of
+/// an output learns its reply subject, and could otherwise answer for JetStream.
+struct Inbox {
+    /// Ends with a dot.
+    prefix: String,
+    is_subscribed: bool,
+}
+
+impl Inbox {
+    /// The index of each, which is also the number of its subscription.
+    const OF_REQUESTS: usize = 0;
+    const OF_WRITERS: usize = 1;
+
+    fn filter(&self) -> String {
+        format!("{}*.*", self.prefix)
+    }
+}
+
+impl Token {
+    fn inbox(self) -> usize {
+        if self.writer == REQUESTS { Inbox::OF_REQUESTS } else { Inbox::OF_WRITERS }
+    }
+}
+
+/// A core write that the server has yet to read.
+struct CoreWrite {
+    token: Token,
+    /// Finds the write that a denial is about, with no copy of each subject.
+    subject_hash: u64,
+}
+
 pub struct Router {
     /// Why nothing can be sent. Until the first dial ends there is none, and sends wait for it.
     pub trouble: Option<Blocker>,
+    /// The connection has closed for good, and its writers move to another.
+    pub is_retired: bool,
     pub max_payload: usize,
     pub requests: BTreeMap<u64, Waiter>,
     pub writers: BTreeMap<usize, Mailbox>,
     pub subscribers: BTreeMap<usize, Subscriber>,
     last_number: usize,
-    /// Ends with a dot.
-    inbox: String,
-    is_inbox_subscribed: bool,
+    inboxes: [Inbox; 2],
     queued: SendBuffer,
     /// What the connection has taken and not yet written.
     pub unsent_bytes: usize,
     /// The core writes among what is queued.
-    unflushed: Vec<Token>,
+    unflushed: Vec<CoreWrite>,
     /// The core writes ahead of each unanswered flush.
-    flushes: VecDeque<Vec<Token>>,
+    flushes: VecDeque<Vec<CoreWrite>>,
+    hasher: RandomState,
+    mentions: Mentions,
     task: Option<Waker>,
     notices: broadcast::Sender<Notice>,
 }
 
 impl Router {
-    pub fn new(inbox: &str, max_payload: usize, notices: broadcast::Sender<Notice>) -> Self {
+    pub fn new(
+        inboxes: [String; 2],
+        max_payload: usize,
+        notices: broadcast::Sender<Notice>,
+    ) -> Self {
         Self {
             trouble: None,
+            is_retired: false,
             max_payload,
             requests: BTreeMap::new(),
             writers: BTreeMap::new(),
             subscribers: BTreeMap::new(),
-            last_number: 0,
-            inbox: format!("{inbox}."),
-            is_inbox_subscribed: false,
+            last_number: Inbox::OF_WRITERS,
+            inboxes: inboxes.map(|inbox| Inbox { prefix: inbox + ".", is_subscribed: false }),
             queued: SendBuffer::default(),
             unsent_bytes: 0,
             unflushed: Vec::new(),
             flushes: VecDeque::new(),
+            hasher: RandomState::new(),
+            mentions: Mentions::default(),
             task: None,
             notices,
         }
     }
 
-    /// For a request, a writer or a subscription. Never 0, and never used again.
+    /// For a request, a writer or a subscription. Never an inbox's, and never used again.
     pub fn next_number(&mut self) -> usize {
         self.last_number += 1;
         self.last_number
@@ -92,14 +132,14 @@ impl Router {
         self.admit(&write.subject, write.size())?;
         if write.route == Route::Core {
             self.queued.write(write, &[]);
-            self.unflushed.push(token);
+            self.unflushed
+                .push(CoreWrite { token, subject_hash: self.hasher.hash_one(&write.subject) });
             return Ok(());
         }
-        if !std::mem::replace(&mut self.is_inbox_subscribed, true) {
-            self.queued.subscribe(INBOX_SID, &self.inbox_filter(), None);
-        }
+        self.subscribe_inbox(token.inbox());
         let (writer, id) = (Decimal::of(token.writer as u64), Decimal::of(token.id));
-        self.queued.write(write, &[self.inbox.as_bytes(), &writer, b".", &id]);
+        self.queued
+            .write(write, &[self.inboxes[token.inbox()].prefix.as_bytes(), &writer, b".", &id]);
         Ok(())
     }
 
@@ -112,6 +152,7 @@ impl Router {
     pub fn subscribe(&mut self, subscriber: Subscriber) -> usize {
         let sid = self.next_number();
         if self.trouble.is_none() {
+            self.subscribe_inbox(Inbox::OF_REQUESTS);
             subscriber.encode(sid, &mut self.queued);
             self.wake_task();
         }
@@ -160,8 +201,12 @@ impl Router {
         }
     }
 
-    fn inbox_filter(&self) -> String {
-        format!("{}*.*", self.inbox)
+    /// It goes ahead of any other subscription, so that a limit on their number never falls on it.
+    fn subscribe_inbox(&mut self, index: usize) {
+        let inbox = &mut self.inboxes[index];
+        if !std::mem::replace(&mut inbox.is_subscribed, true) {
+            self.queued.subscribe(index, &inbox.filter(), None);
+        }
     }
 
     /// Gives the connection what is queued. `task` is woken when there is more.
@@ -179,14 +224,16 @@ impl Router {
 
     pub fn on_event(&mut self, event: Event<'_>) {
         match event {
-            Event::Message(reply) if reply.subscription == INBOX_SID => self.on_reply(&reply),
+            Event::Message(reply) if reply.subscription < self.inboxes.len() => {
+                self.on_reply(&reply)
+            }
             Event::Message(message) => {
                 if let Some(subscriber) = self.subscribers.get_mut(&message.subscription) {
                     subscriber.deliver(&message);
                 }
             }
             Event::Flushed => {
-                for token in self.flushes.pop_front().unwrap_or_default() {
+                for CoreWrite { token, .. } in self.flushes.pop_front().unwrap_or_default() {
                     self.answer(token, || Ok(Bytes::new()), || Answer::Done(0));
                 }
             }
@@ -197,7 +244,7 @@ impl Router {
     }
 
     fn on_reply(&mut self, reply: &RawMessage<'_>) {
-        let Some(token) = self.token_of(reply.subject) else { return };
+        let Some(token) = self.token_of(reply) else { return };
         if reply.is_no_responders() {
             self.answer(token, || Err(Unanswered::NoResponders), || Answer::NoStream);
         } else {
@@ -206,9 +253,12 @@ impl Router {
         }
     }
 
-    fn token_of(&self, subject: &[u8]) -> Option<Token> {
-        let mut numbers = subject.strip_prefix(self.inbox.as_bytes())?.splitn(2, |b| *b == b'.');
-        Some(Token { writer: wire::number(numbers.next()?)?, id: wire::number(numbers.next()?)? })
+    fn token_of(&self, reply: &RawMessage<'_>) -> Option<Token> {
+        let prefix = self.inboxes.get(reply.subscription)?.prefix.as_bytes();
+        let mut numbers = reply.subject.strip_prefix(prefix)?.splitn(2, |b| *b == b'.');
+        let token =
+            Token { writer: wire::number(numbers.next()?)?, id: wire::number(numbers.next()?)? };
+        (token.inbox() == reply.subscription).then_some(token)
     }
 
     fn answer(
@@ -229,6 +279,9 @@ impl Router {
     fn on_opened(&mut self, max_payload: usize) {
         self.max_payload = max_payload;
         if self.trouble.take().is_some() {
+            if !self.subscribers.is_empty() {
+                self.subscribe_inbox(Inbox::OF_REQUESTS);
+            }
             for (sid, subscriber) in &self.subscribers {
                 subscriber.encode(*sid, &mut self.queued);
             }
@@ -238,10 +291,29 @@ impl Router {
     }
 
     fn on_denied(&mut self, subject: String, blocker: Blocker) {
-        let is_inbox = subject == self.inbox_filter();
-        // The next write asks again, since the permission may be granted by then.
-        self.is_inbox_subscribed &= !is_inbox;
-        self.fail_requests(|waiter| is_inbox || waiter.subject == subject, &blocker);
+        let denied = self.inboxes.each_mut().map(|inbox| {
+            let is_denied = subject == inbox.filter();
+            // The next write asks again, since the permission may be granted by then.
+            inbox.is_subscribed &= !is_denied;
+            is_denied
+        });
+        let waiting = self.requests.len();
+        self.fail_requests(|it| denied[Inbox::OF_REQUESTS] || it.subject == subject, &blocker);
+        // A pipeline shows what its own writes are denied, with its secrets masked.
+        let may_be_a_writers =
+            !(self.writers.is_empty() || subject.is_empty() || denied[Inbox::OF_WRITERS]);
+        if self.requests.len() == waiting && !may_be_a_writers {
+            self.mentions.warn(&blocker.detail);
+        }
+        // A denial comes before the answer to the flush that follows its write.
+        let hash = self.hasher.hash_one(&subject);
+        let oldest = self.flushes.front_mut().into_iter();
+        let refused: Vec<CoreWrite> =
+            oldest.flat_map(|writes| writes.extract_if(.., |it| it.subject_hash == hash)).collect();
+        for CoreWrite { token, .. } in refused {
+            let why = || Unanswered::Because(blocker.clone());
+            self.answer(token, || Err(why()), || Answer::Unsent(blocker.clone()));
+        }
         self.tell_writers(|| WriterEvent::Denied {
             subject: subject.clone(),
             blocker: blocker.clone(),
@@ -255,12 +327,19 @@ impl Router {
         }
         self.queued = SendBuffer::default();
         self.unsent_bytes = 0;
-        self.is_inbox_subscribed = false;
+        self.inboxes.iter_mut().for_each(|inbox| inbox.is_subscribed = false);
         self.unflushed.clear();
         self.flushes.clear();
         self.fail_requests(|_| true, &blocker);
         self.tell_writers(|| WriterEvent::Lost(blocker.clone()));
         self.notices.send(Notice::Disconnected(blocker)).ok();
+    }
+
+    pub fn retire(&mut self) {
+        let blocker = BlockerKind::Broker.because("the writes move to another connection");
+        self.is_retired = true;
+        self.trouble = Some(blocker.clone());
+        self.tell_writers(|| WriterEvent::Lost(blocker.clone()));
     }
 
     fn fail_requests(&mut self, matches: impl Fn(&Waiter) -> bool, blocker: &Blocker) {
@@ -280,7 +359,7 @@ mod tests {
 
     #[test]
     fn the_queue_is_bounded_and_ends_with_the_socket() {
-        let mut router = Router::new("inbox", 1 << 20, broadcast::Sender::new(1));
+        let mut router = Router::new(["a".into(), "b".into()], 1 << 20, broadcast::Sender::new(1));
         let write = Write::new("out".into(), Vec::new(), vec![0; 1 << 20].into(), Route::Core);
         let token = Token { writer: REQUESTS, id: 1 };
         let accepted = (0..1_000).filter(|_| router.write(&write, token).is_ok()).count();

@@ -12,7 +12,8 @@ use tokio::sync::broadcast;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::{Connection, Event};
-use super::dial::{ConnectError, Dialed, Dialer};
+use super::dial::{Dialed, Dialer};
+use super::failure::ConnectError;
 use super::router::{Notice, Router};
 use super::writer::Writer;
 use crate::model::{Blocker, BlockerKind};
@@ -30,7 +31,8 @@ pub struct Pool {
     pub control: Arc<SharedConnection>,
     /// Outputs, handlers' buckets and stored messages.
     pub bulk: Arc<SharedConnection>,
-    /// For outputs alone, and open only while a writer is on it.
+    /// For outputs alone, and open only while a writer is on it. It only adds speed, so it gives
+    /// way when it cannot be opened or the broker is short of connections.
     second_bulk: Mutex<Weak<SharedConnection>>,
     dialer: Arc<Dialer>,
     pub notices: broadcast::Sender<Notice>,
@@ -41,14 +43,16 @@ impl Pool {
         let notices = broadcast::Sender::new(256);
         let connect = async |purpose: &'static str| {
             let dialed = dialer.dial(purpose).await?;
-            Ok(SharedConnection::start(dialer, purpose, dialed.max_payload, Some(dialed), &notices))
+            Ok(SharedConnection::start(dialer, dialed.max_payload, &notices, |router| {
+                supervise(dialer.clone(), purpose, dialed, router)
+            }))
         };
         let (control, bulk) = (connect("control").await?, connect("writes").await?);
         Ok(Self { control, bulk, second_bulk: Mutex::default(), dialer: dialer.clone(), notices })
     }
 
     pub fn trouble(&self) -> Option<Blocker> {
-        let second = || self.second_bulk.lock().upgrade()?.trouble();
+        let second = || in_service(&self.second_bulk.lock())?.trouble();
         self.control.trouble().or_else(|| self.bulk.trouble()).or_else(second)
     }
 
@@ -56,30 +60,39 @@ impl Pool {
     pub fn writer(&self) -> Writer {
         let writers = |connection: &SharedConnection| connection.router().writers.len();
         let mut second_bulk = self.second_bulk.lock();
-        let second = second_bulk.upgrade();
-        if writers(&self.bulk) <= second.as_deref().map_or(0, writers) {
-            return Writer::new(self.bulk.clone());
+        let second = in_service(&second_bulk);
+        if self.dialer.crowded.is_cancelled()
+            || writers(&self.bulk) <= second.as_deref().map_or(0, writers)
+        {
+            return Writer::new(self.bulk.clone(), self.bulk.clone());
         }
         let second = second.unwrap_or_else(|| {
-            let max_payload = self.bulk.max_payload();
-            SharedConnection::start(&self.dialer, "writes 2", max_payload, None, &self.notices)
+            SharedConnection::start(
+                &self.dialer,
+                self.bulk.max_payload(),
+                &self.notices,
+                |router| supervise_second(self.dialer.clone(), router),
+            )
         });
         *second_bulk = Arc::downgrade(&second);
-        Writer::new(second)
+        Writer::new(second, self.bulk.clone())
     }
 }
 
+fn in_service(connection: &Weak<SharedConnection>) -> Option<Arc<SharedConnection>> {
+    connection.upgrade().filter(|connection| !connection.router().is_retired)
+}
+
 impl SharedConnection {
-    fn start(
-        dialer: &Arc<Dialer>,
-        purpose: &'static str,
+    fn start<F: Future<Output = ()> + Send + 'static>(
+        dialer: &Dialer,
         max_payload: usize,
-        first: Option<Dialed>,
         notices: &broadcast::Sender<Notice>,
+        task: impl FnOnce(Arc<Mutex<Router>>) -> F,
     ) -> Arc<Self> {
-        let router = Router::new(&dialer.new_inbox(), max_payload, notices.clone());
-        let router = Arc::new(Mutex::new(router));
-        let task = tokio::spawn(supervise(dialer.clone(), purpose, first, router.clone()));
+        let inboxes = [dialer.new_inbox(), dialer.new_inbox()];
+        let router = Arc::new(Mutex::new(Router::new(inboxes, max_payload, notices.clone())));
+        let task = tokio::spawn(task(router.clone()));
         Arc::new(Self { router, _task: AbortOnDropHandle::new(task) })
     }
 
@@ -102,13 +115,25 @@ impl SharedConnection {
     }
 }
 
+async fn supervise_second(dialer: Arc<Dialer>, router: Arc<Mutex<Router>>) {
+    const PURPOSE: &str = "writes 2";
+    let serving = async {
+        if let Ok(first) = dialer.dial(PURPOSE).await {
+            supervise(dialer.clone(), PURPOSE, first, router.clone()).await;
+        }
+    };
+    dialer.crowded.run_until_cancelled(serving).await;
+    router.lock().retire();
+}
+
 /// To the connection's users, a panic is one more loss.
 async fn supervise(
     dialer: Arc<Dialer>,
     purpose: &'static str,
-    mut first: Option<Dialed>,
+    first: Dialed,
     router: Arc<Mutex<Router>>,
 ) {
+    let mut first = Some(first);
     loop {
         let connection = Connection::start(dialer.clone(), purpose.into(), first.take());
         AssertUnwindSafe(drive(connection, &router)).catch_unwind().await.ok();

@@ -36,14 +36,16 @@ impl Mailbox {
     }
 }
 
-/// Stays on one connection, so its writes reach the server in the order in which they were sent.
+/// Stays on one connection until a loss, so its writes reach the server in the order in which they were sent.
 pub struct Writer {
     connection: Arc<SharedConnection>,
+    /// Takes over if the connection retires.
+    fallback: Arc<SharedConnection>,
     number: usize,
 }
 
 impl Writer {
-    pub(super) fn new(connection: Arc<SharedConnection>) -> Self {
+    pub(super) fn new(connection: Arc<SharedConnection>, fallback: Arc<SharedConnection>) -> Self {
         let mut router = connection.router();
         let (number, mut mailbox) = (router.next_number(), Mailbox::default());
         if let Some(trouble) = router.trouble.clone() {
@@ -51,7 +53,7 @@ impl Writer {
         }
         router.writers.insert(number, mailbox);
         drop(router);
-        Self { connection, number }
+        Self { connection, fallback, number }
     }
 
     pub fn send(&mut self, writes: &[(WriteId, Arc<Write>)]) {
@@ -76,7 +78,7 @@ impl Writer {
 
     /// Waits for one event and takes all that have come. It may be cancelled at any point.
     pub async fn receive(&mut self, events: &mut Vec<WriterEvent>) {
-        poll_fn(|context| {
+        let is_retired = poll_fn(|context| {
             let mut router = self.connection.router();
             let mailbox = router.writers.entry(self.number).or_default();
             if mailbox.events.is_empty() {
@@ -85,9 +87,13 @@ impl Writer {
             }
             mailbox.unread_loss = None;
             events.append(&mut mailbox.events);
-            Poll::Ready(())
+            Poll::Ready(router.is_retired)
         })
         .await;
+        if is_retired {
+            *self = Self::new(self.fallback.clone(), self.fallback.clone());
+            events.push(WriterEvent::Opened);
+        }
     }
 }
 

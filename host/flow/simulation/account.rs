@@ -39,7 +39,7 @@ pub enum Kind {
     Rejected,
     /// The stream refuses its second output for good.
     Oversized,
-    /// No stream stores its second output.
+    /// No stream stores its second output. In core mode that may be a reply, which is denied.
     Stray,
     /// Unavailable until the faults are over, at a service that asks for this delay.
     Straggler(Option<Duration>),

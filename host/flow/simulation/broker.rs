@@ -96,7 +96,9 @@ impl Broker {
             return self.account.items[index].is_excused = true;
         };
         let key = MessageKey { source: Source::Core, sequence: index as u64, stored_at_ns: 0 };
-        let message = Message { position: None, ..self.message(index, 0, 1) };
+        let is_request = self.account.items[index].kind == Kind::Stray && index.is_multiple_of(2);
+        let reply_to = is_request.then(|| format!("out.{index}.1.stray"));
+        let message = Message { position: None, reply_to, ..self.message(index, 0, 1) };
         let (slot, bytes) = (PullSlot { source: Source::Core, index: 0 }, message.weight());
         let delivery = Delivery { key, message, ack: None };
         self.sent.push(Sent::To(peer, LinkEvent::Delivered { slot, bytes, delivery }));
@@ -205,6 +207,9 @@ impl Broker {
         let words: Vec<&str> = write.subject.split('.').collect();
         let header = |name| headers::find(&write.headers, name).unwrap();
         match words[..] {
+            _ if write.route == Route::Core => {
+                return Answer::Unsent(BlockerKind::Denied.because("permission is denied"));
+            }
             ["out", _, _, "stray"] => return Answer::NoStream,
             _ if self.is_full || self.refuses_letters && words[1] == "dlq" => {
                 return Answer::Refused(Scope::Room, "maximum bytes exceeded".into());

@@ -246,12 +246,10 @@ impl World {
                 let write = |output| {
                     let end = if kind == Kind::Stray && output == 1 { ".stray" } else { "" };
                     let payload = bytes::Bytes::from_static(&[0; OUTPUT_BYTES]);
-                    Write::new(
-                        format!("out.{index}.{output}{end}"),
-                        Vec::new(),
-                        payload,
-                        Route::Stored,
-                    )
+                    let subject = format!("out.{index}.{output}{end}");
+                    let is_reply = message.reply_to.as_ref() == Some(&subject);
+                    let route = if is_reply { Route::Core } else { Route::Stored };
+                    Write::new(subject, Vec::new(), payload, route)
                 };
                 return Outcome::Outputs((0..OUTPUTS).map(write).collect());
             }

@@ -383,3 +383,13 @@ fn a_letter_that_waits_for_room_stores_its_parts_again() -> Outcome {
     assert_eq!((world.items()[index].letters.len(), world.broker.parts.len()), (1, 1));
     Ok(())
 }
+
+#[test]
+fn a_denied_reply_fails_only_its_own_request() -> Outcome {
+    let mut world = world(0, 1, "mode = 'core'");
+    world.send(Kind::Stray, 1);
+    world.send(Kind::Healthy, 5);
+    world.run_for(2 * SECOND)?;
+    assert_eq!((world.blocker(), world.items()[0].letters.len()), (None, 1));
+    world.drain()
+}

@@ -3,11 +3,9 @@
 use std::time::Duration;
 
 use async_nats::ConnectOptions;
-use nkeys::KeyPair;
 use serde_json::{Value, json};
 
 use super::job::{Row, Site, logins, users};
-use crate::connections::jwt;
 use crate::support::*;
 
 /// The tests' own client signs in as `admin` without saying so.
@@ -31,37 +29,18 @@ fn alone(server: Server) -> Site {
 fn operator_mode_with_tiers_and_required_sizes() {
     side_by_side(Version::BOTH, |version| {
         Row::default().passes(|permissions| {
-            let (operator, system, account) =
-                (KeyPair::new_operator(), KeyPair::new_account(), KeyPair::new_account());
+            let issuer = Issuer::new();
             let tier = json!({
                 "mem_storage": 0, "disk_storage": 100 << 20, "disk_max_stream_bytes": 5 << 20,
                 "max_bytes_required": true, "streams": 7, "consumer": 4, "max_ack_pending": 500,
             });
-            let preload = |account: &KeyPair, tiers: Value| {
-                let limits =
-                    json!({ "subs": -1, "data": -1, "payload": -1, "conn": -1, "tiered_limits": tiers });
-                let claims = json!({ "type": "account", "version": 2, "limits": limits });
-                format!("{}: {:?}", account.public_key(), jwt(&operator, account, claims))
-            };
-            let settings = format!(
-                "operator: {:?}\nsystem_account: {}\nresolver: MEMORY\nresolver_preload: {{ {}, {} }}",
-                jwt(&operator, &operator, json!({ "type": "operator", "version": 2 })),
-                system.public_key(),
-                preload(&system, json!({})),
-                preload(&account, json!({ "R1": tier })),
-            );
+            let settings = issuer.settings_with(json!({ "tiered_limits": { "R1": tier } }));
             let server = Server::start(version, &settings);
             let credentials = [&json!({}), permissions].map(|may| {
-                let user = KeyPair::new_user();
-                let claims = json!({
-                    "type": "user", "version": 2, "subs": -1, "data": -1, "payload": -1,
-                    "pub": { "allow": may["publish"] }, "sub": { "allow": may["subscribe"] },
-                });
-                format!(
-                    "-----BEGIN NATS USER JWT-----\n{}\n------END NATS USER JWT------\n\n\
-                     -----BEGIN USER NKEY SEED-----\n{}\n------END USER NKEY SEED------\n",
-                    jwt(&account, &user, claims),
-                    user.seed().unwrap()
+                let (publish, subscribe) = (&may["publish"], &may["subscribe"]);
+                issuer.credentials_with(
+                    0,
+                    json!({ "pub": { "allow": publish }, "sub": { "allow": subscribe } }),
                 )
             });
             let admin = ConnectOptions::with_credentials(&credentials[0]).unwrap();

@@ -74,7 +74,14 @@ impl Project {
 
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(&self.folder).env_remove("NATS_URL").env_remove("CADDIS_LOG");
+        command.current_dir(&self.folder).env_remove("CADDIS_LOG");
+        // A developer's own variables and contexts would lead to a real broker.
+        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("NATS_")) {
+            if !name.starts_with("NATS_SERVER") {
+                command.env_remove(name);
+            }
+        }
+        command.env("XDG_CONFIG_HOME", self.path(".config"));
         // One cache for all tests, so that each handler is compiled once.
         command.env("XDG_CACHE_HOME", format!("{SCRATCH}/cache")).envs(self.environment.clone());
         command

@@ -1,0 +1,119 @@
+//! Why a server could not be used, and how to say so.
+
+use std::io;
+
+use jiff::Timestamp;
+use rustls::AlertDescription as Alert;
+
+use super::socket;
+use super::wire::Garbled;
+use crate::config::Connection;
+use crate::model::{Blocker, BlockerKind};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    /// It may come up later.
+    #[error("{0}")]
+    Unreachable(Blocker),
+    /// It may have room later.
+    #[error("{0}")]
+    Crowded(Blocker),
+    /// Waiting would not help.
+    #[error("{0}")]
+    Refused(String),
+}
+
+pub enum Failure {
+    Unreachable(String),
+    /// It stopped answering on an open connection.
+    Silent,
+    /// It hung up with an error that has no case here.
+    Said(String),
+    /// Whose limit on connections is reached.
+    Crowded(&'static str),
+    SignIn,
+    /// The sign-in was denied, and the user's JWT ended at this time.
+    Expired(Timestamp),
+    /// The server ended a session, for this reason.
+    Withdrawn(&'static str),
+    Tls(String),
+    /// It sent plain text where its part of the handshake was due.
+    NotTls,
+    ClientCertificate(&'static str),
+    TooOld {
+        version: String,
+    },
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        // With TLS 1.3 the server's verdict on our certificate comes only after the handshake.
+        match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            Some(rustls::Error::AlertReceived(Alert::CertificateRequired)) => {
+                Self::ClientCertificate("it demands a client certificate")
+            }
+            Some(rustls::Error::AlertReceived(Alert::CertificateExpired)) => {
+                Self::ClientCertificate("the client certificate has expired")
+            }
+            Some(rustls::Error::AlertReceived(Alert::BadCertificate | Alert::UnknownCA)) => {
+                Self::ClientCertificate("it refuses the client certificate")
+            }
+            Some(rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType)) => {
+                Self::NotTls
+            }
+            Some(_) => Self::Tls(error.to_string()),
+            None => Self::Unreachable(socket::describe(&error)),
+        }
+    }
+}
+
+impl From<Garbled> for Failure {
+    fn from(garbled: Garbled) -> Self {
+        Self::Unreachable(garbled.to_string())
+    }
+}
+
+impl Failure {
+    /// Whether the server gave a reason, which says more than another server's silence.
+    pub fn is_an_answer(&self) -> bool {
+        !matches!(self, Self::Unreachable(_) | Self::Silent)
+    }
+
+    pub fn explain(self, settings: &Connection) -> ConnectError {
+        let broker = format!("the broker at {}", settings.describe());
+        let for_now = |detail| ConnectError::Unreachable(BlockerKind::Broker.because(detail));
+        let tls = |why: &str, fix: &str| format!("TLS with {broker} failed: {why}; {fix}");
+        ConnectError::Refused(match self {
+            Self::Unreachable(why) => return for_now(format!("cannot reach {broker}: {why}")),
+            Self::Silent => return for_now(format!("cannot reach {broker}: it has gone silent")),
+            Self::Said(said) => return for_now(format!("{broker} hung up, saying '{said}'")),
+            Self::Crowded(whose) => {
+                return ConnectError::Crowded(BlockerKind::Broker.because(format!(
+                    "{broker} refuses the connection, since {whose} has as many as it may; raise \
+                     `max_connections` or `conn`: a host needs 2, and 1 for each pipeline"
+                )));
+            }
+            Self::SignIn => {
+                let fix = match settings.login.is_from_environment {
+                    true => "it came from the NATS_ variables or the nats context, so check those",
+                    false => "check the credentials, token, user or nkey under [nats]",
+                };
+                format!("{broker} denied the sign-in; {fix}")
+            }
+            Self::Expired(at) => {
+                format!("{broker} denied the sign-in: the credentials expired at {at}; renew them")
+            }
+            Self::Withdrawn(why) => format!("{broker} ended the connection: {why}"),
+            Self::Tls(why) => tls(&why, "check `tls` under [nats]"),
+            Self::NotTls => tls(
+                "it greets before the handshake",
+                "remove `tls.first`, or set `handshake_first` on the server",
+            ),
+            Self::ClientCertificate(why) => tls(why, "check or renew `tls.cert` and `tls.key`"),
+            Self::TooOld { version } => format!(
+                "{broker} is nats-server {:.40}, and Caddis needs 2.10 or later; upgrade it",
+                version.escape_debug().to_string()
+            ),
+        })
+    }
+}
