@@ -6,8 +6,8 @@ use super::Broker;
 use super::link::{Connection, Event, RawMessage, wire};
 use super::resources::nanoseconds;
 use crate::model::{
-    AckCommand, AckHandle, Blocker, BlockerKind, Delivery, LinkEvent, Message, MessageKey,
-    Namespace, Position, Pull, PullSlot, PullStatus, Settlement, Source, subject,
+    AckCommand, AckHandle, Blocker, BlockerKind, ConsumerName, Delivery, LinkEvent, Message,
+    MessageKey, Namespace, Position, Pull, PullSlot, PullStatus, Settlement, Source, subject,
 };
 
 const ACK_PREFIX: &str = "$JS.ACK.";
@@ -127,6 +127,14 @@ impl PipelineLink {
             None => b"+WPI",
         };
         self.connection.publish(subject, b"", body);
+    }
+
+    /// The server goes by the stream sequence alone, and ignores one that is not pending.
+    pub fn ack_deleted(&mut self, ConsumerName { stream, name }: &ConsumerName, sequences: &[u64]) {
+        for sequence in sequences {
+            let subject = format!("{ACK_PREFIX}{stream}.{name}.1.{sequence}.1.0.0");
+            self.connection.publish(subject.as_bytes(), b"", b"");
+        }
     }
 
     pub fn flush(&mut self) {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::held::{Custody, Entry, Fate, Slot, State};
 use super::io::Asker;
+use super::shard::Phase;
 use super::{Announcement, Claimant, Depth, Flow, Found, Lookup, Output};
 use crate::model::{Blocker, ConsumerSnapshot, Source, StreamSnapshot};
 
@@ -26,8 +27,10 @@ pub struct Deletions {
     stream: StreamSnapshot,
     /// How many more messages the host held than were pending, at the last snapshot.
     surplus: u64,
-    /// With `ack = "all"`, a deletion has settled everything before this sequence.
-    settled_before: u64,
+    /// Whether another audit must follow the one under way.
+    is_audit_due: bool,
+    /// When the broker was last asked which pending messages it has deleted.
+    gaps_asked_at: Option<Instant>,
 }
 
 impl Flow {
@@ -42,7 +45,7 @@ impl Flow {
                     self.note_gone(slot, true);
                 }
                 if self.shard.acks(Source::Stream).is_cumulative() {
-                    self.deletions.settled_before = self.deletions.settled_before.max(sequence);
+                    // It has settled every earlier message too.
                     self.refresher.request(Depth::Quick);
                 }
             }
@@ -108,30 +111,71 @@ impl Flow {
             StreamSnapshot { is_evicting: stream.is_evicting || before.is_evicting, ..stream };
         gone.into_iter().for_each(|slot| self.explain(slot, &limits));
 
-        let settled_before = self.deletions.settled_before.min(consumer.floor.saturating_add(1));
-        let mut held = 0_u64;
-        for (_, entry) in self.held.iter_mut().filter(|(_, entry)| is_stored(entry)) {
-            if entry.key.sequence < settled_before {
-                entry.custody = Custody::Host { was_announced: false };
-            } else if entry.ack.as_ref().is_some_and(|ack| ack.number <= consumer.deliveries) {
-                held += 1;
-            }
-        }
+        let was_delivered =
+            |it: &Entry| it.ack.as_ref().is_some_and(|ack| ack.number <= consumer.deliveries);
+        let held =
+            self.held.iter().filter(|(_, it)| is_stored(it) && was_delivered(it)).count() as u64;
         let surplus = held.saturating_sub(consumer.pending);
         let has_grown = surplus > std::mem::replace(&mut self.deletions.surplus, surplus);
         let has_new_gaps = stream.gaps.zip(before.gaps).is_some_and(|(now, then)| now > then);
-        if (has_grown || has_new_gaps) && !stream.deletes_from_middle {
-            self.deletions.to_audit =
-                self.held.select(|it| is_stored(it) && it.awaits_call()).into();
+        let deletions = &mut self.deletions;
+        deletions.is_audit_due |= (has_grown || has_new_gaps) && !stream.deletes_from_middle;
+        if deletions.to_audit.is_empty() && std::mem::take(&mut deletions.is_audit_due) {
+            deletions.to_audit = self.held.select(|it| is_stored(it) && it.awaits_call()).into();
+        }
+    }
+
+    /// Under `ack = "all"`, the deletion of a pending message settles every earlier one.
+    pub(super) fn find_settled(&mut self, consumer: &ConsumerSnapshot) {
+        if !self.shard.acks(Source::Stream).is_cumulative() {
+            return;
+        }
+        for (_, entry) in self.held.iter_mut() {
+            let is_settled =
+                entry.key.source == Source::Stream && entry.key.sequence <= consumer.floor;
+            if is_settled && entry.custody == Custody::Broker && entry.ack.is_some() {
+                entry.custody = Custody::Host { was_announced: false };
+            }
+        }
+    }
+
+    /// After a purge of some subjects, 2.10 goes on counting their messages as pending and never
+    /// delivers them. They fill `max_ack_pending`, and a catch-up would wait for them for ever.
+    pub(super) fn suspect_gaps(&mut self, consumer: &ConsumerSnapshot) {
+        let (now, ack_wait) = (self.port.now, self.shard.ack_wait);
+        let is_overdue =
+            self.shard.ownership.catching_up_since().is_some_and(|at| now >= at + ack_wait);
+        if (is_overdue || self.refresher.stall.is_some())
+            && self.shard.phase == Phase::Running
+            && self.deletions.gaps_asked_at.is_none_or(|at| now >= at + ack_wait)
+        {
+            self.deletions.gaps_asked_at = Some(now);
+            let sequences = consumer.floor.saturating_add(1)..=consumer.reached;
+            self.port.look_up(Asker::Gaps, Lookup::Gaps(sequences));
+        }
+    }
+
+    pub(super) fn on_gaps(&mut self, found: Result<Found, Blocker>) {
+        let (Ok(Found::Gaps(mut gaps)), Some(consumer)) =
+            (found, self.shard.consumer(Source::Stream))
+        else {
+            return;
+        };
+        let consumer = consumer.name.clone();
+        if self.shard.acks(Source::Stream).is_cumulative() {
+            // An ack would settle more than these, and a later one will cover them.
+            if let Some(catch_up) = self.shard.ownership.catch_up() {
+                catch_up.excuse(gaps.len() as u64);
+            }
+        } else if self.shard.phase == Phase::Running && self.shard.link.can_settle() {
+            gaps.retain(|sequence| self.held.find(Source::Stream, *sequence).is_none());
+            self.port.push(Output::AckDeleted(consumer, gaps));
         }
     }
 
     fn explain(&mut self, slot: Slot, stream: &StreamSnapshot) {
         let Some(entry) = self.held.get_mut(slot) else { return };
-        let was_announced = match entry.custody {
-            Custody::Broker => false,
-            Custody::Host { was_announced } | Custody::Deleted { was_announced } => was_announced,
-        };
+        let was_announced = entry.custody.was_announced();
         let now_ns = u64::try_from(self.port.wall.as_nanosecond()).unwrap_or(0);
         let age = Duration::from_nanos(now_ns.saturating_sub(entry.key.stored_at_ns));
         let is_old = stream.max_age.is_some_and(|most| age + CLOCK_SLACK >= most - most / 10);
@@ -139,7 +183,7 @@ impl Flow {
         // Without a handle its consumer was deleted, which empties an interest stream.
         let may_be_evicted = stream.deletes_from_middle
             || was_oldest && (stream.is_evicting || is_old)
-            || entry.ack.is_none();
+            || entry.ack.is_none() && self.shard.has_retries;
         entry.custody = match may_be_evicted {
             true => Custody::Host { was_announced },
             false => Custody::Deleted { was_announced },

@@ -108,6 +108,12 @@ pub enum Custody {
     },
 }
 
+impl Custody {
+    pub fn was_announced(self) -> bool {
+        matches!(self, Self::Host { was_announced: true } | Self::Deleted { was_announced: true })
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub enum Fate {
     #[default]
@@ -160,7 +166,7 @@ impl Entry {
     }
 
     /// Whether a nak would bring it again.
-    pub fn is_pending(&self) -> bool {
+    pub fn can_hand_back(&self) -> bool {
         self.custody == Custody::Broker && self.ack.is_some()
     }
 

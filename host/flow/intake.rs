@@ -134,7 +134,6 @@ impl Flow {
         let now = self.port.now;
         self.dispatcher.window.advance(now);
         self.listen();
-        self.make_room_to_catch_up();
         let (may_pull, capacity) = (self.may_pull(), self.dispatcher.call_capacity(&self.held));
         for source in [Source::Stream, Source::Replay, Source::Advisory] {
             self.shard.origin_mut(source).expire(now);
@@ -219,6 +218,8 @@ impl Flow {
             self.shard.swept_at = self.port.now;
             self.renew(self.shard.ack_wait / 3);
             self.expire_writes();
+            self.make_room_to_catch_up();
+            self.hand_backs.found_none_to_shed = false;
         }
     }
 

@@ -1,6 +1,7 @@
 //! What goes into a flow, and what comes out.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,9 +13,9 @@ use super::held::Slot;
 use crate::config::Pipeline;
 use crate::dead_letter::Report;
 use crate::model::{
-    AckCommand, Amount, Blocker, Failure, Id, KvEntry, KvExpect, LinkEvent, Mask, Message,
-    MessageKey, Namespace, Outcome, Pull, SizeLimits, Snapshot, Source, State, Write, WriteId,
-    WriterEvent,
+    AckCommand, Amount, Blocker, ConsumerName, Failure, Id, KvEntry, KvExpect, LinkEvent, Mask,
+    Message, MessageKey, Namespace, Outcome, Pull, SizeLimits, Snapshot, Source, State, Write,
+    WriteId, WriterEvent,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -88,6 +89,8 @@ pub enum Output {
     /// End every pull and subscription.
     Unsubscribe,
     Ack(AckCommand),
+    /// Ack these sequences, which the stream has deleted. No delivery can give a handle for them.
+    AckDeleted(Arc<ConsumerName>, Vec<u64>),
     /// Answer with [`LinkEvent::Flushed`].
     Flush,
     /// Queue it for a worker. When a call meets an outage, those in the queue come back unstarted.
@@ -145,6 +148,8 @@ pub enum Lookup {
     Fetch(Source, Arc<Message>),
     /// Whether the source's stream still has this message: [`Found::Done`] or [`Found::Nothing`].
     Exists(Claimant),
+    /// Gives [`Found::Gaps`].
+    Gaps(RangeInclusive<u64>),
     /// Takes a dedupe key that is free, the claimant's own, or at the revision `replacing`. Gives
     /// [`Found::Done`] or [`Found::Taken`].
     Claim {
@@ -210,6 +215,8 @@ pub enum Found {
     Conflict,
     Snapshot(Box<Snapshot>),
     Value(KvEntry),
+    /// Those of the sequences that are missing from the middle of the stream.
+    Gaps(Vec<u64>),
     Message(Box<Message>),
     /// The dedupe key is another message's, or with `None` its work is done.
     Taken(Option<Holder>),
@@ -241,6 +248,7 @@ pub(super) enum Asker {
     Record,
     Route(String),
     Audit(Slot),
+    Gaps,
     Leaving,
     Renewal(Slot),
 }

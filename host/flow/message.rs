@@ -19,6 +19,8 @@ use crate::model::{
     Blocker, BlockerKind, Cause, Delivery, Failure, Outcome, Settlement, Source, Write,
 };
 
+const DELAY_IN_A_DRAIN: Duration = Duration::from_millis(250);
+
 impl Flow {
     pub(super) fn admit(&mut self, Delivery { key, message, ack }: Delivery) {
         let now = self.port.now;
@@ -26,7 +28,7 @@ impl Flow {
         match same_sequence.and_then(|slot| Some((slot, self.held.get_mut(slot)?))) {
             // Its ack deadline passed. It goes on from where it is.
             Some((slot, held)) if held.key == key => {
-                self.shard.acks(key.source).admit(key, slot);
+                self.shard.acks(key.source).admit(key, slot, true);
                 held.ack = ack;
                 held.renewed_at = now;
                 held.custody = Custody::Broker;
@@ -35,8 +37,9 @@ impl Flow {
             Some(_) => self.on_stream_replaced(key.source, key.stored_at_ns),
             None => {}
         }
+        let is_redelivery = ack.as_ref().is_some_and(|ack| ack.deliveries > 1);
         let slot = self.held.insert(key, message, ack, now);
-        let is_acked = self.shard.acks(key.source).admit(key, slot);
+        let is_acked = self.shard.acks(key.source).admit(key, slot, is_redelivery);
         let Some(entry) = self.held.get_mut(slot) else { return };
         entry.steps = steps::at_admission(key.source);
         if key.source == Source::Replay {
@@ -104,7 +107,15 @@ impl Flow {
     pub(super) fn resume_waiting(&mut self) {
         let now = self.port.now;
         let due: Vec<_> = self.held.delayed().take_while(|(until, _)| *until <= now).collect();
-        due.into_iter().for_each(|(_, slot)| self.proceed(slot));
+        for (_, slot) in due {
+            // A drain makes no new attempts. It hands such a message back with its others.
+            match self.held.get(slot).map(|entry| (entry.state(), entry.awaits_call())) {
+                Some((State::Delayed(_, why), true)) if self.shard.is_handing_back() => {
+                    self.delay(slot, DELAY_IN_A_DRAIN, why)
+                }
+                _ => self.proceed(slot),
+            }
+        }
         while let Some(slot) = self.shard.next_turn() {
             self.proceed(slot);
         }
@@ -243,7 +254,7 @@ impl Flow {
     /// Retries a message that has failed, or makes a dead letter of it.
     pub(super) fn fail(&mut self, slot: Slot, failure: Arc<Failure>, blame: Blame) {
         let Some(entry) = self.held.get_mut(slot) else { return };
-        let (message, is_pending) = (entry.message.clone(), entry.is_pending());
+        let (message, can_hand_back) = (entry.message.clone(), entry.can_hand_back());
         let deliveries = entry.ack.as_ref().map_or(1, |ack| ack.deliveries);
         let delay = match self.backoff.judge(&failure, message.attempt, blame) {
             _ if deliveries >= self.shard.max_deliveries => return self.dead_letter(slot, failure),
@@ -255,7 +266,7 @@ impl Flow {
             }
             Verdict::OutOfAttempts | Verdict::Final => return self.dead_letter(slot, failure),
         };
-        if is_pending && !self.shard.is_exclusive() {
+        if can_hand_back && !self.shard.is_exclusive() {
             self.conclude(slot, Fate::Retry(delay), Vec::new());
         } else {
             // After a nak the host would not hold every pending message, or would lose the last copy.
@@ -303,7 +314,7 @@ impl Flow {
     fn settle(&mut self, slot: Slot) {
         let Some(entry) = self.held.set_state(slot, State::Unacked) else { return };
         self.shard.dequeue(entry);
-        let message = || entry.message.clone();
+        let (message, was_announced) = (|| entry.message.clone(), entry.custody.was_announced());
         let event = match &entry.fate {
             Fate::Handled => Some(Event::Handled(message())),
             Fate::Skipped => Some(Event::Skipped(message())),
@@ -312,18 +323,12 @@ impl Flow {
                 failure: failure.clone(),
                 sequence: *sequence,
             }),
-            Fate::Gone => {
-                let was_announced = matches!(
-                    entry.custody,
-                    Custody::Host { was_announced: true }
-                        | Custody::Deleted { was_announced: true }
-                );
-                Some(Event::Gone { key: entry.key, was_announced })
-            }
+            Fate::Gone => Some(Event::Gone { key: entry.key, was_announced }),
             _ => None,
         };
         let (settlement, can_settle) = (entry.fate.settlement(), self.shard.link.can_settle());
-        if !entry.is_pending() {
+        // The broker has settled what it announced. What a purge took, 2.10 may still count as pending.
+        if entry.ack.is_none() || was_announced {
             self.release(slot, None);
         } else if self.shard.acks(entry.key.source).defer(slot, can_settle) {
             self.held.drop_payload(slot);

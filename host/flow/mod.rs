@@ -9,6 +9,7 @@
 mod dedupe;
 mod deletions;
 mod dispatch;
+mod drain;
 mod hand_back;
 mod held;
 mod intake;
@@ -160,6 +161,7 @@ impl Flow {
             }
             Asker::Record => self.on_record_answer(found),
             Asker::Route(subject) => self.on_route(&subject, found),
+            Asker::Gaps => self.on_gaps(found),
             Asker::Audit(slot) => self.on_audit(slot, found),
             Asker::Leaving => self.shard.phase = shard::Phase::Stopped,
             Asker::Renewal(slot) => self.on_renewal(slot),

@@ -132,8 +132,10 @@ impl Flow {
                 if let Some(stream) = snapshot.stream {
                     self.find_deletions(stream, &consumer, asked_at);
                 }
+                self.find_settled(&consumer);
                 self.count_pending(&consumer, asked_at);
                 self.find_stall(before.as_ref(), &consumer);
+                self.suspect_gaps(&consumer);
             }
         }
         self.shard.follow_consumers(&self.settings.pipeline);

@@ -19,6 +19,8 @@ use crate::model::{
     Blocker, BlockerKind, CapabilityError, Cause, Failure, KeyValue as _, Message, Source,
 };
 
+const MAX_GAPS: usize = 100_000;
+
 /// They run in the driver's task, so a panic in one is the pipeline's, which is started again.
 pub struct Lookups {
     context: Arc<Context>,
@@ -94,6 +96,11 @@ impl Context {
             Lookup::Fetch(Source::Replay, replay) => self.store().take_up(&replay).await.map(found),
             Lookup::Fetch(_, stub) => self.whole(&stub).await,
             Lookup::Exists(claimant) => self.exists(claimant).await,
+            Lookup::Gaps(sequences) => {
+                let stream = self.broker().stream_with_gaps(self.stream()).await?;
+                let gaps = stream.into_iter().flat_map(|stream| stream.state.deleted);
+                Ok(Found::Gaps(gaps.filter(|gap| sequences.contains(gap)).take(MAX_GAPS).collect()))
+            }
             Lookup::Claim { key, claimant, replacing } => {
                 self.claims.claim(key, claimant, replacing).await
             }

@@ -34,6 +34,8 @@ pub struct HandBacks {
     /// Failed messages whose verdicts wait for it.
     counting: Vec<Slot>,
     batch: Option<Batch>,
+    /// Then it does not look again before the next sweep.
+    pub found_none_to_shed: bool,
     request: Option<Request>,
     /// Why the last request failed, and when to try again.
     trouble: Option<(Blocker, Option<Instant>)>,
@@ -60,6 +62,7 @@ impl HandBacks {
             wanted_from: None,
             counting: Vec::new(),
             batch: None,
+            found_none_to_shed: false,
             request: None,
             trouble: None,
             random: fastrand::Rng::with_seed(seed),
@@ -175,13 +178,14 @@ impl Flow {
         if !is_crowded
             || self.shard.is_exclusive()
             || self.hand_backs.is_under_way()
+            || self.hand_backs.found_none_to_shed
             || !self.takes_messages()
         {
             return;
         }
         let now = self.port.now;
         let latest = self.held.delayed().rev().filter_map(|(until, slot)| {
-            let entry = self.held.get(slot).filter(|entry| entry.is_pending())?;
+            let entry = self.held.get(slot).filter(|entry| entry.can_hand_back())?;
             let left = until.saturating_duration_since(now);
             match entry.state() {
                 State::Delayed(_, Wait::Twin) => Some((slot, left.max(TWIN_DELAY))),
@@ -189,7 +193,8 @@ impl Flow {
                 _ => None,
             }
         });
-        let messages = latest.take(delayed.messages.div_ceil(2)).collect();
+        let messages: Vec<_> = latest.take(delayed.messages.div_ceil(2)).collect();
+        self.hand_backs.found_none_to_shed = messages.is_empty();
         self.hand_back(messages);
     }
 
@@ -283,7 +288,7 @@ impl Flow {
     fn add_notes(&self, record: &mut Record, slots: &[Slot]) {
         for source in Source::ALL {
             let entries = slots.iter().filter_map(|slot| self.held.get(*slot));
-            let own = entries.filter(|entry| entry.key.source == source && entry.is_pending());
+            let own = entries.filter(|entry| entry.key.source == source && entry.can_hand_back());
             let changes: Vec<_> = own.map(|entry| (entry.key, change(entry))).collect();
             if let Some(consumer) = self.shard.consumer(source).filter(|_| !changes.is_empty()) {
                 record.add(source, consumer, changes);

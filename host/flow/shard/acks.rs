@@ -38,12 +38,14 @@ impl Acks {
     }
 
     /// For every delivery. Returns whether an ack that this host has sent covers the message.
-    pub fn admit(&mut self, key: MessageKey, slot: Slot) -> bool {
+    pub fn admit(&mut self, key: MessageKey, slot: Slot, is_redelivery: bool) -> bool {
         let Self::Cumulative(prefix) = self else { return false };
         if let Some((last, _)) = prefix.held.last_key_value().filter(|(last, _)| key < **last) {
             prefix.shuffled_to = Some(*last);
         }
         prefix.held.insert(key, slot);
+        // A first delivery of such a message is from a consumer that was reset, and is meant to run.
+        prefix.acked.take_if(|last| !is_redelivery && key.sequence <= last.sequence);
         prefix.acked.is_some_and(|last| {
             key.sequence <= last.sequence && key.stored_at_ns <= last.stored_at_ns
         })

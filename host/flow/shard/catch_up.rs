@@ -17,6 +17,8 @@ pub struct CatchUp {
     /// The number of the last delivery.
     last_number: u64,
     is_pulling: bool,
+    /// At most this many that the broker counts as pending have been deleted.
+    deleted: u64,
     /// `None` once it has caught up.
     behind: Option<Behind>,
 }
@@ -45,7 +47,7 @@ fn redelivered_by(now: Instant, ack_wait: Duration) -> Instant {
 
 impl CatchUp {
     pub fn new(now: Instant) -> Self {
-        let mut catch_up = Self { last_number: 0, is_pulling: false, behind: None };
+        let mut catch_up = Self { last_number: 0, is_pulling: false, deleted: 0, behind: None };
         catch_up.require(now);
         catch_up
     }
@@ -81,6 +83,10 @@ impl CatchUp {
         }
     }
 
+    pub fn excuse(&mut self, deleted: u64) {
+        self.deleted = deleted;
+    }
+
     pub fn on_delivery(&mut self, sequence: u64, number: u64, ack_wait: Duration, now: Instant) {
         let expected = std::mem::replace(&mut self.last_number, number).saturating_add(1);
         if number != expected {
@@ -109,8 +115,12 @@ impl CatchUp {
         self.behind.take_if(|behind| {
             let has_waited =
                 asked_at >= behind.count_from && (self.is_pulling || !behind.awaits_redelivery);
-            is_clear && asked_at >= behind.since || has_waited && held() >= consumer.pending
+            is_clear && asked_at >= behind.since
+                || has_waited && held() + self.deleted >= consumer.pending
         });
+        if self.behind.is_none() {
+            self.deleted = 0;
+        }
     }
 }
 

@@ -28,6 +28,8 @@ use ownership::Ownership;
 
 pub struct Shard {
     pub phase: Phase,
+    /// When it last stopped running.
+    pub drain_began: Instant,
     pub stopping: Option<Stopping>,
     /// Whether `caddis pause` holds, once that is known.
     pub is_paused: Option<bool>,
@@ -61,6 +63,7 @@ impl Shard {
         };
         let mut shard = Self {
             phase: Phase::Starting,
+            drain_began: port.now,
             stopping: None,
             is_paused: None,
             link: Link::new(max_payload),
@@ -123,6 +126,11 @@ impl Shard {
     /// Whether this host must hold every pending message.
     pub fn is_exclusive(&self) -> bool {
         matches!(self.ownership, Ownership::Exclusive(_))
+    }
+
+    /// Whether messages that wait will go back to the broker.
+    pub fn is_handing_back(&self) -> bool {
+        self.has_retries && matches!(self.phase, Phase::Draining(_))
     }
 
     /// Whether no other host ever reads the source's consumer.

@@ -89,7 +89,12 @@ impl Origin {
             messages: amount.messages.min(consumer.max_pull.messages),
             bytes: amount.bytes.min(consumer.max_pull.bytes),
         };
-        let wanted = if amount.messages > capacity { BRIEF_PULL } else { LONG_PULL };
+        let wanted = match consumer.ack_wait {
+            _ if amount.messages > capacity => BRIEF_PULL,
+            Duration::ZERO => LONG_PULL,
+            // The pull of a host that freezes would otherwise take the same messages again and again.
+            ack_wait => ack_wait.clamp(2 * BRIEF_PULL, LONG_PULL),
+        };
         let expires = consumer.max_expires.map_or(wanted, |most| most.min(wanted));
         let serial = port.serial();
         self.pulls[index] =

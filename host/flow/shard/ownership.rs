@@ -28,7 +28,7 @@ pub struct Exclusive {
 pub struct Leadership {
     pub lease: LeaderLease,
     /// Since when, and until when, this host acts as the leader.
-    pub term: Option<(Instant, Instant)>,
+    pub acting: Option<(Instant, Instant)>,
     pub patience: Duration,
     /// Why it last gave way.
     pub gave_way: Option<Blocker>,
@@ -43,7 +43,7 @@ impl Ownership {
             port.push(Output::Fence(None));
             Leadership {
                 lease: LeaderLease::new(format!("{seed:016x}"), settings.ack_wait.0, port.now),
-                term: None,
+                acting: None,
                 patience: PATIENCE.0,
                 gave_way: None,
             }
@@ -75,7 +75,7 @@ impl Ownership {
     }
 
     pub fn may_be_active(&self) -> bool {
-        self.leadership().is_none_or(|leadership| leadership.term.is_some())
+        self.leadership().is_none_or(|leadership| leadership.acting.is_some())
     }
 
     pub fn note_success(&mut self) {
@@ -85,8 +85,8 @@ impl Ownership {
     }
 
     pub fn next_timeout(&self) -> Option<Instant> {
-        let Leadership { lease, term, .. } = self.leadership()?;
-        lease.next_timeout().into_iter().chain(term.map(|(_, until)| until)).min()
+        let Leadership { lease, acting, .. } = self.leadership()?;
+        lease.next_timeout().into_iter().chain(acting.map(|(_, until)| until)).min()
     }
 }
 

@@ -55,6 +55,11 @@ pub struct Item {
     pub is_replay: bool,
     pub published_at: Duration,
     pub calls: Vec<Duration>,
+    pub deliveries: u32,
+    /// The hosts that it was delivered to.
+    pub holders: BTreeSet<usize>,
+    /// Whether one of them crashed, froze or was cut off before it was settled.
+    pub is_disturbed: bool,
     pub failures: u32,
     /// Deliveries that a crash, a lost connection or a hand-back with no record used up.
     pub wasted: u32,
@@ -67,6 +72,10 @@ pub struct Item {
     pub is_excused: bool,
     /// What hosts have said of a replay.
     pub reports: Vec<Ending>,
+    /// Nobody asked for that.
+    pub is_evicted: bool,
+    /// A host has known that it had the last copy.
+    pub had_last_copy: bool,
 }
 
 impl Item {
@@ -78,8 +87,8 @@ impl Item {
 pub struct Account {
     pub items: Vec<Item>,
     pub settings: Pipeline,
-    /// Whether there has been a crash, a freeze or a lost connection.
-    pub had_hard_fault: bool,
+    /// For each host, until when a crash, a freeze or a lost connection affects what it is given.
+    pub disturbed_until: Vec<Duration>,
     pub duplicate_window: Duration,
     pub progress_at: Duration,
     pub violation: Option<Violation>,
@@ -132,15 +141,35 @@ impl Account {
     }
 
     pub fn ended(&mut self) {
-        // What a host holds when it dies is lost where nothing is delivered again.
-        if self.settings.has_retries() || !self.had_hard_fault {
-            (0..self.items.len()).for_each(|index| self.settled(index));
+        for index in 0..self.items.len() {
+            let item = &mut self.items[index];
+            // What a host holds when it dies is lost where nothing is delivered again.
+            let is_lost_with_its_host =
+                item.is_disturbed && (item.is_excused || !self.settings.has_retries());
+            item.is_excused = is_lost_with_its_host || item.is_excused && !item.had_last_copy;
+            self.settled(index);
         }
+    }
+
+    pub fn had_hard_fault(&self) -> bool {
+        self.disturbed_until.iter().any(|until| !until.is_zero())
+    }
+
+    pub fn disturb(&mut self, host: usize, until: Duration) {
+        self.disturbed_until[host] = until;
+        self.items.iter_mut().for_each(|item| item.is_disturbed |= item.holders.contains(&host));
+    }
+
+    pub fn delivered(&mut self, index: usize, host: usize, now: Duration) {
+        let item = &mut self.items[index];
+        item.deliveries += 1;
+        item.holders.insert(host);
+        item.is_disturbed |= now < self.disturbed_until[host];
     }
 
     pub fn deadline_passed(&mut self, index: usize) {
         self.items[index].wasted += 1;
-        let holds = self.had_hard_fault;
+        let holds = self.items[index].is_disturbed;
         self.check_item(Invariant::NoRerun, holds, index, "was neither renewed nor settled");
     }
 
@@ -168,7 +197,7 @@ impl Account {
         let is_alone = !matches!(self.settings.order, Some(Order::By(_)))
             || !running.iter().any(|other| same_key(&self.items[*other]));
         self.items[index].calls.push(now);
-        let may_run = is_first || self.had_hard_fault;
+        let may_run = is_first || self.items[index].is_disturbed;
         self.check_item(Invariant::NoRerun, may_run, index, "ran after it was finished");
         self.check_item(Invariant::InOrder, is_in_turn, index, "overtook an earlier one");
         self.check_item(Invariant::InOrder, is_alone, index, "ran beside another of its key");
@@ -195,7 +224,7 @@ impl Account {
 
     /// An adopted consumer can give up on a holder that has stored its outputs.
     fn had_long_absence(&self) -> bool {
-        self.had_hard_fault && self.settings.mode == Mode::Adopt
+        self.had_hard_fault() && self.settings.mode == Mode::Adopt
     }
 
     pub fn letter_stored(
@@ -213,18 +242,17 @@ impl Account {
         let (item, retry) = (&self.items[index], &self.settings.retry);
         let allowed = match item.kind {
             _ if !self.settings.has_retries() => 1,
-            Kind::Poison => retry.max_attempts.min(retry.max_unavailable_attempts),
-            _ => retry.max_unavailable_attempts.min(retry.max_attempts),
+            // Being unavailable while others succeed spends attempts too.
+            Kind::Poison | Kind::Flaky => retry.max_attempts.min(retry.max_unavailable_attempts),
+            _ => retry.max_unavailable_attempts,
         };
+        let is_given_up = max_deliver.is_some_and(|most| item.deliveries >= most);
         let is_earned = match cause {
-            "max-deliveries" => max_deliver.is_some() || item.is_excused,
+            "max-deliveries" => is_given_up || item.is_excused,
             "malformed" => item.kind == Kind::Malformed,
             "reject" => item.kind == Kind::Rejected,
             "output" => matches!(item.kind, Kind::Oversized | Kind::Stray),
-            _ => {
-                item.failures > 0
-                    && (max_deliver.is_some() || item.failures + item.wasted >= allowed)
-            }
+            _ => item.failures > 0 && (is_given_up || item.failures + item.wasted >= allowed),
         };
         let is_one = item.letters.len() == 1 || self.settings.mode == Mode::Ephemeral;
         self.check_item(Invariant::AllAttempts, is_earned, index, "is a dead letter too soon");

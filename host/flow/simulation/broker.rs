@@ -24,6 +24,15 @@ pub enum Sent {
     ToAll(Announcement),
 }
 
+/// Only `One` and `Evict` are announced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Deletion {
+    One,
+    Evict,
+    Purge,
+    PurgeSubject,
+}
+
 pub struct Broker {
     pub account: Account,
     /// For each source, the item behind each sequence that is still stored.
@@ -44,6 +53,8 @@ pub struct Broker {
     pub is_paused: bool,
     /// Whether the input stream has a size limit, and is at it.
     pub is_evicting: bool,
+    /// As 2.10 does after a purge of some subjects.
+    pub keeps_purged_pending: bool,
     pub sent: Vec<Sent>,
     pub random: fastrand::Rng,
     pub now: Duration,
@@ -67,6 +78,7 @@ impl Broker {
             parts: BTreeMap::new(),
             is_paused: false,
             is_evicting: false,
+            keeps_purged_pending: false,
             sent: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             now: Duration::ZERO,
@@ -95,6 +107,7 @@ impl Broker {
         let Some(peer) = self.random.choice(self.listeners.iter().copied()) else {
             return self.account.items[index].is_excused = true;
         };
+        self.account.delivered(index, peer.host, self.now);
         let key = MessageKey { source: Source::Core, sequence: index as u64, stored_at_ns: 0 };
         let is_request = self.account.items[index].kind == Kind::Stray && index.is_multiple_of(2);
         let reply_to = is_request.then(|| format!("out.{index}.1.stray"));
@@ -128,8 +141,9 @@ impl Broker {
         let (consumer, now) = (&mut self.consumers[id], self.now);
         let Some(mut pull) = consumer.pulls.front().copied() else { return false };
         let (source, stream) = (consumer.source, &self.streams[consumer.source as usize]);
-        let next = stream.range(consumer.reached + 1..).next().map(|(sequence, _)| *sequence);
-        let Some(sequence) = consumer.candidate(next, now, &mut self.random) else { return false };
+        let Some(sequence) = consumer.candidate(stream, now, &mut self.random) else {
+            return false;
+        };
         let index = stream[&sequence];
         let deliveries = consumer.pending.get(&sequence).map_or(0, |pending| pending.deliveries);
         if consumer.max_deliver.is_some_and(|most| deliveries >= most) {
@@ -153,6 +167,7 @@ impl Broker {
         if has_lapsed {
             self.account.deadline_passed(index);
         }
+        self.account.delivered(index, pull.peer.host, now);
         let subject = format!("{id} {sequence} {number}");
         let mut message = self.message(index, sequence, deliveries);
         if source != Source::Stream {
@@ -175,7 +190,9 @@ impl Broker {
 
     pub fn next_redelivery(&self) -> Option<Duration> {
         let pulled = self.consumers.iter().filter(|consumer| !consumer.pulls.is_empty());
-        pulled.flat_map(|consumer| consumer.pending.values().map(|pending| pending.due_at)).min()
+        let times =
+            pulled.flat_map(|consumer| consumer.pending.values().map(|pending| pending.due_at));
+        times.filter(|at| *at > self.now).min()
     }
 
     pub fn unsubscribe(&mut self, peer: Peer) {
@@ -193,9 +210,11 @@ impl Broker {
             (&mut self.consumers[id as usize], self.account.settings.ack_wait.0);
         let stream = &mut self.streams[consumer.source as usize];
         for sequence in consumer.hear(sequence, number, command.settlement, self.now, ack_wait) {
-            self.account.settled(stream[&sequence]);
-            if consumer.source == Source::Replay {
-                self.account.replay_settled(stream[&sequence]);
+            if let Some(index) = stream.get(&sequence) {
+                self.account.settled(*index);
+                if consumer.source == Source::Replay {
+                    self.account.replay_settled(*index);
+                }
             }
             if consumer.source != Source::Stream {
                 stream.remove(&sequence);
@@ -246,26 +265,43 @@ impl Broker {
         Answer::Done(1)
     }
 
-    /// A purge tells nobody. Any other deletion terminates the message where it is pending.
-    pub fn delete(&mut self, sequence: u64, is_purge: bool) {
+    pub fn delete(&mut self, sequence: u64, how: Deletion) {
         let stream = &mut self.streams[Source::Stream as usize];
         let Some(index) = stream.remove(&sequence) else { return };
+        self.is_evicting |= how == Deletion::Evict;
         self.account.items[index].is_excused = true;
+        self.account.items[index].is_evicted = how == Deletion::Evict;
         for consumer in &mut self.consumers[DURABLE..] {
-            let Some(pending) = consumer.pending.remove(&sequence).filter(|_| !is_purge) else {
+            if how == Deletion::PurgeSubject && self.keeps_purged_pending {
+                continue;
+            }
+            let is_announced = matches!(how, Deletion::One | Deletion::Evict);
+            let Some(pending) = consumer.pending.remove(&sequence).filter(|_| is_announced) else {
                 continue;
             };
             // Under `ack = "all"` that settles every earlier message too.
-            for swept in consumer.settle(sequence, pending.number) {
-                self.account.items[stream[&swept]].is_excused = true;
+            for swept in
+                consumer.settle(sequence, pending.number).iter().filter_map(|it| stream.get(it))
+            {
+                self.account.items[*swept].is_excused = true;
+                self.account.items[*swept].is_evicted = true;
             }
             self.sent.push(Sent::ToAll(Announcement::MessageDeleted(sequence)));
         }
     }
 
+    /// Ends the durable consumer's pulls.
+    pub fn end_pulls(&mut self, status: PullStatus) {
+        for pull in std::mem::take(&mut self.consumers[DURABLE].pulls) {
+            self.tell(&pull, status.clone());
+        }
+    }
+
     pub fn is_drained(&self, id: usize) -> bool {
         let consumer = &self.consumers[id];
-        consumer.is_deleted || consumer.pending.is_empty() && self.backlog(consumer) == 0
+        let is_stored = |sequence| self.streams[consumer.source as usize].contains_key(sequence);
+        consumer.is_deleted
+            || !consumer.pending.keys().any(is_stored) && self.backlog(consumer) == 0
     }
 
     fn backlog(&self, consumer: &Consumer) -> u64 {
@@ -276,6 +312,7 @@ impl Broker {
         let consumer = &self.consumers[id];
         let snapshot = ConsumerSnapshot {
             name: Arc::new(ConsumerName { stream: "IN".into(), name: id.to_string() }),
+            created: jiff::Timestamp::UNIX_EPOCH + consumer.created,
             ack_wait: self.account.settings.ack_wait.0,
             max_deliver: consumer.max_deliver,
             max_ack_pending: Some(consumer.max_ack_pending)

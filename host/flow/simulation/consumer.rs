@@ -38,6 +38,7 @@ pub struct Consumer {
     pub pulls: VecDeque<OpenPull>,
     pub reached: u64,
     pub deliveries: u64,
+    pub created: Duration,
     pub is_deleted: bool,
     /// Under `ack = "all"`, an ack or a nak from this delivery or an earlier one is ignored.
     ack_floor: u64,
@@ -54,6 +55,7 @@ impl Consumer {
             pulls: VecDeque::new(),
             reached: 0,
             deliveries: 0,
+            created: Duration::ZERO,
             is_deleted: false,
             ack_floor: 0,
         }
@@ -63,15 +65,17 @@ impl Consumer {
         self.pending.keys().next().map_or(self.reached, |first| first - 1)
     }
 
-    /// Redeliveries come first, in any order. `next` is the first stored sequence beyond its reach.
+    /// Redeliveries come first, in any order.
     pub fn candidate(
         &self,
-        next: Option<u64>,
+        stream: &BTreeMap<u64, usize>,
         now: Duration,
         random: &mut fastrand::Rng,
     ) -> Option<u64> {
         let due = self.pending.iter().filter(|(_, pending)| pending.due_at <= now);
-        let due: Vec<u64> = due.map(|(sequence, _)| *sequence).collect();
+        let due: Vec<u64> =
+            due.map(|(sequence, _)| *sequence).filter(|it| stream.contains_key(it)).collect();
+        let next = stream.range(self.reached + 1..).next().map(|(sequence, _)| *sequence);
         random.choice(due).or(next.filter(|_| self.pending.len() < self.max_ack_pending))
     }
 

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use super::broker::{MAX_PAYLOAD, Sent};
+use super::broker::{DURABLE, Deletion, MAX_PAYLOAD, Sent};
+use super::consumer::Consumer;
+use super::host::Host;
 use super::world::{Channel, Due, Request, SECOND, World, unreachable};
-use crate::config::{Period, Rate};
+use crate::config::{Mode, Period, Rate};
 use crate::flow::{Announcement, Input, Stop};
 use crate::model::*;
 
@@ -21,6 +23,8 @@ pub enum Fault {
     PurgeKey(u8),
     Delete,
     Evict,
+    ChangeLeader,
+    RemakeConsumer,
     Crash(usize),
     Freeze(usize),
     Thaw(usize),
@@ -33,9 +37,9 @@ impl World {
     pub fn strike_at_random(&mut self, may_be_hard: bool) {
         let (host, hosts) = (self.random.usize(..self.hosts.len()), 0..self.hosts.len());
         let faults: Vec<(Fault, Option<Fault>)> = match self.random.u8(..if may_be_hard {
-            20
+            22
         } else {
-            13
+            14
         }) {
             0 | 1 => vec![(Fault::Stop(host, Stop::Shutdown), None)],
             2 => hosts.map(|host| (Fault::Stop(host, Stop::Reload), None)).collect(),
@@ -48,8 +52,10 @@ impl World {
             10 => vec![(Fault::PurgeKey(self.random.u8(..4)), None)],
             11 => vec![(Fault::Delete, None)],
             12 => vec![(Fault::Evict, None)],
-            13 | 14 => vec![(Fault::Crash(host), None)],
+            13 => vec![(Fault::ChangeLeader, None)],
+            14 | 19 => vec![(Fault::Crash(host), None)],
             15 | 16 => vec![(Fault::Freeze(host), Some(Fault::Thaw(host)))],
+            20 => vec![(Fault::RemakeConsumer, None)],
             17 | 18 => vec![(Fault::CutOff(host), Some(Fault::Reconnect(host)))],
             _ => hosts.map(|host| (Fault::CutOff(host), Some(Fault::Reconnect(host)))).collect(),
         };
@@ -85,8 +91,22 @@ impl World {
         if self.is_traced {
             println!("{:9.3?} {fault:?}", self.broker.now);
         }
-        self.broker.account.had_hard_fault |=
-            matches!(fault, Fault::Crash(_) | Fault::Freeze(_) | Fault::CutOff(_));
+        let (now, account) = (self.broker.now, &mut self.broker.account);
+        match fault {
+            Fault::Freeze(host) | Fault::CutOff(host) => account.disturb(host, Duration::MAX),
+            // Its old pulls and its late words can still reach the broker.
+            Fault::Crash(host) => account.disturb(host, now + 5 * SECOND),
+            Fault::Thaw(host) | Fault::Reconnect(host) if account.disturbed_until[host] > now => {
+                let is_other_on = |it: &Host| match fault {
+                    Fault::Thaw(_) => it.is_cut_off,
+                    _ => it.frozen.is_some(),
+                };
+                if !self.hosts[host].as_ref().is_some_and(is_other_on) {
+                    account.disturb(host, now + 5 * SECOND);
+                }
+            }
+            _ => {}
+        }
         let stored = self.broker.streams[Source::Stream as usize].clone();
         match fault {
             Fault::Stop(host, cause) => self.tell(host, Input::Stop(cause)),
@@ -110,24 +130,30 @@ impl World {
                     host.is_short_of_memory = is_short;
                 }
             }
-            Fault::Purge => stored.keys().for_each(|sequence| self.broker.delete(*sequence, true)),
+            Fault::Purge => {
+                stored.keys().for_each(|sequence| self.broker.delete(*sequence, Deletion::Purge))
+            }
             Fault::PurgeKey(key) => {
                 for (sequence, index) in stored {
                     if self.broker.account.items[index].key == key {
-                        self.broker.delete(sequence, true);
+                        self.broker.delete(sequence, Deletion::PurgeSubject);
                     }
                 }
             }
             Fault::Delete => {
                 for sequence in self.random.choose_multiple(stored.into_keys(), 3) {
-                    self.broker.delete(sequence, false);
+                    self.broker.delete(sequence, Deletion::One);
                 }
             }
             Fault::Evict => {
-                self.broker.is_evicting = true;
                 let count = self.random.usize(..=stored.len());
-                stored.keys().take(count).for_each(|sequence| self.broker.delete(*sequence, false));
+                stored
+                    .keys()
+                    .take(count)
+                    .for_each(|sequence| self.broker.delete(*sequence, Deletion::Evict));
             }
+            Fault::ChangeLeader => self.broker.end_pulls(PullStatus::Unserved(unreachable())),
+            Fault::RemakeConsumer => self.remake_consumer(),
             Fault::Crash(host) => self.restart(host),
             Fault::Freeze(index) => {
                 if let Some(host) = &mut self.hosts[index] {
@@ -140,6 +166,23 @@ impl World {
             }
             Fault::CutOff(host) => self.cut_off(host),
             Fault::Reconnect(host) => self.reconnect(host),
+        }
+    }
+
+    /// Someone deletes it, and a host makes it again from its ack floor.
+    fn remake_consumer(&mut self) {
+        let (now, old) = (self.broker.now, &self.broker.consumers[DURABLE]);
+        if self.settings.pipeline.mode != Mode::Durable || now < old.created + 2 * SECOND {
+            return;
+        }
+        let mut new = Consumer::new(old.source, old.policy, old.max_ack_pending);
+        new.reached = old.floor();
+        new.created = now;
+        self.broker.end_pulls(PullStatus::ConsumerDeleted);
+        self.broker.consumers[DURABLE] = new;
+        for host in 0..self.hosts.len() {
+            let until = self.broker.account.disturbed_until[host].max(now + 15 * SECOND);
+            self.broker.account.disturb(host, until);
         }
     }
 

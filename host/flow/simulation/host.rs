@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::account::{Invariant, Kind, OUTPUTS};
-use super::broker::MAX_PAYLOAD;
+use super::broker::{DURABLE, MAX_PAYLOAD};
 use super::consumer::Peer;
-use super::world::{Channel, Due, Request, Sabotage, World};
+use super::world::{Channel, Due, Request, SECOND, Sabotage, World};
+use crate::flow::held::Custody;
 use crate::flow::{Call, Change, ControlKey, Event, Flow, Input, Lookup, Output, Status};
 use crate::model::*;
 
@@ -94,6 +95,9 @@ impl World {
             Output::Ack(command) => {
                 self.send_to_broker(index, Channel::Link, Request::Ack(command))
             }
+            Output::AckDeleted(_, sequences) => {
+                self.send_to_broker(index, Channel::Link, Request::AckDeleted(consumer, sequences))
+            }
             Output::Write(id, _) if host.is_cut_off => {
                 let answer = WriterEvent::Answer(id, Answer::Unsent(super::world::unreachable()));
                 self.schedule(
@@ -127,7 +131,9 @@ impl World {
                 self.broker.account.items.iter_mut().for_each(|it| it.wasted += 1)
             }
             // What is cut short at the end of a drain is as good as crashed.
-            Output::Log(Change::OutOfTime(_)) => self.broker.account.had_hard_fault = true,
+            Output::Log(Change::OutOfTime(_)) => {
+                self.broker.account.disturb(index, self.broker.now + SECOND)
+            }
             Output::Log(_) => {}
             Output::Status(status) => self.show(index, status),
         }
@@ -150,6 +156,13 @@ impl World {
 
     fn show(&mut self, index: usize, mut status: Status) {
         let Some(host) = &mut self.hosts[index] else { return };
+        for (_, entry) in host.flow.held.iter().filter(|(_, it)| it.awaits_call() && !it.is_stub())
+        {
+            if matches!(entry.custody, Custody::Host { .. }) && host.consumer == DURABLE {
+                let item = &mut self.broker.account.items[self.broker.ids[&entry.message.id]];
+                item.had_last_copy |= item.is_evicted && self.broker.is_evicting;
+            }
+        }
         let (budget, settings) = (host.flow.held.budget, &self.settings.pipeline);
         // Calls that are under way cannot be told that the room has gone. Replays have a share
         // beside the stream's, and fetches one beside that of the pulls.

@@ -49,6 +49,10 @@ impl Broker {
                 self.account.reported(report.letter as usize, report.ending);
                 Found::Done
             }
+            Lookup::Gaps(sequences) => {
+                let stream = &self.streams[Source::Stream as usize];
+                Found::Gaps(sequences.filter(|sequence| !stream.contains_key(sequence)).collect())
+            }
             Lookup::FreeParts(_) => Found::Done,
             Lookup::Route { subject, .. } => {
                 Found::Route { is_stored: !subject.ends_with("stray"), is_grant_stored: true }

@@ -79,6 +79,7 @@ fn world_of(seed: u64) -> World {
     let has_max_deliver = pipeline.mode == Mode::Adopt && random.bool();
     let mut world = World::new(seed, pipeline, random.usize(2..=3), BUDGET);
     world.broker.consumers[DURABLE].max_deliver = has_max_deliver.then_some(3);
+    world.broker.keeps_purged_pending = random.bool();
     world.longest_call = Duration::from_millis(random.choice([2, 100, 100, 600]).unwrap());
     world.longest_latency = Duration::from_millis(random.choice([1, 20, 80]).unwrap());
     world
@@ -127,7 +128,7 @@ fn every_combination_keeps_the_invariants_through_faults() {
             world.is_traced = count == 1;
             let result = run(&mut world);
             messages.fetch_add(world.broker.account.items.len() as u64, Relaxed);
-            hard.fetch_add(world.broker.account.had_hard_fault.into(), Relaxed);
+            hard.fetch_add(world.broker.account.had_hard_fault().into(), Relaxed);
             let (Violation(invariant, what), at) = (result.err()?, world.broker.now);
             let settings = &COMBINATIONS[seed as usize % COMBINATIONS.len()].0;
             Some(format!("SIM_FIRST={seed} [{settings}] breaks {invariant:?} at {at:.3?}: {what}"))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::account::{Item, Kind, Violation};
-use super::broker::{DURABLE, MAX_PAYLOAD};
+use super::broker::{DURABLE, Deletion, MAX_PAYLOAD};
 use super::faults::Fault;
 use super::world::{self, SECOND, World};
 use crate::config::Period;
@@ -254,7 +254,7 @@ fn a_twin_takes_over_from_a_holder_that_was_deleted() -> Outcome {
     world.send(Kind::Healthy, 1);
     world.run_for(20 * SECOND)?;
     assert_eq!(world.calls(), [1, 0]);
-    world.broker.delete(1, false);
+    world.broker.delete(1, Deletion::One);
     world.run_for(3 * SECOND)?;
     assert_eq!(world.calls(), [1, 1]);
     Ok(())
@@ -285,14 +285,8 @@ fn deleted_messages_are_dropped_and_evicted_ones_still_run() -> Outcome {
     let cases: [(Removal, _); 4] = [
         (|world| world.strike(Fault::Purge), 0),
         (|world| world.strike(Fault::PurgeKey(1)), 0),
-        (|world| (2..=4).for_each(|sequence| world.broker.delete(sequence, false)), 0),
-        (
-            |world| {
-                world.broker.is_evicting = true;
-                (1..=4).for_each(|sequence| world.broker.delete(sequence, false));
-            },
-            1,
-        ),
+        (|world| (2..=4).for_each(|sequence| world.broker.delete(sequence, Deletion::One)), 0),
+        (|world| (1..=4).for_each(|sequence| world.broker.delete(sequence, Deletion::Evict)), 1),
     ];
     for (case, (remove, later_runs)) in cases.into_iter().enumerate() {
         let mut world = world(0, 1, &format!("{ORDERED}{SLOW_RETRIES}"));
@@ -316,7 +310,7 @@ fn a_host_that_stops_keeps_last_copies_as_dead_letters() -> Outcome {
     world.send(Kind::Flaky, 2);
     world.run_for(2 * SECOND)?;
     // The server then takes the first as acked.
-    world.broker.delete(2, false);
+    world.broker.delete(2, Deletion::One);
     world.run_for(2 * SECOND)?;
     world.strike_and_run(Fault::Stop(0, Stop::Shutdown), 2)?;
     assert_eq!(world.items().iter().map(|item| item.letters.len()).collect::<Vec<_>>(), [1, 0]);
@@ -392,4 +386,62 @@ fn a_denied_reply_fails_only_its_own_request() -> Outcome {
     world.run_for(2 * SECOND)?;
     assert_eq!((world.blocker(), world.items()[0].letters.len()), (None, 1));
     world.drain()
+}
+
+#[test]
+fn a_pause_makes_no_new_attempts() -> Outcome {
+    let mut world = world(
+        0,
+        1,
+        "ack = 'all'\nretry = { max_attempts = 1000, initial_delay = '50ms', factor = 1.0 }",
+    );
+    world.send(Kind::Poison, 100);
+    world.run_for(5 * SECOND)?;
+    world.strike_and_run(Fault::Pause(true), 1)?;
+    let calls = world.calls();
+    world.run_for(5 * SECOND)?;
+    assert_eq!((world.calls(), world.statuses().next().unwrap().held.messages), (calls, 0));
+    Ok(())
+}
+
+#[test]
+fn purged_messages_that_the_broker_still_counts_hold_up_nothing() -> Outcome {
+    for settings in ["order = 'strict'\n", ORDERED, "order.key = 'subject:2'\nack = 'all'\n"] {
+        let mut world = world(0, 1, &format!("{settings}{SLOW_RETRIES}"));
+        world.broker.keeps_purged_pending = true;
+        world.publish(Kind::Poison, 1, 0, false);
+        world.run_for(2 * SECOND)?;
+        world.strike_and_run(Fault::Pause(true), 2)?;
+        world.send(Kind::Healthy, 1);
+        world.strike(Fault::PurgeKey(1));
+        world.strike_and_run(Fault::Pause(false), 45)?;
+        assert_eq!(world.calls(), [1, 1], "{settings}");
+    }
+    Ok(())
+}
+
+#[test]
+fn last_copies_outlive_a_drain_that_runs_out_of_time_and_a_lost_lease() -> Outcome {
+    for fault in [Fault::Stop(0, Stop::Shutdown), Fault::CutOff(0)] {
+        let mut world = world(0, 1, &format!("{ORDERED}ack_wait = '2s'"));
+        world.longest_call = 10_000 * SECOND;
+        world.send(Kind::Healthy, 3);
+        world.run_for(2 * SECOND)?;
+        (1..=3).for_each(|sequence| world.broker.delete(sequence, Deletion::Evict));
+        world.run_for(2 * SECOND)?;
+        world.strike_and_run(fault, 15)?;
+        world.drain()?;
+        assert!(world.items().iter().all(|item| item.letters.len() == 1), "{fault:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_frozen_leaders_open_pull_does_not_hold_up_the_next() -> Outcome {
+    let mut world = world(0, 2, &format!("{ORDERED}ack_wait = '2s'"));
+    world.strike(Fault::Freeze(world.leader()));
+    world.send(Kind::Healthy, 1);
+    world.run_for(8 * SECOND)?;
+    assert_eq!(world.calls(), [1]);
+    Ok(())
 }

@@ -42,6 +42,7 @@ pub enum Request {
     Unsubscribe,
     Flush,
     Ack(AckCommand),
+    AckDeleted(usize, Vec<u64>),
     Write(WriteId, Arc<Write>),
 }
 
@@ -114,7 +115,7 @@ impl World {
         let account = Account {
             items: Vec::new(),
             settings: pipeline.clone(),
-            had_hard_fault: false,
+            disturbed_until: vec![Duration::ZERO; hosts],
             duplicate_window: 120 * SECOND,
             progress_at: Duration::ZERO,
             violation: None,
@@ -204,6 +205,9 @@ impl World {
             is_replay,
             published_at: self.broker.now,
             calls: Vec::new(),
+            deliveries: 0,
+            holders: Default::default(),
+            is_disturbed: false,
             failures: 0,
             wasted: 0,
             outputs: Default::default(),
@@ -211,6 +215,8 @@ impl World {
             finished_by: Default::default(),
             is_excused: false,
             reports: Vec::new(),
+            is_evicted: false,
+            had_last_copy: false,
         });
         let main =
             if self.settings.pipeline.mode == Mode::Core { Source::Core } else { Source::Stream };
@@ -267,7 +273,7 @@ impl World {
                 Some((host.as_ref().filter(|host| host.frozen.is_none())?.wake_at?, index))
             });
             let (tick, due) = (awake.min(), self.agenda.keys().next().map(|key| key.0));
-            let redelivery = self.broker.next_redelivery().filter(|at| *at > self.broker.now);
+            let redelivery = self.broker.next_redelivery();
             let next = [tick.map(|it| it.0), due, redelivery].into_iter().flatten().min();
             let Some(next) = next.filter(|next| *next <= end) else {
                 self.broker.now = end;
@@ -448,6 +454,13 @@ impl World {
             Request::Pull(_) | Request::Listen => {}
             Request::Unsubscribe => self.broker.unsubscribe(peer),
             Request::Flush => self.broker.sent.push(Sent::To(peer, LinkEvent::Flushed)),
+            Request::AckDeleted(consumer, sequences) => {
+                for sequence in sequences {
+                    let handle =
+                        AckHandle::new(format!("{consumer} {sequence} 1").as_bytes(), 1, 1);
+                    self.broker.hear(&handle.settle(Settlement::Ack));
+                }
+            }
             Request::Ack(command) => self.broker.hear(&command),
             Request::Write(id, write) => {
                 let mut answer = self.broker.store(&write);
