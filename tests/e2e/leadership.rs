@@ -27,7 +27,11 @@ fn freeze_calls() -> Option<()> {
     // With so short a window, a stale output would be stored.
     let streams = "streams.IN.subjects = [\"in.>\"]\nbuckets.b = {}\n\
                    streams.OUT = { subjects = [\"out.>\"], duplicate_window = \"100ms\" }";
-    let settings = format!("{ORDERED}\nack_wait = \"2s\"\nallow.kv = [\"b\"]\n{}", mock.grant());
+    // The calls use up the pull, so that no redelivery goes to the frozen host.
+    let settings = format!(
+        "{ORDERED}\nconcurrency = 8\nack_wait = \"2s\"\nallow.kv = [\"b\"]\n{}",
+        mock.grant()
+    );
     let rig = Rig::with_config(Version::Newest, &format!("{streams}{}", pipeline("p", &settings)));
     let mut frozen = rig.run();
     frozen.wait_for_log("now the active one");
