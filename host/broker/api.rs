@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use async_nats::jetstream::ErrorCode;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
@@ -147,7 +148,17 @@ impl Broker {
         stream: &str,
         name: &str,
     ) -> Result<Option<ConsumerInfo>, Blocker> {
-        self.call(&format!("CONSUMER.INFO.{stream}.{name}"), &Value::Null).await
+        let call = format!("CONSUMER.INFO.{stream}.{name}");
+        let Some(info) = self.call::<ConsumerInfo>(&call, &Value::Null).await? else {
+            return Ok(None);
+        };
+        // A node that has just restarted, or that knows no leader, answers with counts that are wrong.
+        let is_clustered = self.0.is_clustered.fetch_or(info.cluster.is_some(), Relaxed);
+        match info.cluster.as_ref().map_or(is_clustered, |cluster| cluster.leader.is_empty()) {
+            true => Err(BlockerKind::Broker
+                .because(format!("consumer `{name}` of stream {stream} has no leader"))),
+            false => Ok(Some(info)),
+        }
     }
 
     /// A stream's state, with the sequences that are missing from its middle.

@@ -15,6 +15,7 @@ mod status;
 mod write;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use tokio::sync::broadcast;
 
@@ -38,6 +39,8 @@ pub struct Broker(Arc<Shared>);
 struct Shared {
     dialer: Arc<Dialer>,
     pool: Pool,
+    /// Whether JetStream has ever spoken of a cluster.
+    is_clustered: AtomicBool,
 }
 
 impl Broker {
@@ -45,7 +48,7 @@ impl Broker {
     pub async fn connect(settings: &Connection) -> Result<Self, ConnectError> {
         let dialer = Arc::new(Dialer::new(settings)?);
         let pool = Pool::connect(&dialer).await?;
-        Ok(Self(Arc::new(Shared { dialer, pool })))
+        Ok(Self(Arc::new(Shared { dialer, pool, is_clustered: AtomicBool::new(false) })))
     }
 
     pub fn notices(&self) -> broadcast::Receiver<Notice> {

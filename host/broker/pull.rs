@@ -129,10 +129,15 @@ impl PipelineLink {
         self.connection.publish(subject, b"", body);
     }
 
-    /// The server goes by the stream sequence alone, and ignores one that is not pending.
-    pub fn ack_deleted(&mut self, ConsumerName { stream, name }: &ConsumerName, sequences: &[u64]) {
+    /// The server ignores a sequence that is not pending.
+    pub fn ack_deleted(
+        &mut self,
+        ConsumerName { stream, name }: &ConsumerName,
+        sequences: &[u64],
+        number: u64,
+    ) {
         for sequence in sequences {
-            let subject = format!("{ACK_PREFIX}{stream}.{name}.1.{sequence}.1.0.0");
+            let subject = format!("{ACK_PREFIX}{stream}.{name}.1.{sequence}.{number}.0.0");
             self.connection.publish(subject.as_bytes(), b"", b"");
         }
     }

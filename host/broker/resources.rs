@@ -180,6 +180,14 @@ pub struct ConsumerInfo {
     pub unacked: u64,
     #[serde(default)]
     pub paused: bool,
+    /// Absent on a single server.
+    pub cluster: Option<ClusterInfo>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ClusterInfo {
+    pub leader: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

@@ -151,25 +151,27 @@ impl Flow {
         {
             self.deletions.gaps_asked_at = Some(now);
             let sequences = consumer.floor.saturating_add(1)..=consumer.reached;
-            self.port.look_up(Asker::Gaps, Lookup::Gaps(sequences));
+            self.port.look_up(Asker::Gaps(consumer.clone()), Lookup::Gaps(sequences));
         }
     }
 
-    pub(super) fn on_gaps(&mut self, found: Result<Found, Blocker>) {
-        let (Ok(Found::Gaps(mut gaps)), Some(consumer)) =
-            (found, self.shard.consumer(Source::Stream))
-        else {
-            return;
-        };
-        let consumer = consumer.name.clone();
+    /// `consumer` is as it was when the gaps were asked for.
+    pub(super) fn on_gaps(&mut self, consumer: ConsumerSnapshot, found: Result<Found, Blocker>) {
+        let Ok(Found::Gaps(mut gaps)) = found else { return };
         if self.shard.acks(Source::Stream).is_cumulative() {
-            // An ack would settle more than these, and a later one will cover them.
             if let Some(catch_up) = self.shard.ownership.catch_up() {
                 catch_up.excuse(gaps.len() as u64);
             }
-        } else if self.shard.phase == Phase::Running && self.shard.link.can_settle() {
-            gaps.retain(|sequence| self.held.find(Source::Stream, *sequence).is_none());
-            self.port.push(Output::AckDeleted(consumer, gaps));
+            // An ack settles all before it, so it may go only if nothing else is pending.
+            let is_all = gaps.len() as u64 == consumer.reached.saturating_sub(consumer.floor);
+            gaps.retain(|sequence| is_all && *sequence == consumer.reached);
+        }
+        gaps.retain(|sequence| self.held.find(Source::Stream, *sequence).is_none());
+        let is_same =
+            self.shard.consumer(Source::Stream).is_some_and(|it| it.created == consumer.created);
+        if is_same && self.shard.phase == Phase::Running && self.shard.link.can_settle() {
+            let (consumer, number) = (consumer.name, consumer.deliveries);
+            self.port.push(Output::AckDeleted { consumer, sequences: gaps, number });
         }
     }
 

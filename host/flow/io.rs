@@ -13,9 +13,9 @@ use super::held::Slot;
 use crate::config::Pipeline;
 use crate::dead_letter::Report;
 use crate::model::{
-    AckCommand, Amount, Blocker, ConsumerName, Failure, Id, KvEntry, KvExpect, LinkEvent, Mask,
-    Message, MessageKey, Namespace, Outcome, Pull, SizeLimits, Snapshot, Source, State, Write,
-    WriteId, WriterEvent,
+    AckCommand, Amount, Blocker, ConsumerName, ConsumerSnapshot, Failure, Id, KvEntry, KvExpect,
+    LinkEvent, Mask, Message, MessageKey, Namespace, Outcome, Pull, SizeLimits, Snapshot, Source,
+    State, Write, WriteId, WriterEvent,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -89,8 +89,13 @@ pub enum Output {
     /// End every pull and subscription.
     Unsubscribe,
     Ack(AckCommand),
-    /// Ack these sequences, which the stream has deleted. No delivery can give a handle for them.
-    AckDeleted(Arc<ConsumerName>, Vec<u64>),
+    /// Ack these sequences, which the stream has deleted, as if they had come in the delivery with this
+    /// number. No real one can give a handle for them.
+    AckDeleted {
+        consumer: Arc<ConsumerName>,
+        sequences: Vec<u64>,
+        number: u64,
+    },
     /// Answer with [`LinkEvent::Flushed`].
     Flush,
     /// Queue it for a worker. When a call meets an outage, those in the queue come back unstarted.
@@ -248,7 +253,7 @@ pub(super) enum Asker {
     Record,
     Route(String),
     Audit(Slot),
-    Gaps,
+    Gaps(ConsumerSnapshot),
     Leaving,
     Renewal(Slot),
 }

@@ -137,8 +137,8 @@ impl Driver {
             let PipelineSpec { pipeline, services, .. } = &self.spec;
             match (output, &mut self.link) {
                 (Output::Ack(command), Some(link)) => link.ack(&command),
-                (Output::AckDeleted(consumer, sequences), Some(link)) => {
-                    link.ack_deleted(&consumer, &sequences)
+                (Output::AckDeleted { consumer, sequences, number }, Some(link)) => {
+                    link.ack_deleted(&consumer, &sequences, number)
                 }
                 (Output::Pull(pull), Some(link)) => link.pull(&pull),
                 (Output::Listen, Some(link)) => {
@@ -148,7 +148,7 @@ impl Driver {
                 (Output::Flush, Some(link)) => link.flush(),
                 (
                     Output::Ack(_)
-                    | Output::AckDeleted(..)
+                    | Output::AckDeleted { .. }
                     | Output::Pull(_)
                     | Output::Listen
                     | Output::Unsubscribe

@@ -95,9 +95,11 @@ impl World {
             Output::Ack(command) => {
                 self.send_to_broker(index, Channel::Link, Request::Ack(command))
             }
-            Output::AckDeleted(_, sequences) => {
-                self.send_to_broker(index, Channel::Link, Request::AckDeleted(consumer, sequences))
-            }
+            Output::AckDeleted { sequences, number, .. } => self.send_to_broker(
+                index,
+                Channel::Link,
+                Request::AckDeleted(consumer, sequences, number),
+            ),
             Output::Write(id, _) if host.is_cut_off => {
                 let answer = WriterEvent::Answer(id, Answer::Unsent(super::world::unreachable()));
                 self.schedule(

@@ -406,7 +406,12 @@ fn a_pause_makes_no_new_attempts() -> Outcome {
 
 #[test]
 fn purged_messages_that_the_broker_still_counts_hold_up_nothing() -> Outcome {
-    for settings in ["order = 'strict'\n", ORDERED, "order.key = 'subject:2'\nack = 'all'\n"] {
+    for settings in [
+        "order = 'strict'\n",
+        ORDERED,
+        "order.key = 'subject:2'\nack = 'all'\n",
+        "order = 'strict'\nack = 'all'\n",
+    ] {
         let mut world = world(0, 1, &format!("{settings}{SLOW_RETRIES}"));
         world.broker.keeps_purged_pending = true;
         world.publish(Kind::Poison, 1, 0, false);

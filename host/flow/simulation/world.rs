@@ -42,7 +42,7 @@ pub enum Request {
     Unsubscribe,
     Flush,
     Ack(AckCommand),
-    AckDeleted(usize, Vec<u64>),
+    AckDeleted(usize, Vec<u64>, u64),
     Write(WriteId, Arc<Write>),
 }
 
@@ -303,10 +303,9 @@ impl World {
         }
         // Nothing tells which core messages were shed, so those that never ran must be as many.
         let account = &mut self.broker.account;
-        let unrun = account
-            .items
-            .iter_mut()
-            .filter(|it| !it.is_excused && it.calls.is_empty() && it.letters.is_empty());
+        let unrun = account.items.iter_mut().filter(|it| {
+            !(it.is_excused || it.is_disturbed) && it.calls.is_empty() && it.letters.is_empty()
+        });
         unrun.take(self.shed).for_each(|item| item.is_excused = true);
         account.ended();
         self.run_for(Duration::ZERO)
@@ -454,10 +453,10 @@ impl World {
             Request::Pull(_) | Request::Listen => {}
             Request::Unsubscribe => self.broker.unsubscribe(peer),
             Request::Flush => self.broker.sent.push(Sent::To(peer, LinkEvent::Flushed)),
-            Request::AckDeleted(consumer, sequences) => {
+            Request::AckDeleted(consumer, sequences, number) => {
                 for sequence in sequences {
                     let handle =
-                        AckHandle::new(format!("{consumer} {sequence} 1").as_bytes(), 1, 1);
+                        AckHandle::new(format!("{consumer} {sequence} {number}").as_bytes(), 1, 1);
                     self.broker.hear(&handle.settle(Settlement::Ack));
                 }
             }
