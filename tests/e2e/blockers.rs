@@ -196,10 +196,11 @@ fn messages_that_the_stream_deletes_are_counted() {
             &format!("{streams}{}", pipeline("p", "retry.initial_delay = \"5m\"")),
         );
         let mut host = rig.run();
-        for script in ["mark; retry", "reject no", "ok", "ok", "ok"] {
+        rig.nats.publish("in.p", "retry");
+        host.wait_for_log("retrying in");
+        for (settled, script) in (1..).zip(["reject no", "ok", "ok", "ok"]) {
             rig.nats.publish("in.p", script);
-            wait_until("its delivery", || rig.nats.consumer("IN", "p")["num_pending"] == 0);
-            wait_until("its verdict", || rig.status("p")["hosts"][0]["held"] == 0);
+            rig.wait_for_figure("p", "settled", settled);
         }
         host.wait_for_log(
             "the stream deleted 1 message awaiting an ack or a retry, from sequence 1",

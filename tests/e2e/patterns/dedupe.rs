@@ -107,7 +107,7 @@ fn waiting_twins_hold_up_neither_their_owner_nor_other_keys_and_are_then_skipped
     rig.nats.publish_numbered("in.k", "mark", 100);
     rig.nats.publish("in.other", "echo");
     rig.nats.wait_for_count("OUT", 1);
-    assert_eq!(rig.nats.consumer("IN", "p")["num_ack_pending"], 101);
+    wait_until("the other's ack", || rig.nats.consumer("IN", "p")["num_ack_pending"] == 101);
 
     mock.serve(None);
     rig.nats.wait_until_settled("IN", "p");
