@@ -243,7 +243,9 @@ impl Account {
         let allowed = match item.kind {
             _ if !self.settings.has_retries() => 1,
             // Being unavailable while others succeed spends attempts too.
-            Kind::Poison | Kind::Flaky => retry.max_attempts.min(retry.max_unavailable_attempts),
+            Kind::Poison | Kind::Flaky | Kind::Hurried => {
+                retry.max_attempts.min(retry.max_unavailable_attempts)
+            }
             _ => retry.max_unavailable_attempts,
         };
         let is_given_up = max_deliver.is_some_and(|most| item.deliveries >= most);
