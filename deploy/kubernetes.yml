@@ -62,5 +62,6 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus:9090
-        query: sum(max by (pipeline) (caddis_backlog_messages + caddis_unacked_messages))
+        # More hosts do nothing for a paused pipeline, so its backlog is left out.
+        query: sum(max by (pipeline) (caddis_backlog_messages + caddis_unacked_messages) unless max by (pipeline) (caddis_paused) == 1) or vector(0)
         threshold: "10000"

@@ -111,9 +111,11 @@ impl Admin {
             for &kind in BlockerKind::VARIANTS {
                 blocked(&with("kind", &kind.to_string()), flag(blocker == Some(kind)));
             }
-            for (stage, count) in
-                [("backlog", status.deleted_backlog), ("unacked", status.deleted_unacked)]
-            {
+            for (stage, count) in [
+                ("backlog", status.deleted_backlog),
+                ("unacked", status.deleted_unacked),
+                ("unseen", status.deleted_unseen),
+            ] {
                 deleted.get_or_create(&with("stage", stage)).inc_by(count);
             }
         }
@@ -147,12 +149,12 @@ async fn waiting(pipeline: &Pipeline, services: &Services) -> Option<Waiting> {
         consumer.config.filters().iter().filter(|_| consumer.backlog + consumer.unacked > 0)
     {
         let oldest = broker
-            .stored_message(&settings.stream, Lookup::Next { filter, from: consumer.floor() + 1 })
+            .stored_position(&settings.stream, Lookup::Next { filter, from: consumer.floor() + 1 })
             .await
             .ok();
         let age = oldest.map(|oldest| {
             oldest.map_or(0.0, |oldest| {
-                Timestamp::now().duration_since(oldest.stored_at).as_secs_f64()
+                Timestamp::now().duration_since(oldest.stored_at()).as_secs_f64()
             })
         });
         oldest_age = oldest_age.zip(age).map(|(most, age)| f64::max(most, age));

@@ -5,19 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use async_nats::jetstream::ErrorCode;
-use base64::prelude::{BASE64_STANDARD, Engine as _};
 use bytes::Bytes;
-use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
-use super::Broker;
 use super::link::{ANSWER_WITHIN, SharedConnection, Unanswered};
-use super::resources::{ConsumerInfo, StreamInfo, limit};
-use crate::model::{
-    Blocker, BlockerKind, Message, Position, Route, SizeLimits, StreamLimit, Write,
-};
+use super::resources::{ConsumerInfo, StreamInfo, StreamState, limit};
+use super::{Broker, Lookup};
+use crate::config::Connection;
+use crate::model::{Blocker, BlockerKind, Route, SizeLimits, StreamLimit, Write};
 
 const NOT_FOUND: [ErrorCode; 3] =
     [ErrorCode::STREAM_NOT_FOUND, ErrorCode::CONSUMER_NOT_FOUND, ErrorCode::NO_MESSAGE_FOUND];
@@ -29,6 +26,9 @@ const TEMPORARY: [ErrorCode; 5] = [
     ErrorCode::CLUSTER_NOT_LEADER,
     ErrorCode::STREAM_OFFLINE,
 ];
+
+/// Enough for the longest of Caddis's own, with its count.
+const BYTES_OF_A_SUBJECT: u64 = 160;
 
 /// What any reply of JetStream may hold.
 #[derive(Deserialize)]
@@ -42,43 +42,6 @@ pub struct ApiError {
     pub err_code: ErrorCode,
     #[serde(default)]
     pub description: String,
-}
-
-/// Which stored message to fetch.
-#[derive(Clone, Copy, Debug)]
-pub enum Lookup<'a> {
-    Sequence(u64),
-    Last {
-        subject: &'a str,
-    },
-    /// The first one that matches, at or after a sequence.
-    Next {
-        filter: &'a str,
-        from: u64,
-    },
-}
-
-#[derive(Clone, Debug)]
-pub struct StoredMessage {
-    pub sequence: u64,
-    pub stored_at: Timestamp,
-    pub subject: String,
-    pub header_block: Bytes,
-    pub payload: Bytes,
-}
-
-impl StoredMessage {
-    pub fn into_message(self, stream: &str, attempt: u32) -> Message {
-        let stored_at_ns = self.stored_at.as_nanosecond().try_into().unwrap_or(0);
-        let position = Position { stream: stream.into(), sequence: self.sequence, stored_at_ns };
-        Message::decode(
-            Some(position),
-            attempt,
-            self.subject.as_bytes(),
-            self.header_block,
-            self.payload,
-        )
-    }
 }
 
 pub(super) fn no_responders() -> Blocker {
@@ -115,7 +78,7 @@ impl Broker {
         self.call_on(connection, call, body).await
     }
 
-    async fn call_on<T: DeserializeOwned>(
+    pub(super) async fn call_on<T: DeserializeOwned>(
         &self,
         connection: &Arc<SharedConnection>,
         call: &str,
@@ -137,6 +100,37 @@ impl Broker {
             Some(error) => Ok(Err(error)),
             None => serde_json::from_slice(&answer).map(Ok).map_err(unreadable),
         }
+    }
+
+    /// The JetStream domain that this process works in: empty for none, and `None` if the account
+    /// may not ask and the config does not say.
+    pub async fn domain(&self) -> Result<Option<&str>, Blocker> {
+        #[derive(Deserialize)]
+        struct Account {
+            #[serde(default)]
+            domain: String,
+        }
+        let ask = async || {
+            let prefix = &self.settings().api_prefix;
+            if let Some(stated) =
+                prefix.strip_prefix("$JS.").and_then(|rest| rest.strip_suffix(".API"))
+            {
+                return Ok(Some(stated.to_owned()));
+            }
+            let server = self.0.dialer.server();
+            if server.jetstream
+                && prefix == Connection::DEFAULT_API_PREFIX
+                && server.domain.is_empty()
+            {
+                return Ok(Some(String::new()));
+            }
+            // An import may leave this call out, and then nobody answers it.
+            match self.call::<Account>("INFO", &Value::Null).await {
+                Err(blocker) if self.trouble().is_some() => Err(blocker),
+                answer => Ok(answer.ok().flatten().map(|account| account.domain)),
+            }
+        };
+        Ok(self.0.domain.get_or_try_init(ask).await?.as_deref())
     }
 
     pub async fn stream(&self, name: &str) -> Result<Option<StreamInfo>, Blocker> {
@@ -163,7 +157,27 @@ impl Broker {
 
     /// A stream's state, with the sequences that are missing from its middle.
     pub async fn stream_with_gaps(&self, name: &str) -> Result<Option<StreamInfo>, Blocker> {
+        let digits = |state: &StreamState| u64::from(state.last_seq.max(1).ilog10()) + 2;
+        self.check_list(name, "gaps", |state| state.num_deleted.saturating_mul(digits(state)))
+            .await?;
         self.call(&format!("STREAM.INFO.{name}"), &json!({ "deleted_details": true })).await
+    }
+
+    /// Refuses to ask for a list of about `bytes` if a leaf link would close on it.
+    async fn check_list(
+        &self,
+        stream: &str,
+        what: &str,
+        bytes: impl Fn(&StreamState) -> u64,
+    ) -> Result<(), Blocker> {
+        let is_too_long = |info: StreamInfo| bytes(&info.state) > self.max_payload() as u64 / 8 * 7;
+        if self.may_be_beyond_leaf() && self.stream(stream).await?.is_some_and(is_too_long) {
+            return Err(BlockerKind::Conflict.because(format!(
+                "stream {stream} has too many {what} to list within max_payload, as a leaf link demands; \
+                 raise that, or connect to a server of the stream's own domain and leave out `domain`"
+            )));
+        }
+        Ok(())
     }
 
     /// How many messages a stream has on each subject that matches.
@@ -172,6 +186,10 @@ impl Broker {
         stream: &str,
         filter: &str,
     ) -> Result<BTreeMap<String, u64>, Blocker> {
+        self.check_list(stream, "subjects", |state| {
+            state.num_subjects.saturating_mul(BYTES_OF_A_SUBJECT)
+        })
+        .await?;
         let info = self
             .call::<StreamInfo>(
                 &format!("STREAM.INFO.{stream}"),
@@ -230,70 +248,6 @@ impl Broker {
         SizeLimits { max_payload: self.max_payload(), streams: limits.collect() }
     }
 
-    /// Asks the stream's leader, so the answer is never stale, and takes the bytes as they are.
-    pub async fn stored_message(
-        &self,
-        stream: &str,
-        lookup: Lookup<'_>,
-    ) -> Result<Option<StoredMessage>, Blocker> {
-        self.stored_message_on(&self.0.pool.bulk, stream, lookup).await
-    }
-
-    pub(super) async fn stored_message_on(
-        &self,
-        connection: &Arc<SharedConnection>,
-        stream: &str,
-        lookup: Lookup<'_>,
-    ) -> Result<Option<StoredMessage>, Blocker> {
-        #[derive(Deserialize)]
-        struct Answer {
-            message: Encoded,
-        }
-        #[derive(Default, Deserialize)]
-        #[serde(default)]
-        struct Encoded {
-            seq: u64,
-            time: Timestamp,
-            subject: String,
-            hdrs: String,
-            data: String,
-        }
-        let query = match lookup {
-            Lookup::Sequence(sequence) => json!({ "seq": sequence }),
-            Lookup::Last { subject } => json!({ "last_by_subj": subject }),
-            Lookup::Next { filter, from } => json!({ "next_by_subj": filter, "seq": from }),
-        };
-        let message = match self
-            .call_on::<Answer>(connection, &format!("STREAM.MSG.GET.{stream}"), &query)
-            .await?
-        {
-            Ok(answer) => answer.message,
-            Err(error) if error.err_code == ErrorCode::NO_MESSAGE_FOUND => return Ok(None),
-            Err(error) => {
-                let kind = if error.err_code == ErrorCode::STREAM_NOT_FOUND {
-                    BlockerKind::Missing
-                } else {
-                    BlockerKind::Broker
-                };
-                return Err(kind
-                    .because(format!("cannot read from stream {stream}: {}", error.description)));
-            }
-        };
-        let decode = |text: &str| {
-            let bytes = BASE64_STANDARD.decode(text).map(Bytes::from);
-            bytes.map_err(|error| {
-                BlockerKind::Broker.because(format!("a message of {stream} is unreadable: {error}"))
-            })
-        };
-        Ok(Some(StoredMessage {
-            sequence: message.seq,
-            stored_at: message.time,
-            subject: message.subject,
-            header_block: decode(&message.hdrs)?,
-            payload: decode(&message.data)?,
-        }))
-    }
-
     /// Returns false if the message was gone already.
     pub async fn delete_message(&self, stream: &str, sequence: u64) -> Result<bool, Blocker> {
         let refusal = self
@@ -305,7 +259,7 @@ impl Broker {
         // Versions differ in how they say that, so look.
         match refusal {
             Err(error)
-                if self.stored_message(stream, Lookup::Sequence(sequence)).await?.is_some() =>
+                if self.stored_position(stream, Lookup::Sequence(sequence)).await?.is_some() =>
             {
                 Err(BlockerKind::Conflict.because(format!(
                     "cannot delete message {sequence} of stream {stream}: {}",

@@ -6,7 +6,7 @@
 use super::kv::is_marker;
 use super::{Buckets, StoredMessage};
 use crate::flow::{Claimant, Found, Holder, Mark};
-use crate::model::{Blocker, BlockerKind, CapabilityError, Header, Id, Source, headers};
+use crate::model::{Blocker, BlockerKind, Header, Id, Source, headers};
 
 const CLAIM: &str = "Caddis-Claim";
 const DONE: &str = " done";
@@ -39,7 +39,7 @@ impl Claims {
                 Some(entry) => return Ok(Found::Taken(Some(holder(&entry)))),
             };
         }
-        Err(down("a key keeps changing"))
+        Err(down(BlockerKind::Unavailable.because("a key keeps changing")))
     }
 
     pub async fn mark(&self, key: Id, claimant: Claimant, mark: Mark) -> Result<(), Blocker> {
@@ -55,7 +55,7 @@ impl Claims {
                 return Ok(());
             }
         }
-        Err(down("a key keeps changing"))
+        Err(down(BlockerKind::Unavailable.because("a key keeps changing")))
     }
 
     async fn read(&self, key: Id) -> Result<Option<StoredMessage>, Blocker> {
@@ -87,14 +87,15 @@ impl Claims {
             .await
         {
             Ok(_) => Ok(true),
-            Err(CapabilityError::Conflict) => Ok(false),
-            Err(error) => Err(down(error)),
+            Err(unwritten) => {
+                unwritten.into_blocker().map_or(Ok(false), |blocker| Err(down(blocker)))
+            }
         }
     }
 }
 
-fn down(why: impl std::fmt::Display) -> Blocker {
-    BlockerKind::Unavailable.because(format!("the dedupe table is down: {why}"))
+fn down(why: Blocker) -> Blocker {
+    why.kind.because(format!("the dedupe table is down: {why}"))
 }
 
 fn is_held_by(entry: &StoredMessage, claimant: Claimant) -> bool {

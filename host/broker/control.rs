@@ -2,9 +2,9 @@
 
 use futures_util::{Stream, StreamExt as _};
 
-use super::kv::is_marker;
+use super::kv::Unwritten;
 use super::{Broker, Buckets};
-use crate::model::{Blocker, BlockerKind, KeyValue as _, KvExpect, Namespace};
+use crate::model::{Blocker, KvExpect, Namespace};
 
 fn key(pipeline: &str) -> String {
     format!("paused.{pipeline}")
@@ -16,10 +16,9 @@ fn changed_subject(namespace: &Namespace, pipeline: &str) -> String {
 
 impl Broker {
     pub async fn is_paused(&self, namespace: &Namespace, pipeline: &str) -> Result<bool, Blocker> {
-        let last = Buckets::control(self.clone())
-            .last(&namespace.control_bucket(), &key(pipeline))
-            .await?;
-        Ok(last.is_some_and(|entry| !is_marker(&entry)))
+        let (buckets, bucket, key) =
+            (Buckets::control(self.clone()), namespace.control_bucket(), key(pipeline));
+        Ok(buckets.has_entry(&bucket, &key).await? && buckets.entry(&bucket, &key).await?.is_some())
     }
 
     pub async fn set_paused(
@@ -30,9 +29,11 @@ impl Broker {
     ) -> Result<(), Blocker> {
         let since = is_paused.then(|| jiff::Timestamp::now().to_string().into());
         let written = Buckets::control(self.clone())
-            .write(&namespace.control_bucket(), &key(pipeline), since, KvExpect::Anything)
+            .put(&namespace.control_bucket(), &key(pipeline), since, KvExpect::Anything)
             .await;
-        written.map_err(|error| BlockerKind::Broker.because(error.to_string()))?;
+        if let Some(blocker) = written.err().and_then(Unwritten::into_blocker) {
+            return Err(blocker);
+        }
         // A host that misses this reads the key at its next look.
         self.announce(&changed_subject(namespace, pipeline));
         Ok(())

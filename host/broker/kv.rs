@@ -4,21 +4,21 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use serde_json::json;
 
 use super::link::{ANSWER_WITHIN, SharedConnection};
-use super::{Broker, Lookup, PendingWrite, StoredMessage};
+use super::{Broker, Lookup, PendingWrite, StoredMessage, StreamInfo};
 use crate::config::Connection;
 use crate::model::{
-    Answer, Blocker, CapabilityError, Header, KeyValue, KvEntry, KvExpect, Refusal, Route, Write,
-    headers,
+    Answer, Blocker, BlockerKind, CapabilityError, Header, KeyValue, KvEntry, KvExpect, Refusal,
+    Route, Write, headers,
 };
-
-const OPERATION: &str = "KV-Operation";
 
 #[derive(Clone)]
 pub struct Buckets {
     pub broker: Broker,
     connection: Arc<SharedConnection>,
+    has_small_values: bool,
 }
 
 pub fn bucket_stream(bucket: &str) -> String {
@@ -37,6 +37,25 @@ pub fn write_subject(api_prefix: &str, bucket: &str, key: &str) -> String {
     }
 }
 
+/// Why a key was not written.
+#[derive(Debug)]
+pub enum Unwritten {
+    /// Its revision is not the one that was expected.
+    Conflict,
+    Refused(Refusal),
+}
+
+impl Unwritten {
+    /// For the host's own keys, which have nowhere else to go. `None` is a conflict.
+    pub fn into_blocker(self) -> Option<Blocker> {
+        match self {
+            Self::Conflict => None,
+            Self::Refused(Refusal::ForNow(blocker)) => Some(blocker),
+            Self::Refused(Refusal::Never(reason)) => Some(BlockerKind::Full.because(reason)),
+        }
+    }
+}
+
 fn unavailable(blocker: Blocker) -> CapabilityError {
     CapabilityError::Unavailable(blocker.detail)
 }
@@ -44,19 +63,24 @@ fn unavailable(blocker: Blocker) -> CapabilityError {
 /// A deleted or expired key leaves a marker.
 pub fn is_marker(message: &StoredMessage) -> bool {
     let headers = headers::parse(&message.header_block).unwrap_or_default();
-    matches!(headers::find(&headers, OPERATION), Some("DEL" | "PURGE"))
-        || headers::find(&headers, "Nats-Marker-Reason").is_some()
+    matches!(headers::find(&headers, headers::KV_OPERATION), Some("DEL" | "PURGE"))
+        || headers::find(&headers, headers::MARKER_REASON).is_some()
 }
 
 impl Buckets {
     /// For the control bucket, whose leases and pauses must not wait behind outputs.
     pub fn control(broker: Broker) -> Self {
-        Self { connection: broker.0.pool.control.clone(), broker }
+        Self { connection: broker.0.pool.control.clone(), has_small_values: true, broker }
     }
 
-    /// For buckets whose values may be large or many.
+    /// For a table of dedupe keys, which are small and many.
+    pub fn dedupe(broker: Broker) -> Self {
+        Self { has_small_values: true, ..Self::bulk(broker) }
+    }
+
+    /// For buckets whose values may be large.
     pub fn bulk(broker: Broker) -> Self {
-        Self { connection: broker.0.pool.bulk.clone(), broker }
+        Self { connection: broker.0.pool.bulk.clone(), has_small_values: false, broker }
     }
 
     pub(super) async fn last(
@@ -64,13 +88,24 @@ impl Buckets {
         bucket: &str,
         key: &str,
     ) -> Result<Option<StoredMessage>, Blocker> {
-        self.broker
-            .stored_message_on(
-                &self.connection,
-                &bucket_stream(bucket),
-                Lookup::Last { subject: &key_subject(bucket, key) },
-            )
-            .await
+        let (stream, subject) = (&bucket_stream(bucket), &key_subject(bucket, key));
+        match self.has_small_values {
+            true => {
+                self.broker.read_by_api(&self.connection, stream, Lookup::Last { subject }).await
+            }
+            false => self.broker.stored_message(stream, Lookup::Last { subject }).await,
+        }
+    }
+
+    /// Whether a key has a value or a marker. The server counts a read of an absent key as an error
+    /// and announces it, so a key that is polled and usually absent is looked for first.
+    pub async fn has_entry(&self, bucket: &str, key: &str) -> Result<bool, Blocker> {
+        let (stream, filter) =
+            (bucket_stream(bucket), json!({ "subjects_filter": key_subject(bucket, key) }));
+        let info =
+            self.broker.call::<StreamInfo>(&format!("STREAM.INFO.{stream}"), &filter).await?;
+        let missing = || BlockerKind::Missing.because(format!("bucket `{bucket}` does not exist"));
+        Ok(!info.ok_or_else(missing)?.state.subjects.is_empty())
     }
 
     async fn publish(
@@ -79,7 +114,7 @@ impl Buckets {
         key: &str,
         value: Option<Bytes>,
         after: Option<u64>,
-    ) -> Result<u64, CapabilityError> {
+    ) -> Result<u64, Unwritten> {
         self.publish_with(Vec::new(), bucket, key, value, after).await
     }
 
@@ -91,60 +126,58 @@ impl Buckets {
         key: &str,
         value: Option<Bytes>,
         after: Option<u64>,
-    ) -> Result<u64, CapabilityError> {
-        headers.extend(value.is_none().then(|| Header::new(OPERATION, "DEL")));
+    ) -> Result<u64, Unwritten> {
+        headers.extend(value.is_none().then(|| Header::new(headers::KV_OPERATION, "DEL")));
         headers.extend(
             after.map(|revision| {
                 Header::new(headers::EXPECTED_LAST_ON_SUBJECT, revision.to_string())
             }),
         );
         let value = value.unwrap_or_default();
-        let most = self.connection.max_payload().saturating_sub(headers::block_len(&headers));
+        let most = self
+            .broker
+            .max_readable(&key_subject(bucket, key))
+            .saturating_sub(headers::block_len(&headers));
         if value.len() > most {
-            return Err(CapabilityError::Invalid(format!(
+            return Err(Unwritten::Refused(Refusal::Never(format!(
                 "the value has {} bytes, and the broker takes {most}",
                 value.len()
-            )));
+            ))));
         }
         let subject = write_subject(&self.broker.settings().api_prefix, bucket, key);
         let write = Write::new(subject, headers, value, Route::Stored);
         let answer = PendingWrite::start(&self.connection, &write).answer(ANSWER_WITHIN).await;
         if matches!(answer, Answer::Conflict) {
-            return Err(CapabilityError::Conflict);
+            return Err(Unwritten::Conflict);
         }
-        answer.into_result(&key_subject(bucket, "*")).map_err(|refusal| match refusal {
-            Refusal::ForNow(blocker) => unavailable(blocker),
-            Refusal::Never(reason) => CapabilityError::Invalid(reason),
-        })
+        answer.into_result(&key_subject(bucket, "*")).map_err(Unwritten::Refused)
     }
-}
 
-#[async_trait]
-impl KeyValue for Buckets {
-    async fn get(&self, bucket: &str, key: &str) -> Result<Option<KvEntry>, CapabilityError> {
-        let live = self
-            .last(bucket, key)
-            .await
-            .map_err(unavailable)?
-            .filter(|message| !is_marker(message));
+    pub async fn entry(&self, bucket: &str, key: &str) -> Result<Option<KvEntry>, Blocker> {
+        let live = self.last(bucket, key).await?.filter(|message| !is_marker(message));
         Ok(live
             .map(|message| KvEntry { value: message.payload.into(), revision: message.sequence }))
     }
 
-    async fn write(
+    /// No value deletes the key.
+    pub async fn put(
         &self,
         bucket: &str,
         key: &str,
         value: Option<Bytes>,
         expect: KvExpect,
-    ) -> Result<u64, CapabilityError> {
+    ) -> Result<u64, Unwritten> {
         match expect {
             KvExpect::Anything => self.publish(bucket, key, value, None).await,
             KvExpect::Revision(revision) => self.publish(bucket, key, value, Some(revision)).await,
             KvExpect::Absent => match self.publish(bucket, key, value.clone(), Some(0)).await {
-                Err(CapabilityError::Conflict) => {
-                    match self.last(bucket, key).await.map_err(unavailable)? {
-                        Some(found) if !is_marker(&found) => Err(CapabilityError::Conflict),
+                Err(Unwritten::Conflict) => {
+                    match self
+                        .last(bucket, key)
+                        .await
+                        .map_err(|blocker| Unwritten::Refused(Refusal::ForNow(blocker)))?
+                    {
+                        Some(found) if !is_marker(&found) => Err(Unwritten::Conflict),
                         marker => {
                             self.publish(
                                 bucket,
@@ -159,5 +192,26 @@ impl KeyValue for Buckets {
                 result => result,
             },
         }
+    }
+}
+
+#[async_trait]
+impl KeyValue for Buckets {
+    async fn get(&self, bucket: &str, key: &str) -> Result<Option<KvEntry>, CapabilityError> {
+        self.entry(bucket, key).await.map_err(unavailable)
+    }
+
+    async fn write(
+        &self,
+        bucket: &str,
+        key: &str,
+        value: Option<Bytes>,
+        expect: KvExpect,
+    ) -> Result<u64, CapabilityError> {
+        self.put(bucket, key, value, expect).await.map_err(|unwritten| match unwritten {
+            Unwritten::Conflict => CapabilityError::Conflict,
+            Unwritten::Refused(Refusal::ForNow(blocker)) => unavailable(blocker),
+            Unwritten::Refused(Refusal::Never(reason)) => CapabilityError::Invalid(reason),
+        })
     }
 }

@@ -8,8 +8,10 @@ mod control;
 mod kv;
 pub mod link;
 mod mapping;
+mod probe;
 pub mod provision;
 mod pull;
+mod read;
 mod resources;
 mod status;
 mod write;
@@ -17,14 +19,15 @@ mod write;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use tokio::sync::broadcast;
+use tokio::sync::{OnceCell, broadcast};
 
 pub use advisories::Advisory;
-pub use api::{ApiError, Lookup, StoredMessage};
+pub use api::ApiError;
 pub use claims::Claims;
-pub use kv::Buckets;
+pub use kv::{Buckets, Unwritten};
 pub use link::{ConnectError, Notice, Subscription, Writer};
 pub use pull::PipelineLink;
+pub use read::{Lookup, StoredMessage};
 pub use resources::{ConsumerInfo, StreamInfo};
 pub use write::PendingWrite;
 
@@ -41,6 +44,8 @@ struct Shared {
     pool: Pool,
     /// Whether JetStream has ever spoken of a cluster.
     is_clustered: AtomicBool,
+    domain: OnceCell<Option<String>>,
+    reads: read::Reads,
 }
 
 impl Broker {
@@ -48,7 +53,13 @@ impl Broker {
     pub async fn connect(settings: &Connection) -> Result<Self, ConnectError> {
         let dialer = Arc::new(Dialer::new(settings)?);
         let pool = Pool::connect(&dialer).await?;
-        Ok(Self(Arc::new(Shared { dialer, pool, is_clustered: AtomicBool::new(false) })))
+        Ok(Self(Arc::new(Shared {
+            dialer,
+            pool,
+            is_clustered: AtomicBool::new(false),
+            domain: OnceCell::new(),
+            reads: read::Reads::default(),
+        })))
     }
 
     pub fn notices(&self) -> broadcast::Receiver<Notice> {

@@ -259,6 +259,7 @@ impl Inbox {
             ("100", _) => PullStatus::Heartbeat,
             ("404" | "408", _) | ("409", "Batch Completed") => PullStatus::Ended,
             ("409", "Message Size Exceeds MaxBytes") => PullStatus::TooLarge,
+            ("409", "Exceeded MaxWaiting") => PullStatus::Crowded,
             ("409", "Consumer Deleted") => PullStatus::ConsumerDeleted,
             ("503", _) | ("409", "Leadership Change" | "Server Shutdown") => {
                 PullStatus::Unserved(BlockerKind::Missing.because(format!(
@@ -277,13 +278,18 @@ pub fn pull_call(stream: &str, consumer: &str) -> String {
     format!("CONSUMER.MSG.NEXT.{stream}.{consumer}")
 }
 
+/// The ack subject of a message that never was, which a consumer hears and answers like any other.
+pub(super) fn idle_ack_subject(stream: &str, consumer: &str) -> String {
+    format!("{ACK_PREFIX}{stream}.{consumer}.1.{}.0.0.0", 1_u64 << 59)
+}
+
 /// Filters for both forms of a consumer's ack subjects.
 pub fn ack_subjects(stream: &str, consumer: &str) -> [String; 2] {
     [format!("{ACK_PREFIX}{stream}.{consumer}.>"), format!("{ACK_PREFIX}*.*.{stream}.{consumer}.>")]
 }
 
 /// The four numbers of `$JS.ACK.[domain.account.]stream.consumer.count.sequence.delivery.time.pending[.more]`.
-fn parse_ack_subject(subject: &[u8]) -> Option<[u64; 4]> {
+pub(super) fn parse_ack_subject(subject: &[u8]) -> Option<[u64; 4]> {
     let tokens = subject.strip_prefix(ACK_PREFIX.as_bytes())?.split(|byte| *byte == b'.');
     let names = if tokens.clone().count() == 7 { 2 } else { 4 };
     let mut numbers = tokens.skip(names).map(wire::number::<u64>);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::config::{Discard, Retention, Storage};
-use crate::model::{Amount, ConsumerName, ConsumerSnapshot, StreamSnapshot};
+use crate::model::{Amount, ConsumerName, ConsumerSnapshot, Share, StreamSnapshot};
 
 /// Metadata that marks what Caddis made. Its value is the namespace.
 pub const OWNER: &str = "caddis.namespace";
@@ -81,7 +81,7 @@ pub struct StreamInfo {
 }
 
 impl StreamInfo {
-    pub fn snapshot(&self, max_payload: usize) -> StreamSnapshot {
+    pub fn snapshot(&self, max_payload: usize, share: Share) -> StreamSnapshot {
         let Self { config, state, .. } = self;
         let keeps_acked = config.retention == Retention::Limits;
         // Eviction leaves a stream at its limit, unless acks empty it before anyone looks.
@@ -92,6 +92,12 @@ impl StreamInfo {
             || is_near(state.bytes.saturating_add(max_payload as u64), config.max_bytes);
         StreamSnapshot {
             first_sequence: state.first_seq,
+            last_sequence: state.last_seq,
+            share,
+            has_limits: config.max_age > 0
+                || config.max_msgs_per_subject > 0
+                || config.discard == Discard::Old && (config.max_msgs > 0 || config.max_bytes > 0),
+            drops_unwanted: config.retention == Retention::Interest,
             gaps: keeps_acked.then_some(state.num_deleted),
             max_age: (config.max_age > 0).then(|| duration(config.max_age)),
             is_evicting: config.discard == Discard::Old && is_at_limit,
@@ -109,6 +115,7 @@ pub struct StreamState {
     pub last_seq: u64,
     pub consumer_count: u64,
     pub num_deleted: u64,
+    pub num_subjects: u64,
     /// Sequences, when asked for.
     pub deleted: Vec<u64>,
     /// Counts by subject, when asked for.
@@ -209,8 +216,12 @@ impl ConsumerInfo {
             max_ack_pending: self.max_ack_pending(),
             max_pull: Amount { messages: most(config.max_batch), bytes: most(config.max_bytes) },
             max_expires: (config.max_expires > 0).then(|| duration(config.max_expires)),
+            inactive_threshold: self.inactive_threshold(),
             deliveries: self.delivered.consumer_seq,
             reached: self.delivered.stream_seq,
+            rested_at: (self.unacked == 0
+                && self.ack_floor.consumer_seq == self.delivered.consumer_seq.max(1))
+            .then_some(self.ack_floor.stream_seq),
             floor: self.floor(),
             pending: self.unacked,
             backlog: self.backlog,
@@ -221,6 +232,10 @@ impl ConsumerInfo {
     /// The shortest time that the server waits for an ack.
     pub fn ack_wait(&self) -> Duration {
         duration(self.config.backoff.iter().copied().fold(self.config.ack_wait, i64::min))
+    }
+
+    pub fn inactive_threshold(&self) -> Option<Duration> {
+        (self.config.inactive_threshold > 0).then(|| duration(self.config.inactive_threshold))
     }
 
     pub fn max_ack_pending(&self) -> Option<usize> {

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use async_nats::jetstream::ErrorCode;
 use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::Broker;
 use super::api::ApiError;
 use super::link::{ANSWER_WITHIN, Request, SharedConnection, Unanswered};
-use crate::model::{Answer, BlockerKind, Route, Scope, Write};
+use crate::model::{Answer, BlockerKind, Keeper, Route, Scope, Write};
 
 const WRONG_LAST_SEQUENCE: [ErrorCode; 2] =
     [ErrorCode::STREAM_WRONG_LAST_SEQUENCE, ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT];
@@ -68,6 +69,8 @@ const STORE_FAILURES_ABOUT_THE_MESSAGE: [&str; 3] =
 struct PubAck<'a> {
     #[serde(borrow, default)]
     stream: Cow<'a, str>,
+    #[serde(borrow, default)]
+    domain: Cow<'a, str>,
     #[serde(default)]
     seq: u64,
     #[serde(default)]
@@ -96,7 +99,9 @@ impl Answer {
             Some(error) if is_a_streams || error.err_code != ErrorCode::default() => {
                 Self::refused(error)
             }
-            None if is_a_streams && ack.seq > 0 => Self::Done(ack.seq),
+            None if is_a_streams && ack.seq > 0 => {
+                Self::Stored(ack.seq, Keeper::new(&ack.stream, &ack.domain))
+            }
             None if is_a_streams && ack.duplicate => Self::FalseDuplicate,
             _ => Self::NoStream,
         }
@@ -142,7 +147,10 @@ impl PendingWrite {
     pub async fn answer(self, within: Duration) -> Answer {
         match self.request.reply(within).await {
             Ok(_) if self.route == Route::Core => Answer::Done(0),
-            Ok(reply) => Answer::read(&reply),
+            Ok(reply) => match Answer::read(&reply) {
+                Answer::Stored(sequence, _) => Answer::Done(sequence),
+                answer => answer,
+            },
             Err(why) => Answer::unanswered(why, &self.subject),
         }
     }
@@ -156,18 +164,50 @@ impl Broker {
 
     /// As [`Self::store`], but a write whose id the stream has seen is an [`Answer::Conflict`].
     pub async fn store_first(&self, write: &Write) -> Answer {
-        match self.start_write(write).request.reply(ANSWER_WITHIN).await {
-            Ok(reply) => match (Answer::read(&reply), serde_json::from_slice(&reply)) {
-                (Answer::Done(_), Ok(PubAck { duplicate: true, .. })) => Answer::Conflict,
-                (answer, _) => answer,
-            },
-            Err(why) => Answer::unanswered(why, &write.subject),
-        }
+        self.store_here(write, true).await
     }
 
-    /// Stores one write and waits for the answer.
+    /// Stores one write and waits for the answer. Only a stream of this domain can confirm it.
     pub async fn store(&self, write: &Write) -> Answer {
-        self.start_write(write).answer(ANSWER_WITHIN).await
+        if write.route == Route::Core {
+            return self.start_write(write).answer(ANSWER_WITHIN).await;
+        }
+        self.store_here(write, false).await
+    }
+
+    async fn store_here(&self, write: &Write, must_be_first: bool) -> Answer {
+        let domain = match self.domain().await {
+            Ok(domain) => domain,
+            Err(blocker) => return Answer::Unsent(blocker),
+        };
+        let (mut replies, until) = (self.0.pool.bulk.gather(write), Instant::now() + ANSWER_WITHIN);
+        let mut foreign: Option<Keeper> = None;
+        loop {
+            match replies
+                .next(until)
+                .await
+                .map(|reply| (Answer::read(&reply.payload), reply.payload))
+            {
+                Ok((Answer::Stored(sequence, keeper), reply)) if keeper.is_in(domain) => {
+                    let is_duplicate = matches!(
+                        serde_json::from_slice(&reply),
+                        Ok(PubAck { duplicate: true, .. })
+                    );
+                    return if must_be_first && is_duplicate {
+                        Answer::Conflict
+                    } else {
+                        Answer::Done(sequence)
+                    };
+                }
+                Ok((Answer::Stored(_, keeper), _)) => foreign = Some(keeper),
+                Ok((answer, _)) => return answer,
+                Err(why) => {
+                    let alone =
+                        foreign.map(|keeper| Answer::Unsent(keeper.is_not_enough(&write.subject)));
+                    return alone.unwrap_or_else(|| Answer::unanswered(why, &write.subject));
+                }
+            }
+        }
     }
 }
 

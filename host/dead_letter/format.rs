@@ -197,6 +197,8 @@ impl DeadLetter {
         namespace: &Namespace,
         max_payload: usize,
     ) -> Vec<Write> {
+        // A direct get adds headers, with which the letter must still fit through a leaf link.
+        let max_payload = max_payload - (max_payload / 16).min(1 << 10);
         let stored =
             |subject, headers, payload| Write::new(subject, headers, payload, Route::Stored);
         let mut headers = Vec::from(

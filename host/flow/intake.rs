@@ -55,11 +55,17 @@ impl Flow {
         let now = self.port.now;
         self.shard.link.delivered_at = Some(now);
         self.shard.origin_mut(slot.source).on_delivery(slot.index, bytes, now);
+        if let Some(ack) = &delivery.ack
+            && ack.deliveries > 1
+            && slot.source == Source::Stream
+        {
+            self.backlog.on_redelivery(ack.number);
+        }
         let is_taking = matches!(
             self.shard.phase,
             Phase::Running
                 | Phase::Draining(Drain { stage: Stage::Quieting(..) | Stage::Unsubscribing, .. })
-        );
+        ) && self.shard.ownership.may_be_active();
         let (inputs, total) = (self.held.inputs(), self.held.budget.total);
         if slot.source == Source::Core {
             if !is_taking
@@ -121,6 +127,7 @@ impl Flow {
     fn may_pull(&self) -> bool {
         self.shard.phase == Phase::Running
             && self.shard.link.is_open()
+            && self.upkeep.allows_pulls()
             && self.outbox.blocker().is_none()
             && self.held.blocker().is_none()
     }

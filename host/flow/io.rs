@@ -15,7 +15,7 @@ use crate::dead_letter::Report;
 use crate::model::{
     AckCommand, Amount, Blocker, ConsumerName, ConsumerSnapshot, Failure, Id, KvEntry, KvExpect,
     LinkEvent, Mask, Message, MessageKey, Namespace, Outcome, Pull, SizeLimits, Snapshot, Source,
-    State, Write, WriteId, WriterEvent,
+    State, Undelivered, Write, WriteId, WriterEvent,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -96,6 +96,11 @@ pub enum Output {
         sequences: Vec<u64>,
         number: u64,
     },
+    /// Show the server that the consumer is in use, and take no message. It needs no `Connect`.
+    KeepAlive {
+        consumer: Arc<ConsumerName>,
+        takes_acks: bool,
+    },
     /// Answer with [`LinkEvent::Flushed`].
     Flush,
     /// Queue it for a worker. When a call meets an outage, those in the queue come back unstarted.
@@ -140,7 +145,7 @@ pub struct Call {
 /// A request to the broker, to be tried once.
 #[derive(Debug)]
 pub enum Lookup {
-    /// Gives [`Found::Snapshot`]. A busy pipeline's includes its stream.
+    /// Gives [`Found::Snapshot`]. A busy pipeline's includes its output streams now and then.
     Snapshot {
         depth: Depth,
         is_busy: bool,
@@ -176,6 +181,9 @@ pub enum Lookup {
         subject: String,
         grants: Vec<String>,
     },
+    /// Whether dead letters, and the acks for these consumers, reach their own stream or consumer and
+    /// no other: [`Found::Done`] or [`Found::Astray`].
+    Probe(Vec<Arc<ConsumerName>>),
     DeleteConsumer,
 }
 
@@ -218,6 +226,7 @@ pub enum Found {
     Done,
     Nothing,
     Conflict,
+    Astray(Blocker),
     Snapshot(Box<Snapshot>),
     Value(KvEntry),
     /// Those of the sequences that are missing from the middle of the stream.
@@ -249,6 +258,7 @@ pub(super) enum Asker {
     /// The serial tells the answer from a late one to an earlier lookup for the same message.
     Message(Slot, u64),
     Refresher,
+    Probe,
     Lease,
     Record,
     Route(String),
@@ -263,7 +273,7 @@ pub(super) enum Asker {
 pub enum Event {
     Published(Arc<Write>),
     Handled(Arc<Message>),
-    /// Acked without running, since the work of its dedupe key is done.
+    /// Acked without running, since the work of its dedupe key is done, or it is a delete marker.
     Skipped(Arc<Message>),
     Retrying {
         message: Arc<Message>,
@@ -277,6 +287,8 @@ pub enum Event {
     },
     /// A core message for which there was no room.
     Shed,
+    /// The stream deleted these from the backlog.
+    Undelivered(Undelivered),
     /// It was deleted before it ran. If the broker announced that, it has been counted.
     Gone {
         key: MessageKey,

@@ -73,6 +73,11 @@ impl Flow {
                     self.held.set_state(slot, State::Unfetched);
                     self.held.unfetched.push_back(slot);
                 }
+                Step::Plan
+                    if entry.message.is_delete_marker() && entry.key.source != Source::Replay =>
+                {
+                    self.conclude(slot, Fate::Skipped, Vec::new())
+                }
                 Step::Plan => {
                     entry.claim = Claim::of(&self.settings.pipeline, entry);
                     entry.steps = steps::before_call(&self.settings.pipeline, entry);

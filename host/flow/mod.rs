@@ -6,6 +6,7 @@
 //!
 //! `message.rs` has the way of one message, from its delivery to its ack. Start there.
 
+mod backlog;
 mod dedupe;
 mod deletions;
 mod dispatch;
@@ -24,6 +25,7 @@ mod shard;
 mod simulation;
 mod status;
 mod steps;
+mod upkeep;
 mod verdict;
 mod window;
 mod writes;
@@ -40,6 +42,7 @@ pub use verdict::{Backoff, Verdict};
 pub use window::Budget;
 
 use crate::model::{Blocker, SizeLimits};
+use backlog::Backlog;
 use deletions::Deletions;
 use dispatch::Dispatcher;
 use hand_back::HandBacks;
@@ -48,6 +51,7 @@ use io::{Asker, Port};
 use outbox::Outbox;
 use refresh::Refresher;
 use shard::Shard;
+use upkeep::Upkeep;
 use writes::Routes;
 
 pub struct Flow {
@@ -60,7 +64,9 @@ pub struct Flow {
     routes: Routes,
     hand_backs: HandBacks,
     deletions: Deletions,
+    backlog: Backlog,
     refresher: Refresher,
+    upkeep: Upkeep,
     backoff: Backoff,
     sizes: Arc<SizeLimits>,
     /// Whether an input has come since the last [`Self::advance`].
@@ -79,7 +85,9 @@ impl Flow {
             routes: Routes::new(&settings),
             hand_backs: HandBacks::new(seed),
             deletions: Deletions::default(),
+            backlog: Backlog::default(),
             refresher: Refresher::default(),
+            upkeep: Upkeep::default(),
             backoff: Backoff::new(settings.pipeline.retry.clone(), seed),
             sizes: Arc::new(SizeLimits { max_payload, streams: Vec::new() }),
             has_news: true,
@@ -123,6 +131,7 @@ impl Flow {
             self.shard.next_timeout(self.port.now),
             self.hand_backs.next_timeout(),
             self.refresh_at(),
+            self.upkeep_at(),
             self.own_trouble().map(|(at, _)| at),
         ];
         timers.into_iter().flatten().min()
@@ -145,6 +154,7 @@ impl Flow {
         self.pull();
         self.audit();
         self.refresh();
+        self.keep_up();
         let status = self.status();
         self.port.push(Output::Status(status));
     }
@@ -153,6 +163,7 @@ impl Flow {
         match asker {
             Asker::Message(slot, serial) => self.on_lookup(slot, serial, found),
             Asker::Refresher => self.on_refresh(found),
+            Asker::Probe => self.on_probe(found),
             Asker::Lease => {
                 if let Some(leadership) = self.shard.ownership.leadership_mut() {
                     leadership.lease.on_answer(found, &mut self.port);

@@ -4,11 +4,12 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
+use super::backlog::Backlog;
 use super::held::Custody;
 use super::io::Asker;
 use super::shard::{Drain, Phase, Reason, Stage};
-use super::{Change, Depth, Flow, Found, Lookup, Output};
-use crate::model::{Blocker, BlockerKind, ConsumerSnapshot, Snapshot, Source};
+use super::{Change, Depth, Event, Flow, Found, Lookup, Output};
+use crate::model::{Blocker, BlockerKind, ConsumerSnapshot, Snapshot, Source, Undelivered};
 
 const AT_MOST_EVERY: Duration = Duration::from_millis(200);
 const WHEN_BUSY: Duration = Duration::from_secs(1);
@@ -56,7 +57,9 @@ impl Flow {
         let is_busy = refresher.was_busy
             || refresher.trouble.is_some()
             || self.pull_trouble().is_some()
-            || self.shard.consumer(Source::Stream).is_some_and(|consumer| consumer.pending > 0);
+            || self.shard.consumer(Source::Stream).is_some_and(|it| it.pending + it.backlog > 0)
+            // No delivery tells a paused host that a backlog has begun.
+            || phase == Phase::Paused;
         let pause = match is_busy {
             _ if refresher.wanted.is_some() || is_awaited => AT_MOST_EVERY,
             true => WHEN_BUSY,
@@ -118,7 +121,9 @@ impl Flow {
             self.sizes = snapshot.sizes;
             self.port.push(Output::Sizes(self.sizes.clone()));
         }
-        self.routes.learn(&snapshot.stored_subjects, &self.settings);
+        self.upkeep.is_in_domain =
+            snapshot.domain.as_ref().is_some_and(|domain| !domain.is_empty());
+        self.routes.follow(snapshot.domain, snapshot.outputs, &self.settings);
         let created = snapshot.stream_created;
         if self.refresher.stream_created.replace(created).is_some_and(|before| before != created) {
             self.on_stream_replaced(
@@ -129,7 +134,14 @@ impl Flow {
         for (source, consumer) in snapshot.consumers {
             let before = self.follow_consumer(source, consumer.clone());
             if source == Source::Stream {
+                if before.is_none() {
+                    self.backlog = Backlog::default();
+                }
                 if let Some(stream) = snapshot.stream {
+                    let undelivered = self.backlog.count(&stream, &consumer);
+                    if undelivered != Undelivered::default() {
+                        self.port.push(Output::Report(Event::Undelivered(undelivered)));
+                    }
                     self.find_deletions(stream, &consumer, asked_at);
                 }
                 self.find_settled(&consumer);

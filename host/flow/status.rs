@@ -60,6 +60,7 @@ impl Flow {
             leadership.gave_way.as_ref().filter(|_| leadership.lease.standing != Standing::Standby)
         });
         (self.refresher.trouble.as_ref())
+            .or(self.upkeep.astray.as_ref())
             .or(shard.link.acks_denied.as_ref().map(|(_, blocker)| blocker))
             .or(self.held.blocker())
             .or(self.outbox.blocker())

@@ -12,8 +12,8 @@ use super::steps::{Step, Steps};
 use super::verdict::Blame;
 use super::{Event, Flow, Found, Lookup, Output, Settings};
 use crate::model::{
-    Answer, Blocker, BlockerKind, Cause, Failure, Id, Refusal, Route, Write, WriteId, WriterEvent,
-    subject,
+    Answer, Blocker, BlockerKind, Cause, Failure, Id, Keeper, Refusal, Route, Write, WriteId,
+    WriterEvent, subject,
 };
 
 /// One message's writes.
@@ -74,6 +74,7 @@ impl Writes {
 }
 
 /// Tells a stream that is away from a subject that no stream was ever meant to store.
+#[derive(Default)]
 pub struct Routes {
     /// The subjects of every stream that was declared or seen.
     filters: Vec<String>,
@@ -81,14 +82,19 @@ pub struct Routes {
     confirmed: BTreeSet<String>,
     /// Writes that found no stream, by the subject that is being looked up.
     in_question: BTreeMap<String, Vec<(WriteId, Blocker)>>,
+    /// The host's own, where that is known.
+    domain: Option<String>,
+    /// The names and subjects of its streams behind the grants, as last seen.
+    streams: Vec<(String, Vec<String>)>,
+    /// Writes that a stream has confirmed which is not theirs.
+    stored_elsewhere: BTreeMap<WriteId, Keeper>,
 }
 
 impl Routes {
     const MAX_REMEMBERED: usize = 1_000;
 
     pub fn new(settings: &Settings) -> Self {
-        let (filters, confirmed, in_question) = Default::default();
-        let mut routes = Self { filters, confirmed, in_question };
+        let mut routes = Self::default();
         routes.learn(&settings.declared_subjects, settings);
         routes
     }
@@ -102,6 +108,28 @@ impl Routes {
                 self.filters.push(filter.clone());
             }
         }
+    }
+
+    pub fn follow(
+        &mut self,
+        domain: Option<String>,
+        streams: Option<Vec<(String, Vec<String>)>>,
+        settings: &Settings,
+    ) {
+        self.domain = domain;
+        if let Some(streams) = streams {
+            streams.iter().for_each(|(_, subjects)| self.learn(subjects, settings));
+            self.streams = streams;
+        }
+    }
+
+    /// An output may be meant for another domain, but only if the host's own has no stream for it.
+    fn expects(&self, keeper: &Keeper, subject: &str) -> bool {
+        if !keeper.is_in(self.domain.as_deref()) {
+            return !subject::any_covers(&self.filters, subject);
+        }
+        self.streams.iter().any(|(name, _)| keeper.is_named(name))
+            || !self.streams.iter().any(|(_, subjects)| subject::any_covers(subjects, subject))
     }
 
     fn knows(&self, subject: &str) -> bool {
@@ -176,6 +204,9 @@ impl Flow {
     pub(super) fn on_writer(&mut self, event: WriterEvent) {
         match event {
             WriterEvent::Answer(id, Answer::Done(sequence)) => self.confirm(id, sequence),
+            WriterEvent::Answer(id, Answer::Stored(sequence, keeper)) => {
+                self.on_stored(id, sequence, keeper)
+            }
             WriterEvent::Answer(id, answer) => self.on_refusal(id, answer),
             WriterEvent::Opened => {
                 self.outbox.lost = None;
@@ -192,6 +223,23 @@ impl Flow {
                     self.on_denial(id, &blocker);
                 }
             }
+        }
+    }
+
+    fn on_stored(&mut self, id: WriteId, sequence: u64, keeper: Keeper) {
+        let Some((slot, write)) = self.outbox.get(id) else { return };
+        let is_expected = match self.is_dead_letter(slot) {
+            true => self.settings.namespace.is_kept_by(&keeper, self.routes.domain.as_deref()),
+            false => self.routes.expects(&keeper, &write.subject),
+        };
+        if is_expected {
+            return self.confirm(id, sequence);
+        }
+        // The right stream's answer may be on its way.
+        let stored_elsewhere = &mut self.routes.stored_elsewhere;
+        stored_elsewhere.insert(id, keeper);
+        if stored_elsewhere.len() > Routes::MAX_REMEMBERED {
+            stored_elsewhere.pop_first();
         }
     }
 
@@ -257,6 +305,10 @@ impl Flow {
     pub(super) fn expire_writes(&mut self) {
         for id in self.outbox.overdue(self.port.now) {
             let Some((_, write)) = self.outbox.get(id) else { continue };
+            if let Some(keeper) = self.routes.stored_elsewhere.remove(&id) {
+                self.stall(id, keeper.is_not_enough(&self.show(write)));
+                continue;
+            }
             let blocker = BlockerKind::Broker.because(format!(
                 "a write to `{}` got no answer: the broker is slow or has no leader, or no stream stores the subject",
                 self.show(write)

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use super::Store;
 use crate::broker::{Broker, Lookup};
 use crate::dead_letter::{Parts, parts_grace};
-use crate::model::{Blocker, BlockerKind, Id};
+use crate::model::{Blocker, BlockerKind, Id, Share};
 
 /// What the sweeps so far have learnt, so that each letter is read once.
 #[derive(Default)]
@@ -36,7 +36,7 @@ impl Sweeper {
     /// How long to wait for the next sweep. A host with another file may have raised `max_age`.
     pub async fn pause(store: Store<'_>, max_age: Option<Duration>) -> Duration {
         let live = store.broker.stream(&store.namespace.dead_letter_stream()).await.ok().flatten();
-        let live = live.and_then(|stream| stream.snapshot(0).max_age);
+        let live = live.and_then(|stream| stream.snapshot(0, Share::All).max_age);
         parts_grace(max_age).max(parts_grace(live))
     }
 

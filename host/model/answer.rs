@@ -1,5 +1,9 @@
 //! What comes back for a write.
 
+use std::fmt;
+
+use smallvec::SmallVec;
+
 use super::{Blocker, BlockerKind, WriteId};
 
 #[derive(Debug)]
@@ -19,6 +23,8 @@ pub enum WriterEvent {
 pub enum Answer {
     /// The sequence in the stream; 0 for a core write.
     Done(u64),
+    /// By this stream, which is not yet known to be the one that was meant.
+    Stored(u64, Keeper),
     NoStream,
     /// The subject's last sequence was not the one that the write expected.
     Conflict,
@@ -27,6 +33,51 @@ pub enum Answer {
     /// The stream has seen the id, but does not say that it stored the message.
     FalseDuplicate,
     Unsent(Blocker),
+}
+
+/// The stream that confirms a write. A subject crosses a leaf link, so that may be another domain's.
+#[derive(Clone, Debug)]
+pub struct Keeper {
+    /// Inline, so that a confirmation costs no allocation.
+    stream: SmallVec<[u8; 32]>,
+    domain: SmallVec<[u8; 16]>,
+}
+
+impl Keeper {
+    pub fn new(stream: &str, domain: &str) -> Self {
+        Self {
+            stream: SmallVec::from_slice(stream.as_bytes()),
+            domain: SmallVec::from_slice(domain.as_bytes()),
+        }
+    }
+
+    pub fn is_named(&self, stream: &str) -> bool {
+        *self.stream == *stream.as_bytes()
+    }
+
+    /// Any domain will do where the host does not know its own.
+    pub fn is_in(&self, domain: Option<&str>) -> bool {
+        domain.is_none_or(|domain| *self.domain == *domain.as_bytes())
+    }
+
+    /// For a write that no other stream has confirmed.
+    pub fn is_not_enough(&self, subject: &str) -> Blocker {
+        BlockerKind::Missing.because(format!(
+            "only {self} confirms a write to `{subject}`; this host's own stream for it is gone, has no leader \
+             or cannot be reached"
+        ))
+    }
+}
+
+impl fmt::Display for Keeper {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stream {}", self.stream.escape_ascii())?;
+        if self.domain.is_empty() {
+            Ok(())
+        } else {
+            write!(f, " of domain {}", self.domain.escape_ascii())
+        }
+    }
 }
 
 /// What a refusal is about.
@@ -53,7 +104,7 @@ impl Answer {
         let for_now =
             |kind: BlockerKind, detail: String| Err(Refusal::ForNow(kind.because(detail)));
         match self {
-            Self::Done(sequence) => Ok(sequence),
+            Self::Done(sequence) | Self::Stored(sequence, _) => Ok(sequence),
             Self::Unsent(blocker) => Err(Refusal::ForNow(blocker)),
             Self::NoStream => for_now(
                 BlockerKind::Missing,

@@ -8,6 +8,10 @@ pub const MAX_BLOCK_BYTES: usize = 65_535;
 pub const MESSAGE_ID: &str = "Nats-Msg-Id";
 /// A stream refuses a write unless this is the last sequence on its subject.
 pub const EXPECTED_LAST_ON_SUBJECT: &str = "Nats-Expected-Last-Subject-Sequence";
+/// Marks a key as deleted or purged.
+pub const KV_OPERATION: &str = "KV-Operation";
+/// Marks the empty message that a stream leaves when it removes a subject's last one.
+pub const MARKER_REASON: &str = "Nats-Marker-Reason";
 /// How many pipelines a message has passed through.
 pub const HOPS: &str = "Caddis-Hops";
 /// What goes along with a trace, apart from its context.

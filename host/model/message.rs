@@ -99,7 +99,7 @@ impl Message {
                 raw_subject: subject.to_vec(),
             })
         });
-        Self {
+        let mut message = Self {
             id: position.as_ref().map_or_else(Id::random, Position::id),
             subject: String::from_utf8_lossy(subject).into_owned(),
             headers: decoded.unwrap_or_default(),
@@ -111,7 +111,29 @@ impl Message {
             replays: 0,
             flaw,
             replayed: None,
+        };
+        // A handler that watches a bucket then sees an expired key as it sees a deleted one.
+        if message.is_of_bucket()
+            && let Some(reason) = message.marker_reason()
+            && message.header(headers::KV_OPERATION).is_none()
+        {
+            let operation = if reason == "Remove" { "DEL" } else { "PURGE" };
+            message.headers.push(Header::new(headers::KV_OPERATION, operation));
         }
+        message
+    }
+
+    /// Whether it is only the server's note that a subject's last message has gone.
+    pub fn is_delete_marker(&self) -> bool {
+        self.marker_reason().is_some() && self.position.is_some() && !self.is_of_bucket()
+    }
+
+    fn marker_reason(&self) -> Option<&str> {
+        self.payload.is_empty().then(|| self.header(headers::MARKER_REASON))?
+    }
+
+    fn is_of_bucket(&self) -> bool {
+        self.subject.starts_with("$KV.")
     }
 
     /// Marks it for the dead-letter stream, without a call.

@@ -21,7 +21,7 @@ pub mod subject;
 pub mod text;
 mod write;
 
-pub use answer::{Answer, Refusal, Scope, WriterEvent};
+pub use answer::{Answer, Keeper, Refusal, Scope, WriterEvent};
 pub use blocker::{Blocker, BlockerKind};
 pub use capability::{
     CapabilityError, Http, HttpRequest, HttpResponse, KeyValue, KvEntry, KvExpect, Reach,
@@ -36,6 +36,6 @@ pub use outcome::{Cause, Cost, Failure, HostFault, Outcome};
 pub use pull::{LinkEvent, Pull, PullSlot, PullStatus};
 pub use seal::Seal;
 pub use secret::{Mask, Secret};
-pub use snapshot::{ConsumerName, ConsumerSnapshot, Snapshot, StreamSnapshot};
+pub use snapshot::{ConsumerName, ConsumerSnapshot, Share, Snapshot, StreamSnapshot, Undelivered};
 pub use status::{HostStatus, Measure, State, Usage};
 pub use write::{Route, SizeLimits, Stamp, StreamLimit, Write, WriteId};

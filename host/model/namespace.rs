@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Deserialize;
 
-use super::Id;
+use super::{Id, Keeper};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
@@ -82,6 +82,11 @@ impl Namespace {
 
     pub fn own_streams(&self) -> [String; 3] {
         [self.dead_letter_stream(), self.parts_stream(), self.replay_stream()]
+    }
+
+    /// Whether a stream is one of [`Self::own_streams`] in the host's `domain`.
+    pub fn is_kept_by(&self, keeper: &Keeper, domain: Option<&str>) -> bool {
+        keeper.is_in(domain) && self.own_streams().iter().any(|name| keeper.is_named(name))
     }
 
     /// The bucket through which hosts agree with each other.

@@ -36,6 +36,8 @@ pub enum PullStatus {
     Ended,
     /// The next message has more bytes than the pull has left.
     TooLarge,
+    /// The consumer has as many open pulls as its `max_waiting` allows.
+    Crowded,
     ConsumerDeleted,
     /// Nobody serves the consumer: it is gone, or between leaders.
     Unserved(Blocker),

@@ -11,13 +11,15 @@ use super::{Amount, SizeLimits, Source};
 pub struct Snapshot {
     pub consumers: Vec<(Source, ConsumerSnapshot)>,
     pub stream_created: Timestamp,
-    /// Read before the consumers, if it was asked for.
+    /// Read before the consumers. Absent in core mode.
     pub stream: Option<StreamSnapshot>,
     /// By `caddis pause`.
     pub is_paused: bool,
     pub sizes: Arc<SizeLimits>,
-    /// The subjects of the streams behind the pipeline's grants.
-    pub stored_subjects: Vec<String>,
+    /// The name and the subjects of each stream behind the pipeline's grants, if they were read.
+    pub outputs: Option<Vec<(String, Vec<String>)>>,
+    /// The host's JetStream domain, where that is known. Empty for none.
+    pub domain: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,10 +38,14 @@ pub struct ConsumerSnapshot {
     /// The most that one pull may ask for, and how long it may wait.
     pub max_pull: Amount,
     pub max_expires: Option<Duration>,
+    /// The server deletes it once it has heard nothing for this long.
+    pub inactive_threshold: Option<Duration>,
     /// The number of its latest delivery.
     pub deliveries: u64,
     /// The highest stream sequence that it has delivered.
     pub reached: u64,
+    /// How far it had come at its last ack, if it has delivered nothing since.
+    pub rested_at: Option<u64>,
     /// Everything up to this stream sequence is settled.
     pub floor: u64,
     /// Delivered and not settled.
@@ -60,6 +66,12 @@ impl ConsumerSnapshot {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StreamSnapshot {
     pub first_sequence: u64,
+    pub last_sequence: u64,
+    pub share: Share,
+    /// Whether it has a limit by which it deletes messages.
+    pub has_limits: bool,
+    /// Whether it keeps only what some consumer waits for.
+    pub drops_unwanted: bool,
     /// How many sequences are missing from its middle. `None` where acks remove messages too.
     pub gaps: Option<u64>,
     pub max_age: Option<Duration>,
@@ -67,4 +79,22 @@ pub struct StreamSnapshot {
     pub is_evicting: bool,
     /// Whether its settings delete messages other than the oldest.
     pub deletes_from_middle: bool,
+}
+
+/// How much of a stream a pipeline reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Share {
+    All,
+    /// Its filters leave subjects out, but the stream has never been seen to hold one of those.
+    AllSoFar,
+    #[default]
+    Part,
+}
+
+/// Messages that a stream deleted before it had delivered them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Undelivered {
+    pub certain: u64,
+    /// They came and went unseen in a shared stream, so they may have been on other subjects.
+    pub possible: u64,
 }

@@ -52,6 +52,9 @@ pub struct HostStatus {
     pub deleted_unacked: u64,
     /// Messages that the stream deleted before their delivery. Every host may see the same ones.
     pub deleted_backlog: u64,
+    /// More of those, which may have been on subjects that the pipeline does not read.
+    #[serde(default)]
+    pub deleted_unseen: u64,
     /// Core messages that this host had no room for.
     pub shed: u64,
 }

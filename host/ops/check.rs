@@ -111,6 +111,9 @@ impl Survey {
             }
         }
         self.find_overlaps(broker).await?;
+        for blocker in self.allowed(super::twins::find(&config, broker).await)? {
+            self.add(Level::Error, blocker.detail);
+        }
         for (name, pipeline) in config.consumers() {
             let Some(source) = preview.streams.get(&*pipeline.stream) else { continue };
             self.check_source(name, pipeline, source.clone());

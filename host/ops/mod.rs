@@ -14,3 +14,4 @@ pub mod results;
 pub mod status;
 mod throttle;
 pub mod topology;
+mod twins;

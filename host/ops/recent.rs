@@ -27,7 +27,7 @@ pub async fn recent(
     let next = async |from: u64| {
         let lookups = filters
             .iter()
-            .map(|filter| broker.stored_message(stream, Lookup::Next { filter, from }));
+            .map(|filter| broker.stored_position(stream, Lookup::Next { filter, from }));
         Ok::<_, Blocker>(
             try_join_all(lookups).await?.iter().flatten().map(|stored| stored.sequence).min(),
         )

@@ -164,12 +164,19 @@ fn notes_on(hosts: &[HostStatus]) -> Vec<String> {
     if let shed @ 1.. = sum(hosts, |host| host.shed) {
         notes.push(format!("its hosts shed {} for want of room", text::count(shed, "message")));
     }
-    let evicted = hosts.iter().map(|host| host.deleted_backlog).max().unwrap_or(0);
-    if let deleted @ 1.. = sum(hosts, |host| host.deleted_unacked).saturating_add(evicted) {
-        notes.push(format!(
-            "the stream deleted {} before they were handled",
-            text::count(deleted, "message")
-        ));
-    }
+    notes.extend(deletions(hosts));
     notes
+}
+
+/// What the stream has deleted unhandled since these hosts started, if anything.
+pub fn deletions(hosts: &[HostStatus]) -> Option<String> {
+    let most = |count: fn(&HostStatus) -> u64| hosts.iter().map(count).max().unwrap_or(0);
+    let certain =
+        sum(hosts, |host| host.deleted_unacked).saturating_add(most(|host| host.deleted_backlog));
+    let count = match (certain, most(|host| host.deleted_unseen)) {
+        (0, 0) => return None,
+        (_, 0) => text::count(certain, "message").to_string(),
+        (_, unseen) => format!("between {certain} and {} messages", certain.saturating_add(unseen)),
+    };
+    Some(format!("the stream deleted {count} before they were handled"))
 }

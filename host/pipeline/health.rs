@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::model::text::{self, Line};
-use crate::model::{Blocker, BlockerKind, HostStatus, Seal, State};
+use crate::model::{Blocker, BlockerKind, HostStatus, Seal, State, Undelivered};
 
 /// A lasting blocker is logged again this often.
 const REMINDER: Duration = Duration::from_secs(60);
@@ -38,6 +38,7 @@ struct Inner {
     reload_error: Option<String>,
     deleted_unacked: u64,
     deleted_backlog: u64,
+    deleted_unseen: u64,
     shed: u64,
 }
 
@@ -55,6 +56,7 @@ impl Health {
             reload_error: None,
             deleted_unacked: 0,
             deleted_backlog: 0,
+            deleted_unseen: 0,
             shed: 0,
         };
         Self { pipeline: pipeline.into(), inner: Mutex::new(inner) }
@@ -80,6 +82,7 @@ impl Health {
             reload_error: inner.reload_error.clone(),
             deleted_unacked: inner.deleted_unacked,
             deleted_backlog: inner.deleted_backlog,
+            deleted_unseen: inner.deleted_unseen,
             shed: inner.shed,
         }
     }
@@ -124,10 +127,17 @@ impl Health {
         }
     }
 
-    pub(super) fn count_evicted(&self, count: u64) {
-        let total = &mut self.inner.lock().deleted_backlog;
-        *total = total.saturating_add(count);
-        self.warn_of_deletion(count, *total, "from the backlog");
+    pub(super) fn count_undelivered(&self, Undelivered { certain, possible }: Undelivered) {
+        let inner = &mut *self.inner.lock();
+        for (count, total, which) in [
+            (certain, &mut inner.deleted_backlog, "from the backlog"),
+            (possible, &mut inner.deleted_unseen, "that may have been in the backlog"),
+        ] {
+            *total = total.saturating_add(count);
+            if count > 0 {
+                self.warn_of_deletion(count, *total, which);
+            }
+        }
     }
 
     fn warn_of_deletion(&self, count: u64, total: u64, which: &str) {

@@ -15,9 +15,7 @@ use crate::broker::provision::Pass;
 use crate::broker::{self, Advisory, Broker, Buckets, Claims, StoredMessage};
 use crate::flow::{Claimant, ControlKey, Found, Input, Lookup, LookupId};
 use crate::letter_store::Store;
-use crate::model::{
-    Blocker, BlockerKind, CapabilityError, Cause, Failure, KeyValue as _, Message, Source,
-};
+use crate::model::{Blocker, BlockerKind, Cause, Failure, Message, Source};
 
 const MAX_GAPS: usize = 100_000;
 
@@ -66,7 +64,7 @@ fn found(message: Option<Message>) -> Found {
 impl Context {
     fn new(spec: &PipelineSpec, monitor: Arc<Mutex<Monitor>>) -> Arc<Self> {
         let claims = Claims {
-            buckets: Buckets::bulk(spec.services.broker.clone()),
+            buckets: Buckets::dedupe(spec.services.broker.clone()),
             table: spec.services.config.namespace.dedupe_bucket(&spec.pipeline.name),
         };
         Arc::new(Self { spec: spec.clone(), monitor, claims, has_warned: AtomicBool::new(false) })
@@ -80,16 +78,24 @@ impl Context {
                 Ok(Found::Snapshot(Box::new(snapshot)))
             }
             Lookup::Read(key) => {
+                let may_be_absent = key == ControlKey::HandBacks;
                 let (buckets, bucket, key) = self.control(key);
-                let entry = buckets.get(&bucket, &key).await.map_err(control_is_down)?;
+                if may_be_absent && !buckets.has_entry(&bucket, &key).await? {
+                    return Ok(Found::Nothing);
+                }
+                let entry = buckets.entry(&bucket, &key).await.map_err(control_is_down)?;
                 Ok(entry.map_or(Found::Nothing, Found::Value))
             }
             Lookup::Write(key, value, expect) => {
                 let (buckets, bucket, key) = self.control(key);
-                match buckets.write(&bucket, &key, value, expect).await {
+                match buckets
+                    .put(&bucket, &key, value, expect)
+                    .await
+                    .map_err(|it| it.into_blocker())
+                {
                     Ok(_) => Ok(Found::Done),
-                    Err(CapabilityError::Conflict) => Ok(Found::Conflict),
-                    Err(error) => Err(control_is_down(error)),
+                    Err(None) => Ok(Found::Conflict),
+                    Err(Some(blocker)) => Err(control_is_down(blocker)),
                 }
             }
             Lookup::Fetch(Source::Advisory, advisory) => self.given_up(&advisory).await,
@@ -110,6 +116,11 @@ impl Context {
             Lookup::Report(run, report) => self.store().report(run, report).await.map(done),
             Lookup::FreeParts(id) => self.store().free_parts(id).await.map(done),
             Lookup::Route { subject, grants } => self.route(&subject, &grants).await,
+            Lookup::Probe(consumers) => {
+                let astray =
+                    self.broker().probe(&self.spec.services.config.namespace, &consumers).await?;
+                Ok(astray.map_or(Found::Done, Found::Astray))
+            }
             Lookup::DeleteConsumer => self
                 .broker()
                 .delete_consumer(self.stream(), self.spec.pipeline.consumer())
@@ -158,21 +169,23 @@ impl Context {
     async fn exists(&self, Claimant { id, source, sequence }: Claimant) -> Result<Found, Blocker> {
         let replays = self.spec.services.config.namespace.replay_stream();
         let stream = if source == Source::Replay { &replays } else { self.stream() };
-        let exists = match self.stored(stream, sequence).await {
-            Ok(stored) => stored
-                .is_some_and(|it| source == Source::Replay || it.into_message(stream, 1).id == id),
-            Err(blocker) if blocker.kind == BlockerKind::Denied => {
-                if !self.has_warned.swap(true, Relaxed) {
-                    let pipeline = &self.spec.pipeline.name;
-                    tracing::warn!(
-                        pipeline,
-                        "cannot tell whether a message was deleted: {blocker}"
-                    );
+        let exists =
+            match self.broker().stored_position(stream, broker::Lookup::Sequence(sequence)).await {
+                Ok(position) => {
+                    position.is_some_and(|it| source == Source::Replay || it.id() == id)
                 }
-                true
-            }
-            Err(blocker) => return Err(blocker),
-        };
+                Err(blocker) if blocker.kind == BlockerKind::Denied => {
+                    if !self.has_warned.swap(true, Relaxed) {
+                        let pipeline = &self.spec.pipeline.name;
+                        tracing::warn!(
+                            pipeline,
+                            "cannot tell whether a message was deleted: {blocker}"
+                        );
+                    }
+                    true
+                }
+                Err(blocker) => return Err(blocker),
+            };
         Ok(if exists { Found::Done } else { Found::Nothing })
     }
 
@@ -217,6 +230,6 @@ impl Context {
     }
 }
 
-fn control_is_down(error: CapabilityError) -> Blocker {
-    BlockerKind::Broker.because(format!("cannot use the control bucket: {error}"))
+fn control_is_down(why: Blocker) -> Blocker {
+    why.kind.because(format!("cannot use the control bucket: {why}"))
 }

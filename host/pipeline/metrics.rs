@@ -130,7 +130,7 @@ impl Meters {
             Event::Shed => &self.shed,
             Event::Retrying { failure, .. } => &self.retried[failure.cause as usize],
             Event::DeadLettered { failure, .. } => &self.dead_lettered[failure.cause as usize],
-            Event::Gone { .. } => return,
+            Event::Gone { .. } | Event::Undelivered(_) => return,
         };
         counter.inc();
     }

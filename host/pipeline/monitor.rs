@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 
 use super::{Pipeline, PipelineSpec};
 use crate::broker::provision::{self, Pass, Sources};
-use crate::broker::{ConsumerInfo, StreamInfo};
+use crate::broker::{Broker, ConsumerInfo, StreamInfo};
 use crate::config::{Mode, Retention};
 use crate::flow::Depth;
-use crate::model::{Blocker, BlockerKind, SizeLimits, Snapshot, Source};
+use crate::model::{Blocker, BlockerKind, Share, SizeLimits, Snapshot, Source, subject};
 
 const OUTPUTS_LAST: Duration = Duration::from_secs(5);
+/// A stream with more subjects than this is taken for shared, since their list would be large.
+const MAX_SUBJECTS_LISTED: u64 = 1_000;
 
 pub struct Monitor {
     /// As of the last look.
@@ -24,8 +26,8 @@ pub struct Monitor {
     /// When to look at the output streams again. `None` once the account has turned out not to be
     /// allowed to.
     outputs_due: Option<Instant>,
-    /// Deletions up to this stream sequence have been counted.
-    counted_to: u64,
+    /// Whether the stream has been seen to hold a subject that the pipeline does not read.
+    is_stream_shared: bool,
 }
 
 impl Monitor {
@@ -38,7 +40,7 @@ impl Monitor {
             consumer: None,
             sizes: Arc::new(SizeLimits { max_payload, streams: Vec::new() }),
             outputs_due: Some(Instant::now()),
-            counted_to: 0,
+            is_stream_shared: false,
         }
     }
 
@@ -55,8 +57,7 @@ impl Monitor {
         }
         let (Pipeline { name, settings, .. }, services) = (&*spec.pipeline, &*spec.services);
         let known = self.known.take().filter(|_| depth == Depth::Quick);
-        let has_backlog = self.consumer.as_ref().is_none_or(|consumer| consumer.backlog > 0);
-        let stream = match settings.mode != Mode::Core && (is_busy || has_backlog) {
+        let stream = match settings.mode != Mode::Core {
             true => services.broker.stream(&settings.stream).await?,
             false => None,
         };
@@ -70,18 +71,19 @@ impl Monitor {
         self.pass = Pass::Repair;
         let is_paused = services.broker.is_paused(&services.config.namespace, name).await?;
         let stream = stream.filter(|stream| stream.created == sources.stream_created);
+        let mut share = Share::Part;
         if let Some(consumer) = &sources.consumer {
             self.log_foreign_change(consumer);
             if let Some(stream) = &stream {
-                self.count_evicted_backlog(stream, consumer);
+                share = self.share(&services.broker, stream, consumer).await?;
             }
         }
         // A limit that was lifted must not go on dead-lettering outputs after a quiet spell.
         let may_matter = is_busy || self.consumer.is_none() || !self.sizes.streams.is_empty();
         let is_due = |due| depth == Depth::Full || may_matter && Instant::now() >= due;
-        let stored_subjects = match self.outputs_due.is_some_and(is_due) {
+        let outputs = match self.outputs_due.is_some_and(is_due) {
             true => self.look_at_outputs(spec).await,
-            false => Vec::new(),
+            false => None,
         };
         let consumers = [
             (Source::Stream, &sources.consumer),
@@ -94,10 +96,11 @@ impl Monitor {
         let snapshot = Snapshot {
             consumers: consumers.collect(),
             stream_created: sources.stream_created,
-            stream: stream.map(|stream| stream.snapshot(self.sizes.max_payload)),
+            stream: stream.map(|stream| stream.snapshot(self.sizes.max_payload, share)),
             is_paused,
             sizes: self.sizes.clone(),
-            stored_subjects,
+            outputs,
+            domain: services.broker.domain().await?.map(String::from),
         };
         self.consumer = sources.consumer.clone();
         self.known = Some(sources);
@@ -120,8 +123,8 @@ impl Monitor {
         Ok(known.zip(same).map(|(known, now)| Sources { consumer: Some(now), ..known }))
     }
 
-    /// Learns the output streams' size limits, and returns their subjects.
-    async fn look_at_outputs(&mut self, spec: &PipelineSpec) -> Vec<String> {
+    /// Learns the output streams' size limits, and returns their names and subjects.
+    async fn look_at_outputs(&mut self, spec: &PipelineSpec) -> Option<Vec<(String, Vec<String>)>> {
         let broker = &spec.services.broker;
         self.outputs_due = Some(Instant::now() + OUTPUTS_LAST);
         let streams = broker.streams_behind(&self.pipeline.settings.allow.publish).await;
@@ -130,9 +133,8 @@ impl Monitor {
             let pipeline = &self.pipeline.name;
             tracing::warn!(pipeline, "cannot learn the output streams' size limits: {denial}");
         }
-        let streams = streams.unwrap_or_default();
-        self.sizes = Arc::new(broker.limits_of(&streams));
-        streams.into_iter().flat_map(|stream| stream.config.subjects).collect()
+        self.sizes = Arc::new(broker.limits_of(streams.as_deref().unwrap_or_default()));
+        Some(streams.ok()?.into_iter().map(|it| (it.config.name, it.config.subjects)).collect())
     }
 
     fn log_foreign_change(&self, now: &ConsumerInfo) {
@@ -150,17 +152,34 @@ impl Monitor {
         }
     }
 
-    /// The stream was read first, so what lies between its start and the consumer was never
-    /// delivered. Under a filter there is no telling whether those messages were ours.
-    fn count_evicted_backlog(&mut self, source: &StreamInfo, consumer: &ConsumerInfo) {
-        let gone_to = source.state.first_seq.saturating_sub(1);
-        let passed = consumer.delivered.stream_seq.max(self.counted_to.min(source.state.last_seq));
-        if gone_to > passed
-            && source.config.retention != Retention::Interest
-            && consumer.reads_all(&source.config.subjects)
-        {
-            self.counted_to = gone_to;
-            self.pipeline.health.count_evicted(gone_to - passed);
+    /// Looks after the consumer was read, so that it sees any other subject which that has passed.
+    async fn share(
+        &mut self,
+        broker: &Broker,
+        source: &StreamInfo,
+        consumer: &ConsumerInfo,
+    ) -> Result<Share, Blocker> {
+        let StreamInfo { config, state, .. } = source;
+        // A mirror keeps its origin's sequences, with their gaps.
+        if config.rest.contains_key("mirror") {
+            return Ok(Share::Part);
         }
+        let is_fed =
+            ["sources", "subject_transform"].iter().any(|key| config.rest.contains_key(*key));
+        if consumer.reads_all(if is_fed { &[] } else { &config.subjects }) {
+            return Ok(Share::All);
+        }
+        // Where acks remove messages, another pipeline's leave before anyone sees them.
+        self.is_stream_shared |=
+            config.retention != Retention::Limits || state.num_subjects > MAX_SUBJECTS_LISTED;
+        if !self.is_stream_shared {
+            let filters = consumer.config.filters();
+            self.is_stream_shared = match broker.count_by_subject(&config.name, ">").await {
+                Ok(held) => held.keys().any(|held| !subject::any_covers(&filters, held)),
+                Err(too_many) if too_many.kind == BlockerKind::Conflict => true,
+                Err(blocker) => return Err(blocker),
+            };
+        }
+        Ok(if self.is_stream_shared { Share::Part } else { Share::AllSoFar })
     }
 }

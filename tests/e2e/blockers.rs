@@ -246,8 +246,9 @@ fn a_consumer_deleted_before_its_first_ack_does_not_go_back_past_its_start() {
 #[test]
 fn pulls_that_nobody_answers_are_reported() {
     let accounts = r#"accounts {
-        JS { jetstream: enabled, users: [{ user: js, password: js }], exports: [{ service: "$JS.API.>" }] }
+        JS { jetstream: enabled, users: [{ user: js, password: js }], exports: [{ service: "$JS.>" }] }
         APP { users: [{ user: app, password: app }], imports: [
+            { service: { account: JS, subject: "$JS.ACK.>" } }
             { service: { account: JS, subject: "$JS.API.STREAM.>" }, to: "API.STREAM.>" }
             { service: { account: JS, subject: "$JS.API.CONSUMER.INFO.>" }, to: "API.CONSUMER.INFO.>" }
             { service: { account: JS, subject: "$JS.API.CONSUMER.CREATE.>" }, to: "API.CONSUMER.CREATE.>" }

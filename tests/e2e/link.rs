@@ -81,7 +81,7 @@ fn a_writer_keeps_order_and_bytes_and_its_id_is_seen() {
                 events.retain(|event| !matches!(event, WriterEvent::Opened));
             }
             for event in events {
-                let WriterEvent::Answer(id, Answer::Done(sequence)) = event else {
+                let WriterEvent::Answer(id, Answer::Stored(sequence, _)) = event else {
                     panic!("{event:?}")
                 };
                 assert_eq!(sequence, u64::MAX - id);

@@ -35,6 +35,7 @@ pub async fn show(app: State) -> Page {
                         (widgets::blocked(html! { a href={ "/pipelines/" (pipeline) } { (pipeline) } " is blocked" }, blocker))
                     }
                 }
+                @for status in &all { (widgets::deletions(status)) }
             }
             @if let Some((host, error)) = hosts.into_iter().find_map(|host| Some((&host.host, host.reload_error.as_ref()?))) {
                 section.notice.warning {

@@ -90,11 +90,17 @@ fn notice(status: &PipelineStatus) -> Markup {
     let blocker = status.hosts.iter().find_map(|host| host.blocker.as_ref());
     html! {
         @match (status.state, blocker) {
-            (model::State::Paused, _) => section.notice.warning {
-                h2 { "Paused on every host" }
-                p { "It takes no messages until someone resumes it, even after a restart." }
+            (model::State::Paused, _) => {
+                section.notice.warning {
+                    h2 { "Paused on every host" }
+                    p { "It takes no messages until someone resumes it, even after a restart." }
+                }
+                (widgets::deletions(status))
             },
-            (_, Some(blocker)) => (widgets::blocked(html! { "Blocked" }, blocker)),
+            (_, Some(blocker)) => {
+                (widgets::blocked(html! { "Blocked" }, blocker))
+                (widgets::deletions(status))
+            },
             _ => @if !status.detail.is_empty() { section.notice.warning { p.sentence { (with_code(&status.detail)) } } },
         }
     }

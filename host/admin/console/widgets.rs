@@ -5,6 +5,7 @@ use maud::{Markup, html};
 
 use crate::model::text::{self, Line};
 use crate::model::{Blocker, State};
+use crate::ops::status::{self, PipelineStatus};
 
 /// Others' text, without the characters that would reorder or hide what is around it. The
 /// templates escape markup.
@@ -74,6 +75,19 @@ pub fn blocked(title: Markup, blocker: &Blocker) -> Markup {
             h2 { (title) }
             p.sentence { (with_code(&blocker.detail)) }
             p { strong { "What to do: " } (with_code(blocker.kind.advice())) " Messages then flow again by themselves." }
+        }
+    }
+}
+
+pub fn deletions(status: &PipelineStatus) -> Markup {
+    let name = &status.pipeline;
+    html! {
+        @if let Some(deletions) = status::deletions(&status.hosts) {
+            section.notice.warning {
+                h2 { a href={ "/pipelines/" (name) } { (name) } " has lost messages" }
+                p.sentence { (deletions) }
+                p { strong { "What to do: " } (with_code("If its limits did this, raise them or set `discard = \"new\"`.")) }
+            }
         }
     }
 }

@@ -35,6 +35,7 @@ const MAX_ADDRESSES_OF_A_NAME: usize = 16;
 pub struct ServerInfo {
     pub version: String,
     pub jetstream: bool,
+    pub domain: String,
     pub cluster: Option<String>,
     max_payload: i64,
     tls_required: bool,

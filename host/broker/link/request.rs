@@ -4,11 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout_at};
 
 use super::router::{REQUESTS, Token};
 use super::shared::SharedConnection;
+use super::subscription::Received;
 use crate::model::{Blocker, BlockerKind, Write};
+
+const MAX_UNREAD_REPLIES: usize = 16;
 
 /// Why a message got no answer.
 #[derive(Debug)]
@@ -38,6 +42,8 @@ impl Unanswered {
 pub struct Waiter {
     pub subject: String,
     pub reply: oneshot::Sender<Result<Bytes, Unanswered>>,
+    /// Takes every reply in place of `reply`, which is left for a failure.
+    pub gatherer: Option<mpsc::Sender<Received>>,
 }
 
 /// Dropping it forgets the request, so a late answer finds nobody.
@@ -51,8 +57,18 @@ impl SharedConnection {
     /// Queues the message at once, so that requests leave in the order of the calls. The answer to
     /// a core write is empty, and comes when the server has read it.
     pub fn request(self: &Arc<Self>, write: &Write) -> Request {
+        self.send(write, None)
+    }
+
+    /// For a request that several may answer, or whose answer has headers.
+    pub fn gather(self: &Arc<Self>, write: &Write) -> Replies {
+        let (gatherer, replies) = mpsc::channel(MAX_UNREAD_REPLIES);
+        Replies { request: self.send(write, Some(gatherer)), replies }
+    }
+
+    fn send(self: &Arc<Self>, write: &Write, gatherer: Option<mpsc::Sender<Received>>) -> Request {
         let (sender, reply) = oneshot::channel();
-        let waiter = Waiter { subject: write.subject.clone(), reply: sender };
+        let waiter = Waiter { subject: write.subject.clone(), reply: sender, gatherer };
         let mut router = self.router();
         let id = router.next_number() as u64;
         match router.write(write, Token { writer: REQUESTS, id }) {
@@ -68,6 +84,26 @@ impl Request {
     pub async fn reply(mut self, within: Duration) -> Result<Bytes, Unanswered> {
         match tokio::time::timeout(within, &mut self.reply).await {
             Ok(Ok(reply)) => reply,
+            _ => Err(Unanswered::TimedOut),
+        }
+    }
+}
+
+pub struct Replies {
+    request: Request,
+    replies: mpsc::Receiver<Received>,
+}
+
+impl Replies {
+    pub async fn next(&mut self, until: Instant) -> Result<Received, Unanswered> {
+        match timeout_at(until, self.replies.recv()).await {
+            Ok(Some(reply)) => Ok(reply),
+            // The router drops its end when it fails the request.
+            Ok(None) if !self.request.reply.is_terminated() => Err((&mut self.request.reply)
+                .await
+                .ok()
+                .and_then(Result::err)
+                .unwrap_or(Unanswered::TimedOut)),
             _ => Err(Unanswered::TimedOut),
         }
     }

@@ -11,7 +11,7 @@ use super::connection::{Connection, Event, MAX_UNSENT_BYTES};
 use super::mentions::Mentions;
 use super::request::{Unanswered, Waiter};
 use super::send_buffer::SendBuffer;
-use super::subscription::Subscriber;
+use super::subscription::{Received, Subscriber};
 use super::wire::{self, Decimal, RawMessage};
 use super::writer::Mailbox;
 use crate::model::{Answer, Blocker, BlockerKind, Route, Write, WriterEvent, subject};
@@ -247,6 +247,10 @@ impl Router {
         let Some(token) = self.token_of(reply) else { return };
         if reply.is_no_responders() {
             self.answer(token, || Err(Unanswered::NoResponders), || Answer::NoStream);
+        } else if token.writer == REQUESTS
+            && let Some(Waiter { gatherer: Some(gatherer), .. }) = self.requests.get(&token.id)
+        {
+            gatherer.try_send(Received::copy(reply)).ok();
         } else {
             let body = reply.payload;
             self.answer(token, || Ok(Bytes::copy_from_slice(body)), || Answer::read(body));

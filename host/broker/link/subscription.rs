@@ -17,15 +17,29 @@ const MAX_QUEUED_BYTES: usize = 32 << 20;
 
 #[derive(Debug)]
 pub struct Received {
+    pub subject: String,
     pub reply: Option<String>,
+    pub header_block: Bytes,
     pub payload: Bytes,
     /// It is the server's word that a request with this reply subject reached nobody.
     pub is_no_responders: bool,
 }
 
 impl Received {
+    pub(super) fn copy(message: &RawMessage<'_>) -> Self {
+        let reply = str::from_utf8(message.reply).ok().filter(|reply| !reply.is_empty());
+        Self {
+            subject: String::from_utf8_lossy(message.subject).into_owned(),
+            reply: reply.map(str::to_owned),
+            header_block: Bytes::copy_from_slice(message.header_block),
+            payload: Bytes::copy_from_slice(message.payload),
+            is_no_responders: message.is_no_responders(),
+        }
+    }
+
     fn weight(&self) -> usize {
-        size_of::<Self>() + self.reply.as_ref().map_or(0, String::len) + self.payload.len()
+        let subjects = self.subject.len() + self.reply.as_ref().map_or(0, String::len);
+        size_of::<Self>() + subjects + self.header_block.len() + self.payload.len()
     }
 }
 
@@ -53,12 +67,7 @@ impl Subscriber {
             }
             return;
         }
-        let reply = str::from_utf8(message.reply).ok().filter(|reply| !reply.is_empty());
-        let received = Received {
-            reply: reply.map(str::to_owned),
-            payload: Bytes::copy_from_slice(message.payload),
-            is_no_responders: message.is_no_responders(),
-        };
+        let received = Received::copy(message);
         self.queued_bytes += received.weight();
         self.queue.push_back(received);
         if let Some(reader) = self.reader.take() {

@@ -209,8 +209,9 @@ impl ConsumerSpec<'_> {
         broker: &Broker,
     ) -> Result<Option<u64>, Blocker> {
         let first = async |filter: &str, from: u64| {
-            let found =
-                broker.stored_message(&self.pipeline.stream, Lookup::Next { filter, from }).await?;
+            let found = broker
+                .stored_position(&self.pipeline.stream, Lookup::Next { filter, from })
+                .await?;
             Ok(found.map(|message| message.sequence))
         };
         // The server may have looked ahead as far as the next message that the old filters match.

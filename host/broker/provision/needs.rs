@@ -12,8 +12,9 @@ use super::stream::{self, StreamSpec};
 use crate::broker::advisories::{stream_deleted_subject, terminated_subject};
 use crate::broker::kv::{bucket_stream, write_subject};
 use crate::broker::pull::{ack_subjects, pull_call};
+use crate::broker::read::raw_read_calls;
 use crate::broker::resources::ConsumerConfig;
-use crate::config::{Config, ConfigError, Mode};
+use crate::config::{Config, ConfigError, Connection, Mode};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Needs {
@@ -54,7 +55,7 @@ impl Needs {
         let replicas = stream::declared_replicas(config);
         stream::specs(config, None, replicas).iter().for_each(|spec| needs.stream(spec));
         outputs.iter().for_each(|stream| needs.call(&format!("STREAM.INFO.{stream}")));
-        namespace.own_streams().iter().for_each(|stream| needs.read(stream));
+        namespace.own_streams().iter().for_each(|stream| needs.read_large(stream, true));
         needs.call(&format!("STREAM.MSG.DELETE.{}", namespace.dead_letter_stream()));
         needs.call(&format!("STREAM.PURGE.{}", namespace.parts_stream()));
         needs.call(&format!("STREAM.PURGE.{}", namespace.replay_stream()));
@@ -68,7 +69,10 @@ impl Needs {
                 namespace.dead_letter_subject(name),
                 namespace.replay_subject(name, "*"),
             ]);
-            allow.kv.iter().for_each(|bucket| needs.bucket(bucket));
+            for bucket in &allow.kv {
+                needs.bucket(bucket);
+                needs.read_large(&bucket_stream(bucket), true);
+            }
             pipeline.dedupe.iter().for_each(|_| needs.bucket(&namespace.dedupe_bucket(name)));
             needs.consumer(&namespace.replay_stream(), &replay_reader(config, name, pipeline));
             if pipeline.mode == Mode::Core {
@@ -80,7 +84,7 @@ impl Needs {
             let stream = &pipeline.stream;
             let settings = ConsumerSpec { config, name, pipeline }.settings(pipeline.start);
             needs.call(&format!("STREAM.INFO.{stream}"));
-            needs.read(stream);
+            needs.read_large(stream, false);
             needs.subscribe([
                 terminated_subject(stream, &settings.name),
                 stream_deleted_subject(stream),
@@ -146,6 +150,14 @@ impl Gathering {
 
     fn read(&mut self, stream: &str) {
         self.call(&format!("STREAM.MSG.GET.{stream}"));
+    }
+
+    /// `is_direct` is whether the stream is known to allow direct get.
+    fn read_large(&mut self, stream: &str, is_direct: bool) {
+        self.read(stream);
+        if self.api_prefix != Connection::DEFAULT_API_PREFIX {
+            raw_read_calls(stream, is_direct).iter().for_each(|call| self.call(call));
+        }
     }
 
     fn bucket(&mut self, bucket: &str) {

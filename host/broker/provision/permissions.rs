@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::Needs;
 use crate::broker::Broker;
@@ -38,10 +39,20 @@ impl Broker {
     /// `None` if the server does not tell.
     pub async fn granted(&self) -> Option<Granted> {
         let request = Write::new(USER_INFO.into(), Vec::new(), Bytes::new(), Route::Stored);
-        let answer = self.0.pool.control.request(&request).reply(ANSWER_WITHIN).await.ok()?;
-        let answer: serde_json::Value = serde_json::from_slice(&answer).ok()?;
-        let permissions = answer.get("data")?.get("permissions");
-        permissions.map_or(Some(Granted::default()), |it| Granted::deserialize(it).ok())
+        let (mut replies, until) =
+            (self.0.pool.control.gather(&request), Instant::now() + ANSWER_WITHIN);
+        loop {
+            let answer: serde_json::Value =
+                serde_json::from_slice(&replies.next(until).await.ok()?.payload).ok()?;
+            // A server beyond a leaf link answers too, with the permissions of the link.
+            if answer["server"]["domain"].as_str().unwrap_or_default()
+                == self.0.dialer.server().domain
+            {
+                let permissions = answer.get("data")?.get("permissions");
+                return permissions
+                    .map_or(Some(Granted::default()), |it| Granted::deserialize(it).ok());
+            }
+        }
     }
 }
 

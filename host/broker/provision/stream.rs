@@ -106,6 +106,12 @@ impl StreamSpec {
     }
 
     fn marked(mut self, config: &Config) -> Self {
+        // Across a leaf link, that is how a large message is read from these.
+        if self.config.retention == Retention::Workqueue
+            || config.namespace.own_streams().contains(&self.config.name)
+        {
+            self.config.rest.insert("allow_direct".into(), true.into());
+        }
         self.config.metadata.insert(OWNER.into(), config.namespace.to_string());
         self
     }

@@ -77,7 +77,11 @@ fn describe(event: &Event) -> String {
         Event::Handled(message) => {
             format!("ok      {} on attempt {}", name(message), message.attempt)
         }
+        Event::Skipped(message) if message.is_delete_marker() => {
+            format!("skipped {}, a delete marker", name(message))
+        }
         Event::Skipped(message) => format!("skipped {}, whose dedupe key is done", name(message)),
+        Event::Undelivered(count) => format!("gone    {} from the backlog", count.certain),
         Event::Shed => "shed    a message".into(),
         Event::Gone { key, .. } => format!("gone    #{}", key.sequence),
         Event::Retrying { message, failure, delay } => {

@@ -121,7 +121,12 @@ impl Flow {
         let consumer = self.shard.consumer(entry.key.source).filter(|_| is_redelivery);
         let is_private = self.shard.is_private(entry.key.source);
         let record = if is_private { &self.hand_backs.private } else { &self.hand_backs.record };
-        let note = consumer.map(|it| record.note(entry.key, it)).unwrap_or_default();
+        let mut note = consumer.map(|it| record.note(entry.key, it)).unwrap_or_default();
+        // The record forgets a message that the broker no longer has, so any delivery may have been untried.
+        if let Some(ack) = entry.ack.as_ref().filter(|_| note.refund == 0 && !entry.can_hand_back())
+        {
+            note.refund = ack.deliveries.saturating_sub(1).try_into().unwrap_or(0);
+        }
         entry.refund = Some(note.refund);
         if note.refund != 0 {
             let attempt = i64::from(entry.message.attempt) - i64::from(note.refund);

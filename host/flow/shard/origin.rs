@@ -19,6 +19,9 @@ const SILENCE: Duration = Duration::from_secs(7);
 const REST_AFTER_REFUSAL: Duration = Duration::from_millis(500);
 /// A leader change leaves a few pulls unserved. This many in a row are a blocker.
 const MAX_UNSERVED: u32 = 10;
+const REST_WHEN_CROWDED: Duration = Duration::from_millis(100);
+/// Other hosts' pulls end all the time, so a full consumer is a blocker only after this long.
+const CROWDED_FOR: Duration = Duration::from_secs(5);
 
 pub struct Origin {
     pub acks: Acks,
@@ -33,6 +36,7 @@ pub struct Origin {
     source: Source,
     pulls: [Option<OpenPull>; PullSlot::PER_SOURCE],
     unserved: u32,
+    crowded_since: Option<Instant>,
     rest_until: Option<Instant>,
 }
 
@@ -65,6 +69,7 @@ impl Origin {
             source,
             pulls: Default::default(),
             unserved: 0,
+            crowded_since: None,
             rest_until: None,
         }
     }
@@ -91,6 +96,8 @@ impl Origin {
         };
         let wanted = match consumer.ack_wait {
             _ if amount.messages > capacity => BRIEF_PULL,
+            // Too short for heartbeats: a newer server that is crowded drops a pull with those unanswered.
+            _ if self.unserved > 0 || self.crowded_since.is_some() => 2 * BRIEF_PULL,
             Duration::ZERO => LONG_PULL,
             // The pull of a host that freezes would otherwise take the same messages again and again.
             ack_wait => ack_wait.clamp(2 * BRIEF_PULL, LONG_PULL),
@@ -139,6 +146,7 @@ impl Origin {
             }
             PullStatus::TooLarge if !pull.has_delivered => self.on_too_large(pull.left.bytes, now),
             PullStatus::Ended | PullStatus::TooLarge => self.has_worked(),
+            PullStatus::Crowded => self.on_crowded(now),
             PullStatus::ConsumerDeleted => self.may_pull = false,
             PullStatus::Unserved(blocker) => {
                 self.may_pull = false;
@@ -150,6 +158,18 @@ impl Origin {
             PullStatus::Refused(blocker) => self.refuse(blocker.clone(), now),
         }
         true
+    }
+
+    fn on_crowded(&mut self, now: Instant) {
+        self.rest_until = Some(now + REST_WHEN_CROWDED);
+        let has_lasted = now >= *self.crowded_since.get_or_insert(now) + CROWDED_FOR;
+        if let Some(consumer) = self.consumer.as_ref().filter(|_| has_lasted) {
+            self.trouble = Some(BlockerKind::Conflict.because(format!(
+                "consumer `{}` has as many open pulls as its max_waiting allows, so this host gets no turn; \
+                 run fewer workers on it, or make it again with a higher max_waiting",
+                consumer.name.name
+            )));
+        }
     }
 
     fn on_too_large(&mut self, bytes: usize, now: Instant) {
@@ -174,6 +194,7 @@ impl Origin {
     fn has_worked(&mut self) {
         self.trouble = None;
         self.unserved = 0;
+        self.crowded_since = None;
     }
 
     pub fn forget_pulls(&mut self) {

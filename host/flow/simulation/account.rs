@@ -44,6 +44,8 @@ pub enum Kind {
     /// Unavailable until the faults are over, at a service that asks for this delay.
     Straggler(Option<Duration>),
     Malformed,
+    /// The stream's note that a subject's last message has gone.
+    Marker,
 }
 
 #[derive(Debug)]
@@ -117,6 +119,7 @@ impl Account {
         item.has_outputs()
             || !item.letters.is_empty()
             || item.is_excused
+            || item.kind == Kind::Marker
             || self.twins(index).any(Item::has_outputs)
     }
 

@@ -55,6 +55,13 @@ pub struct Broker {
     pub is_evicting: bool,
     /// As 2.10 does after a purge of some subjects.
     pub keeps_purged_pending: bool,
+    pub share: Share,
+    /// Deleted before the shared consumer had delivered them.
+    pub undelivered: u64,
+    pub inactive_threshold: Option<Duration>,
+    pub domain: &'static str,
+    /// Whether another domain hears acks and stores writes too.
+    pub has_twin: bool,
     pub sent: Vec<Sent>,
     pub random: fastrand::Rng,
     pub now: Duration,
@@ -79,6 +86,11 @@ impl Broker {
             is_paused: false,
             is_evicting: false,
             keeps_purged_pending: false,
+            share: Share::All,
+            undelivered: 0,
+            inactive_threshold: None,
+            domain: "",
+            has_twin: false,
             sent: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             now: Duration::ZERO,
@@ -121,8 +133,12 @@ impl Broker {
         let item = &self.account.items[index];
         let position = Position { stream: "IN".into(), sequence, stored_at_ns: sequence };
         let subject = format!("in.{}.{}", item.key, item.dedupe_key);
-        let headers = if item.kind == Kind::Malformed { "not headers" } else { "" };
-        let payload = bytes::Bytes::from_static(&[0; MAX_PAYLOAD][..item.bytes]);
+        let (headers, bytes) = match item.kind {
+            Kind::Malformed => ("not headers", item.bytes),
+            Kind::Marker => ("NATS/1.0\r\nNats-Marker-Reason: MaxAge\r\n\r\n", 0),
+            _ => ("", item.bytes),
+        };
+        let payload = bytes::Bytes::from_static(&[0; MAX_PAYLOAD][..bytes]);
         let message =
             Message::decode(Some(position), attempt, subject.as_bytes(), headers.into(), payload);
         let id = IdBuilder::default().number(index as u64).finish();
@@ -262,7 +278,8 @@ impl Broker {
             }
             _ => {}
         }
-        Answer::Done(1)
+        let stream = if write.subject.starts_with("caddis") { "CADDIS_DLQ" } else { "OUT" };
+        Answer::Stored(1, Keeper::new(stream, self.domain))
     }
 
     pub fn delete(&mut self, sequence: u64, how: Deletion) {
@@ -271,6 +288,7 @@ impl Broker {
         self.is_evicting |= how == Deletion::Evict;
         self.account.items[index].is_excused = true;
         self.account.items[index].is_evicted = how == Deletion::Evict;
+        self.undelivered += u64::from(sequence > self.consumers[DURABLE].reached);
         for consumer in &mut self.consumers[DURABLE..] {
             if how == Deletion::PurgeSubject && self.keeps_purged_pending {
                 continue;
@@ -318,6 +336,7 @@ impl Broker {
             max_ack_pending: Some(consumer.max_ack_pending)
                 .filter(|_| consumer.policy != Ack::None),
             max_pull: Amount { messages: usize::MAX, bytes: usize::MAX },
+            inactive_threshold: self.inactive_threshold,
             deliveries: consumer.deliveries,
             reached: consumer.reached,
             floor: consumer.floor(),

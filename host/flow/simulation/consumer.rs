@@ -40,6 +40,9 @@ pub struct Consumer {
     pub deliveries: u64,
     pub created: Duration,
     pub is_deleted: bool,
+    /// When a host last kept it alive, and the longest time between two such words.
+    pub kept_alive_at: Duration,
+    pub longest_neglect: Duration,
     /// Under `ack = "all"`, an ack or a nak from this delivery or an earlier one is ignored.
     ack_floor: u64,
 }
@@ -57,6 +60,8 @@ impl Consumer {
             deliveries: 0,
             created: Duration::ZERO,
             is_deleted: false,
+            kept_alive_at: Duration::ZERO,
+            longest_neglect: Duration::ZERO,
             ack_floor: 0,
         }
     }

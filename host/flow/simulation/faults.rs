@@ -17,6 +17,7 @@ pub enum Fault {
     Reload { has_new_handler: bool },
     Pause(bool),
     Full(bool),
+    Twin(bool),
     ServiceDown(bool),
     ShortOfMemory(usize, bool),
     Purge,
@@ -45,6 +46,9 @@ impl World {
             2 => hosts.map(|host| (Fault::Stop(host, Stop::Reload), None)).collect(),
             3 => vec![(Fault::Reload { has_new_handler: self.random.bool() }, None)],
             4 | 5 => vec![(Fault::Pause(true), Some(Fault::Pause(false)))],
+            6 if self.random.u8(..3) == 0 => {
+                [Fault::Twin, Fault::Full].map(|fault| (fault(true), Some(fault(false)))).into()
+            }
             6 => vec![(Fault::Full(true), Some(Fault::Full(false)))],
             7 | 8 => vec![(Fault::ServiceDown(true), Some(Fault::ServiceDown(false)))],
             9 => vec![(Fault::ShortOfMemory(host, true), Some(Fault::ShortOfMemory(host, false)))],
@@ -74,9 +78,12 @@ impl World {
         let ends = (0..self.hosts.len()).flat_map(|host| {
             [Fault::Thaw(host), Fault::Reconnect(host), Fault::ShortOfMemory(host, false)]
         });
-        for fault in
-            ends.chain([Fault::Pause(false), Fault::Full(false), Fault::ServiceDown(false)])
-        {
+        for fault in ends.chain([
+            Fault::Pause(false),
+            Fault::Full(false),
+            Fault::ServiceDown(false),
+            Fault::Twin(false),
+        ]) {
             self.strike(fault);
         }
     }
@@ -123,6 +130,7 @@ impl World {
                 self.broker.is_paused = is_paused;
                 self.broker.sent.push(Sent::ToAll(Announcement::Changed));
             }
+            Fault::Twin(has_twin) => self.broker.has_twin = has_twin,
             Fault::Full(is_full) => self.broker.is_full = is_full,
             Fault::ServiceDown(is_down) => self.service_is_down = is_down,
             Fault::ShortOfMemory(index, is_short) => {

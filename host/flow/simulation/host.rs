@@ -25,6 +25,8 @@ pub struct Host {
     /// While it is frozen, what has come for it meanwhile.
     pub frozen: Option<Vec<Due>>,
     pub status: Status,
+    /// How many messages it has counted as deleted from the backlog.
+    pub undelivered: u64,
     /// `None` if it is always open.
     pub fence: Option<Option<Instant>>,
     pub queued: VecDeque<Call>,
@@ -89,6 +91,12 @@ impl World {
                 }
                 self.send_to_broker(index, Channel::Link, Request::Pull(pull))
             }
+            Output::KeepAlive { consumer, .. } => {
+                let (now, id) = (self.broker.now, consumer.name.parse::<usize>().unwrap());
+                let consumer = &mut self.broker.consumers[id];
+                let neglect = now - std::mem::replace(&mut consumer.kept_alive_at, now);
+                consumer.longest_neglect = consumer.longest_neglect.max(neglect);
+            }
             Output::Listen => self.send_to_broker(index, Channel::Link, Request::Listen),
             Output::Unsubscribe => self.send_to_broker(index, Channel::Link, Request::Unsubscribe),
             Output::Flush => self.send_to_broker(index, Channel::Link, Request::Flush),
@@ -127,6 +135,13 @@ impl World {
             }
             Output::Fence(until) => host.fence = Some(until),
             Output::Sizes(_) => {}
+            Output::Report(Event::Undelivered(more)) => {
+                host.undelivered += more.certain;
+                let is_true = consumer != DURABLE || host.undelivered <= self.broker.undelivered;
+                self.broker.account.check(Invariant::NeverSilent, is_true, |_| {
+                    "a host reports a loss that is none".into()
+                });
+            }
             Output::Report(event) => self.report(consumer, &event),
             // Only a lost connection or a slow broker keeps a record from being stored.
             Output::Log(Change::Unrecorded(_)) => {
@@ -151,7 +166,7 @@ impl World {
             }
             Event::Shed => self.shed += 1,
             Event::Gone { .. } => self.gone += 1,
-            Event::Published(_) | Event::Retrying { .. } => {}
+            Event::Published(_) | Event::Retrying { .. } | Event::Undelivered(_) => {}
         }
         account.progress_at = self.broker.now;
     }

@@ -11,9 +11,11 @@ impl Broker {
     /// `consumer` is the one that the asking host reads its stream with.
     pub fn look_up(&mut self, lookup: Lookup, consumer: usize) -> Found {
         match lookup {
-            Lookup::Snapshot { is_busy, .. } => {
-                Found::Snapshot(Box::new(self.snapshot(consumer, is_busy)))
+            Lookup::Snapshot { .. } => Found::Snapshot(Box::new(self.snapshot(consumer))),
+            Lookup::Probe(_) if self.has_twin => {
+                Found::Astray(BlockerKind::Conflict.because("a twin"))
             }
+            Lookup::Probe(_) => Found::Done,
             Lookup::Read(key) => {
                 self.control.get(&key).cloned().map_or(Found::Nothing, Found::Value)
             }
@@ -64,7 +66,7 @@ impl Broker {
         }
     }
 
-    fn snapshot(&self, consumer: usize, is_busy: bool) -> Snapshot {
+    fn snapshot(&self, consumer: usize) -> Snapshot {
         let (mode, stream) = (self.account.settings.mode, &self.streams[Source::Stream as usize]);
         let read =
             [(consumer, mode != Mode::Core), (REPLAYS, true), (ADVISORIES, mode == Mode::Adopt)];
@@ -72,13 +74,17 @@ impl Broker {
         let first_sequence = stream.keys().next().copied().unwrap_or(next);
         Snapshot {
             consumers: read.iter().filter(|it| it.1).map(|it| self.describe(it.0)).collect(),
-            stream: is_busy.then(|| StreamSnapshot {
+            stream: (mode != Mode::Core).then(|| StreamSnapshot {
                 first_sequence,
+                last_sequence: next - 1,
+                share: self.share,
+                has_limits: true,
                 gaps: Some(next - first_sequence - stream.len() as u64),
                 is_evicting: self.is_evicting,
                 ..Default::default()
             }),
             is_paused: self.is_paused,
+            domain: Some(self.domain.into()),
             sizes: Arc::new(SizeLimits { max_payload: MAX_PAYLOAD, streams: Vec::new() }),
             ..Default::default()
         }

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::config::{Mode, Order, Period, Pipeline, Rate};
-use crate::model::Amount;
+use crate::model::{Amount, Share};
 use account::{Invariant, Kind, Violation};
 use broker::DURABLE;
 use faults::Fault;
@@ -82,6 +82,8 @@ fn world_of(seed: u64) -> World {
     world.broker.keeps_purged_pending = random.bool();
     world.longest_call = Duration::from_millis(random.choice([2, 100, 100, 600]).unwrap());
     world.longest_latency = Duration::from_millis(random.choice([1, 20, 80]).unwrap());
+    world.broker.share = random.choice([Share::All, Share::Part]).unwrap();
+    world.broker.inactive_threshold = random.bool().then_some(3 * SECOND);
     world
 }
 

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use super::account::{Item, Kind, Violation};
-use super::broker::{DURABLE, Deletion, MAX_PAYLOAD};
+use super::broker::{DURABLE, Deletion, MAX_PAYLOAD, REPLAYS};
 use super::faults::Fault;
 use super::world::{self, SECOND, World};
 use crate::config::Period;
 use crate::dead_letter::Ending;
 use crate::flow::{Budget, Input, Stop};
-use crate::model::{BlockerKind, LinkEvent, State};
+use crate::model::{BlockerKind, LinkEvent, Share, State};
 
 type Outcome = Result<(), Violation>;
 
@@ -285,7 +285,10 @@ fn deleted_messages_are_dropped_and_evicted_ones_still_run() -> Outcome {
     let cases: [(Removal, _); 4] = [
         (|world| world.strike(Fault::Purge), 0),
         (|world| world.strike(Fault::PurgeKey(1)), 0),
-        (|world| (2..=4).for_each(|sequence| world.broker.delete(sequence, Deletion::One)), 0),
+        (
+            |world| (2..=4).rev().for_each(|sequence| world.broker.delete(sequence, Deletion::One)),
+            0,
+        ),
         (|world| (1..=4).for_each(|sequence| world.broker.delete(sequence, Deletion::Evict)), 1),
     ];
     for (case, (remove, later_runs)) in cases.into_iter().enumerate() {
@@ -448,5 +451,84 @@ fn a_frozen_leaders_open_pull_does_not_hold_up_the_next() -> Outcome {
     world.send(Kind::Healthy, 1);
     world.run_for(8 * SECOND)?;
     assert_eq!(world.calls(), [1]);
+    Ok(())
+}
+
+#[test]
+fn a_backlog_that_limits_evict_is_counted_in_a_pause_and_in_a_burst() -> Outcome {
+    for (seed, is_paused) in (0..20).zip([true, false].into_iter().cycle()) {
+        let mut world = world(seed, 1, "concurrency = 1\nretry.initial_delay = '100ms'");
+        world.strike_and_run(Fault::Pause(is_paused), 1)?;
+        for sequence in 1..=600_u64 {
+            world.send(if sequence % 3 == 0 { Kind::Flaky } else { Kind::Healthy }, 1);
+            world.broker.delete(sequence.saturating_sub(30), Deletion::Evict);
+            world.run_for(SECOND / 200)?;
+        }
+        world.run_for(2 * SECOND)?;
+        let counted = world.hosts[0].as_ref().unwrap().undelivered;
+        assert!(counted > 400 && counted == world.broker.undelivered, "{counted} with seed {seed}");
+    }
+    Ok(())
+}
+
+#[test]
+fn in_a_shared_stream_the_backlog_that_was_seen_is_counted() -> Outcome {
+    let mut world = world(0, 1, "");
+    world.broker.share = Share::Part;
+    world.strike_and_run(Fault::Pause(true), 1)?;
+    world.send(Kind::Healthy, 20);
+    for gone in [0, 5, 20] {
+        (1..=gone).for_each(|sequence| world.broker.delete(sequence, Deletion::Evict));
+        world.run_for(2 * SECOND)?;
+        assert_eq!(world.hosts[0].as_ref().unwrap().undelivered, gone);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_host_that_takes_no_messages_keeps_its_consumers_alive() -> Outcome {
+    for fault in
+        [Fault::Pause(true), Fault::Full(true), Fault::ServiceDown(true), Fault::Twin(true)]
+    {
+        let mut world = World::new(0, world::parse(ORDERED).unwrap(), 2, Budget::USUAL);
+        world.broker.inactive_threshold = Some(3 * SECOND);
+        world.send(Kind::Healthy, 50);
+        world.run_for(SECOND)?;
+        // The standby is left alone until the lease has passed.
+        world.strike(Fault::Freeze(world.leader()));
+        world.strike_and_run(fault, 120)?;
+        for consumer in [REPLAYS, DURABLE].map(|id| &world.broker.consumers[id]) {
+            let neglect = consumer.longest_neglect.max(world.broker.now - consumer.kept_alive_at);
+            assert!(neglect < 2 * SECOND, "{neglect:?} with {fault:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn no_message_is_taken_while_there_is_a_twin() -> Outcome {
+    let mut world = World::new(0, world::parse("").unwrap(), 2, Budget::USUAL);
+    world.broker.domain = "hub";
+    for deliveries in [0, 5] {
+        world.strike(Fault::Twin(true));
+        world.run_for(if deliveries == 0 { Duration::ZERO } else { 11 * SECOND })?;
+        world.send(Kind::Healthy, 5);
+        world.run_for(30 * SECOND)?;
+        assert_eq!(world.blocker().unwrap().0, BlockerKind::Conflict);
+        assert_eq!(world.broker.consumers[DURABLE].deliveries, deliveries);
+        world.drain()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_delete_marker_is_acked_with_no_call() -> Outcome {
+    for settings in ["", ORDERED, DEDUPED, "ack = 'all'"] {
+        let mut world = world(0, 1, settings);
+        world.send(Kind::Marker, 1);
+        world.send(Kind::Healthy, 1);
+        world.drain()?;
+        assert_eq!(world.calls(), [0, 1], "{settings}");
+    }
     Ok(())
 }

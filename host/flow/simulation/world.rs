@@ -252,6 +252,7 @@ impl World {
                 held: Amount::default(),
                 room_for_outputs: 0,
             },
+            undelivered: 0,
             fence: None,
             queued: Default::default(),
             running: Default::default(),
@@ -465,6 +466,11 @@ impl World {
                 let mut answer = self.broker.store(&write);
                 if self.sabotage == Some(Sabotage::ConfirmRefusedWrites) {
                     answer = Answer::Done(1);
+                }
+                if is_current && self.broker.has_twin && !write.subject.ends_with("stray") {
+                    let twins =
+                        WriterEvent::Answer(id, Answer::Stored(1, Keeper::new("OUT", "twin")));
+                    self.send_to_host(peer.host, Channel::Writes, Input::Writer(twins));
                 }
                 if is_current {
                     self.send_to_host(

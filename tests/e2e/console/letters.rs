@@ -115,3 +115,14 @@ fn a_replay_that_leaves_no_dead_letter_is_not_taken_for_a_success() {
     site.rig.nats.api("STREAM.PURGE.CADDIS_REPLAY", Value::Null);
     assert_has(site.wait_for_page(&job, "succeeded"), "0 succeeded. No host reported on 3");
 }
+
+#[test]
+fn a_backlog_that_the_stream_deletes_shows_on_the_overview_and_in_a_pause() {
+    let site = Site::with_letters(0);
+    site.rig.nats.edit_stream("IN", "max_msgs", json!(3));
+    site.rig.pause("p");
+    site.rig.nats.publish_numbered("in.p", "ok", 10);
+    for path in ["/", "/pipelines/p"] {
+        site.wait_for_page(path, "the stream deleted 7 messages");
+    }
+}

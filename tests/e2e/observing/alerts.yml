@@ -44,6 +44,17 @@ tests:
           - exp_labels: { pipeline: p, severity: warning }
             exp_annotations: { summary: p has new dead letters; see caddis dlq summary }
       - { eval_time: 20m, alertname: CaddisNewDeadLetters, exp_alerts: [] }
+  - name: deleted messages fire
+    interval: 1m
+    input_series:
+      - { series: 'caddis_deleted_messages_total{pipeline="p",stage="backlog"}', values: 0x4 570x20 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: CaddisMessagesDeleted
+        exp_alerts:
+          - exp_labels: { pipeline: p, severity: critical }
+            exp_annotations: { summary: the stream of p deletes messages before they are handled; see caddis status }
+      - { eval_time: 20m, alertname: CaddisMessagesDeleted, exp_alerts: [] }
   - name: a burst before a new host's first scrape fires, and so does the loss of every host
     interval: 1m
     input_series:

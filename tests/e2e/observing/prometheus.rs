@@ -28,6 +28,23 @@ fn the_alert_rules_fire_when_they_should() {
 }
 
 #[test]
+fn the_scaling_query_leaves_out_a_paused_pipeline() {
+    let example = fs::read_to_string(format!("{ROOT}/deploy/kubernetes.yml")).unwrap();
+    let query = example.lines().find_map(|line| line.trim().strip_prefix("query: ")).unwrap();
+    let series = [("backlog_messages", "900x2"), ("unacked_messages", "5x2"), ("paused", "0 1 1")]
+        .map(|(name, values)| json!({ "series": format!("caddis_{name}{{pipeline=\"p\"}}"), "values": values }));
+    let cases = [("0m", 905), ("1m", 0)].map(|(at, value)| {
+        json!({ "expr": query, "eval_time": at, "exp_samples": [{ "labels": "{}", "value": value }] })
+    });
+    let project = Project::new("");
+    let test = json!({ "interval": "1m", "input_series": series, "promql_expr_test": cases });
+    project.write("test.yml", json!({ "tests": [test] }).to_string());
+    let result =
+        project.command(&program("promtool")).args(["test", "rules", "test.yml"]).output().unwrap();
+    assert!(result.status.success(), "{result:?}");
+}
+
+#[test]
 fn every_shipped_query_finds_data_from_a_running_host() {
     let read = |name: &str| fs::read_to_string(format!("{ROOT}/deploy/{name}")).unwrap();
     let dashboard: Value = serde_json::from_str(&read("grafana.json")).unwrap();

@@ -38,7 +38,7 @@ fn parts_last_for_as_long_as_a_letter_or_a_replay_refers_to_them() {
         rig.nats.edit_stream("CADDIS_DLQ_PARTS", "duplicate_window", json!(8_000_000_000_u64));
         rig.nats.edit_stream("CADDIS_DLQ_PARTS", "max_age", json!(8_000_000_000_u64));
         let mut host = rig.run();
-        let payload = padded("reject no", 8_000);
+        let payload = padded("reject no", 7_600);
         (0..2).for_each(|_| rig.nats.publish("in.p", payload.clone()));
         rig.nats.wait_for_count("CADDIS_DLQ", 2);
         host.stop();
@@ -63,7 +63,7 @@ fn parts_last_for_as_long_as_a_letter_or_a_replay_refers_to_them() {
 fn a_sweep_spares_parts_that_are_new_or_have_an_owner() {
     let rig = Rig::on(Server::start(Version::Oldest, "max_payload: 8192"), &config_of_p(""));
     let mut host = rig.run();
-    let payload = padded("reject no", 8_000);
+    let payload = padded("reject no", 7_600);
     (0..3).for_each(|_| rig.nats.publish("in.p", payload.clone()));
     rig.nats.wait_for_count("CADDIS_DLQ", 3);
     host.stop();

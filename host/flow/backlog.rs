@@ -1,0 +1,123 @@
+//! Counts the messages that the stream deleted before it had delivered them.
+//!
+//! The broker announces none of these, so the count comes from one snapshot and the next. Where every
+//! message of the stream is the pipeline's, it is the sequences that the consumer has passed less
+//! those that it delivered. Where others share the stream, only what was seen in the backlog is certain.
+
+use std::collections::VecDeque;
+
+use crate::model::{ConsumerSnapshot, Share, StreamSnapshot, Undelivered};
+
+const MAX_REDELIVERIES: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct Backlog {
+    last: Option<Mark>,
+    /// An earlier snapshot, whose backlog is followed until it has been delivered or deleted.
+    followed: Mark,
+    /// How many of that backlog have been counted.
+    counted: u64,
+    /// Up to this sequence, one that the consumer skips may never have been the pipeline's.
+    mixed_to: u64,
+    /// The numbers of the redeliveries to this host that no snapshot has covered yet.
+    redeliveries: VecDeque<u64>,
+    /// Redeliveries that the last snapshot showed, and that had not come to this host by then.
+    unmatched: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Mark {
+    deliveries: u64,
+    /// Everything up to this sequence has been delivered, skipped or deleted.
+    passed: u64,
+    last_sequence: u64,
+    backlog: u64,
+}
+
+impl Backlog {
+    pub fn on_redelivery(&mut self, number: u64) {
+        if self.redeliveries.len() < MAX_REDELIVERIES {
+            self.redeliveries.push_back(number);
+        }
+    }
+
+    /// What has been deleted since the last snapshot. `consumer` was read after `stream`.
+    pub fn count(&mut self, stream: &StreamSnapshot, consumer: &ConsumerSnapshot) -> Undelivered {
+        let gone_to = stream.first_sequence.saturating_sub(1);
+        let passed = consumer.reached.max(gone_to);
+        let ahead = stream.last_sequence.saturating_sub(passed);
+        let now = Mark {
+            deliveries: consumer.deliveries,
+            passed,
+            last_sequence: stream.last_sequence,
+            backlog: consumer.backlog.min(ahead),
+        };
+        let overtaken = passed - consumer.reached;
+        let Some(last) = self.last.replace(now) else {
+            self.follow(now);
+            if consumer.backlog < ahead || stream.gaps > Some(0) {
+                self.mixed_to = stream.last_sequence;
+            }
+            return match stream.share {
+                _ if stream.drops_unwanted => Undelivered::default(),
+                // A pull that its host has left behind moves the consumer on, and delivers nothing.
+                Share::All => {
+                    let certain =
+                        passed.saturating_sub(consumer.rested_at.unwrap_or(consumer.reached));
+                    Undelivered { certain, possible: 0 }
+                }
+                _ if consumer.backlog > 0 => Undelivered { certain: 0, possible: overtaken },
+                _ => Undelivered::default(),
+            };
+        };
+        if now.deliveries < last.deliveries || now.passed < last.passed {
+            // A server that was killed has forgotten its latest deliveries.
+            self.follow(now);
+            return Undelivered::default();
+        }
+        let skipped = self.skipped(last, now);
+        if stream.share != Share::Part && last.passed >= self.mixed_to {
+            self.follow(now);
+            return Undelivered { certain: skipped, possible: 0 };
+        }
+        let followed_to = self.followed.last_sequence.max(last.passed);
+        let certain = self.missing_from_followed(now, gone_to);
+        let is_behind = overtaken > 0 && consumer.backlog > 0 && stream.has_limits;
+        let unseen = gone_to.saturating_sub(followed_to).min(skipped);
+        Undelivered { certain, possible: if is_behind { unseen } else { 0 } }
+    }
+
+    /// Sequences passed with no delivery. A redelivery to another host hides one of them.
+    fn skipped(&mut self, last: Mark, now: Mark) -> u64 {
+        let mut covered = |to: u64| {
+            let count = self.redeliveries.iter().take_while(|number| **number <= to).count();
+            self.redeliveries.drain(..count).count() as u64
+        };
+        let (late, timely) = (covered(last.deliveries), covered(now.deliveries));
+        let first_deliveries = (now.deliveries - last.deliveries).saturating_sub(timely);
+        let passed = now.passed - last.passed;
+        let unmatched =
+            std::mem::replace(&mut self.unmatched, first_deliveries.saturating_sub(passed));
+        passed.saturating_sub(first_deliveries) + late.saturating_sub(unmatched)
+    }
+
+    fn missing_from_followed(&mut self, now: Mark, gone_to: u64) -> u64 {
+        let then = self.followed;
+        let undelivered =
+            then.backlog.saturating_sub(now.deliveries.saturating_sub(then.deliveries));
+        let is_all_gone = gone_to >= then.last_sequence;
+        let waiting = if is_all_gone { 0 } else { now.backlog };
+        let missing = undelivered.saturating_sub(waiting).min(gone_to.saturating_sub(then.passed));
+        let more = missing.saturating_sub(self.counted);
+        self.counted += more;
+        if is_all_gone || undelivered <= self.counted {
+            self.follow(now);
+        }
+        more
+    }
+
+    fn follow(&mut self, mark: Mark) {
+        self.followed = mark;
+        self.counted = 0;
+    }
+}

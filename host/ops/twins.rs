@@ -1,0 +1,24 @@
+//! Probes as a host would, for twins beyond a leaf link and for acks that reach nobody.
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+
+use crate::broker::Broker;
+use crate::config::{Ack, Config, Mode};
+use crate::model::{Blocker, ConsumerName};
+
+pub async fn find(config: &Config, broker: &Broker) -> Result<Vec<Blocker>, Blocker> {
+    let consumer = |stream: &str, name: &str| {
+        Arc::new(ConsumerName { stream: stream.into(), name: name.into() })
+    };
+    let each = config.pipelines.iter().map(async |(name, pipeline)| {
+        let is_acked =
+            matches!(pipeline.mode, Mode::Durable | Mode::Adopt) && pipeline.ack != Ack::None;
+        let mut acked =
+            Vec::from_iter(is_acked.then(|| consumer(&pipeline.stream, pipeline.consumer(name))));
+        acked.push(consumer(&config.namespace.replay_stream(), name));
+        broker.probe(&config.namespace, &acked).await
+    });
+    Ok(try_join_all(each).await?.into_iter().flatten().collect())
+}

@@ -1,0 +1,203 @@
+//! A hub and a leaf node, each with a JetStream domain of its own, in one account.
+
+use caddis::broker::{Broker, Lookup};
+use caddis::config::Connection;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+struct Sites {
+    hub: Server,
+    leaf: Server,
+    at_hub: Client,
+    at_leaf: Client,
+    _link: Port,
+}
+
+impl Sites {
+    fn start(version: Version) -> Self {
+        let link = Port::reserve();
+        let start = |domain: &str, links: String| {
+            let jetstream = format!("jetstream {{ store_dir: STORE, domain: {domain} }}");
+            Server::start(version, &format!("{jetstream}\nleafnodes {{ {links} }}"))
+        };
+        let hub = start("hub", format!("listen: 127.0.0.1:{}", link.number));
+        let leaf = start("leaf", format!("remotes: [{{ url: {:?} }}]", link.url()));
+        leaf.process().wait_for_log("JetStream using domains");
+        let (at_hub, at_leaf) = (Client::connect(&hub.url()), Client::connect(&leaf.url()));
+        Self { hub, leaf, at_hub, at_leaf, _link: link }
+    }
+
+    #[track_caller]
+    fn assert_link_was_never_cut(&self) {
+        assert_lacks(self.leaf.process().log(), "connection closed");
+    }
+}
+
+/// Pipeline `p` on a stream IN that stores only `subject`.
+fn site(top: &str, subject: &str, settings: &str) -> String {
+    let settings = format!("subjects = []\nallow.publish = []\n{settings}");
+    format!("{top}\nstreams.IN.subjects = [{subject:?}]\n{}", pipeline("p", &settings))
+}
+
+#[test]
+fn twins_across_the_link_are_named_and_each_piece_of_advice_works() {
+    side_by_side(Version::BOTH, |version| {
+        let sites = Sites::start(version);
+        let retries = "retry.initial_delay = \"5m\"";
+        let hub = Project::at(&sites.hub.url(), &site("", "hub.in", retries));
+        let host = hub.run();
+        sites.at_hub.publish("hub.in", "retry");
+        host.wait_for_log("retrying in");
+
+        let leaf = Project::at(&sites.leaf.url(), &site("", "leaf.in", ""));
+        leaf.caddis("check").fails(2, &["a `namespace` of its own"]);
+        let top = "namespace = \"edge\"";
+        leaf.write("config.toml", site(top, "leaf.in", ""));
+        leaf.caddis("check").fails(2, &["also has a consumer `p` on a stream IN"]);
+
+        // Its ack would settle the hub's retry, which has the same sequence.
+        sites.at_leaf.create_stream(json!({ "name": "IN", "subjects": ["leaf.in"] }));
+        sites.at_leaf.publish("leaf.in", "reject no");
+        let mut twin = leaf.run();
+        assert_has(leaf.wait_until_blocked("p", "conflict"), "another `consumer` name");
+        assert_eq!(sites.at_leaf.consumer("IN", "p")["num_pending"], 1);
+        twin.stop();
+
+        sites.at_leaf.api("CONSUMER.DELETE.IN.p", Value::Null);
+        leaf.write("config.toml", site(top, "leaf.in", "consumer = \"edge\""));
+        leaf.caddis("check").succeeded();
+        let _renamed = leaf.run();
+        sites.at_leaf.wait_until_settled("IN", "edge");
+        assert_eq!((sites.at_leaf.count("EDGE_DLQ"), sites.at_hub.count("CADDIS_DLQ")), (1, 0));
+        assert_eq!(sites.at_hub.consumer("IN", "p")["num_ack_pending"], 1);
+        assert_eq!(sites.at_hub.count("CADDIS_DLQ_PARTS"), 0, "a probe was stored");
+    });
+}
+
+#[test]
+fn a_twin_that_comes_later_stops_a_running_host_until_it_goes() {
+    let sites = Sites::start(Version::Newest);
+    let hub = Project::at(&sites.hub.url(), &site("", "hub.in", ""));
+    let _host = hub.run();
+    sites.at_hub.publish("hub.in", "ok");
+    sites.at_hub.wait_until_settled("IN", "p");
+    sites.at_leaf.create_stream(json!({ "name": "ALL", "subjects": ["caddis.parts.>"] }));
+    assert_has(hub.wait_until_blocked("p", "conflict"), "another stream, ALL,");
+    sites.at_hub.publish("hub.in", "ok");
+    assert_eq!(sites.at_hub.consumer("IN", "p")["num_pending"], 1);
+    sites.at_leaf.api("STREAM.DELETE.ALL", Value::Null);
+    assert_eq!(sites.at_hub.wait_until_settled("IN", "p"), 2);
+}
+
+#[test]
+fn another_domain_confirms_only_the_outputs_that_have_no_stream_here() {
+    let sites = Sites::start(Version::Newest);
+    sites.at_hub.create_stream(json!({ "name": "OUT", "subjects": ["out.>", "far"] }));
+    let streams = "streams.IN.subjects = [\"in.>\"]\n\
+                   streams.OUT = { subjects = [\"out.>\"], max_messages = 1, discard = \"new\" }";
+    let grants = pipeline("p", "allow.publish = [\"out.>\", \"far\"]");
+    let leaf = Project::at(&sites.leaf.url(), &format!("{streams}{grants}"));
+    let _host = leaf.run();
+    for script in ["output far", "output out.first"] {
+        sites.at_leaf.publish("in.p", script);
+        sites.at_leaf.wait_until_settled("IN", "p");
+    }
+    sites.at_leaf.publish("in.p", "output out.second");
+    sites.at_hub.wait_for_count("OUT", 3);
+    leaf.wait_until_blocked("p", "full");
+    assert_eq!(sites.at_leaf.consumer("IN", "p")["num_ack_pending"], 1);
+    sites.at_leaf.edit_stream("OUT", "max_msgs", json!(-1));
+    sites.at_leaf.wait_until_settled("IN", "p");
+    assert_eq!(sites.at_leaf.count("OUT"), 2);
+}
+
+#[test]
+fn large_messages_are_read_across_the_link_without_cutting_it() {
+    side_by_side(["limits", "interest", "workqueue"], |retention| {
+        let (sites, admin) = (Sites::start(Version::Newest), Port::reserve());
+        let top = format!(
+            "nats.domain = \"hub\"\nadmin.listen = \"127.0.0.1:{}\"\nstreams.IN.retention = {retention:?}",
+            admin.number
+        );
+        // Under an order key, a message that waits for its retry is read again from its stream.
+        let settings =
+            "order.key = \"subject\"\nretry = { initial_delay = \"100ms\", max_attempts = 2 }";
+        let leaf = Project::at(&sites.leaf.url(), &site(&top, "in", settings));
+        let host = leaf.run();
+        leaf.pause("p");
+        let mut payload = b"retry #".to_vec();
+        payload.resize(900_000, b'x');
+        sites.at_hub.publish("in", payload.clone());
+        wait_until("the age of the message", || {
+            let text = request(admin.number, "GET /metrics", &[], "").unwrap().text();
+            let age = text.lines().find_map(|line| {
+                line.strip_prefix("caddis_oldest_message_age_seconds{pipeline=\"p\"} ")
+            });
+            sites.assert_link_was_never_cut();
+            age.is_some_and(|age| age.parse::<f64>().unwrap() > 0.0)
+        });
+        leaf.caddis("resume p").succeeded();
+        let letter = leaf.dead_letters(1).remove(0);
+        assert!(letter["attempts"] == 2 && leaf.payload_of(&letter) == payload);
+        leaf.caddis(&format!("dlq replay {} --yes", letter["seq"])).succeeded();
+        wait_until("the replay to fail", || {
+            sites.at_hub.stream("CADDIS_DLQ")["state"]["last_seq"] == 2
+        });
+        sites.assert_link_was_never_cut();
+        assert_lacks(host.log(), "base64");
+        wait_until("the readers to go", || {
+            sites.at_hub.stream("IN")["state"]["consumer_count"] == 1
+        });
+    });
+}
+
+#[test]
+fn every_lookup_across_the_link_gives_the_bytes_that_were_stored() {
+    let cases = Version::BOTH.into_iter().flat_map(|v| ["IN", "KV_b"].map(|stream| (v, stream)));
+    side_by_side(cases, |(version, stream)| {
+        let sites = Sites::start(version);
+        sites
+            .at_hub
+            .create_stream(json!({ "name": stream, "subjects": ["in.>"], "allow_direct": true }));
+        // Only a bucket is read by direct get, which adds headers.
+        let size = if stream == "IN" { (1 << 20) - 50 } else { 1_000_000 };
+        let large: Vec<u8> = (0..size).map(|at| (at % 251) as u8).collect();
+        for (subject, payload) in
+            [("in.a", &large[1..]), ("in.a", &large[..]), ("in.b", &[255][..])]
+        {
+            sites.at_hub.publish(subject, payload);
+        }
+        sites.at_hub.api(&format!("STREAM.MSG.DELETE.{stream}"), json!({ "seq": 1 }));
+        let connect = |server: &Server, api_prefix: &str| {
+            let mut settings = Connection::to(&server.url()).unwrap();
+            settings.api_prefix = api_prefix.into();
+            RUNTIME.block_on(Broker::connect(&settings)).unwrap()
+        };
+        let (near, far) = (connect(&sites.hub, "$JS.API"), connect(&sites.leaf, "$JS.hub.API"));
+        for (lookup, sequence) in [
+            (Lookup::Sequence(1), None),
+            (Lookup::Sequence(2), Some(2)),
+            (Lookup::Sequence(9), None),
+            (Lookup::Last { subject: "in.a" }, Some(2)),
+            (Lookup::Last { subject: "in.c" }, None),
+            (Lookup::Next { filter: ">", from: 1 }, Some(2)),
+            (Lookup::Next { filter: "in.b", from: 1 }, Some(3)),
+            (Lookup::Next { filter: "in.*", from: 4 }, None),
+        ] {
+            let [expected, found] = [&near, &far].map(|broker| {
+                let stored = RUNTIME.block_on(broker.stored_message(stream, lookup)).unwrap()?;
+                Some((
+                    stored.sequence,
+                    stored.stored_at,
+                    stored.subject,
+                    stored.header_block,
+                    stored.payload,
+                ))
+            });
+            assert_eq!(found.as_ref().map(|found| found.0), sequence, "{lookup:?}");
+            assert!(found == expected, "{lookup:?}");
+        }
+        sites.assert_link_was_never_cut();
+    });
+}
