@@ -115,6 +115,7 @@ impl Admin {
                 ("backlog", status.deleted_backlog),
                 ("unacked", status.deleted_unacked),
                 ("unseen", status.deleted_unseen),
+                ("passed_over", status.passed_over),
             ] {
                 deleted.get_or_create(&with("stage", stage)).inc_by(count);
             }

@@ -55,6 +55,9 @@ pub struct HostStatus {
     /// More of those, which may have been on subjects that the pipeline does not read.
     #[serde(default)]
     pub deleted_unseen: u64,
+    /// Stored messages that the broker skipped. Every host may see the same ones.
+    #[serde(default)]
+    pub passed_over: u64,
     /// Core messages that this host had no room for.
     pub shed: u64,
 }

@@ -165,6 +165,10 @@ fn notes_on(hosts: &[HostStatus]) -> Vec<String> {
         notes.push(format!("its hosts shed {} for want of room", text::count(shed, "message")));
     }
     notes.extend(deletions(hosts));
+    if let Some(count @ 1..) = hosts.iter().map(|host| host.passed_over).max() {
+        let count = text::count(count, "stored message");
+        notes.push(format!("the broker skipped at least {count}; the log says how to get them"));
+    }
     notes
 }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::skips::Skipped;
 use crate::model::text::{self, Line};
 use crate::model::{Blocker, BlockerKind, HostStatus, Seal, State, Undelivered};
 
@@ -39,6 +40,7 @@ struct Inner {
     deleted_unacked: u64,
     deleted_backlog: u64,
     deleted_unseen: u64,
+    passed_over: u64,
     shed: u64,
 }
 
@@ -57,6 +59,7 @@ impl Health {
             deleted_unacked: 0,
             deleted_backlog: 0,
             deleted_unseen: 0,
+            passed_over: 0,
             shed: 0,
         };
         Self { pipeline: pipeline.into(), inner: Mutex::new(inner) }
@@ -83,6 +86,7 @@ impl Health {
             deleted_unacked: inner.deleted_unacked,
             deleted_backlog: inner.deleted_backlog,
             deleted_unseen: inner.deleted_unseen,
+            passed_over: inner.passed_over,
             shed: inner.shed,
         }
     }
@@ -138,6 +142,17 @@ impl Health {
                 self.warn_of_deletion(count, *total, which);
             }
         }
+    }
+
+    pub(super) fn count_skipped(&self, Skipped { count, from }: &Skipped) {
+        let total = &mut self.inner.lock().passed_over;
+        *total = total.saturating_add(*count);
+        tracing::warn!(
+            pipeline = self.pipeline,
+            "the broker skipped at least {} when another of the consumer's subjects was purged. A new \
+             `consumer` name with `start = {from}` gets them; on a work queue, delete the consumer instead",
+            text::count(count, "stored message")
+        );
     }
 
     fn warn_of_deletion(&self, count: u64, total: u64, which: &str) {

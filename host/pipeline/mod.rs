@@ -7,6 +7,7 @@ mod lookups;
 mod metrics;
 mod monitor;
 mod report;
+mod skips;
 mod workers;
 
 use std::sync::Arc;

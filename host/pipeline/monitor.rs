@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::skips::Skips;
 use super::{Pipeline, PipelineSpec};
 use crate::broker::provision::{self, Pass, Sources};
 use crate::broker::{Broker, ConsumerInfo, StreamInfo};
@@ -28,6 +29,7 @@ pub struct Monitor {
     outputs_due: Option<Instant>,
     /// Whether the stream has been seen to hold a subject that the pipeline does not read.
     is_stream_shared: bool,
+    skips: Skips,
 }
 
 impl Monitor {
@@ -41,6 +43,7 @@ impl Monitor {
             sizes: Arc::new(SizeLimits { max_payload, streams: Vec::new() }),
             outputs_due: Some(Instant::now()),
             is_stream_shared: false,
+            skips: Skips::default(),
         }
     }
 
@@ -75,14 +78,20 @@ impl Monitor {
         if let Some(consumer) = &sources.consumer {
             self.log_foreign_change(consumer);
             if let Some(stream) = &stream {
-                share = self.share(&services.broker, stream, consumer).await?;
+                let broker = &services.broker;
+                let skipped = self.skips.since_last_look(broker, stream, consumer).await;
+                match provision::unless_denied(skipped)?.flatten() {
+                    // Under a share of all, they would count as deleted too.
+                    Some(skipped) => self.pipeline.health.count_skipped(&skipped),
+                    None => share = self.share(broker, stream, consumer).await?,
+                }
             }
         }
         // A limit that was lifted must not go on dead-lettering outputs after a quiet spell.
         let may_matter = is_busy || self.consumer.is_none() || !self.sizes.streams.is_empty();
         let is_due = |due| depth == Depth::Full || may_matter && Instant::now() >= due;
         let outputs = match self.outputs_due.is_some_and(is_due) {
-            true => self.look_at_outputs(spec).await,
+            true => self.look_at_outputs(spec).await?,
             false => None,
         };
         let consumers = [
@@ -124,7 +133,10 @@ impl Monitor {
     }
 
     /// Learns the output streams' size limits, and returns their names and subjects.
-    async fn look_at_outputs(&mut self, spec: &PipelineSpec) -> Option<Vec<(String, Vec<String>)>> {
+    async fn look_at_outputs(
+        &mut self,
+        spec: &PipelineSpec,
+    ) -> Result<Option<Vec<(String, Vec<String>)>>, Blocker> {
         let broker = &spec.services.broker;
         self.outputs_due = Some(Instant::now() + OUTPUTS_LAST);
         let streams = broker.streams_behind(&self.pipeline.settings.allow.publish).await;
@@ -134,7 +146,9 @@ impl Monitor {
             tracing::warn!(pipeline, "cannot learn the output streams' size limits: {denial}");
         }
         self.sizes = Arc::new(broker.limits_of(streams.as_deref().unwrap_or_default()));
-        Some(streams.ok()?.into_iter().map(|it| (it.config.name, it.config.subjects)).collect())
+        let Ok(streams) = streams else { return Ok(None) };
+        provision::check_outputs(&self.pipeline.name, &streams)?;
+        Ok(Some(streams.into_iter().map(|it| (it.config.name, it.config.subjects)).collect()))
     }
 
     fn log_foreign_change(&self, now: &ConsumerInfo) {

@@ -27,8 +27,9 @@ use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+pub use account::unless_denied;
 pub use adopt::adoption_notes;
-pub use cautions::cautions;
+pub use cautions::{cautions, skips_on_purge};
 pub use difference::differences;
 pub use needs::{Needs, Permissions};
 pub use permissions::Lack;
@@ -235,7 +236,7 @@ impl Provisioner {
 
     async fn check_outputs(&self, name: &str, pipeline: &Pipeline) -> Result<(), Blocker> {
         let streams = self.broker.streams_behind(&pipeline.allow.publish).await;
-        check_outputs(name, &account::unless_denied(streams)?.unwrap_or_default())
+        check_outputs(name, &unless_denied(streams)?.unwrap_or_default())
     }
 
     fn spec<'a>(&'a self, name: &'a str, pipeline: &'a Pipeline) -> ConsumerSpec<'a> {

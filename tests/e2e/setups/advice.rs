@@ -180,3 +180,43 @@ fn an_output_stream_that_confirms_nothing_is_refused() {
         assert_eq!(handled(&rig, 1), [1]);
     });
 }
+
+#[test]
+fn an_output_stream_that_stops_confirming_is_named() {
+    let rig = Rig::new("");
+    let _host = rig.run();
+    rig.nats.publish("in.p", "echo");
+    rig.nats.wait_until_settled("IN", "p");
+    rig.nats.edit_stream("OUT", "no_ack", json!(true));
+    rig.nats.publish("in.p", "echo");
+    assert_has(rig.wait_until_blocked("p", "conflict"), "stream OUT has no_ack");
+    rig.nats.edit_stream("OUT", "no_ack", json!(false));
+    rig.nats.wait_until_settled("IN", "p");
+    assert_eq!(handled(&rig, 2), [1, 2]);
+}
+
+#[test]
+fn a_backlog_that_an_old_server_skips_is_counted_and_recovered() {
+    side_by_side(Version::BOTH, |version| {
+        let rig = Rig::with_config(version, &config("limits", WIDER));
+        let is_old = rig.caddis("check").text().contains("skip the backlog of the others");
+        let mut host = rig.run();
+        rig.pause("p");
+        rig.nats.publish_numbered("in.p", "echo", 40);
+        rig.nats.publish("in.other", "echo");
+        rig.nats.delete("IN", "in.other", Deletion::PurgeSubject);
+        assert_eq!(rig.nats.consumer("IN", "p")["num_pending"], if is_old { 0 } else { 40 });
+        rig.caddis("resume p").succeeded();
+        if is_old {
+            rig.wait_for_figure("p", "passed_over", 40);
+            assert_eq!(rig.status("p")["hosts"][0]["deleted_backlog"], 0);
+            host.stop();
+            let log = host.log();
+            let settings = format!("{WIDER}\nconsumer = \"next\"\n{}", quoted(&log, "start = "));
+            rig.write("config.toml", config("limits", &settings));
+            host = rig.run();
+        }
+        assert_eq!(handled(&rig, 40), Vec::from_iter(1..=40));
+        assert_lacks(host.log(), "skipped");
+    });
+}
