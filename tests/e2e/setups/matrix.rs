@@ -54,6 +54,28 @@ fn operator_mode_with_tiers_and_required_sizes() {
 }
 
 #[test]
+fn mutual_tls_with_the_handshake_first() {
+    let files = Certificates::new();
+    let [ca, cert, key] = ["ca", "cert", "key"].map(|name| files.path(name));
+    Row::default().passes(|permissions| {
+        let tls = format!(
+            "tls {{ ca_file: {ca:?}, cert_file: {cert:?}, key_file: {key:?}, verify: true, handshake_first: true }}"
+        );
+        let server = Server::start(Version::Oldest, &format!("{tls}\n{}", authorization(permissions)));
+        let tls = format!("tls = {{ ca = {ca:?}, cert = {cert:?}, key = {key:?}, first = true }}");
+        let admin = ConnectOptions::new()
+            .tls_first()
+            .add_root_certificates(ca.into())
+            .add_client_certificate(cert.into(), key.into());
+        Site {
+            admin: Client::connect_with(&server.url(), admin),
+            logins: logins(&format!("{}\n{tls}", url(&server))),
+            servers: vec![server],
+        }
+    });
+}
+
+#[test]
 fn a_domain_on_its_own_server() {
     Row { api: "domain = \"hub\"", ..Row::default() }.passes(|permissions| {
         let jetstream = "jetstream { store_dir: STORE, domain: hub }";
