@@ -33,6 +33,7 @@ const MAX_ADDRESSES_OF_A_NAME: usize = 16;
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct ServerInfo {
+    pub server_id: String,
     pub version: String,
     pub jetstream: bool,
     pub domain: String,

@@ -45,8 +45,9 @@ impl Broker {
             let answer: serde_json::Value =
                 serde_json::from_slice(&replies.next(until).await.ok()?.payload).ok()?;
             // A server beyond a leaf link answers too, with the permissions of the link.
-            if answer["server"]["domain"].as_str().unwrap_or_default()
-                == self.0.dialer.server().domain
+            let (server, own) = (&answer["server"], self.0.dialer.server());
+            if server["id"] == own.server_id
+                || own.cluster.is_some_and(|it| server["cluster"] == it)
             {
                 let permissions = answer.get("data")?.get("permissions");
                 return permissions
