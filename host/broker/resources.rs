@@ -78,6 +78,7 @@ pub struct StreamInfo {
     pub config: StreamConfig,
     pub created: Timestamp,
     pub state: StreamState,
+    pub cluster: Option<ClusterInfo>,
 }
 
 impl StreamInfo {

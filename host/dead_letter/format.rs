@@ -185,7 +185,7 @@ impl DeadLetter {
         self.encode_as(envelope, namespace, max_payload)
     }
 
-    pub(crate) fn parts_id(&self) -> Id {
+    pub(super) fn parts_id(&self) -> Id {
         self.parts.unwrap_or_else(|| {
             IdBuilder::default().bytes(&self.key).bytes(self.failed_at.to_string()).finish()
         })

@@ -66,12 +66,23 @@ impl Store<'_> {
         self.broker.purge(&stream, &subject, None).await
     }
 
-    /// Deletes a reserved letter and its parts. Returns false if another drop was quicker.
+    /// Deletes a reserved letter and its parts. Returns false if a rival was quicker.
     pub async fn drop(&self, sequence: u64, letter: &DeadLetter) -> Result<bool, Blocker> {
-        let is_deleted = self.delete(sequence).await?;
+        if !self.delete(sequence).await? {
+            return Ok(false);
+        }
+        // The first mark may have been refused for want of the room that the delete has made.
+        let mark = letter.encode_drop(sequence, self.namespace);
+        if let Answer::Done(_) = self.broker.store_first(&mark).await {
+            self.forget_marks().await?;
+        }
         if let Some(id) = letter.parts {
+            // A replay that got in while there was no mark needs them.
+            if self.waiting(letter).await? == Some(sequence) {
+                return Ok(false);
+            }
             self.free_parts(id).await?;
         }
-        Ok(is_deleted)
+        Ok(true)
     }
 }

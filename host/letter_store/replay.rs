@@ -44,19 +44,18 @@ impl Store<'_> {
                 return Err(refused(refusal));
             }
         }
+        // A drop leaves no mark in a queue that is full.
+        if !self.has(sequence).await? {
+            return Ok(Queued::Taken);
+        }
         let queued = match self.claim(replay).await {
             Answer::Conflict => match self.waiting(letter).await? {
                 // Whoever queued it may have been cut short.
                 Some(origin) if origin == sequence && !is_corrected => Queued::Taken,
                 Some(_) => return Ok(Queued::BehindAnother),
                 None if !self.leaves(sequence).await? => return Ok(Queued::Reserved),
-                None => {
-                    // The other may have freed the parts before they were written again.
-                    if !parts.is_empty() {
-                        self.free_parts(letter.parts_id()).await?;
-                    }
-                    return Ok(Queued::Taken);
-                }
+                // A replay may have taken it meanwhile, so only a sweep can tell who needs the parts.
+                None => return Ok(Queued::Taken),
             },
             answer => Queued::Now(answer.into_result(&replay.subject).map_err(refused)?),
         };

@@ -49,8 +49,10 @@ impl Sweeper {
         let Some((_, mark)) = before.filter(|(created, _)| *created == stream.created) else {
             return Ok(0);
         };
-        // A drop that was killed leaves its marks.
-        store.forget_marks().await?;
+        // A drop that was killed leaves its marks. They do no harm, so the sweep goes on.
+        if let Err(blocker) = store.forget_marks().await {
+            tracing::debug!("the marks of drops stay in the replay queue: {blocker}");
+        }
         let prefix = namespace.parts_subject("");
         let firsts = broker.count_by_subject(&name, &format!("{prefix}*.*.0")).await?;
         let id_of = |subject: &String| subject.strip_prefix(&prefix)?.get(..32)?.parse().ok();
@@ -86,6 +88,9 @@ impl Owners {
         let stream = broker.stream(name).await?;
         let stream =
             stream.ok_or_else(|| BlockerKind::Broker.because(format!("{name} is gone")))?;
+        if stream.cluster.is_some_and(|cluster| cluster.leader.is_empty()) {
+            return Err(BlockerKind::Broker.because(format!("{name} has no leader")));
+        }
         let state = stream.state;
         if stream.created != self.stream_created || state.last_seq < self.read_to {
             *self = Self { stream_created: stream.created, ..Self::default() };
@@ -101,7 +106,8 @@ impl Owners {
             self.removed = removed;
         }
         orphans.retain(|id| !self.sequences.contains_key(id));
-        while !orphans.is_empty() && self.read_to < state.last_seq {
+        // The state may be from a node that has fallen behind. Only the leader answers these reads.
+        while !orphans.is_empty() {
             let lookup = Lookup::Next { filter: ">", from: self.read_to + 1 };
             let Some(stored) = broker.stored_message(name, lookup).await? else { break };
             for id in Parts::named_in(&stored.header_block) {

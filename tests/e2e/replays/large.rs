@@ -1,12 +1,10 @@
 //! Large letters, and how long their parts last.
 
-use caddis::broker::Broker;
-use caddis::config::Connection;
 use caddis::letter_store::{Store, Sweeper};
 use caddis::model::Namespace;
 use serde_json::json;
 
-use super::padded;
+use super::{connect, padded};
 use crate::support::*;
 
 #[test]
@@ -61,15 +59,20 @@ fn parts_last_for_as_long_as_a_letter_or_a_replay_refers_to_them() {
 
 #[test]
 fn a_sweep_spares_parts_that_are_new_or_have_an_owner() {
-    let rig = Rig::on(Server::start(Version::Oldest, "max_payload: 8192"), &config_of_p(""));
+    // It has no need to purge the replay queue.
+    let settings = r#"max_payload: 8192
+        authorization { users: [{ user: a, password: a, permissions: {
+            publish: { deny: ["$JS.API.STREAM.PURGE.CADDIS_REPLAY"] }
+        } }] }
+        no_auth_user: a"#;
+    let rig = Rig::on(Server::start(Version::Oldest, settings), &config_of_p(""));
     let mut host = rig.run();
     let payload = padded("reject no", 7_600);
     (0..3).for_each(|_| rig.nats.publish("in.p", payload.clone()));
     rig.nats.wait_for_count("CADDIS_DLQ", 3);
     host.stop();
 
-    let connection = Connection::to(&rig.server.url()).unwrap();
-    let broker = RUNTIME.block_on(Broker::connect(&connection)).unwrap();
+    let broker = connect(&rig.server.url());
     let store = Store { broker: &broker, namespace: &Namespace::default() };
     let mut sweeper = Sweeper::default();
     let mut sweep = || RUNTIME.block_on(sweeper.sweep(store)).unwrap();

@@ -1,11 +1,15 @@
 //! Reading, replaying, dropping and exporting dead letters.
 
 mod large;
+mod overtaken;
 mod reach;
 mod redrive;
 mod results;
 mod rivals;
 mod selecting;
+
+use caddis::broker::Broker;
+use caddis::config::Connection;
 
 use crate::support::*;
 
@@ -21,6 +25,10 @@ fn with_letters(version: Version, count: usize) -> Rig {
     rig.nats.wait_until_settled("IN", "p");
     host.stop();
     rig
+}
+
+fn connect(url: &str) -> Broker {
+    RUNTIME.block_on(Broker::connect(&Connection::to(url).unwrap())).unwrap()
 }
 
 fn run_mended(rig: &Rig, settings: &str) -> Process {

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use caddis::letter_store::{Store, Sweeper};
+use caddis::model::Namespace;
 use serde_json::{Value, json};
 
-use super::{MENDED, padded, printed, with_letters};
+use super::{MENDED, connect, padded, printed, with_letters};
 use crate::support::*;
 
 fn saved(rig: &Rig, name: &str) -> Vec<Value> {
@@ -14,7 +16,8 @@ fn saved(rig: &Rig, name: &str) -> Vec<Value> {
 }
 
 /// Has drops and replays race for `count` letters, of which some have parts on a small broker.
-fn race(project: &Project, nats: &Client, count: usize) {
+fn race(project: &Project, url: &str, count: usize) {
+    let nats = Client::connect(url);
     let mut host = project.run();
     let size = |index| if index % 20 == 0 { 8_000 } else { 20 };
     nats.publish_all((0..count).map(|index| ("in.p".into(), padded("reject no", size(index)))));
@@ -37,6 +40,12 @@ fn race(project: &Project, nats: &Client, count: usize) {
     assert_eq!(sum("replayed") + sum("dropped"), count, "{results:?}");
     assert_eq!(results[0]["succeeded"], results[0]["replayed"]);
     wait_until("the queue to empty", || nats.count("CADDIS_REPLAY") == 0);
+    // A replay that loses may have stored parts again.
+    let (broker, mut sweeper) = (connect(url), Sweeper::default());
+    let store = Store { broker: &broker, namespace: &Namespace::default() };
+    for _ in 0..2 {
+        RUNTIME.block_on(sweeper.sweep(store)).unwrap();
+    }
     let left = ["OUT", "CADDIS_DLQ", "CADDIS_DLQ_PARTS"].map(|stream| nats.count(stream));
     assert_eq!(left, [sum("replayed"), 0, 0], "{results:?}");
 }
@@ -45,7 +54,7 @@ fn race(project: &Project, nats: &Client, count: usize) {
 fn drops_beside_replays_give_each_letter_one_fate() {
     for version in Version::BOTH {
         let rig = Rig::on(Server::start(version, "max_payload: 8192"), &config_of_p(""));
-        race(&rig, &rig.nats, 600);
+        race(&rig, &rig.server.url(), 600);
     }
 }
 
@@ -55,7 +64,7 @@ fn a_cluster_gives_each_letter_one_fate_too() {
         let cluster = Cluster::start(version, 3);
         let project =
             Project::at(&cluster.urls(), &format!("dlq.replicas = 3\n{}", config_of_p("")));
-        race(&project, &Client::connect(&cluster.urls()), 300);
+        race(&project, &cluster.urls(), 300);
     }
 }
 
