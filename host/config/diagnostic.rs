@@ -232,6 +232,10 @@ fn is_telling_line(line: &str) -> bool {
         "watch",
     ];
     let mut words = Vec::from_iter(words(line));
+    // A whole pipeline may stand on one line.
+    if words.contains(&"config") {
+        return true;
+    }
     if words.first().is_some_and(|first| HARMLESS.contains(first)) {
         return line.contains('@');
     }

@@ -71,6 +71,15 @@ fn a_line_that_holds_no_secret_stays_readable() {
 }
 
 #[test]
+fn a_pipeline_on_one_line_hides_its_config() {
+    for name in ["q", "order"] {
+        let rest = "order = { key = \"subject\" }, config = { a = \"hunter2\" }, concurency = 3";
+        let error = parse(&format!("[pipelines]\n{name} = {{ {rest} }}")).unwrap_err().to_string();
+        assert!(error.contains("unknown key") && !error.contains("hunter2"), "{error}");
+    }
+}
+
+#[test]
 fn a_mistake_shows_file_line_key_and_fix() {
     for (line, key, fix) in [
         ("concurency = 4", "pipelines.p.concurency", "did you mean `concurrency`?"),

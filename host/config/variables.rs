@@ -3,6 +3,7 @@
 use toml::de::{DeTable, DeValue};
 
 use super::Mistake;
+use super::diagnostic::may_be_secret;
 
 pub(super) fn mistakes(text: &str) -> Vec<Mistake> {
     let mut found = Vec::new();
@@ -37,13 +38,25 @@ fn search(value: &DeValue<'_>, key: &[&str], found: &mut Vec<Mistake>) {
     }
 }
 
-/// `${NAME}`, `${NAME:-default}`, or `$NAME` as a word of its own, which `$JS.API` is not.
+/// `${NAME}`, `${NAME:-default}`, or `$NAME` as a word or a URL's part, which `$JS.API` is not.
 fn has_variable(text: &str) -> bool {
     let is_name = |name: &str| {
         name.starts_with(|c: char| c.is_ascii_uppercase() || c == '_')
             && name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_')
     };
     let mut braced = text.split("${").skip(1).filter_map(|rest| rest.split_once(['}', ':', '-']));
-    let mut bare = text.split_whitespace().filter_map(|word| word.strip_prefix('$'));
-    braced.any(|(name, _)| is_name(name)) || bare.any(is_name)
+    let words = text.split(|c: char| c.is_whitespace() || "/=:@&?".contains(c));
+    let mut bare = words.filter_map(|word| word.strip_prefix('$'));
+    // A handler's own template may have `${name}`, but hardly `${token}`.
+    braced.any(|(name, _)| is_name(name) || may_be_secret(name)) || bare.any(is_name)
+}
+
+#[test]
+fn variables_are_told_from_other_dollars() {
+    for text in ["$A", "${A:-b}", "Bearer ${token}", "https://$API_HOST/v1", "a?token=$TOKEN&b"] {
+        assert!(has_variable(text), "{text}");
+    }
+    for text in ["$JS.API.>", "Dear ${name}", "$2a$10$N9QO", "US$ 5", "a=$5"] {
+        assert!(!has_variable(text), "{text}");
+    }
 }

@@ -163,7 +163,8 @@ pub async fn guard(
     let wanted = wanted.map_or("/", PathAndQuery::as_str);
     let visitor = match recognise(&app, &token, request.headers(), peer).await {
         Ok(Some(visitor)) => visitor,
-        Ok(None) => return form(wanted, None),
+        // A stale cookie would count as a guess each time it came.
+        Ok(None) => return (cookie_removal(&app), form(wanted, None)).into_response(),
         Err(Throttled) => return throttled(wanted),
     };
     let answering = async {
@@ -278,9 +279,12 @@ fn local_path(next: &str) -> &str {
     if is_local && next.bytes().all(|byte| byte.is_ascii_graphic()) { next } else { "/" }
 }
 
+fn cookie_removal(app: &App) -> [(header::HeaderName, String); 1] {
+    [(header::SET_COOKIE, Cookie::build((&app.cookie_name, "")).path("/").removal().to_string())]
+}
+
 pub async fn sign_out(app: State, Extension(visitor): Extension<Visitor>) -> Response {
-    let removal = Cookie::build((&app.cookie_name, "")).path("/").removal().to_string();
-    let removal = [(header::SET_COOKIE, removal)];
+    let removal = cookie_removal(&app);
     if let Some(session) = visitor.session {
         app.sessions.end(session);
         if !app.sessions.share(&app).await {

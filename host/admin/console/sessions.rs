@@ -126,7 +126,8 @@ impl Sessions {
             let mut known = self.0.lock();
             known.ended.add(stored.0.iter().cloned(), Timestamp::now());
             known.is_unsaved = !known.ended.0.is_subset(&stored.0);
-            if !known.is_unsaved {
+            // Each read of an absent key would count as one of the account's API errors.
+            if !known.is_unsaved && !matches!(expect, KvExpect::Absent) {
                 return Ok(());
             }
             known.ended.clone()

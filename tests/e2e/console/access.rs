@@ -59,6 +59,7 @@ fn guesses_are_throttled_in_every_form_and_lock_out_no_session() {
     let site = Site::with_letters(0);
     let cookie = sign_in(&site);
     let forged = cookie.clone() + "0";
+    assert_has(site.send("GET /", &[&forged], "").header("set-cookie"), "Max-Age=0");
     let guesses: [&dyn Fn() -> Reply; 3] = [
         &|| site.send("GET /", &[&forged], ""),
         &|| site.send("GET /", &["Authorization: Bearer wrong"], ""),
