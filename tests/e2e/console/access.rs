@@ -96,7 +96,7 @@ fn a_session_that_has_signed_out_is_refused_on_every_host() {
     site.rig.server.resume();
     let nats = Client::connect(&site.rig.server.url());
     wait_until("the broker to have both", || {
-        nats.stream("KV_caddis_control")["state"]["last_seq"].as_u64() >= Some(2)
+        nats.stream("KV_caddis_control")["state"]["last_seq"].as_u64() >= Some(3)
     });
 
     // A new host knows only what the broker tells it.
