@@ -47,10 +47,11 @@ impl Claims {
             return self.write(key, claimant, mark, None).await.map(drop);
         }
         for _ in 0..MAX_TRIES {
-            let applies = |entry: &StoredMessage| {
-                is_held_by(entry, claimant) && !(mark == Mark::Running && holder(entry).is_waiting)
-            };
-            let Some(entry) = self.read(key).await?.filter(applies) else { return Ok(()) };
+            let held = self.read(key).await?.filter(|entry| is_held_by(entry, claimant));
+            let Some(entry) = held else { return Ok(()) };
+            // A renewal may be late, so it shows life without ending the wait.
+            let is_waiting = mark == Mark::Running && holder(&entry).is_waiting;
+            let mark = if is_waiting { Mark::Waiting } else { mark };
             if self.write(key, claimant, mark, Some(entry.sequence)).await? {
                 return Ok(());
             }

@@ -23,6 +23,8 @@ pub struct Backlog {
     redeliveries: VecDeque<u64>,
     /// Redeliveries that the last snapshot showed, and that had not come to this host by then.
     unmatched: u64,
+    /// How far the count had come for an earlier consumer.
+    counted_to: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -35,6 +37,12 @@ struct Mark {
 }
 
 impl Backlog {
+    /// For a consumer that was made again, which may start before what has been counted.
+    pub fn restart(&mut self) {
+        let counted_to = self.last.map_or(self.counted_to, |last| last.passed);
+        *self = Self { counted_to, mixed_to: counted_to, ..Self::default() };
+    }
+
     pub fn on_redelivery(&mut self, number: u64) {
         if self.redeliveries.len() < MAX_REDELIVERIES {
             self.redeliveries.push_back(number);
@@ -62,8 +70,8 @@ impl Backlog {
                 _ if stream.drops_unwanted => Undelivered::default(),
                 // A pull that its host has left behind moves the consumer on, and delivers nothing.
                 Share::All => {
-                    let certain =
-                        passed.saturating_sub(consumer.rested_at.unwrap_or(consumer.reached));
+                    let from = consumer.rested_at.unwrap_or(consumer.reached).max(self.counted_to);
+                    let certain = passed.saturating_sub(from);
                     Undelivered { certain, possible: 0 }
                 }
                 _ if consumer.backlog > 0 => Undelivered { certain: 0, possible: overtaken },

@@ -52,6 +52,10 @@ impl Claim {
         }
     }
 
+    pub fn watching_since(&self) -> Option<Instant> {
+        self.watched.map(|(_, since)| since).filter(|_| !self.is_held)
+    }
+
     pub fn is_twin(&self) -> bool {
         self.watched.is_some() && !self.is_held
     }

@@ -71,6 +71,7 @@ impl Flow {
     pub(super) fn void_acks(&mut self, source: Source) {
         for (_, entry) in self.held.iter_mut().filter(|(_, entry)| entry.key.source == source) {
             entry.ack = None;
+            entry.forget_hand_backs();
         }
         self.release_unackable();
     }
@@ -166,7 +167,11 @@ impl Flow {
             let is_all = gaps.len() as u64 == consumer.reached.saturating_sub(consumer.floor);
             gaps.retain(|sequence| is_all && *sequence == consumer.reached);
         }
-        gaps.retain(|sequence| self.held.find(Source::Stream, *sequence).is_none());
+        gaps.retain(|sequence| {
+            let held =
+                self.held.find(Source::Stream, *sequence).and_then(|slot| self.held.get(slot));
+            !held.is_some_and(|entry| entry.custody == Custody::Broker && entry.ack.is_some())
+        });
         let is_same =
             self.shard.consumer(Source::Stream).is_some_and(|it| it.created == consumer.created);
         if is_same && self.shard.phase == Phase::Running && self.shard.link.can_settle() {

@@ -156,7 +156,12 @@ impl Flow {
             // The broker no longer has it, but may still count it as pending.
             let (is_kept, source) =
                 (reason == Reason::Pause && entry.awaits_call(), entry.key.source);
-            let handle = self.held.get_mut(slot).and_then(|entry| entry.ack.take());
+            let handle = self.held.get_mut(slot).and_then(|entry| {
+                if is_kept {
+                    entry.forget_hand_backs();
+                }
+                entry.ack.take()
+            });
             if let Some(ack) = handle.filter(|_| !self.shard.acks(source).is_cumulative()) {
                 self.port.push(Output::Ack(ack.settle(Settlement::Ack)));
             }

@@ -183,6 +183,14 @@ impl Entry {
     }
 
     /// The message is shared with calls and reports, so this copies it if need be.
+    /// Its record of hand-backs no longer applies. If that was never read, every delivery may have
+    /// been untried.
+    pub fn forget_hand_backs(&mut self) {
+        if self.refund.replace(0).is_none() {
+            self.set_attempt(1);
+        }
+    }
+
     pub fn set_attempt(&mut self, attempt: u32) {
         Arc::make_mut(&mut self.message).attempt = attempt;
     }

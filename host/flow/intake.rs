@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::held::{Kind, State};
+use super::held::{Custody, Entry, Kind, State};
 use super::shard::{Drain, Listening, Phase, Stage};
 use super::{Budget, Change, Depth, Event, Flow, Output};
 use crate::model::{Amount, Delivery, LinkEvent, PullSlot, PullStatus, Source};
@@ -170,6 +170,13 @@ impl Flow {
         if is_stuck {
             for slot in self.held.select(|it| it.state() == State::Queued && !it.is_stub()) {
                 self.held.drop_payload(slot);
+            }
+            // Last copies cannot be read again, nor run out of turn, so they leave as dead letters.
+            if self.pull_size(Amount::default(), 0).is_none() {
+                let is_last_copy = |it: &Entry| matches!(it.custody, Custody::Host { .. });
+                for slot in self.held.select(|it| it.state() == State::Queued && is_last_copy(it)) {
+                    self.abandon(slot);
+                }
             }
         }
     }

@@ -126,6 +126,7 @@ impl Flow {
         self.routes.follow(snapshot.domain, snapshot.outputs, &self.settings);
         let created = snapshot.stream_created;
         if self.refresher.stream_created.replace(created).is_some_and(|before| before != created) {
+            self.backlog = Backlog::default();
             self.on_stream_replaced(
                 Source::Stream,
                 created.as_nanosecond().try_into().unwrap_or(0),
@@ -135,7 +136,7 @@ impl Flow {
             let before = self.follow_consumer(source, consumer.clone());
             if source == Source::Stream {
                 if before.is_none() {
-                    self.backlog = Backlog::default();
+                    self.backlog.restart();
                 }
                 if let Some(stream) = snapshot.stream {
                     let undelivered = self.backlog.count(&stream, &consumer);
@@ -174,7 +175,10 @@ impl Flow {
         self.shard.acks(source).forget_consumer();
         if let Some(catch_up) = self.shard.ownership.catch_up().filter(|_| source == Source::Stream)
         {
-            catch_up.begin(&consumer, self.port.now);
+            match self.held.total_of(source).messages {
+                0 => catch_up.begin(&consumer, self.port.now),
+                _ => catch_up.begin_again(&consumer, self.port.now),
+            }
         }
         None
     }

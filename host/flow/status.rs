@@ -88,9 +88,14 @@ impl Flow {
         let is_at_work = self.held.unfinished() + self.held.count(&[Kind::Writing]) > 0;
         let is_stuck = before.is_some_and(|before| before.reached == now.reached) && !is_at_work;
         let limit = now.max_ack_pending.filter(|most| is_stuck && now.pending >= *most as u64);
+        let is_ignored = self.shard.acks(Source::Stream).are_ignored(now.floor);
         self.refresher.stall = match (crowded.filter(|_| has_lasted), limit) {
             _ if now.is_paused => Some(BlockerKind::Conflict.because(
                 "the consumer is paused on the broker; `nats consumer resume` ends that",
+            )),
+            _ if is_ignored => Some(BlockerKind::Conflict.because(
+                "the consumer ignores acks, as it does after one that was meant for an earlier consumer \
+                 of its name; this ends by itself, or when the consumer is deleted",
             )),
             (Some(crowded), _) => Some(crowded),
             (_, Some(_)) if matches!(self.shard.order, Order::Strict) => Some(BlockerKind::MaxAckPending.because(

@@ -6,6 +6,7 @@
 
 mod record;
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::held::{Entry, Fate, Kind, Slot, State, Wait};
@@ -189,7 +190,15 @@ impl Flow {
             return;
         }
         let now = self.port.now;
-        let latest = self.held.delayed().rev().filter_map(|(until, slot)| {
+        // Only a twin that stays can find that its holder is gone, so the longest watchers do.
+        let mut watchers = Vec::from_iter(self.held.delayed().filter_map(|(_, slot)| {
+            Some((self.held.get(slot)?.claim.as_ref()?.watching_since()?, slot))
+        }));
+        watchers.sort_unstable();
+        watchers.truncate(watchers.len().div_ceil(4));
+        let staying = BTreeSet::from_iter(watchers.into_iter().map(|(_, slot)| slot));
+        let leaving = self.held.delayed().rev().filter(|(_, slot)| !staying.contains(slot));
+        let latest = leaving.filter_map(|(until, slot)| {
             let entry = self.held.get(slot).filter(|entry| entry.can_hand_back())?;
             let left = until.saturating_duration_since(now);
             match entry.state() {

@@ -23,6 +23,8 @@ pub struct Prefix {
     awaited: Option<Slot>,
     /// The furthest message that an ack has named.
     acked: Option<MessageKey>,
+    /// How often that message has come again since.
+    returns: u32,
 }
 
 /// A message that leaves, and its word to the broker.
@@ -46,9 +48,15 @@ impl Acks {
         prefix.held.insert(key, slot);
         // A first delivery of such a message is from a consumer that was reset, and is meant to run.
         prefix.acked.take_if(|last| !is_redelivery && key.sequence <= last.sequence);
+        prefix.returns = prefix.returns.saturating_add((prefix.acked == Some(key)).into());
         prefix.acked.is_some_and(|last| {
             key.sequence <= last.sequence && key.stored_at_ns <= last.stored_at_ns
         })
+    }
+
+    /// Whether a message that was acked again and again is still above the consumer's floor.
+    pub fn are_ignored(&self, floor: u64) -> bool {
+        matches!(self, Self::Cumulative(Prefix { acked: Some(last), returns: 2.., .. }) if last.sequence > floor)
     }
 
     pub fn release(&mut self, key: MessageKey) {
@@ -109,7 +117,9 @@ impl Prefix {
         }
         if let Some((_, settlement)) = due[start..].last_mut() {
             *settlement = Some(Settlement::Ack);
-            self.acked = self.acked.max(last);
+            if last > self.acked {
+                (self.acked, self.returns) = (last, 0);
+            }
         }
     }
 }

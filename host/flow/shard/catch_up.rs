@@ -68,6 +68,17 @@ impl CatchUp {
         });
     }
 
+    /// The consumer was made again. What the host lacked is not pending with the new one, but must
+    /// still come before what it holds.
+    pub fn begin_again(&mut self, consumer: &ConsumerSnapshot, now: Instant) {
+        let since = self.since();
+        self.begin(consumer, now);
+        if let Some(since) = since {
+            let count_from = redelivered_by(now, consumer.ack_wait);
+            self.behind = Some(Behind { since, owed: None, count_from, awaits_redelivery: true });
+        }
+    }
+
     pub fn require(&mut self, now: Instant) {
         let new = Behind { since: now, owed: None, count_from: now, awaits_redelivery: false };
         let behind = self.behind.get_or_insert(new);
@@ -111,7 +122,9 @@ impl CatchUp {
         held: impl FnOnce() -> u64,
     ) {
         // With nothing pending and no delivery since, nothing can be missing.
-        let is_clear = consumer.pending == 0 && consumer.deliveries == self.last_number;
+        let is_clear = consumer.pending == 0
+            && consumer.deliveries == self.last_number
+            && (consumer.deliveries > 0 || consumer.backlog == 0);
         self.behind.take_if(|behind| {
             let has_waited =
                 asked_at >= behind.count_from && (self.is_pulling || !behind.awaits_redelivery);

@@ -17,7 +17,7 @@ pub enum Order {
 /// Messages without the key share one queue.
 type QueueKey = Option<Id>;
 
-/// A stream sequence, and what tells apart the messages that have it.
+/// A stream sequence, or 0 for one that is put first, and what tells apart the messages that have it.
 type Rank = (u64, Source, u64, Slot);
 
 pub struct Place {
@@ -51,7 +51,7 @@ impl KeyQueues {
     pub fn join(&mut self, slot: Slot, held: &mut Held) -> bool {
         let Some(entry) = held.set_state(slot, State::Queued) else { return false };
         let (source, sequence) = (entry.key.source, entry.key.sequence);
-        let position = if source == Source::Stream { sequence } else { self.latest };
+        let position = if source == Source::Stream { sequence } else { self.latest.max(1) };
         self.latest = self.latest.max(position);
         let place = Place {
             queue: key::hash(&self.key, &entry.message),

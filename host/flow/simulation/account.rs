@@ -216,9 +216,11 @@ impl Account {
         self.progress_at = now;
         let item = &self.items[index];
         // A twin may take over from a holder that the broker has given up or deleted.
-        let has_twin = item.has_outputs()
-            && !item.is_excused
-            && self.twins(index).any(|twin| twin.has_outputs() && !twin.is_excused);
+        // So it may from one that is a dead letter, though a host that was away still runs its copy.
+        let is_done = |it: &Item| {
+            it.has_outputs() && !it.is_excused && (it.letters.is_empty() || !it.is_disturbed)
+        };
+        let has_twin = is_done(item) && self.twins(index).any(is_done);
         let is_in_turn = self.settings.order.is_none() || output == 0 || item.outputs[0].0 > 0;
         self.check_item(Invariant::InOrder, is_in_turn, index, "had its outputs reordered");
         let is_only = !has_twin || self.had_long_absence();

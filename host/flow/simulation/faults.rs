@@ -188,6 +188,10 @@ impl World {
         new.created = now;
         self.broker.end_pulls(PullStatus::ConsumerDeleted);
         self.broker.consumers[DURABLE] = new;
+        // A host that has yet to notice records a hand-back for the old consumer.
+        for index in self.broker.streams[Source::Stream as usize].values() {
+            self.broker.account.items[*index].wasted += 1;
+        }
         for host in 0..self.hosts.len() {
             let until = self.broker.account.disturbed_until[host].max(now + 15 * SECOND);
             self.broker.account.disturb(host, until);

@@ -7,7 +7,7 @@ use super::account::{Invariant, Kind, OUTPUTS};
 use super::broker::{DURABLE, MAX_PAYLOAD};
 use super::consumer::Peer;
 use super::world::{Channel, Due, Request, SECOND, Sabotage, World};
-use crate::flow::held::Custody;
+use crate::flow::held::{Custody, Fate};
 use crate::flow::{Call, Change, ControlKey, Event, Flow, Input, Lookup, Output, Status};
 use crate::model::*;
 
@@ -184,9 +184,18 @@ impl World {
         // Calls that are under way cannot be told that the room has gone. Replays have a share
         // beside the stream's, and fetches one beside that of the pulls.
         let in_calls = self.most_in_calls * (OUTPUTS * (OUTPUT_BYTES + 200) + 2 * MAX_PAYLOAD);
+        // Last copies become dead letters all at once, and are held twice until those are stored.
+        let last_copies = host.flow.held.iter().map(|(_, entry)| entry).filter(|entry| {
+            matches!((entry.custody, &entry.fate), (Custody::Host { .. }, Fate::DeadLetter(..)))
+        });
+        let in_letters: usize = last_copies.map(|entry| entry.message.weight()).sum();
         let most = Amount {
             messages: 2 * budget.total.messages + settings.concurrency * settings.batch_size(),
-            bytes: budget.total.bytes + budget.total.bytes / 8 + budget.largest_message + in_calls,
+            bytes: budget.total.bytes
+                + budget.total.bytes / 8
+                + budget.largest_message
+                + in_calls
+                + in_letters,
         };
         let fits = status.held.messages <= most.messages && status.held.bytes <= most.bytes;
         self.broker

@@ -41,9 +41,8 @@ impl Broker {
                 let own = self.claims.get(&key).filter(|(_, holder, _)| holder.id == claimant.id);
                 match (own.map(|(.., mark)| *mark), mark) {
                     (_, Mark::Done) => self.mark(key, claimant, mark),
-                    (None | Some(Mark::Done), _) | (Some(Mark::Waiting), Mark::Running) => {
-                        Found::Done
-                    }
+                    (None | Some(Mark::Done), _) => Found::Done,
+                    (Some(Mark::Waiting), Mark::Running) => self.mark(key, claimant, Mark::Waiting),
                     _ => self.mark(key, claimant, mark),
                 }
             }
