@@ -130,12 +130,17 @@ impl Config {
         let profile = self.environment.apply(self.context()?);
         profile.refuse_unsupported()?;
         let mut connection = self.given_servers()?.map_or_else(|| profile.servers(), Ok)?;
+        let is_url_from_file = self.environment.urls.is_none() && self.nats.url.is_some();
+        let file_signs_in =
+            self.nats.has_login() || is_url_from_file && !connection.login.is_empty();
         if self.nats.has_login() {
             connection.login = self.login()?;
         } else if connection.login.is_empty() {
             connection.login = profile.login()?;
         }
-        let tls = self.tls(&profile)?.or(connection.tls);
+        // The variables' certificates belong with their sign-in, which may be for another server.
+        let tls = if file_signs_in { self.tls(&self.context()?) } else { self.tls(&profile) };
+        let tls = tls?.or(connection.tls);
         Ok(Connection {
             tls: match tls {
                 None if self.replaced_url_demands_tls(&profile)? => Some(Tls::default()),

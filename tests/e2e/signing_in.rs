@@ -252,3 +252,18 @@ fn a_context_leads_to_its_broker_and_its_credentials_to_no_other() {
     handles_a_message(&project.with("NATS_CONTEXT", "prod"), &host);
     assert_eq!(*connects.lock(), [] as [Value; 0]);
 }
+
+#[test]
+fn the_nats_commands_certificates_are_not_for_a_file_that_signs_in() {
+    let files = Certificates::new();
+    let server = Server::start(Version::Newest, "authorization { token: abcdefgh }");
+    let (url, port) = (server.url(), server.port.number);
+    for nats in [
+        format!("url = {url:?}\ntoken = \"abcdefgh\""),
+        format!("url = \"nats://abcdefgh@127.0.0.1:{port}\""),
+    ] {
+        let project = project(&nats).with("NATS_CA", "ca");
+        fs::copy(files.path("ca"), project.path("ca")).unwrap();
+        project.caddis("check").succeeded();
+    }
+}
