@@ -86,7 +86,13 @@ impl Backlog {
         let skipped = self.skipped(last, now);
         if stream.share != Share::Part && last.passed >= self.mixed_to {
             self.follow(now);
-            return Undelivered { certain: skipped, possible: 0 };
+            if stream.share == Share::All {
+                return Undelivered { certain: skipped, possible: 0 };
+            }
+            // Another subject's messages may have come and gone between two snapshots.
+            let seen = last.backlog.saturating_sub(last.last_sequence.saturating_sub(now.passed));
+            let certain = seen.saturating_sub(now.deliveries - last.deliveries).min(skipped);
+            return Undelivered { certain, possible: skipped - certain };
         }
         let followed_to = self.followed.last_sequence.max(last.passed);
         let certain = self.missing_from_followed(now, gone_to);

@@ -1,5 +1,6 @@
 //! What the broker deletes, drops or refuses without a word.
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -13,6 +14,12 @@ fn with_stream(version: Version, settings: &str, mut stream: Value) -> Rig {
     rig
 }
 
+/// The certain deletions from the backlog, and the possible ones.
+fn deleted(rig: &Rig) -> [u64; 2] {
+    let host = &rig.status("p")["hosts"][0];
+    ["deleted_backlog", "deleted_unseen"].map(|it| host[it].as_u64().unwrap())
+}
+
 #[test]
 fn a_backlog_that_limits_delete_in_a_pause_is_counted() {
     let filters = ["subjects = []", ""];
@@ -21,10 +28,11 @@ fn a_backlog_that_limits_delete_in_a_pause_is_counted() {
         let _host = rig.run();
         rig.pause("p");
         rig.nats.publish_numbered("in.p", "echo", 600);
-        rig.wait_for_figure("p", "deleted_backlog", 570);
+        wait_until("the count", || deleted(&rig).iter().sum::<u64>() == 570);
         rig.caddis("resume p").succeeded();
         rig.nats.wait_until_settled("IN", "p");
-        assert_has(&rig.status("p")["detail"], "the stream deleted 570 messages");
+        let count = if filter.is_empty() { "and 570 messages" } else { "deleted 570 messages" };
+        assert_has(&rig.status("p")["detail"], count);
     });
 }
 
@@ -38,8 +46,24 @@ fn a_backlog_that_limits_delete_in_a_burst_is_counted() {
         rig.nats.publish_numbered("in.p", "sleep 20", 600);
         let deliveries = rig.nats.wait_until_settled("IN", "p");
         assert!(deliveries < 500);
-        rig.wait_for_figure("p", "deleted_backlog", 601 - deliveries);
+        wait_until("the count", || deleted(&rig).iter().sum::<u64>() == 601 - deliveries);
     });
+}
+
+#[test]
+fn another_subject_that_comes_and_goes_unseen_is_no_certain_loss() {
+    let rig = with_stream(Version::Newest, "", json!({}));
+    let host = rig.run();
+    rig.pause("p");
+    host.signal(Signal::STOP);
+    rig.nats.publish_numbered("in.other", "", 50);
+    rig.nats.delete("IN", "in.other", Deletion::PurgeSubject);
+    rig.nats.publish("in.p", "ok");
+    host.signal(Signal::CONT);
+    wait_until("a count", || deleted(&rig) != [0, 0]);
+    assert_eq!(deleted(&rig), [0, 50]);
+    rig.nats.delete("IN", "in.p", Deletion::PurgeSubject);
+    wait_until("the one that was seen", || deleted(&rig) == [1, 50]);
 }
 
 #[test]
@@ -51,9 +75,7 @@ fn in_a_shared_stream_what_is_certain_is_told_from_what_is_possible() {
     let subject = |number: usize| if number.is_multiple_of(2) { "in.p" } else { "in.other" };
     rig.nats.publish_all((0..600).map(|number| (subject(number).into(), b"ok".into())));
     wait_until("a range that holds the 285 that were its own", || {
-        let host = &rig.status("p")["hosts"][0];
-        let [certain, unseen] =
-            ["deleted_backlog", "deleted_unseen"].map(|it| host[it].as_u64().unwrap());
+        let [certain, unseen] = deleted(&rig);
         (certain..=certain + unseen).contains(&285)
     });
     assert_has(&rig.status("p")["detail"], "the stream deleted between");

@@ -123,6 +123,6 @@ fn a_backlog_that_the_stream_deletes_shows_on_the_overview_and_in_a_pause() {
     site.rig.pause("p");
     site.rig.nats.publish_numbered("in.p", "ok", 10);
     for path in ["/", "/pipelines/p"] {
-        site.wait_for_page(path, "the stream deleted 7 messages");
+        site.wait_for_page(path, " 7 messages before they were handled");
     }
 }
