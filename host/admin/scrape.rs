@@ -15,7 +15,6 @@ use strum::VariantArray as _;
 use tokio::time::timeout;
 
 use super::Admin;
-use crate::broker::Lookup;
 use crate::config::Mode;
 use crate::letter_store::Store;
 use crate::model::{BlockerKind, State};
@@ -149,14 +148,10 @@ async fn waiting(pipeline: &Pipeline, services: &Services) -> Option<Waiting> {
     for filter in
         consumer.config.filters().iter().filter(|_| consumer.backlog + consumer.unacked > 0)
     {
-        let oldest = broker
-            .stored_position(&settings.stream, Lookup::Next { filter, from: consumer.floor() + 1 })
-            .await
-            .ok();
+        let oldest =
+            broker.first_stored_at(&settings.stream, filter, consumer.floor() + 1).await.ok();
         let age = oldest.map(|oldest| {
-            oldest.map_or(0.0, |oldest| {
-                Timestamp::now().duration_since(oldest.stored_at()).as_secs_f64()
-            })
+            oldest.map_or(0.0, |oldest| Timestamp::now().duration_since(oldest).as_secs_f64())
         });
         oldest_age = oldest_age.zip(age).map(|(most, age)| f64::max(most, age));
     }

@@ -25,7 +25,7 @@ use super::pull::{parse_ack_subject, pull_call};
 use super::resources::{OWNER, limit, nanoseconds};
 use super::{Broker, Notice, StreamInfo};
 use crate::config::{Connection, Retention};
-use crate::model::{Blocker, BlockerKind, Message, Position, Route, Write};
+use crate::model::{Blocker, BlockerKind, Message, Position, Route, Write, subject};
 
 /// What a direct get adds to a message is less than this and its subject.
 const DIRECT_HEADERS: usize = 400;
@@ -162,13 +162,49 @@ impl Broker {
         Ok(self.read(stream, lookup, true).await?.map(|stored| stored.position(stream)))
     }
 
+    /// When the first message that matches, at or after `from`, was stored. It is for figures that
+    /// can be left out, so it fails where every way to read might cut a leaf link.
+    pub async fn first_stored_at(
+        &self,
+        stream: &str,
+        filter: &str,
+        from: u64,
+    ) -> Result<Option<Timestamp>, Blocker> {
+        let lookup = Lookup::Next { filter, from };
+        let info = if self.may_be_beyond_leaf() { self.stream(stream).await? } else { None };
+        let found = match &info {
+            Some(info) if info.config.retention == Retention::Workqueue => {
+                let StreamInfo { config, state, .. } = info;
+                let is_first = state.messages > 0 && from <= state.first_seq;
+                if is_first && state.first_ts > Timestamp::UNIX_EPOCH && matches_all(filter, info) {
+                    return Ok(Some(state.first_ts));
+                }
+                if self.fits_in_base64(largest(info)) {
+                    self.read_by_api(&self.0.pool.bulk, stream, lookup).await?
+                } else if allows_direct(info)
+                    && largest(info).saturating_add(ENVELOPE) <= self.max_payload()
+                {
+                    self.read_directly(stream, lookup).await?
+                } else {
+                    let why = format!("a read of work queue {} might cut a leaf link", config.name);
+                    return Err(BlockerKind::Conflict.because(why));
+                }
+            }
+            Some(info) if !self.fits_in_base64(largest(info)) => {
+                self.read_by_reader(stream, lookup, true).await?
+            }
+            _ => self.read_by_api(&self.0.pool.bulk, stream, lookup).await?,
+        };
+        Ok(found.map(|found| found.stored_at))
+    }
+
     /// The most bytes of headers and payload that can be read back from `subject` by direct get.
     pub(super) fn max_readable(&self, subject: &str) -> usize {
         let added = if self.may_be_beyond_leaf() { DIRECT_HEADERS + subject.len() } else { 0 };
         self.max_payload().saturating_sub(added)
     }
 
-    pub(super) fn may_be_beyond_leaf(&self) -> bool {
+    pub fn may_be_beyond_leaf(&self) -> bool {
         self.settings().api_prefix != Connection::DEFAULT_API_PREFIX
             || !self.0.dialer.server().jetstream
     }
@@ -234,7 +270,7 @@ impl Broker {
         {
             return Ok(*way);
         }
-        let StreamInfo { config, state, .. } = match self.stream(stream).await {
+        let info = match self.stream(stream).await {
             Ok(Some(info)) => info,
             Ok(None) => return Ok(Way::Api),
             Err(denial) if denial.kind == BlockerKind::Denied => {
@@ -243,18 +279,18 @@ impl Broker {
             }
             Err(blocker) => return Err(blocker),
         };
+        let config = &info.config;
         let (has_replicas, is_queue) =
             (config.num_replicas > 1, config.retention == Retention::Workqueue);
-        let allows_direct = config.rest.get("allow_direct").is_some_and(|value| *value == true);
         // Its headers take a message at max_payload over the limit, so it is for streams in which
         // Caddis leaves room, and for work queues, which refuse a reader.
         let suits_direct =
             is_queue || stream.starts_with("KV_") || config.metadata.contains_key(OWNER);
         let way = match limit(config.max_msg_size) {
             Some(most) if self.fits_in_base64(most) => Way::Api,
-            _ if allows_direct && suits_direct => Way::Direct { has_replicas },
+            _ if allows_direct(&info) && suits_direct => Way::Direct { has_replicas },
             // This may change with the next message, so it is not kept.
-            _ if self.fits_in_base64(state.bytes.try_into().unwrap_or(usize::MAX)) => {
+            _ if self.fits_in_base64(largest(&info)) => {
                 return Ok(Way::Api);
             }
             _ if is_queue => {
@@ -411,6 +447,22 @@ impl Broker {
             payload: decode(&message.data)?,
         }))
     }
+}
+
+fn allows_direct(stream: &StreamInfo) -> bool {
+    stream.config.rest.get("allow_direct").is_some_and(|value| *value == true)
+}
+
+/// No message in the stream has more bytes than this.
+fn largest(StreamInfo { config, state, .. }: &StreamInfo) -> usize {
+    let all = state.bytes.try_into().unwrap_or(usize::MAX);
+    limit(config.max_msg_size).map_or(all, |most| most.min(all))
+}
+
+fn matches_all(filter: &str, StreamInfo { config, .. }: &StreamInfo) -> bool {
+    let is_fed =
+        ["mirror", "sources", "subject_transform"].iter().any(|key| config.rest.contains_key(*key));
+    filter == ">" || !is_fed && config.subjects.iter().all(|it| subject::covers(filter, it))
 }
 
 /// `None` for the status that says that there is no such message.

@@ -113,6 +113,7 @@ pub struct StreamState {
     pub messages: u64,
     pub bytes: u64,
     pub first_seq: u64,
+    pub first_ts: Timestamp,
     pub last_seq: u64,
     pub consumer_count: u64,
     pub num_deleted: u64,

@@ -43,6 +43,7 @@ pub struct Survey {
     foreign_outputs: Vec<String>,
     /// The requests that would create what is missing.
     creations: Vec<Value>,
+    is_beyond_leaf: bool,
 }
 
 impl Survey {
@@ -57,6 +58,7 @@ impl Survey {
             findings: Vec::new(),
             foreign_outputs: Vec::new(),
             creations: Vec::new(),
+            is_beyond_leaf: false,
         }
     }
 
@@ -79,6 +81,7 @@ impl Survey {
     }
 
     pub async fn ask(&mut self, broker: &Broker) -> Result<(), Blocker> {
+        self.is_beyond_leaf = broker.may_be_beyond_leaf();
         let config = self.config.clone();
         let preview = Provisioner::new(broker.clone(), config.clone()).preview().await?;
         for step in preview.steps {
@@ -140,7 +143,7 @@ impl Survey {
 
     /// What an administrator must provide, fitted to the broker if that has been asked.
     pub fn needs(&self) -> Result<Needs, ConfigError> {
-        let mut needs = Needs::of(&self.config, &self.foreign_outputs)?;
+        let mut needs = Needs::of(&self.config, &self.foreign_outputs, self.is_beyond_leaf)?;
         self.creations.iter().for_each(|request| needs.follow(request));
         Ok(needs)
     }

@@ -11,7 +11,7 @@ struct Sites {
     leaf: Server,
     at_hub: Client,
     at_leaf: Client,
-    _link: Port,
+    link: Port,
 }
 
 impl Sites {
@@ -25,7 +25,7 @@ impl Sites {
         let leaf = start("leaf", format!("remotes: [{{ url: {:?} }}]", link.url()));
         leaf.process().wait_for_log("JetStream using domains");
         let (at_hub, at_leaf) = (Client::connect(&hub.url()), Client::connect(&leaf.url()));
-        Self { hub, leaf, at_hub, at_leaf, _link: link }
+        Self { hub, leaf, at_hub, at_leaf, link }
     }
 
     #[track_caller]
@@ -200,4 +200,47 @@ fn every_lookup_across_the_link_gives_the_bytes_that_were_stored() {
         }
         sites.assert_link_was_never_cut();
     });
+}
+
+#[test]
+fn a_scrape_of_a_work_queue_gives_the_age_only_where_that_is_safe() {
+    let cases = [(false, 800_000), (true, (1 << 20) - 50)];
+    let cases = cases.into_iter().flat_map(|case| [false, true].map(|shared| (case, shared)));
+    side_by_side(cases, |((allow_direct, size), is_shared)| {
+        let (sites, admin) = (Sites::start(Version::Newest), Port::reserve());
+        sites.at_hub.create_stream(json!({
+            "name": "IN", "subjects": ["in.>"], "retention": "workqueue", "allow_direct": allow_direct
+        }));
+        let top = format!("nats.domain = \"hub\"\nadmin.listen = \"127.0.0.1:{}\"", admin.number);
+        let subject = if is_shared { "in.a" } else { "in.>" };
+        let settings = pipeline("p", &format!("subjects = [{subject:?}]\nallow.publish = []"));
+        let leaf = Project::at(&sites.leaf.url(), &format!("{top}\n{settings}"));
+        let _host = leaf.run();
+        leaf.pause("p");
+        sites.at_hub.publish("in.a", vec![b'x'; size]);
+        let text = request(admin.number, "GET /metrics", &[], "").unwrap().text();
+        sites.assert_link_was_never_cut();
+        let figure = |name: &str| {
+            let start = format!("caddis_{name}{{pipeline=\"p\"}} ");
+            text.lines().find_map(|line| line.strip_prefix(&start)?.parse::<f64>().ok())
+        };
+        assert_eq!(figure("backlog_messages"), Some(1.0), "{text}");
+        let age = figure("oldest_message_age_seconds");
+        assert_eq!(age.map(|age| age > 0.0 && age < 600.0), (!is_shared).then_some(true));
+    });
+}
+
+#[test]
+fn check_lists_the_raw_reads_on_a_server_without_jetstream() {
+    let sites = Sites::start(Version::Newest);
+    let remotes = format!("leafnodes {{ remotes: [{{ url: {:?} }}] }}", sites.link.url());
+    let settings = format!(
+        "jetstream {{ store_dir: STORE, enabled: false }}\ndefault_js_domain {{ \"$G\": hub }}\n{remotes}"
+    );
+    let bare = Server::start(Version::Newest, &settings);
+    let config = site("provision = false", "in", "");
+    wait_until("the permission", || {
+        Project::at(&bare.url(), &config).caddis("check").all().contains("DIRECT.GET.IN")
+    });
+    assert_lacks(Project::at(&sites.hub.url(), &config).caddis("check").all(), "DIRECT.GET");
 }

@@ -44,10 +44,16 @@ pub struct Permissions {
 
 impl Needs {
     /// `outputs` are the streams made elsewhere that store the pipelines' outputs, where known.
-    pub fn of(config: &Config, outputs: &[String]) -> Result<Self, ConfigError> {
+    /// `is_beyond_leaf` is whether the broker has shown that JetStream may be on another server.
+    pub fn of(
+        config: &Config,
+        outputs: &[String],
+        is_beyond_leaf: bool,
+    ) -> Result<Self, ConfigError> {
         let (api_prefix, inbox_prefix, namespace) =
             (config.api_prefix()?, config.inbox_prefix()?, &config.namespace);
-        let mut needs = Gathering { needs: Self::default(), api_prefix };
+        let reads_raw = is_beyond_leaf || api_prefix != Connection::DEFAULT_API_PREFIX;
+        let mut needs = Gathering { needs: Self::default(), api_prefix, reads_raw };
         needs.call("INFO");
         needs.call("STREAM.NAMES");
         needs.publish([namespace.parts_subject(">"), namespace.status_subject(">")]);
@@ -128,6 +134,7 @@ impl Needs {
 struct Gathering {
     needs: Needs,
     api_prefix: String,
+    reads_raw: bool,
 }
 
 impl Gathering {
@@ -155,7 +162,7 @@ impl Gathering {
     /// `is_direct` is whether the stream is known to allow direct get.
     fn read_large(&mut self, stream: &str, is_direct: bool) {
         self.read(stream);
-        if self.api_prefix != Connection::DEFAULT_API_PREFIX {
+        if self.reads_raw {
             raw_read_calls(stream, is_direct).iter().for_each(|call| self.call(call));
         }
     }
