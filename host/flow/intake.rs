@@ -171,10 +171,13 @@ impl Flow {
             for slot in self.held.select(|it| it.state() == State::Queued && !it.is_stub()) {
                 self.held.drop_payload(slot);
             }
-            // Last copies cannot be read again, nor run out of turn, so they leave as dead letters.
+            // Last copies cannot be read again, nor run out of turn. Unfinished ones become dead letters.
             if self.pull_size(Amount::default(), 0).is_none() {
-                let is_last_copy = |it: &Entry| matches!(it.custody, Custody::Host { .. });
-                for slot in self.held.select(|it| it.state() == State::Queued && is_last_copy(it)) {
+                let is_in_the_way = |it: &Entry| {
+                    matches!(it.state(), State::Queued | State::Unacked)
+                        && matches!(it.custody, Custody::Host { .. })
+                };
+                for slot in self.held.select(is_in_the_way) {
                     self.abandon(slot);
                 }
             }

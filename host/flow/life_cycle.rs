@@ -155,9 +155,7 @@ impl Flow {
         else {
             return Phase::TakingOver(since);
         };
-        if let Some(catch_up) = self.shard.ownership.catch_up() {
-            catch_up.begin(&consumer, self.port.now);
-        }
+        self.begin_catch_up(&consumer);
         if let Some(leadership) = self.shard.ownership.leadership_mut() {
             leadership.gave_way = None;
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::backlog::Backlog;
-use super::held::Custody;
+use super::held::{Custody, Entry};
 use super::io::Asker;
 use super::shard::{Drain, Phase, Reason, Stage};
 use super::{Change, Depth, Event, Flow, Found, Lookup, Output};
@@ -173,14 +173,23 @@ impl Flow {
             self.void_acks(source);
         }
         self.shard.acks(source).forget_consumer();
-        if let Some(catch_up) = self.shard.ownership.catch_up().filter(|_| source == Source::Stream)
-        {
-            match self.held.total_of(source).messages {
-                0 => catch_up.begin(&consumer, self.port.now),
-                _ => catch_up.begin_again(&consumer, self.port.now),
-            }
+        if source == Source::Stream {
+            self.begin_catch_up(&consumer);
         }
         None
+    }
+
+    pub(super) fn begin_catch_up(&mut self, consumer: &ConsumerSnapshot) {
+        let Some(catch_up) = self.shard.ownership.catch_up() else { return };
+        let is_from_an_earlier_consumer = |entry: &Entry| {
+            entry.key.source == Source::Stream
+                && entry.custody == Custody::Broker
+                && entry.ack.is_none()
+        };
+        match self.held.iter().any(|(_, entry)| is_from_an_earlier_consumer(entry)) {
+            true => catch_up.begin_again(consumer, self.port.now),
+            false => catch_up.begin(consumer, self.port.now),
+        }
     }
 
     fn count_pending(&mut self, consumer: &ConsumerSnapshot, asked_at: Instant) {

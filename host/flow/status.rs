@@ -61,10 +61,11 @@ impl Flow {
         });
         (self.refresher.trouble.as_ref())
             .or(self.upkeep.astray.as_ref())
-            .or(shard.link.acks_denied.as_ref().map(|(_, blocker)| blocker))
             .or(self.held.blocker())
             .or(self.outbox.blocker())
             .or(self.hand_backs.blocker())
+            // This one outlasts its cause, since nothing confirms an ack.
+            .or(shard.link.acks_denied.as_ref().map(|(_, blocker)| blocker))
             .or(self.dispatcher.outages.blocker(now))
             .or(self.pull_trouble())
             .or(gave_way)
