@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::bail;
 
 use crate::broker::Broker;
-use crate::broker::provision::{Pass, Provisioner};
 use crate::config::Config;
 use crate::model::{BlockerKind, HostStatus, State};
 
@@ -20,7 +19,7 @@ pub async fn set_paused(
     config.pipeline(pipeline)?;
     if broker.is_paused(&config.namespace, pipeline).await.is_err() && config.provision {
         // No host has run yet.
-        Provisioner::new(broker.clone(), config.clone()).prepare_all(Pass::Repair).await;
+        super::twins::provision_unless_found(config, broker).await?;
     }
     broker.set_paused(&config.namespace, pipeline, is_paused).await?;
     for _ in 0..30 {

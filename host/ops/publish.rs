@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::bail;
 use bytes::Bytes;
 
-use crate::broker::provision::{Pass, Provisioner};
 use crate::broker::{Broker, PendingWrite};
 use crate::config::{Config, Mode, Pipeline};
 use crate::model::{Answer, Blocker, Header, Refusal, Route, Write, headers, subject};
@@ -50,11 +49,7 @@ impl Publisher {
         if let Some((name, _)) = declared.filter(|_| config.provision)
             && matches!(broker.stream(name).await, Ok(None))
         {
-            for problem in
-                Provisioner::new(broker.clone(), config.clone()).prepare_all(Pass::Repair).await
-            {
-                tracing::warn!("{problem}");
-            }
+            super::twins::provision_unless_found(&config, broker).await?;
         }
         let listens = |pipeline: &Pipeline| {
             pipeline.mode == Mode::Core && subject::any_covers(&pipeline.subjects, &subject)

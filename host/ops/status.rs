@@ -150,7 +150,11 @@ fn sum(hosts: &[HostStatus], count: fn(&HostStatus) -> u64) -> u64 {
 fn notes_on(hosts: &[HostStatus]) -> Vec<String> {
     let mut notes =
         Vec::from_iter(hosts.iter().find_map(|host| Some(host.blocker.as_ref()?.detail.clone())));
-    notes.extend(hosts.is_empty().then(|| "no host is running it".into()));
+    if hosts.is_empty() {
+        notes.push("no host is running it, or none can reach the broker".into());
+    } else if hosts.iter().all(|host| host.state == State::Standby) {
+        notes.push("the active host does not answer; another takes over within ack_wait".into());
+    }
     notes.extend(hosts.iter().find_map(|HostStatus { host, reload_error, .. }| {
         Some(format!(
             "the last reload failed on {host}, which runs the old version: {}",

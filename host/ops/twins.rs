@@ -5,8 +5,9 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use crate::broker::Broker;
+use crate::broker::provision::{Pass, Provisioner};
 use crate::config::{Ack, Config, Mode};
-use crate::model::{Blocker, ConsumerName};
+use crate::model::{Blocker, BlockerKind, ConsumerName};
 
 pub async fn find(config: &Config, broker: &Broker) -> Result<Vec<Blocker>, Blocker> {
     let consumer = |stream: &str, name: &str| {
@@ -21,4 +22,18 @@ pub async fn find(config: &Config, broker: &Broker) -> Result<Vec<Blocker>, Bloc
         broker.probe(&config.namespace, &acked).await
     });
     Ok(try_join_all(each).await?.into_iter().flatten().collect())
+}
+
+/// Sets up what the file declares, for a command that comes before any host. Streams that would be
+/// twins are refused, since they would block the hosts beyond the link.
+pub async fn provision_unless_found(config: &Arc<Config>, broker: &Broker) -> Result<(), Blocker> {
+    let mut found = find(config, broker).await?.into_iter();
+    if let Some(twin) = found.find(|blocker| blocker.kind == BlockerKind::Conflict) {
+        return Err(twin);
+    }
+    for problem in Provisioner::new(broker.clone(), config.clone()).prepare_all(Pass::Repair).await
+    {
+        tracing::warn!("{problem}");
+    }
+    Ok(())
 }

@@ -52,6 +52,7 @@ fn twins_across_the_link_are_named_and_each_piece_of_advice_works() {
 
         let leaf = Project::at(&sites.leaf.url(), &site("", "leaf.in", ""));
         leaf.caddis("check").fails(2, &["a `namespace` of its own"]);
+        leaf.caddis("pause p").fails(1, &["a `namespace` of its own"]);
         let top = "namespace = \"edge\"";
         leaf.write("config.toml", site(top, "leaf.in", ""));
         leaf.caddis("check").fails(2, &["also has a consumer `p` on a stream IN"]);
