@@ -26,16 +26,20 @@ const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(250);
 
 impl Broker {
     /// Shows the server that a consumer is in use, and takes no message.
-    pub fn keep_alive(&self, ConsumerName { stream, name }: &ConsumerName, takes_acks: bool) {
-        let control = &self.0.pool.control;
+    ///
+    /// An ack would not do: the account may be allowed only a form of subject that no delivery has
+    /// shown yet, and the server overlooks acks if the threshold was set after the consumer was made.
+    pub fn keep_alive(&self, ConsumerName { stream, name }: &ConsumerName) {
+        // No message is as small as this pull.
+        let pull = br#"{"batch":1,"max_bytes":1,"no_wait":true}"#;
+        let subject = self.api_subject(&pull_call(stream, name));
         // One that is lost is followed by another in time.
-        _ = if takes_acks {
-            control.publish(&idle_ack_subject(stream, name), "", b"+WPI")
-        } else {
-            // No message is as small as this pull.
-            let pull = br#"{"batch":1,"max_bytes":1,"no_wait":true}"#;
-            control.publish(&self.api_subject(&pull_call(stream, name)), &self.new_inbox(), pull)
-        };
+        _ = self.0.pool.control.publish(&subject, &self.new_inbox(), pull);
+    }
+
+    /// Fails if a write to one of the namespace's own streams would be stored in another too.
+    pub async fn refuse_twin(&self, namespace: &Namespace) -> Result<(), Blocker> {
+        self.probe(namespace, &[]).await?.map_or(Ok(()), Err)
     }
 
     /// Why dead letters, or the acks for one of `consumers`, would go astray, if they would.
@@ -90,6 +94,8 @@ impl Broker {
         }))
     }
 
+    /// Uses the older form of ack subject. Every consumer hears it, whichever form its own server
+    /// issues, and no client can see which form a twin's server issues.
     async fn probe_acks(
         &self,
         ConsumerName { stream, name }: &ConsumerName,

@@ -176,6 +176,7 @@ impl Supervisor {
                 None => {
                     let (sender, versions) = watch::channel(version);
                     self.tasks.spawn(tasks::keep_redriving(versions.clone()));
+                    self.tasks.spawn(tasks::keep_consumer_alive(versions.clone()));
                     self.tasks.spawn(tasks::keep_running(versions, pass));
                     sender
                 }

@@ -99,7 +99,6 @@ pub enum Output {
     /// Show the server that the consumer is in use, and take no message. It needs no `Connect`.
     KeepAlive {
         consumer: Arc<ConsumerName>,
-        takes_acks: bool,
     },
     /// Answer with [`LinkEvent::Flushed`].
     Flush,

@@ -38,6 +38,7 @@ pub use io::{
     Announcement, Call, Change, Claimant, ControlKey, Depth, Event, Found, Holder, Input, Lookup,
     LookupId, Mark, Now, Output, Settings, Status, Stop,
 };
+pub use upkeep::keep_alive_every;
 pub use verdict::{Backoff, Verdict};
 pub use window::Budget;
 

@@ -15,6 +15,11 @@ const PROBE_EVERY: Duration = Duration::from_secs(10);
 const PROBE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const MIN_KEEP_ALIVE: Duration = Duration::from_millis(20);
 
+/// A third of the consumer's threshold, which leaves time for a second try.
+pub fn keep_alive_every(threshold: Duration) -> Duration {
+    (threshold / 3).clamp(MIN_KEEP_ALIVE, PROBE_EVERY)
+}
+
 #[derive(Default)]
 pub struct Upkeep {
     /// Why no message may be taken: its ack or its dead letter would go astray.
@@ -38,11 +43,10 @@ impl Flow {
         self.keep_alive_at().into_iter().chain(self.probe_at()).min()
     }
 
-    /// After a third of the shortest threshold, which leaves time for a second try.
     fn keep_alive_at(&self) -> Option<Instant> {
         let thresholds =
             self.shard.origins().filter_map(|it| it.consumer.as_ref()?.inactive_threshold);
-        let every = (thresholds.min()? / 3).clamp(MIN_KEEP_ALIVE, PROBE_EVERY);
+        let every = keep_alive_every(thresholds.min()?);
         let at = self.upkeep.kept_alive_at.map_or(self.port.now, |at| at + every);
         (self.shard.phase != Phase::Stopped).then_some(at)
     }
@@ -61,9 +65,7 @@ impl Flow {
                 if let Some(consumer) =
                     origin.consumer.as_ref().filter(|it| it.inactive_threshold.is_some())
                 {
-                    let takes_acks = origin.acks.needs_handle();
-                    self.port
-                        .push(Output::KeepAlive { consumer: consumer.name.clone(), takes_acks });
+                    self.port.push(Output::KeepAlive { consumer: consumer.name.clone() });
                 }
             }
         }

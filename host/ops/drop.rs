@@ -20,6 +20,7 @@ impl Run {
         mut progress: impl FnMut(u64),
     ) -> Result<(), Blocker> {
         let store = listing.store;
+        store.broker.refuse_twin(store.namespace).await?;
         let detail = if archive.is_some() { Detail::Whole } else { Detail::Summary };
         // Reserved letters cannot be replayed for a while, so a drop that fails at once takes few.
         let mut size = 1;

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use tokio::sync::OnceCell;
 
 use super::dead_letters::{Listing, Selection};
 use crate::config::Redrive;
@@ -75,10 +76,10 @@ async fn replay_due(
             && !letter.subject.is_empty()
             && redrive.causes.iter().any(|cause| cause.name() == letter.cause)
     };
-    let mut replayed = 0;
+    let (mut replayed, probed) = (0, OnceCell::new());
     // A try may take seconds, so the first letter that is still held up ends these, and goes last.
     while let Some(&sequence) = put_off.front() {
-        match replay(store, sequence, is_chosen).await? {
+        match replay(store, sequence, is_chosen, &probed).await? {
             Queued::Reserved | Queued::BehindAnother => {
                 put_off.rotate_left(1);
                 break;
@@ -94,7 +95,7 @@ async fn replay_due(
             return Ok(replayed);
         }
         if is_chosen(&letter) {
-            match replay(store, sequence, is_chosen).await? {
+            match replay(store, sequence, is_chosen, &probed).await? {
                 Queued::Reserved | Queued::BehindAnother => put_off.push_back(sequence),
                 Queued::Now(_) => replayed += 1,
                 Queued::Taken => {}
@@ -110,9 +111,11 @@ async fn replay(
     store: Store<'_>,
     sequence: u64,
     is_chosen: impl Fn(&DeadLetter) -> bool,
+    probed: &OnceCell<()>,
 ) -> Result<Queued, Blocker> {
     match store.get(sequence, Detail::Whole).await {
         Ok(Some(letter)) if is_chosen(&letter) => {
+            probed.get_or_try_init(|| store.broker.refuse_twin(store.namespace)).await?;
             store.replay(sequence, &letter, "redrive", false).await
         }
         Err(ReadError::Broker(blocker)) => Err(blocker),

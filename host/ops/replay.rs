@@ -84,6 +84,7 @@ impl Run {
         mut progress: impl FnMut(u64),
     ) -> Result<(), Blocker> {
         let (store, id, stop) = (listing.store, &self.id.to_string(), &self.stop.clone());
+        store.broker.refuse_twin(store.namespace).await?;
         let (throttle, memory) = (rate.map(Throttle::new), &Semaphore::new(MAX_BYTES_AHEAD));
         if let Some(throttle) = &throttle {
             listing.most_at_once = listing.most_at_once.min(throttle.in_a_second);

@@ -160,9 +160,7 @@ impl Driver {
                         services.broker.pipeline_link(&pipeline.name, &services.config.namespace),
                     )
                 }
-                (Output::KeepAlive { consumer, takes_acks }, _) => {
-                    services.broker.keep_alive(&consumer, takes_acks)
-                }
+                (Output::KeepAlive { consumer }, _) => services.broker.keep_alive(&consumer),
                 (Output::Call(call), _) => self.calls.push(call),
                 (Output::Recall, _) => self.workers.recall(),
                 (Output::EndCalls, _) => {

@@ -92,6 +92,26 @@ fn a_twin_that_comes_later_stops_a_running_host_until_it_goes() {
 }
 
 #[test]
+fn no_replay_or_drop_reaches_a_twin() {
+    let sites = Sites::start(Version::Newest);
+    let hub = Project::at(&sites.hub.url(), &site("", "hub.in", ""));
+    let mut host = hub.run();
+    sites.at_hub.publish("hub.in", "reject no");
+    hub.dead_letters(1);
+    host.stop();
+    let subjects = ["caddis.parts.>", "caddis.replay.>"];
+    sites.at_leaf.create_stream(json!({ "name": "ALL", "subjects": subjects }));
+    wait_until("the hub to hear of it", || hub.caddis("check").code == 2);
+    for deed in ["replay", "drop"] {
+        hub.caddis(&format!("dlq {deed} 1 --yes")).fails(1, &["another stream, ALL,"]);
+    }
+    let redrive = "redrive = { initial_delay = \"1s\", causes = [\"reject\"] }";
+    hub.write("config.toml", site("", "hub.in", redrive));
+    hub.run().wait_for_log("redrive waits: another stream, ALL,");
+    assert_eq!((sites.at_leaf.count("ALL"), sites.at_hub.count("CADDIS_DLQ")), (0, 1));
+}
+
+#[test]
 fn another_domain_confirms_only_the_outputs_that_have_no_stream_here() {
     let sites = Sites::start(Version::Newest);
     sites.at_hub.create_stream(json!({ "name": "OUT", "subjects": ["out.>", "far"] }));

@@ -81,6 +81,80 @@ fn in_a_shared_stream_what_is_certain_is_told_from_what_is_possible() {
     assert_has(&rig.status("p")["detail"], "the stream deleted between");
 }
 
+/// Two consumers that nobody serves, one after the other, show that the threshold has passed.
+fn outlast_the_threshold(rig: &Rig) {
+    for _ in 0..2 {
+        rig.nats.put_consumer("IN", json!({ "durable_name": "idle", "ack_policy": "explicit" }));
+        wait_until("its end", || rig.nats.try_api("CONSUMER.INFO.IN.idle", Value::Null).is_none());
+    }
+}
+
+fn expiring_stream() -> Value {
+    let limits = json!({ "inactive_threshold": 2_000_000_000 });
+    json!({ "name": "IN", "subjects": ["in.>"], "retention": "interest", "consumer_limits": limits })
+}
+
+#[test]
+fn a_pipeline_that_starts_blocked_keeps_its_consumer() {
+    side_by_side(Version::BOTH.into_iter().zip(["handler", "conflict"]), |(version, kind)| {
+        let broken = match kind {
+            "handler" => "[pipelines.p]\nhandler = \"absent.wasm\"\nstream = \"IN\"\n".into(),
+            _ => pipeline("p", "ack = \"all\"\nconcurrency = 1"),
+        };
+        let streams = "streams.OUT.subjects = [\"out.>\"]\nstreams.Q.subjects = [\"q\"]";
+        let sound = pipeline("q", "stream = \"Q\"\nsubjects = []");
+        let rig = Rig::with_config(version, &format!("{streams}\n{broken}{sound}"));
+        let stream = json!({ "name": "IN", "subjects": ["in.>"], "retention": "interest" });
+        rig.nats.create_stream(stream);
+        let mut consumer = json!({ "durable_name": "p", "ack_policy": "explicit" });
+        rig.nats.put_consumer("IN", consumer.clone());
+        rig.nats.publish_numbered("in.p", "echo", 10);
+        let host = rig.run();
+        rig.wait_until_blocked("p", kind);
+        // Set only now, so that a slow start cannot use it up.
+        consumer["inactive_threshold"] = json!(4_000_000_000_u64);
+        rig.nats.put_consumer("IN", consumer);
+        let mut idle = json!({ "durable_name": "idle", "ack_policy": "explicit" });
+        idle["inactive_threshold"] = json!(6_000_000_000_u64);
+        rig.nats.put_consumer("IN", idle);
+        wait_until("its end", || rig.nats.try_api("CONSUMER.INFO.IN.idle", Value::Null).is_none());
+        assert_lacks(host.log(), "created consumer `p` of stream IN");
+        assert_eq!(rig.nats.consumer("IN", "p")["num_pending"], 10);
+    });
+}
+
+#[test]
+fn a_consumer_stays_alive_where_only_the_newer_acks_are_allowed() {
+    let settings = r#"feature_flags { js_ack_fc_v2: true }
+        authorization { users: [
+            { user: admin, password: admin },
+            { user: app, password: app, permissions: { publish: { deny: ["$JS.ACK.IN.p.>"] } } }
+        ] }
+        no_auth_user: admin"#;
+    let top = "nats = { user = \"app\", password = \"app\" }\nstreams.OUT.subjects = [\"out.>\"]";
+    let server = Server::start(Version::Newest, settings);
+    let rig = Rig::on(server, &format!("{top}\n{}", pipeline("p", "")));
+    rig.nats.create_stream(expiring_stream());
+    let host = rig.run();
+    rig.pause("p");
+    rig.nats.publish_numbered("in.p", "echo", 10);
+    outlast_the_threshold(&rig);
+    assert_eq!(rig.nats.consumer("IN", "p")["num_pending"], 10);
+    rig.caddis("resume p").succeeded();
+    assert_eq!(rig.nats.wait_until_settled("IN", "p"), 10);
+    assert_eq!(host.log().matches("created consumer `p` of stream IN").count(), 1);
+}
+
+#[test]
+fn making_a_vanished_consumer_again_is_a_warning() {
+    let rig = with_stream(Version::Newest, "", json!({ "retention": "interest" }));
+    let host = rig.run();
+    rig.nats.publish("in.p", "ok");
+    rig.nats.wait_until_settled("IN", "p");
+    rig.nats.api("CONSUMER.DELETE.IN.p", Value::Null);
+    host.wait_for_log("had vanished, and was made again; an interest stream kept no messages");
+}
+
 #[test]
 fn a_paused_pipeline_keeps_a_consumer_that_would_expire() {
     let cases = Version::BOTH.into_iter().flat_map(|v| ["explicit", "none"].map(|ack| (v, ack)));
@@ -93,14 +167,7 @@ fn a_paused_pipeline_keeps_a_consumer_that_would_expire() {
         let host = rig.run();
         rig.pause("p");
         rig.nats.publish_numbered("in.p", "echo", 10);
-        // Two that nobody serves, one after the other, show that the threshold has passed.
-        for _ in 0..2 {
-            rig.nats
-                .put_consumer("IN", json!({ "durable_name": "idle", "ack_policy": "explicit" }));
-            wait_until("its end", || {
-                rig.nats.try_api("CONSUMER.INFO.IN.idle", Value::Null).is_none()
-            });
-        }
+        outlast_the_threshold(&rig);
         assert_eq!(rig.nats.consumer("IN", "p")["num_pending"], 10);
         rig.caddis("resume p").succeeded();
         rig.nats.wait_for_count("OUT", 10);

@@ -299,7 +299,19 @@ impl Provisioner {
     ) -> Result<Sources, Blocker> {
         let source = self.broker.stream(&pipeline.stream).await?;
         let source = source.ok_or_else(|| no_source(&pipeline.stream))?;
-        self.apply(self.consumer_step(name, pipeline, &source, pass).await?).await?;
+        let step = self.consumer_step(name, pipeline, &source, pass).await?;
+        let had_vanished = matches!(step, Step::Create { .. })
+            && pipeline.mode == Mode::Durable
+            && self.progress.lock().contains_key(name);
+        self.apply(step).await?;
+        if had_vanished {
+            let loss = match source.config.retention {
+                Retention::Interest => "; an interest stream kept no messages for it meanwhile",
+                _ => "",
+            };
+            let what = self.spec(name, pipeline).what();
+            tracing::warn!(pipeline = name, "{what} had vanished, and was made again{loss}");
+        }
         let live = self.observe(name, pipeline).await?.ok_or_else(not_ready)?;
         let mut progress = self.progress.lock();
         if !progress.get(name).is_some_and(|seen| seen.is_of(&source)) {

@@ -91,7 +91,7 @@ impl World {
                 }
                 self.send_to_broker(index, Channel::Link, Request::Pull(pull))
             }
-            Output::KeepAlive { consumer, .. } => {
+            Output::KeepAlive { consumer } => {
                 let (now, id) = (self.broker.now, consumer.name.parse::<usize>().unwrap());
                 let consumer = &mut self.broker.consumers[id];
                 let neglect = now - std::mem::replace(&mut consumer.kept_alive_at, now);
