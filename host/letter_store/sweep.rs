@@ -54,9 +54,10 @@ impl Sweeper {
             tracing::debug!("the marks of drops stay in the replay queue: {blocker}");
         }
         let prefix = namespace.parts_subject("");
-        let firsts = broker.count_by_subject(&name, &format!("{prefix}*.*.0")).await?;
+        // Not only first parts: a purge can come between a letter's first part and its next.
+        let parts = broker.count_by_subject(&name, &format!("{prefix}>")).await?;
         let id_of = |subject: &String| subject.strip_prefix(&prefix)?.get(..32)?.parse().ok();
-        let mut orphans: BTreeSet<Id> = firsts.keys().filter_map(id_of).collect();
+        let mut orphans: BTreeSet<Id> = parts.keys().filter_map(id_of).collect();
         // In this order, since a letter is deleted only once its replay is stored.
         self.letters.rule_out(&mut orphans, broker, &namespace.dead_letter_stream()).await?;
         self.replays.rule_out(&mut orphans, broker, &namespace.replay_stream()).await?;
