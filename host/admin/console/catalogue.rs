@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::App;
 use crate::model::Blocker;
 use crate::ops::dead_letters::Selection;
-use crate::ops::index::{Found, Index};
+use crate::ops::index::{Coverage, Found, Index};
 
 const KEPT_UNUSED_FOR: Duration = Duration::from_secs(3_600);
 /// After this long, a page shows how far the reading has come.
@@ -51,12 +51,16 @@ impl Catalogue {
     pub async fn find(&self, selection: &Selection, up_to: Option<u64>) -> Result<Found, Blocker> {
         let (mut ended, next) = (self.ended.subscribe(), self.begun.load(SeqCst) + 1);
         self.wanted.notify_one();
-        if let Ok(Ok(ended)) =
-            timeout(PATIENCE, ended.wait_for(|(number, _)| *number >= next)).await
-            && let Some(blocker) = &ended.1
+        let is_fresh = match timeout(PATIENCE, ended.wait_for(|(number, _)| *number >= next)).await
         {
-            return Err(blocker.clone());
+            Ok(Ok(ended)) => ended.1.clone().map_or(Ok(true), Err)?,
+            _ => false,
+        };
+        let mut found = self.index.find(selection, up_to);
+        // A slow refresh may not even know yet that there is more to read.
+        if !is_fresh && matches!(found.coverage, Coverage::Whole) {
+            found.coverage = Coverage::Reading(0.0);
         }
-        Ok(self.index.find(selection, up_to))
+        Ok(found)
     }
 }
