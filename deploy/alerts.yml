@@ -26,10 +26,15 @@ groups:
         annotations:
           summary: "{{ $labels.pipeline }} has new dead letters; see caddis dlq summary"
       - alert: CaddisMessagesDeleted
-        expr: max by (pipeline) (increase(caddis_deleted_messages_total[10m])) > 0
+        expr: max by (pipeline) (increase(caddis_deleted_messages_total{stage!="unseen"}[10m])) > 0
         labels: { severity: critical }
         annotations:
           summary: "the stream of {{ $labels.pipeline }} deletes messages before they are handled; see caddis status"
+      - alert: CaddisMessagesMaybeDeleted
+        expr: max by (pipeline) (increase(caddis_deleted_messages_total{stage="unseen"}[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "the stream of {{ $labels.pipeline }} deletes unread messages, which may be another consumer's; see caddis status"
       - alert: CaddisAbsent
         expr: absent(caddis_broker_connected)
         for: 5m

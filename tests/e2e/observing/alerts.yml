@@ -48,7 +48,13 @@ tests:
     interval: 1m
     input_series:
       - { series: 'caddis_deleted_messages_total{pipeline="p",stage="backlog"}', values: 0x4 570x20 }
+      - { series: 'caddis_deleted_messages_total{pipeline="q",stage="unseen"}', values: 0x4 50x20 }
     alert_rule_test:
+      - eval_time: 6m
+        alertname: CaddisMessagesMaybeDeleted
+        exp_alerts:
+          - exp_labels: { pipeline: q, severity: warning }
+            exp_annotations: { summary: "the stream of q deletes unread messages, which may be another consumer's; see caddis status" }
       - eval_time: 6m
         alertname: CaddisMessagesDeleted
         exp_alerts:
