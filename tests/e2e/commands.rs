@@ -230,7 +230,7 @@ fn status_counts_waiting_retries_with_or_without_a_host() {
     host.stop();
     rig.nats.publish("in.p", "ok");
     let expected = json!({
-        "pipeline": "p", "state": "stopped", "detail": "no host is running it", "backlog": 1, "unacked": 20, "dead": 0, "replaying": 0, "hosts": []
+        "pipeline": "p", "state": "stopped", "detail": "no host is running it, or none can reach the broker", "backlog": 1, "unacked": 20, "dead": 0, "replaying": 0, "hosts": []
     });
     assert_eq!(rig.status("p"), expected);
 }

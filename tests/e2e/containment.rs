@@ -1,6 +1,7 @@
 //! A handler can hurt only its own message.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -93,6 +94,10 @@ fn waiting_for_a_core_is_nobodys_timeout() {
         rig.nats.publish_numbered("in.p", &script, calls / 4);
     }
     let _host = rig.run();
+    // The calls all end together, after seconds of processor time that other tests compete for.
+    wait_up_to(Duration::from_secs(240), "the calls to end", || {
+        (rig.nats.count("OUT") + rig.nats.count("CADDIS_DLQ") >= calls).then_some(())
+    });
     rig.nats.wait_until_settled("IN", "p");
     assert_eq!((rig.nats.count("OUT"), rig.nats.count("CADDIS_DLQ")), (calls, 0));
     assert!(rig.nats.echoes(calls).iter().all(|echo| echo["attempt"] == 1));

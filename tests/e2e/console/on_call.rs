@@ -259,7 +259,7 @@ fn a_page_says_when_the_broker_or_the_host_has_gone() {
     browser.fill("[name=token]", &format!("{TOKEN}\n"));
     browser.wait_for("#pipelines", "running");
     site.rig.server.stop();
-    browser.wait_for(".notice.danger", "Check that nats-server is running");
+    browser.wait_for(".notice.danger", "Check that nats-server can be reached");
     browser.inspect("no-broker");
     browser.open("/letters");
     browser.wait_for("h1", "No answer from the broker");
