@@ -1,0 +1,139 @@
+//! Single situations, with figures that random faults cannot pin down.
+
+mod deletions;
+mod handovers;
+mod outages;
+mod twins;
+
+use std::time::Duration;
+
+use super::account::{Item, Kind, Violation};
+use super::broker::{DURABLE, Deletion, MAX_PAYLOAD, REPLAYS};
+use super::faults::Fault;
+use super::world::{self, SECOND, World};
+use crate::config::Period;
+use crate::dead_letter::Ending;
+use crate::flow::{Budget, Input, Stop};
+use crate::model::{BlockerKind, LinkEvent, Share, State};
+
+type Outcome = Result<(), Violation>;
+
+const ORDERED: &str = "order.key = 'subject:2'\n";
+const DEDUPED: &str = "dedupe.key = 'subject:3'\n";
+const SLOW_RETRIES: &str = "retry = { initial_delay = '5m', max_attempts = 3 }\n";
+
+/// With the defaults for all that `settings` leaves out, and its hosts running.
+fn world(seed: u64, hosts: usize, settings: &str) -> World {
+    let mut world = World::new(seed, world::parse(settings).unwrap(), hosts, Budget::USUAL);
+    world.run_for(SECOND).unwrap();
+    world
+}
+
+impl World {
+    fn send(&mut self, kind: Kind, count: usize) {
+        (0..count).for_each(|_| _ = self.publish(kind, 0, 0, false));
+    }
+
+    fn items(&self) -> &[Item] {
+        &self.broker.account.items
+    }
+
+    fn calls(&self) -> Vec<usize> {
+        self.items().iter().map(|item| item.calls.len()).collect()
+    }
+
+    fn blocker(&self) -> Option<(BlockerKind, String)> {
+        self.statuses().find_map(|status| status.blocker.clone()).map(|it| (it.kind, it.detail))
+    }
+
+    fn leader(&self) -> usize {
+        self.statuses().position(|status| status.state == State::Running).unwrap()
+    }
+
+    fn strike_and_run(&mut self, fault: Fault, seconds: u32) -> Outcome {
+        self.strike(fault);
+        self.run_for(seconds * SECOND)
+    }
+}
+
+#[test]
+fn without_faults_no_delivery_is_wasted() -> Outcome {
+    for (seed, settings) in
+        (0..30).zip(["", "batch.size = 4", "rate_per_host = '1/3s'"].iter().cycle())
+    {
+        let mut world = world(seed, 2, &format!("ack_wait = '2s'\n{settings}"));
+        world.longest_call = 5 * SECOND;
+        world.send(Kind::Healthy, 20);
+        world.send(Kind::Flaky, 5);
+        world.drain()?;
+        assert_eq!(
+            (world.calls().iter().sum(), world.broker.consumers[DURABLE].deliveries),
+            (30, 30)
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_rate_is_even_and_fully_used() -> Outcome {
+    let mut world = world(0, 1, "rate_per_host = '5/s'");
+    world.send(Kind::Healthy, 50);
+    world.drain()?;
+    let times: Vec<Duration> = world.items().iter().map(|item| item.calls[0]).collect();
+    assert!(times.windows(2).all(|pair| pair[1] - pair[0] == SECOND / 5), "{times:?}");
+    Ok(())
+}
+
+#[test]
+fn a_key_that_fills_max_ack_pending_is_named() -> Outcome {
+    let mut world = world(0, 1, &format!("{ORDERED}max_ack_pending = 100"));
+    (0..300).for_each(|_| _ = world.publish(Kind::Healthy, 7, 0, false));
+    world.run_for(5 * SECOND)?;
+    let (kind, detail) = world.blocker().unwrap();
+    assert!(kind == BlockerKind::MaxAckPending && detail.contains("of key `7`"), "{detail}");
+    world.drain()
+}
+
+#[test]
+fn acks_that_cannot_be_sent_stay_within_the_budget() -> Outcome {
+    let mut world = world(0, 1, "");
+    world.longest_latency = Duration::ZERO;
+    world.send(Kind::Healthy, 10);
+    world.run_for(SECOND / 10_000)?;
+    world.input(0, Input::Link(LinkEvent::Lost(world::unreachable())));
+    world.run_for(20 * SECOND)?;
+    assert!(world.items().iter().all(Item::has_outputs));
+    assert_eq!(world.statuses().next().unwrap().held.messages, 10);
+    world.input(0, Input::Link(LinkEvent::Opened { max_payload: 0 }));
+    world.drain()?;
+    assert_eq!((world.calls(), world.broker.consumers[DURABLE].deliveries), (vec![1; 10], 10));
+    Ok(())
+}
+
+#[test]
+fn each_replay_is_reported_as_what_it_came_to() -> Outcome {
+    let mut world = world(0, 1, DEDUPED);
+    for (kind, dedupe_key) in [(Kind::Flaky, 0), (Kind::Healthy, 0), (Kind::Rejected, 1)] {
+        world.publish(kind, 0, dedupe_key, true);
+        world.run_for(5 * SECOND)?;
+    }
+    let reports: Vec<_> = world.items().iter().map(|item| item.reports.clone()).collect();
+    assert_eq!(reports, [[Ending::Handled], [Ending::Skipped], [Ending::DeadLetter(1)]]);
+    world.drain()
+}
+
+#[test]
+fn no_message_is_taken_while_there_is_a_twin() -> Outcome {
+    let mut world = World::new(0, world::parse("").unwrap(), 2, Budget::USUAL);
+    world.broker.domain = "hub";
+    for deliveries in [0, 5] {
+        world.strike(Fault::Twin(true));
+        world.run_for(if deliveries == 0 { Duration::ZERO } else { 11 * SECOND })?;
+        world.send(Kind::Healthy, 5);
+        world.run_for(30 * SECOND)?;
+        assert_eq!(world.blocker().unwrap().0, BlockerKind::Conflict);
+        assert_eq!(world.broker.consumers[DURABLE].deliveries, deliveries);
+        world.drain()?;
+    }
+    Ok(())
+}
