@@ -1,7 +1,6 @@
 //! Real nats-servers, alone or three together.
 
 use std::fs::{self, File};
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -51,7 +50,10 @@ impl Port {
         let claim = |number: u16| {
             let lock = File::create(folder.join(number.to_string())).ok()?;
             lock.try_lock().ok()?;
-            TcpListener::bind(("127.0.0.1", number)).ok().map(|_| Self { number, _lock: lock })
+            // It must not listen: a child that another test is starting holds it open for a moment.
+            let socket = tokio::net::TcpSocket::new_v4().unwrap();
+            socket.set_reuseaddr(true).unwrap();
+            socket.bind(([127, 0, 0, 1], number).into()).ok().map(|()| Self { number, _lock: lock })
         };
         (0..1_000).find_map(|_| claim(fastrand::u16(20_000..30_000))).unwrap()
     }
