@@ -7,6 +7,7 @@ mod twins;
 
 use std::time::Duration;
 
+use super::BUDGET;
 use super::account::{Item, Kind, Violation};
 use super::broker::{DURABLE, Deletion, MAX_PAYLOAD, REPLAYS};
 use super::faults::Fault;

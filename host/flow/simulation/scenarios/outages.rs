@@ -104,7 +104,7 @@ fn a_service_that_asks_for_short_waits_gets_ever_longer_ones() -> Outcome {
 fn messages_that_wait_for_long_make_room_for_others() -> Outcome {
     for (settings, kind) in [("", Kind::Straggler(Some(60 * SECOND))), (DEDUPED, Kind::Healthy)] {
         let pipeline = world::parse(&format!("{settings}{SLOW_RETRIES}")).unwrap();
-        let mut world = World::new(0, pipeline, 1, super::BUDGET);
+        let mut world = World::new(0, pipeline, 1, BUDGET);
         world.send(Kind::Flaky, 1);
         for round in 1..=40 {
             world.run_for(SECOND / 2)?;
