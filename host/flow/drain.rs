@@ -52,8 +52,12 @@ impl Flow {
         let stage = match stage {
             Stage::Quieting(_, latest) => {
                 let is_pulling = self.shard.origins().any(|origin| origin.asked().messages > 0);
-                let quiet_at =
-                    self.shard.link.delivered_at.map_or(now, |at| latest.min(at + QUIET));
+                // What a server is sending when it reads the unsubscribe goes nowhere, and spends an
+                // attempt. A busy server may only seem quiet, so a large pull is left to expire.
+                let quiet_at = match self.shard.origins().any(|origin| origin.has_brief_pull()) {
+                    true => latest,
+                    false => self.shard.link.delivered_at.map_or(now, |at| latest.min(at + QUIET)),
+                };
                 if is_pulling && now < quiet_at && !is_late {
                     Stage::Quieting(quiet_at, latest)
                 } else {

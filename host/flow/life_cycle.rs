@@ -9,7 +9,7 @@ use super::{Change, Depth, Flow, Output, Settings, Stop};
 use crate::model::{Blocker, Source};
 
 /// How long a drain waits for its open pulls to run dry.
-const MAX_QUIETING: Duration = Duration::from_secs(1);
+const MAX_QUIETING: Duration = Duration::from_secs(2);
 /// How long a host that gives way waits for its calls and writes.
 const GIVE_WAY_WITHIN: Duration = Duration::from_secs(5);
 

@@ -54,6 +54,7 @@ struct OpenPull {
     serial: u64,
     left: Amount,
     has_delivered: bool,
+    is_brief: bool,
     heard_at: Instant,
 }
 
@@ -76,6 +77,10 @@ impl Origin {
 
     pub fn asked(&self) -> Amount {
         self.pulls.iter().flatten().map(|pull| pull.left).sum()
+    }
+
+    pub fn has_brief_pull(&self) -> bool {
+        self.pulls.iter().flatten().any(|pull| pull.is_brief)
     }
 
     pub fn is_resting(&self) -> bool {
@@ -104,8 +109,13 @@ impl Origin {
         };
         let expires = consumer.max_expires.map_or(wanted, |most| most.min(wanted));
         let serial = port.serial();
-        self.pulls[index] =
-            Some(OpenPull { serial, left: amount, has_delivered: false, heard_at: port.now });
+        self.pulls[index] = Some(OpenPull {
+            serial,
+            left: amount,
+            has_delivered: false,
+            is_brief: expires <= BRIEF_PULL,
+            heard_at: port.now,
+        });
         port.push(Output::Pull(Pull {
             slot: PullSlot { source: self.source, index },
             serial,

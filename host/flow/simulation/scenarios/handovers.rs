@@ -131,3 +131,19 @@ fn a_host_that_takes_no_messages_keeps_its_consumers_alive() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn a_pause_lets_a_large_pull_expire_though_it_seems_quiet() -> Outcome {
+    let mut world = world(0, 1, "concurrency = 2");
+    (world.longest_call, world.longest_latency) = (SECOND / 10_000, SECOND / 10_000);
+    world.send(Kind::Healthy, 1_000);
+    while world.calls().contains(&0) {
+        world.run_for(SECOND / 100)?;
+    }
+    world.strike(Fault::Pause(true));
+    for (wait, state) in [(SECOND / 5, State::Running), (SECOND / 2, State::Paused)] {
+        world.run_for(wait)?;
+        assert_eq!(world.statuses().next().unwrap().state, state);
+    }
+    Ok(())
+}
