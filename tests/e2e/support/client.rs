@@ -78,8 +78,14 @@ impl Client {
     /// Waits until the consumer has nothing left, and returns how many deliveries it made.
     #[track_caller]
     pub fn wait_until_settled(&self, stream: &str, consumer: &str) -> u64 {
+        // A consumer hears of a message a little after its stream has confirmed it. One that is behind
+        // its stream may only have a filter, so it is believed once it has said the same for a while.
+        let (last, mut agreeing) = (self.stream(stream)["state"]["last_seq"].as_u64(), 0);
         wait_for(&format!("consumer {consumer} to settle everything"), || {
-            self.deliveries_if_settled(stream, consumer)
+            let reached = self.consumer(stream, consumer)["delivered"]["stream_seq"].as_u64();
+            let deliveries = self.deliveries_if_settled(stream, consumer);
+            agreeing = if deliveries.is_some() { agreeing + 1 } else { 0 };
+            deliveries.filter(|_| reached >= last || agreeing > 20)
         })
     }
 
