@@ -137,6 +137,11 @@ impl Broker {
         self.call(&format!("STREAM.INFO.{name}"), &Value::Null).await
     }
 
+    /// As far as the consumers that it has read show.
+    pub(super) fn is_clustered(&self) -> bool {
+        self.0.is_clustered.load(Relaxed)
+    }
+
     pub async fn consumer(
         &self,
         stream: &str,

@@ -299,10 +299,21 @@ impl Provisioner {
     ) -> Result<Sources, Blocker> {
         let source = self.broker.stream(&pipeline.stream).await?;
         let source = source.ok_or_else(|| no_source(&pipeline.stream))?;
-        let step = self.consumer_step(name, pipeline, &source, pass).await?;
-        let had_vanished = matches!(step, Step::Create { .. })
-            && pipeline.mode == Mode::Durable
-            && self.progress.lock().contains_key(name);
+        let is_remaking = |step: &Step| {
+            matches!(step, Step::Create { .. })
+                && pipeline.mode == Mode::Durable
+                && self.progress.lock().contains_key(name)
+        };
+        let mut step = self.consumer_step(name, pipeline, &source, pass).await?;
+        // A node that is catching up can deny a consumer that exists, and making it again then can
+        // leave the cluster with one that never answers.
+        for _ in 0..4 {
+            if is_remaking(&step) && self.broker.is_clustered() {
+                tokio::time::sleep(std::time::Duration::from_millis(750)).await;
+                step = self.consumer_step(name, pipeline, &source, pass).await?;
+            }
+        }
+        let had_vanished = is_remaking(&step);
         self.apply(step).await?;
         if had_vanished {
             let loss = match source.config.retention {
