@@ -27,7 +27,7 @@ setup-tests: setup
 	@scripts/setup-tests
 
 guests: setup
-	cargo build --locked --release --target wasm32-wasip2 $(PLUGINS) -p unruly -p totals
+	cargo build --locked --release --target wasm32-wasip2 $(PLUGINS) -p unruly -p totals -p lookups
 
 demo: build
 	@scripts/demo $(CADDIS)
@@ -62,7 +62,7 @@ chaos: guests
 	CHAOS_MESSAGES=$(or $(CHAOS_MESSAGES),10000000) CHAOS_FAULTS=$(or $(CHAOS_FAULTS),1000) \
 		cargo test --locked --release --test e2e faults::survives -- --nocapture
 
-# SECTIONS="transform latency" runs only those.
+# SECTIONS="transform latency" runs only those. BENCH_ROUNDS=1 BENCH_SCALE=0.2 gives a quick look.
 bench: guests
 	cargo bench --locked --bench bench -- $(SECTIONS)
 

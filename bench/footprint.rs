@@ -2,21 +2,22 @@
 
 use std::time::{Duration, Instant};
 
-use crate::stage::{FRESH, Spread, Stage, Worker, cpu_time, peak_mebibytes, rounds, table};
+use crate::stage::{FRESH, Spread, Stage, Worker, cpu_time, peak_mebibytes, rounds, scaled, table};
 use crate::support::*;
 
 pub fn memory() {
     table("Peak resident memory at default settings", &["Backlog", "MiB"]);
-    let stage = Stage::new("transform", 1_000_000, 0);
-    for messages in [100_000, 1_000_000] {
+    let stage = Stage::new("transform", scaled(1_000_000), 0);
+    for messages in [100_000, 1_000_000].map(scaled) {
         println!("| {messages} orders | {:.0} |", stage.lap(FRESH, messages, "").peak_mebibytes);
     }
     let forward =
         format!("handler = {:?}\nconfig.script = \"forward out.copy\"", guest("unruly")).leak();
-    let stage = Stage::with("transform", 1_000, |_| vec![b'x'; (1 << 20) - 200]);
+    let stage = Stage::with("transform", scaled(1_000), |_| vec![b'x'; (1 << 20) - 200]);
     println!(
-        "| 1000 messages of 1 MiB, each copied to an output | {:.0} |",
-        stage.lap(Worker::Caddis("", forward), 1_000, "").peak_mebibytes
+        "| {} messages of 1 MiB, each copied to an output | {:.0} |",
+        stage.messages,
+        stage.lap(Worker::Caddis("", forward), stage.messages, "").peak_mebibytes
     );
 }
 

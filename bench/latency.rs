@@ -5,20 +5,21 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt as _;
 use serde_json::{Value, json};
 
-use crate::stage::{FRESH, REUSE, Spread, Stage, Worker, alternate, order, table};
+use crate::stage::{FRESH, REUSE, RUST, Spread, Stage, Worker, alternate, order, scaled, table};
 use crate::work::OUTPUT_SUBJECT;
 
 const WARM_UP: usize = 300;
-const MESSAGES: usize = WARM_UP + 3_000;
 
 pub fn at_a_steady_pace() {
-    let workers = [Worker::Native, REUSE, FRESH];
-    let runs = alternate(&workers, measure);
-    table(
-        "Latency in µs",
-        &["Worker", "Median", "Against best native", "99th percentile", "Against best native"],
-    );
-    for (worker, own) in workers.iter().zip(&runs) {
+    let workers = [RUST, REUSE, FRESH];
+    print("Latency in µs", &workers, &alternate(&workers, measure));
+}
+
+/// Sets each worker's runs against the first worker's.
+pub fn print(title: &str, workers: &[Worker], runs: &[Vec<Spread>]) {
+    let against = format!("Against {}", workers[0].name());
+    table(title, &["Worker", "Median", &against, "99th percentile", &against]);
+    for (worker, own) in workers.iter().zip(runs) {
         let cells = [0.5, 0.99].map(|share| {
             let ratio = Spread::of(
                 own.iter()
@@ -32,6 +33,7 @@ pub fn at_a_steady_pace() {
 }
 
 fn measure(worker: Worker) -> Spread {
+    let messages = WARM_UP + scaled(3_000);
     let stage = Stage::new("transform", 1, 0);
     let _process = stage.start(worker, 1, "");
     stage.rig.nats.wait_for_count("OUT", 1);
@@ -42,9 +44,9 @@ fn measure(worker: Worker) -> Spread {
         let mut outputs = client.subscribe(OUTPUT_SUBJECT).await.unwrap();
         let (mut sent, mut latencies) = (Vec::new(), Vec::new());
         let mut pace = tokio::time::interval(Duration::from_millis(1));
-        while latencies.len() < MESSAGES {
+        while latencies.len() < messages {
             tokio::select! {
-                _ = pace.tick(), if sent.len() < MESSAGES => {
+                _ = pace.tick(), if sent.len() < messages => {
                     let payload = order(sent.len(), 0);
                     sent.push(Instant::now());
                     client.publish("in.transform", payload.into()).await.unwrap();

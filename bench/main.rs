@@ -1,14 +1,19 @@
 //! `make bench`: Caddis beside native workers, on one real server. `docs/performance.md` has the
-//! method. Arguments choose sections, and BENCH_ROUNDS the number of rounds. It needs Linux.
+//! method. Arguments choose sections, BENCH_ROUNDS sets the number of rounds, and BENCH_SCALE
+//! multiplies every backlog. It needs Linux.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod buckets;
+#[path = "bucket-guest/src/call.rs"]
+mod call;
 mod chart;
 mod console;
 mod footprint;
 mod latency;
 mod letters;
 mod native;
+mod requests;
 mod scaling;
 mod stage;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -22,13 +27,16 @@ mod work;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const SECTIONS: [(&str, fn()); 14] = [
+const SECTIONS: &[(&str, fn())] = &[
     ("transform", throughput::transform),
     ("consume", throughput::consume),
     ("large", throughput::large),
     ("languages", throughput::languages),
     ("patterns", throughput::patterns),
-    ("order", scaling::keys_against_strict),
+    ("order", throughput::order_by_key),
+    ("dedupe", throughput::dedupe),
+    ("buckets", buckets::gets_and_puts),
+    ("requests", requests::and_replies),
     ("latency", latency::at_a_steady_pace),
     ("memory", footprint::memory),
     ("idle", footprint::idle),
@@ -45,9 +53,9 @@ fn main() {
     if let [flag, kind] = &arguments[..]
         && flag == native::FLAG
     {
-        return native::run(kind);
+        return native::run(kind.parse().unwrap());
     }
-    let names = SECTIONS.map(|(name, _)| name);
+    let names = SECTIONS.iter().map(|(name, _)| *name).collect::<Vec<_>>();
     assert!(arguments.iter().all(|word| names.contains(&&**word)), "the sections are {names:?}");
     for (name, section) in SECTIONS {
         if arguments.is_empty() || arguments.iter().any(|word| word == name) {

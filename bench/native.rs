@@ -8,26 +8,51 @@ use futures_util::{FutureExt as _, StreamExt as _};
 use serde::Deserialize;
 use tokio::task::coop::unconstrained;
 
+use crate::call::{BUCKET, Call};
 use crate::work::{OUTPUT_SUBJECT, total};
 
 pub const FLAG: &str = "--worker";
 
 const IN_FLIGHT: usize = 2_000;
 const PULL: usize = IN_FLIGHT / 4;
+/// Caddis's default `concurrency`.
+const BUCKET_CALLS: usize = 16;
 
-pub fn run(kind: &str) {
+pub const REQUEST_SUBJECT: &str = "ask.transform";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr)]
+pub enum Kind {
+    #[strum(serialize = "Rust, one at a time")]
+    Tutorial,
+    #[strum(serialize = "Rust, tuned")]
+    Pipelined,
+    #[strum(serialize = "native client")]
+    BucketClient,
+    #[strum(serialize = "native responder")]
+    Responder,
+}
+
+pub fn run(kind: Kind) {
     let connect = async { async_nats::connect(std::env::var("NATS_URL").unwrap()).await.unwrap() };
     match kind {
-        "tutorial" => tokio::runtime::Runtime::new()
+        Kind::Tutorial => tokio::runtime::Runtime::new()
             .unwrap()
             .block_on(async { tutorial(connect.await).await }),
-        // One thread is the faster here: the broker needs the other core.
-        _ => {
-            let runtime =
-                tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            runtime.block_on(async { tokio::spawn(pipelined(connect.await)).await.unwrap() });
-        }
+        Kind::Pipelined => on_one_thread(async { pipelined(connect.await).await }),
+        Kind::BucketClient => on_one_thread(async { bucket_client(connect.await).await }),
+        Kind::Responder => on_one_thread(async { responder(connect.await).await }),
     }
+}
+
+/// One thread is the faster here: the broker needs the other core.
+pub fn on_one_thread<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(runtime.spawn(work)).unwrap()
+}
+
+#[derive(Deserialize)]
+struct Confirmation {
+    seq: u64,
 }
 
 /// An output id made as Caddis makes it.
@@ -65,10 +90,6 @@ async fn tutorial(client: Client) {
 /// As fast as we can make it: raw pulls, one reply inbox, a ring of pending acks, and no task,
 /// future or timer for any message. It has no leases, retries, limits or recovery.
 async fn pipelined(client: Client) {
-    #[derive(Deserialize)]
-    struct Confirmation {
-        seq: u64,
-    }
     let (inbox, replies) = (client.new_inbox(), client.new_inbox() + ".");
     let mut deliveries = client.subscribe(inbox.clone()).await.unwrap();
     let mut confirmations = client.subscribe(format!("{replies}*")).await.unwrap();
@@ -125,5 +146,34 @@ async fn pipelined(client: Client) {
             }
             delivery = unconstrained(deliveries.next()).now_or_never().flatten();
         }
+    }
+}
+
+/// Sends what a key-value client sends: a direct get, or a publish that awaits its confirmation.
+async fn bucket_client(client: Client) {
+    let jetstream = jetstream::new(client.clone());
+    let consumer: PullConsumer = jetstream.get_consumer_from_stream("p", "IN").await.unwrap();
+    let messages = consumer.stream().max_messages_per_batch(PULL).messages().await.unwrap();
+    let client = &client;
+    let handle = |message: jetstream::Message| async move {
+        let Call { is_put, key, bytes } = Call::of(&message.subject, &message.payload);
+        let subject = format!("$KV.{BUCKET}.{key}");
+        if is_put {
+            let answer = client.request(subject, vec![b'x'; bytes].into()).await.unwrap();
+            assert!(serde_json::from_slice::<Confirmation>(&answer.payload).unwrap().seq > 0);
+        } else {
+            let get = format!("$JS.API.DIRECT.GET.KV_{BUCKET}.{subject}");
+            assert_eq!(client.request(get, Bytes::new()).await.unwrap().payload.len(), bytes);
+        }
+        message.ack().await.unwrap();
+    };
+    messages.map(Result::unwrap).for_each_concurrent(BUCKET_CALLS, handle).await;
+}
+
+async fn responder(client: Client) {
+    let mut requests = client.queue_subscribe(REQUEST_SUBJECT, "p".into()).await.unwrap();
+    while let Some(Message { subject, payload, reply, .. }) = requests.next().await {
+        let output = total(&subject, &payload).unwrap().unwrap();
+        client.publish(reply.unwrap(), output.into()).await.unwrap();
     }
 }

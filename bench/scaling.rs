@@ -2,13 +2,13 @@
 
 use serde_json::json;
 
-use crate::stage::{FRESH, Spread, Stage, Worker, alternate, table};
+use crate::stage::{FRESH, Spread, Stage, Worker, alternate, scaled, table};
 use crate::support::*;
 
 pub fn waiting_on_http() {
     let mock = Mock::start();
     let script = format!("http {}/slow?50", mock.origin());
-    let stage = Stage::with("transform", 60_000, |_| script.clone().into_bytes());
+    let stage = Stage::with("transform", scaled(60_000), |_| script.clone().into_bytes());
     table(
         "A handler that waits 50 ms on HTTP",
         &["`concurrency`", "Messages a second", "Of the ideal", "Worker µs", "Peak MiB"],
@@ -19,7 +19,7 @@ pub fn waiting_on_http() {
             guest("unruly"),
             mock.grant()
         );
-        let lap = stage.lap(Worker::Caddis("", settings.leak()), 60 * concurrency, "");
+        let lap = stage.lap(Worker::Caddis("", settings.leak()), scaled(60 * concurrency), "");
         let ideal = lap.per_second / (20 * concurrency) as f64;
         println!(
             "| {concurrency} | {:.0} | {ideal:.2} | {:.0} | {:.0} |",
@@ -30,7 +30,7 @@ pub fn waiting_on_http() {
 }
 
 pub fn beside_spinners() {
-    let stage = Stage::new("transform", 100_000, 0);
+    let stage = Stage::new("transform", scaled(100_000), 0);
     stage.rig.nats.create_stream(json!({ "name": "SPIN", "subjects": ["spin"] }));
     stage.rig.nats.publish_numbered("spin", "spin", 10_000);
     let spinners =
@@ -43,23 +43,4 @@ pub fn beside_spinners() {
     assert!(spun["num_pending"].as_u64() > Some(0), "the spinners ran out of work");
     let ratio = Spread::of(laps[1].iter().zip(&laps[0]).map(|(beside, alone)| beside / alone));
     println!("\nBeside 16 spinning handlers, a pipeline keeps {ratio:.2} of its pace");
-}
-
-pub fn keys_against_strict() {
-    let mut stage = Stage::with("transform", 0, |_| Vec::new());
-    stage.messages = 4_000;
-    stage.rig.nats.publish_all(
-        (0..stage.messages)
-            .map(|number| (format!("in.{}", number % 100), b"sleep 10; echo".into())),
-    );
-    let worker = |order: &str| {
-        Worker::Caddis("", format!("handler = {:?}\norder = {order}", guest("unruly")).leak())
-    };
-    let cases = [(worker("\"strict\""), 200), (worker("{ key = \"subject\" }"), stage.messages)];
-    let laps = alternate(&cases, |(worker, messages)| stage.lap(worker, messages, "").per_second);
-    let ratio = Spread::of(laps[1].iter().zip(&laps[0]).map(|(keyed, strict)| keyed / strict));
-    let [strict, keyed] = [0, 1].map(|case| Spread::of(laps[case].clone()));
-    println!(
-        "\nWith a handler that waits 10 ms: strict {strict}, 100 keys {keyed} messages a second, or {ratio:.1} times"
-    );
 }

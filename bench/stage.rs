@@ -13,23 +13,41 @@ pub fn rounds() -> usize {
     std::env::var("BENCH_ROUNDS").map_or(5, |rounds| rounds.parse().unwrap())
 }
 
+/// A number of messages, times BENCH_SCALE.
+pub fn scaled(messages: usize) -> usize {
+    let scale: f64 = std::env::var("BENCH_SCALE").map_or(1.0, |scale| scale.parse().unwrap());
+    (messages as f64 * scale).ceil() as usize
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Worker {
-    Tutorial,
-    Native,
+    Native(native::Kind),
     /// With a name for tables, and the pipeline's settings.
     Caddis(&'static str, &'static str),
 }
 
+pub const TUTORIAL: Worker = Worker::Native(native::Kind::Tutorial);
+pub const RUST: Worker = Worker::Native(native::Kind::Pipelined);
 pub const REUSE: Worker = Worker::Caddis("Caddis, reuse", "instance = \"reuse\"");
 pub const FRESH: Worker = Worker::Caddis("Caddis, fresh", "");
 
 impl Worker {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Tutorial => "tutorial native",
-            Self::Native => "best native",
+            Self::Native(kind) => kind.into(),
             Self::Caddis(name, _) => name,
+        }
+    }
+
+    pub fn spawn(self, rig: &Rig) -> Process {
+        match self {
+            Self::Native(_) => {
+                let program = std::env::current_exe().unwrap();
+                Process::spawn(
+                    rig.command(program.to_str().unwrap()).args([native::FLAG, self.name()]),
+                )
+            }
+            Self::Caddis(..) => rig.spawn("run"),
         }
     }
 }
@@ -70,6 +88,29 @@ pub struct Lap {
     pub peak_mebibytes: f64,
 }
 
+/// Reads the clocks of a worker and of its broker.
+pub struct Stopwatch {
+    processes: [u32; 2],
+    began: Instant,
+    used: [Duration; 2],
+}
+
+impl Stopwatch {
+    pub fn start(rig: &Rig, worker: &Process) -> Self {
+        let processes = [worker.id(), rig.server.process().id()];
+        Self { processes, began: Instant::now(), used: processes.map(cpu_time) }
+    }
+
+    pub fn lap(self, messages: f64) -> Lap {
+        let per_second = messages / self.began.elapsed().as_secs_f64();
+        let [worker_micros, broker_micros] = [0, 1].map(|which| {
+            (cpu_time(self.processes[which]) - self.used[which]).as_secs_f64() * 1e6 / messages
+        });
+        let peak_mebibytes = peak_mebibytes(self.processes[0]).unwrap();
+        Lap { per_second, worker_micros, broker_micros, peak_mebibytes }
+    }
+}
+
 impl Stage {
     /// `work` is `transform` or `consume`.
     pub fn new(work: &str, messages: usize, bytes: usize) -> Self {
@@ -77,17 +118,24 @@ impl Stage {
     }
 
     pub fn with(work: &str, messages: usize, payload: impl Fn(usize) -> Vec<u8>) -> Self {
+        Self::with_subjects(work, messages, |number| (format!("in.{work}"), payload(number)))
+    }
+
+    /// Each subject begins with `in.` and ends in `work`.
+    pub fn with_subjects(
+        work: &str,
+        messages: usize,
+        message: impl Fn(usize) -> (String, Vec<u8>),
+    ) -> Self {
         let rig = Rig::with_config(Version::Newest, "");
         rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"] }));
         RUNTIME.block_on(async {
             let jetstream = async_nats::jetstream::new(rig.nats.0.clone());
             let mut pending = std::collections::VecDeque::new();
             for number in 0..messages {
-                let payload = payload(number);
+                let (subject, payload) = message(number);
                 let is_full = pending.len() >= 1_000.min((8 << 20) / payload.len());
-                pending.push_back(
-                    jetstream.publish(format!("in.{work}"), payload.into()).await.unwrap(),
-                );
+                pending.push_back(jetstream.publish(subject, payload.into()).await.unwrap());
                 if is_full {
                     pending.pop_front().unwrap().await.unwrap();
                 }
@@ -104,6 +152,7 @@ impl Stage {
         let (nats, first) = (&self.rig.nats, self.messages - messages + 1);
         nats.try_api("CONSUMER.DELETE.IN.p", Value::Null);
         nats.try_api("STREAM.DELETE.OUT", Value::Null);
+        nats.try_api("STREAM.DELETE.KV_caddis_dedupe_p", Value::Null);
         nats.create_stream(json!({ "name": "OUT", "subjects": ["out.>"] }));
         if let Worker::Caddis(_, settings) = worker {
             let handler = if settings.contains("handler") {
@@ -113,37 +162,30 @@ impl Stage {
             };
             let settings = format!("{handler}\nsubjects = []\nstart = {first}\n{settings}");
             self.rig.write("config.toml", pipeline("p", &settings) + more_config);
-            return self.rig.spawn("run");
+        } else {
+            let consumer = json!({
+                "durable_name": "p", "ack_policy": "explicit", "max_ack_pending": 20_000,
+                "deliver_policy": "by_start_sequence", "opt_start_seq": first,
+            });
+            nats.put_consumer("IN", consumer);
         }
-        let consumer = json!({
-            "durable_name": "p", "ack_policy": "explicit", "max_ack_pending": 20_000,
-            "deliver_policy": "by_start_sequence", "opt_start_seq": first,
-        });
-        nats.put_consumer("IN", consumer);
-        let kind = if worker == Worker::Tutorial { "tutorial" } else { "pipelined" };
-        Process::spawn(
-            self.rig
-                .command(std::env::current_exe().unwrap().to_str().unwrap())
-                .args([native::FLAG, kind]),
-        )
+        worker.spawn(&self.rig)
     }
 
     /// Times a worker from its first delivery to its last ack, and checks its outputs.
     pub fn lap(&self, worker: Worker, messages: usize, more_config: &str) -> Lap {
         let mut process = self.start(worker, messages, more_config);
-        let id = process.id();
-        let mut left = |pause: u64| {
+        let left = |process: &mut Process, pause: u64| {
             std::thread::sleep(Duration::from_millis(pause));
             assert!(process.is_running(), "{worker:?} ended by itself");
             let info = self.rig.nats.try_api("CONSUMER.INFO.IN.p", Value::Null)?;
             let left = info["num_pending"].as_u64()? + info["num_ack_pending"].as_u64()?;
             (info["delivered"]["consumer_seq"] != 0).then_some(left as f64)
         };
-        let clocks = || (Instant::now(), cpu_time(id), cpu_time(self.rig.server.process().id()));
-        let timed = (0..30_000).find_map(|_| left(2)).expect("the worker starts");
-        let before = clocks();
-        (0..30_000).find(|_| left(10) == Some(0.0)).expect("the worker finishes");
-        let after = clocks();
+        let timed = (0..30_000).find_map(|_| left(&mut process, 2)).expect("the worker starts");
+        let stopwatch = Stopwatch::start(&self.rig, &process);
+        (0..30_000).find(|_| left(&mut process, 10) == Some(0.0)).expect("the worker finishes");
+        let lap = stopwatch.lap(timed);
 
         assert_eq!(
             self.rig.nats.count("OUT"),
@@ -155,17 +197,11 @@ impl Stage {
             messages as u64,
             "{worker:?} had redeliveries"
         );
-        let peak_mebibytes = peak_mebibytes(id).unwrap();
         if matches!(worker, Worker::Caddis(..)) && more_config.is_empty() {
             // It gives up its lease, for which the next lap would otherwise wait.
             process.stop();
         }
-        Lap {
-            per_second: timed / (after.0 - before.0).as_secs_f64(),
-            worker_micros: (after.1 - before.1).as_secs_f64() * 1e6 / timed,
-            broker_micros: (after.2 - before.2).as_secs_f64() * 1e6 / timed,
-            peak_mebibytes,
-        }
+        lap
     }
 }
 

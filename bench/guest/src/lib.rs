@@ -7,7 +7,8 @@ use caddis_sdk::{Message, Output, Result};
 #[caddis_sdk::handler]
 fn handle(message: Message) -> Result<Option<Output>> {
     let output = work::total(&message.subject, &message.payload)?;
-    Ok(output.map(|payload| Output::new(work::OUTPUT_SUBJECT, payload)))
+    let subject = message.reply_to.as_deref().unwrap_or(work::OUTPUT_SUBJECT);
+    Ok(output.map(|payload| Output::new(subject, payload)))
 }
 
 #[caddis_sdk::batch_handler]
