@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use super::agenda::{Channel, Due};
 use super::broker::{DURABLE, Deletion, MAX_PAYLOAD, Sent};
 use super::consumer::Consumer;
 use super::host::Host;
-use super::world::{Channel, Due, Request, SECOND, World, unreachable};
+use super::requests::Request;
+use super::world::{SECOND, World, unreachable};
 use crate::config::{Mode, Period, Rate};
 use crate::flow::{Announcement, Input, Stop};
 use crate::model::*;

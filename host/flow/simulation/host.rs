@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::account::{Invariant, Kind, OUTPUTS};
+use super::agenda::{Channel, Due};
 use super::broker::{DURABLE, MAX_PAYLOAD};
 use super::consumer::Peer;
-use super::world::{Channel, Due, Request, SECOND, Sabotage, World};
+use super::requests::Request;
+use super::world::{SECOND, Sabotage, World};
 use crate::flow::held::{Custody, Fate};
 use crate::flow::{Call, Change, ControlKey, Event, Flow, Input, Lookup, Output, Status};
 use crate::model::*;

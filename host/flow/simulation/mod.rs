@@ -4,11 +4,14 @@
 //! output is printed.
 
 mod account;
+mod agenda;
 mod broker;
 mod consumer;
 mod faults;
 mod host;
 mod lookups;
+mod progress;
+mod requests;
 mod scenarios;
 mod world;
 
