@@ -57,7 +57,7 @@ impl Claim {
     }
 
     pub fn is_twin(&self) -> bool {
-        self.watched.is_some() && !self.is_held
+        self.watching_since().is_some()
     }
 
     fn marking(&self, mark: Mark) -> Lookup {
