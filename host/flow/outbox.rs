@@ -21,6 +21,8 @@ pub struct Outbox {
     /// The serial of the newest write that was confirmed, and when any last was.
     latest_answered: u64,
     answered_at: Instant,
+    /// When the broker last denied a subject that no write in flight had.
+    other_denial_at: Option<Instant>,
     stall: Option<Stall>,
 }
 
@@ -61,6 +63,7 @@ impl Outbox {
             pending: SlotMap::new(),
             latest_answered: 0,
             answered_at: now,
+            other_denial_at: None,
             stall: None,
         }
     }
@@ -116,6 +119,16 @@ impl Outbox {
             });
         }
         Some((pending.slot, pending.write))
+    }
+
+    pub fn note_other_denial(&mut self, now: Instant) {
+        self.other_denial_at = Some(now);
+    }
+
+    /// A denial names the subject that a write was mapped to, so any since it was sent may be its own.
+    pub fn may_be_denied(&self, id: WriteId) -> bool {
+        let progress = self.pending.get(key_of(id)).map(|pending| pending.progress);
+        matches!(progress, Some(Progress::Sent(at)) if self.other_denial_at >= Some(at))
     }
 
     pub fn set_aside(&mut self, id: WriteId) {

@@ -219,7 +219,11 @@ impl Flow {
             }
             WriterEvent::Denied { subject, blocker } => {
                 let is_denied = |it: &Write| it.route == Route::Stored && it.subject == subject;
-                for id in self.outbox.in_flight(is_denied) {
+                let denied = self.outbox.in_flight(is_denied);
+                if denied.is_empty() {
+                    self.outbox.note_other_denial(self.port.now);
+                }
+                for id in denied {
                     self.on_denial(id, &blocker);
                 }
             }
@@ -309,10 +313,17 @@ impl Flow {
                 self.stall(id, keeper.is_not_enough(&self.show(write)));
                 continue;
             }
-            let blocker = BlockerKind::Broker.because(format!(
-                "a write to `{}` got no answer: the broker is slow or has no leader, or no stream stores the subject",
-                self.show(write)
-            ));
+            let subject = self.show(write);
+            let blocker = match self.outbox.may_be_denied(id) {
+                // The denial may be another pipeline's, whose secrets this one cannot mask.
+                true => BlockerKind::Denied.because(format!(
+                    "a write to `{subject}` got no answer, and meanwhile the broker denied another subject, \
+                     which its log names; if the account maps the one to the other, permit that too"
+                )),
+                false => BlockerKind::Broker.because(format!(
+                    "a write to `{subject}` got no answer: the broker is slow or has no leader, or no stream stores the subject"
+                )),
+            };
             // A plain subscriber keeps the server from saying that there is no stream.
             self.check_route(id, blocker);
         }

@@ -12,7 +12,7 @@ pub enum WriterEvent {
     /// The writes in flight get no answer. Until `Opened`, new ones are answered `Unsent`.
     Lost(Blocker),
     Opened,
-    /// About any user of the connection. A core write to this subject is also answered `Unsent`.
+    /// About any user of the connection. A core write that it is about is also answered `Unsent`.
     Denied {
         subject: String,
         blocker: Blocker,

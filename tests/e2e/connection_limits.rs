@@ -99,6 +99,46 @@ fn a_denied_core_output_blocks_and_its_input_stays_unacked() {
 }
 
 #[test]
+fn a_core_output_that_is_mapped_and_then_denied_waits_for_the_permission() {
+    side_by_side(Version::BOTH, |version| {
+        let settings = |denied: &str| {
+            format!(
+                r#"mappings {{ "live.a": "moved.a" }}
+                authorization {{ users: [
+                    {{ user: test, password: p }},
+                    {{ user: app, password: p, permissions {{ publish {{ deny: [{denied:?}] }} }} }}
+                ] }}
+                no_auth_user: test"#
+            )
+        };
+        let top = "nats = { user = \"app\", password = \"p\" }";
+        let config = format!("{top}\n{}", config_of_p("allow.publish_core = [\"live.>\"]"));
+        let rig = Rig::on(Server::start(version, &settings("moved.>")), &config);
+        let mut moved = rig.nats.subscribe("moved.a");
+        let _host = rig.run();
+        rig.nats.publish("in.p", "output live.b; output live.a 3; output live.b");
+        wait_until("the denial to be a blocker", || {
+            assert_eq!(rig.nats.consumer("IN", "p")["ack_floor"]["stream_seq"], 0);
+            rig.status("p")["hosts"][0]["blocker"]["kind"] == "denied"
+        });
+        assert_has(rig.wait_until_blocked("p", "denied"), "publish to `moved.a`");
+        rig.server.reload(&settings("other"));
+        assert_eq!(moved.next().payload, "xxx");
+        assert_eq!(rig.nats.wait_until_settled("IN", "p"), 1);
+    });
+}
+
+#[test]
+fn a_stored_output_that_is_mapped_and_then_denied_is_blamed_on_that() {
+    let denies = "permissions { publish { deny: [\"out.moved\"] } }";
+    let mappings = "mappings { \"out.a\": \"out.moved\" }";
+    let rig = rig(Version::Newest, mappings, denies, &config_of_p(""));
+    let _host = rig.run();
+    rig.nats.publish("in.p", "output out.a");
+    assert_has(rig.wait_until_blocked("p", "denied"), "if the account maps");
+}
+
+#[test]
 fn a_denied_reply_subject_fails_only_its_request() {
     let denies = "permissions { publish { deny: [\"closed.>\"] } }";
     let rig = rig(Version::Newest, "", denies, &pipeline("p", "mode = \"core\""));

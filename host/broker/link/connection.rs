@@ -143,8 +143,10 @@ impl Connection {
         }
     }
 
-    pub(super) fn append(&mut self, encoded: &mut SendBuffer) {
+    /// `encoded` holds this many PINGs, and each gives an [`Event::Flushed`].
+    pub(super) fn append(&mut self, encoded: &mut SendBuffer, flushes: usize) {
         if let State::Open(open) = &mut self.state {
+            open.pings.extend((0..flushes).map(|_| Ping::Flush));
             open.socket.unsent.append(encoded);
         }
     }

@@ -4,6 +4,7 @@
 mod addresses;
 mod complaint;
 mod connection;
+mod core_writes;
 mod dial;
 mod failure;
 #[cfg(test)]

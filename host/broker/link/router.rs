@@ -1,13 +1,13 @@
 //! The state of a shared connection: what its users have queued, and who awaits what. No I/O.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::hash::{BuildHasher as _, RandomState};
+use std::collections::BTreeMap;
 use std::task::Waker;
 
 use bytes::{Buf as _, Bytes};
 use tokio::sync::broadcast;
 
 use super::connection::{Connection, Event, MAX_UNSENT_BYTES};
+use super::core_writes::CoreWrites;
 use super::mentions::Mentions;
 use super::request::{Unanswered, Waiter};
 use super::send_buffer::SendBuffer;
@@ -64,13 +64,6 @@ impl Token {
     }
 }
 
-/// A core write that the server has yet to read.
-struct CoreWrite {
-    token: Token,
-    /// Finds the write that a denial is about, with no copy of each subject.
-    subject_hash: u64,
-}
-
 pub struct Router {
     /// Why nothing can be sent. Until the first dial ends there is none, and sends wait for it.
     pub trouble: Option<Blocker>,
@@ -85,11 +78,7 @@ pub struct Router {
     queued: SendBuffer,
     /// What the connection has taken and not yet written.
     pub unsent_bytes: usize,
-    /// The core writes among what is queued.
-    unflushed: Vec<CoreWrite>,
-    /// The core writes ahead of each unanswered flush.
-    flushes: VecDeque<Vec<CoreWrite>>,
-    hasher: RandomState,
+    core_writes: CoreWrites,
     mentions: Mentions,
     task: Option<Waker>,
     notices: broadcast::Sender<Notice>,
@@ -112,9 +101,7 @@ impl Router {
             inboxes: inboxes.map(|inbox| Inbox { prefix: inbox + ".", is_subscribed: false }),
             queued: SendBuffer::default(),
             unsent_bytes: 0,
-            unflushed: Vec::new(),
-            flushes: VecDeque::new(),
-            hasher: RandomState::new(),
+            core_writes: CoreWrites::default(),
             mentions: Mentions::default(),
             task: None,
             notices,
@@ -131,9 +118,7 @@ impl Router {
     pub fn write(&mut self, write: &Write, token: Token) -> Result<(), Unanswered> {
         self.admit(&write.subject, write.size())?;
         if write.route == Route::Core {
-            self.queued.write(write, &[]);
-            self.unflushed
-                .push(CoreWrite { token, subject_hash: self.hasher.hash_one(&write.subject) });
+            self.core_writes.queue(write, token, &mut self.queued);
             return Ok(());
         }
         self.subscribe_inbox(token.inbox());
@@ -213,11 +198,8 @@ impl Router {
     pub fn hand_over(&mut self, connection: &mut Connection, task: &Waker) {
         self.task = Some(task.clone());
         let Some(max_payload) = connection.max_payload() else { return };
-        connection.append(&mut self.queued);
-        if !self.unflushed.is_empty() {
-            connection.flush();
-            self.flushes.push_back(std::mem::take(&mut self.unflushed));
-        }
+        let flushes = self.core_writes.finish(&mut self.queued);
+        connection.append(&mut self.queued, flushes);
         self.max_payload = max_payload;
         self.unsent_bytes = connection.unsent_bytes();
     }
@@ -233,8 +215,15 @@ impl Router {
                 }
             }
             Event::Flushed => {
-                for CoreWrite { token, .. } in self.flushes.pop_front().unwrap_or_default() {
-                    self.answer(token, || Ok(Bytes::new()), || Answer::Done(0));
+                for (token, refusal) in self.core_writes.on_flushed() {
+                    match refusal {
+                        None => self.answer(token, || Ok(Bytes::new()), || Answer::Done(0)),
+                        Some(why) => self.answer(
+                            token,
+                            || Err(Unanswered::Because(why.clone())),
+                            || Answer::Unsent(why.clone()),
+                        ),
+                    }
                 }
             }
             Event::Opened { max_payload } => self.on_opened(max_payload),
@@ -309,14 +298,8 @@ impl Router {
         if self.requests.len() == waiting && !may_be_a_writers {
             self.mentions.warn(&blocker.detail);
         }
-        // A denial comes before the answer to the flush that follows its write.
-        let hash = self.hasher.hash_one(&subject);
-        let oldest = self.flushes.front_mut().into_iter();
-        let refused: Vec<CoreWrite> =
-            oldest.flat_map(|writes| writes.extract_if(.., |it| it.subject_hash == hash)).collect();
-        for CoreWrite { token, .. } in refused {
-            let why = || Unanswered::Because(blocker.clone());
-            self.answer(token, || Err(why()), || Answer::Unsent(blocker.clone()));
+        if !subject.is_empty() && !denied.contains(&true) {
+            self.core_writes.on_denied(&subject, &blocker);
         }
         self.tell_writers(|| WriterEvent::Denied {
             subject: subject.clone(),
@@ -332,8 +315,7 @@ impl Router {
         self.queued = SendBuffer::default();
         self.unsent_bytes = 0;
         self.inboxes.iter_mut().for_each(|inbox| inbox.is_subscribed = false);
-        self.unflushed.clear();
-        self.flushes.clear();
+        self.core_writes.forget();
         self.fail_requests(|_| true, &blocker);
         self.tell_writers(|| WriterEvent::Lost(blocker.clone()));
         self.notices.send(Notice::Disconnected(blocker)).ok();
@@ -372,6 +354,7 @@ mod tests {
         router.on_event(Event::Lost(BlockerKind::Broker.because("gone")));
         assert!(router.write(&write, token).is_err());
         router.on_event(Event::Opened { max_payload: 1 << 20 });
-        assert_eq!((router.queued.remaining(), router.unflushed.len()), (0, 0));
+        let flushes = router.core_writes.finish(&mut router.queued);
+        assert_eq!((router.queued.remaining(), flushes), (0, 0));
     }
 }

@@ -99,6 +99,14 @@ impl Server {
         .unwrap();
     }
 
+    pub fn reload(&self, settings: &str) {
+        let reloads = || self.process().log().matches("Reloaded server configuration").count();
+        let before = reloads();
+        self.configure(settings);
+        self.process().signal(Signal::HUP);
+        wait_for("the server's reload", || (reloads() > before).then_some(()));
+    }
+
     pub fn resume(&mut self) {
         let process = Process::spawn(
             Command::new(self.version.program()).arg("-c").arg(self.folder.path().join("conf")),
