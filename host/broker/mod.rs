@@ -1,5 +1,6 @@
 //! Everything that speaks to NATS.
 
+mod ack_prefix;
 mod advisories;
 mod api;
 mod claims;

@@ -3,26 +3,46 @@
 //! The API stays within its JetStream domain, but these subjects cross a leaf link. So a consumer or
 //! a stream with the same name on the other side gets them too. No probe stores or settles anything.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::{join_all, try_join};
+use futures_util::future::{try_join, try_join_all};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
 use super::Broker;
 use super::api::ApiError;
 use super::link::{ANSWER_WITHIN, Unanswered};
-use super::pull::{idle_ack_subject, pull_call};
+use super::provision::USER_INFO;
+use super::pull::pull_call;
 use crate::config::Connection;
-use crate::model::{Blocker, BlockerKind, ConsumerName, Header, Namespace, Route, Write};
+use crate::model::{
+    AckPrefix, Blocker, BlockerKind, ConsumerName, Header, Namespace, Probe, Route, Write,
+};
 
 const MAX_ANSWERS: usize = 16;
 /// How much later than the first answer a twin's may come.
 const TWIN_WITHIN: Duration = Duration::from_millis(500);
 /// A change of leader can leave a subject with no listener, or with two, for a moment.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(250);
+
+/// Where the acks for one consumer go.
+enum Acks {
+    Home(AckPrefix),
+    Astray(Blocker),
+    /// The account may not ask.
+    Unknown,
+}
+
+/// What the domains whose servers issue the newer form of ack have of one consumer.
+struct NewerAcks {
+    own: AckPrefix,
+    is_own_heard: bool,
+    /// How many have a consumer with its names.
+    consumers: usize,
+}
 
 impl Broker {
     /// Shows the server that a consumer is in use, and takes no message.
@@ -39,23 +59,31 @@ impl Broker {
 
     /// Fails if a write to one of the namespace's own streams would be stored in another too.
     pub async fn refuse_twin(&self, namespace: &Namespace) -> Result<(), Blocker> {
-        self.probe(namespace, &[]).await?.map_or(Ok(()), Err)
+        self.probe(namespace, &[]).await?.twin_stream.map_or(Ok(()), Err)
     }
 
-    /// Why dead letters, or the acks for one of `consumers`, would go astray, if they would.
+    /// Where dead letters, and the acks for each of `consumers`, would go.
     pub async fn probe(
         &self,
         namespace: &Namespace,
         consumers: &[Arc<ConsumerName>],
-    ) -> Result<Option<Blocker>, Blocker> {
+    ) -> Result<Probe, Blocker> {
         let look = async || {
-            let acks = join_all(consumers.iter().map(|consumer| self.probe_acks(consumer)));
-            let acks = async { acks.await.into_iter().collect::<Result<Vec<_>, _>>() };
-            let (own, acks) = try_join(self.probe_own_subjects(namespace), acks).await?;
-            Ok(own.or(acks.into_iter().flatten().next()))
+            let acks = try_join_all(consumers.iter().map(|consumer| self.probe_acks(consumer)));
+            let (twin_stream, acks) = try_join(self.probe_own_subjects(namespace), acks).await?;
+            let mut probe = Probe { twin_stream, ..Probe::default() };
+            for (consumer, acks) in consumers.iter().zip(acks) {
+                match acks {
+                    Acks::Home(prefix) => probe.ack_prefixes.push((consumer.clone(), prefix)),
+                    Acks::Astray(blocker) => _ = probe.stray_acks.get_or_insert(blocker),
+                    Acks::Unknown => {}
+                }
+            }
+            Ok::<_, Blocker>(probe)
         };
-        if look().await?.is_none() {
-            return Ok(None);
+        let first = look().await?;
+        if first.blocker().is_none() {
+            return Ok(first);
         }
         sleep(LOOK_AGAIN_AFTER).await;
         look().await
@@ -94,39 +122,70 @@ impl Broker {
         }))
     }
 
-    /// Uses the older form of ack subject. Every consumer hears it, whichever form its own server
-    /// issues, and no client can see which form a twin's server issues.
-    async fn probe_acks(
-        &self,
-        ConsumerName { stream, name }: &ConsumerName,
-    ) -> Result<Option<Blocker>, Blocker> {
-        let write =
-            Write::new(idle_ack_subject(stream, name), Vec::new(), "+WPI".into(), Route::Stored);
-        let Some(answers) = self.answers(&write).await? else { return Ok(None) };
-        let listeners = answers.iter().filter(|answer| answer.is_empty()).count();
+    /// Begins with the older form of ack subject, which every consumer hears.
+    async fn probe_acks(&self, consumer: &ConsumerName) -> Result<Acks, Blocker> {
+        let (ConsumerName { stream, name }, older) = (consumer, AckPrefix::older(consumer));
+        let listeners = self.listeners(&older).await?;
         // Where the API is this account's own, only a consumer with no leader does not listen.
         let is_imported = self.settings().api_prefix != Connection::DEFAULT_API_PREFIX;
-        let has_twin = match listeners {
-            0 if answers.is_empty()
-                && is_imported
-                && self.consumer(stream, name).await?.is_some() =>
-            {
-                return Ok(Some(BlockerKind::Missing.because(format!(
+        let otherwise = match listeners {
+            None => Acks::Unknown,
+            Some(0) if is_imported && self.consumer(stream, name).await?.is_some() => {
+                Acks::Astray(BlockerKind::Missing.because(format!(
                     "acks do not reach consumer `{name}` of stream {stream}, so each message would run again \
                      and again; import the service `$JS.ACK.>` beside the API, or let it cross the leaf link"
-                ))));
+                )))
             }
-            0 => false,
-            1 => self.consumer(stream, name).await?.is_none(),
-            _ => true,
-        };
-        Ok(has_twin.then(|| {
-            BlockerKind::Conflict.because(format!(
+            Some(0) => return Ok(Acks::Home(older)),
+            Some(1) if self.consumer(stream, name).await?.is_some() => return Ok(Acks::Home(older)),
+            Some(_) => Acks::Astray(BlockerKind::Conflict.because(format!(
                 "another JetStream domain also has a consumer `{name}` on a stream {stream}, and acks cross \
                  the leaf link, so each would settle the other's messages; give this pipeline another \
-                 `consumer` name and delete the old consumer, or deny `$JS.ACK.{stream}.{name}.>` on the link"
-            ))
-        }))
+                 `consumer` name and delete the old consumer, deny `$JS.ACK.{stream}.{name}.>` on the link, \
+                 or set the feature flag `js_ack_fc_v2` on every server of both domains"
+            ))),
+        };
+        let is_enough = |newer: &NewerAcks| match listeners {
+            None | Some(0) => newer.is_own_heard,
+            // A twin whose server issues the older form would be among these, and not among those.
+            Some(all) => newer.consumers >= all,
+        };
+        let newer = self.newer_acks(consumer).await?.filter(is_enough);
+        Ok(newer.map_or(otherwise, |newer| Acks::Home(newer.own)))
+    }
+
+    /// `None` unless this host's own domain is known to issue the newer form.
+    async fn newer_acks(&self, consumer: &ConsumerName) -> Result<Option<NewerAcks>, Blocker> {
+        let request = Write::new(USER_INFO.into(), Vec::new(), Bytes::new(), Route::Stored);
+        let mut domains = BTreeMap::<String, Option<AckPrefix>>::new();
+        // Servers beyond a leaf link answer too, each with its own name for the account.
+        for answer in self.answers(&request).await?.unwrap_or_default() {
+            let answer: serde_json::Value = serde_json::from_slice(&answer).unwrap_or_default();
+            let server = &answer["server"];
+            if server["jetstream"] == true {
+                let domain = server["domain"].as_str().unwrap_or_default();
+                let has_flag = server["feature_flags"]["js_ack_fc_v2"] == true;
+                let account = answer["data"]["account"].as_str().filter(|_| has_flag);
+                let prefix = account.map(|account| AckPrefix::newer(domain, account, consumer));
+                domains.entry(domain.into()).or_insert(prefix).take_if(|_| !has_flag);
+            }
+        }
+        let Some(own) = self.domain().await?.and_then(|own| domains.get(own)?.clone()) else {
+            return Ok(None);
+        };
+        let prefixes: Vec<AckPrefix> = domains.into_values().flatten().collect();
+        let listeners = try_join_all(prefixes.iter().map(|prefix| self.listeners(prefix))).await?;
+        // Two that hear the same subject are twins in the newer form too.
+        let heard = prefixes.iter().zip(listeners).filter(|(_, listeners)| *listeners == Some(1));
+        let heard: Vec<&AckPrefix> = heard.map(|(prefix, _)| prefix).collect();
+        Ok(Some(NewerAcks { is_own_heard: heard.contains(&&own), consumers: heard.len(), own }))
+    }
+
+    /// How many consumers hear such acks, or `None` if the account may not send them.
+    async fn listeners(&self, prefix: &AckPrefix) -> Result<Option<usize>, Blocker> {
+        let write = Write::new(prefix.idle_subject(), Vec::new(), "+WPI".into(), Route::Stored);
+        let answers = self.answers(&write).await?;
+        Ok(answers.map(|answers| answers.iter().filter(|answer| answer.is_empty()).count()))
     }
 
     /// Every answer to one message, or `None` if the account may not send it.

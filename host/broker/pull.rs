@@ -1,12 +1,13 @@
 //! A pipeline's own connection, which carries its pulls, its deliveries and its acks.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Broker;
 use super::link::{Connection, Event, RawMessage, wire};
 use super::resources::nanoseconds;
 use crate::model::{
-    AckCommand, AckHandle, Blocker, BlockerKind, ConsumerName, Delivery, LinkEvent, Message,
+    AckCommand, AckHandle, AckPrefix, Blocker, BlockerKind, Delivery, LinkEvent, Message,
     MessageKey, Namespace, Position, Pull, PullSlot, PullStatus, Settlement, Source, subject,
 };
 
@@ -26,6 +27,8 @@ struct Inboxes {
     core_subjects: Vec<String>,
     own_subjects: Vec<String>,
     core_messages: u64,
+    /// Since they were last tried.
+    denied_acks: BTreeSet<AckPrefix>,
 }
 
 struct Inbox {
@@ -46,6 +49,7 @@ impl Broker {
                 core_subjects: Vec::new(),
                 own_subjects: namespace.own_subjects(),
                 core_messages: 0,
+                denied_acks: BTreeSet::new(),
             },
         }
     }
@@ -130,15 +134,16 @@ impl PipelineLink {
     }
 
     /// The server ignores a sequence that is not pending.
-    pub fn ack_deleted(
-        &mut self,
-        ConsumerName { stream, name }: &ConsumerName,
-        sequences: &[u64],
-        number: u64,
-    ) {
+    pub fn ack_deleted(&mut self, prefix: &AckPrefix, sequences: &[u64], number: u64) {
         for sequence in sequences {
-            let subject = format!("{ACK_PREFIX}{stream}.{name}.1.{sequence}.{number}.0.0");
-            self.connection.publish(subject.as_bytes(), b"", b"");
+            self.connection.publish(prefix.subject(*sequence, number).as_bytes(), b"", b"");
+        }
+    }
+
+    /// For each consumer whose acks were denied, sends one that settles nothing.
+    pub fn try_denied_acks(&mut self) {
+        for prefix in std::mem::take(&mut self.inboxes.denied_acks) {
+            self.connection.publish(prefix.idle_subject().as_bytes(), b"", b"+WPI");
         }
     }
 
@@ -230,7 +235,13 @@ impl Inboxes {
                 return LinkEvent::Denied(Some(source), blocker);
             }
         }
-        LinkEvent::Denied((!subject.starts_with(ACK_PREFIX)).then_some(Source::Core), blocker)
+        if !subject.starts_with(ACK_PREFIX) {
+            return LinkEvent::Denied(Some(Source::Core), blocker);
+        }
+        if self.denied_acks.len() < Source::ALL.len() {
+            self.denied_acks.insert(AckPrefix::of(subject));
+        }
+        LinkEvent::Denied(None, blocker)
     }
 }
 
@@ -276,11 +287,6 @@ impl Inbox {
 
 pub fn pull_call(stream: &str, consumer: &str) -> String {
     format!("CONSUMER.MSG.NEXT.{stream}.{consumer}")
-}
-
-/// The ack subject of a message that never was, which a consumer hears and answers like any other.
-pub(super) fn idle_ack_subject(stream: &str, consumer: &str) -> String {
-    format!("{ACK_PREFIX}{stream}.{consumer}.1.{}.0.0.0", 1_u64 << 59)
 }
 
 /// Filters for both forms of a consumer's ack subjects.

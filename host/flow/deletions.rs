@@ -174,9 +174,13 @@ impl Flow {
         });
         let is_same =
             self.shard.consumer(Source::Stream).is_some_and(|it| it.created == consumer.created);
-        if is_same && self.shard.phase == Phase::Running && self.shard.link.can_settle() {
-            let (consumer, number) = (consumer.name, consumer.deliveries);
-            self.port.push(Output::AckDeleted { consumer, sequences: gaps, number });
+        if is_same
+            && self.shard.phase == Phase::Running
+            && self.shard.link.can_settle()
+            && let Some(prefix) = self.upkeep.ack_prefix(&consumer.name)
+        {
+            let number = consumer.deliveries;
+            self.port.push(Output::AckDeleted { prefix, sequences: gaps, number });
         }
     }
 

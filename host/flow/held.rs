@@ -92,6 +92,8 @@ pub enum Wait {
     Twin,
     /// A lookup failed.
     Lookup,
+    /// Its dead letter would reach another domain too.
+    Astray,
 }
 
 /// Whether the broker would deliver a message again.

@@ -42,7 +42,7 @@ impl Flow {
                     core.trouble = None;
                 }
             }
-            LinkEvent::Denied(None, blocker) => self.shard.link.acks_denied = Some((now, blocker)),
+            LinkEvent::Denied(None, blocker) => self.shard.link.deny_acks(blocker, now),
             LinkEvent::Denied(Some(source), blocker) => {
                 let origin = self.shard.origin_mut(source);
                 origin.forget_pulls();

@@ -13,9 +13,9 @@ use super::held::Slot;
 use crate::config::Pipeline;
 use crate::dead_letter::Report;
 use crate::model::{
-    AckCommand, Amount, Blocker, ConsumerName, ConsumerSnapshot, Failure, Id, KvEntry, KvExpect,
-    LinkEvent, Mask, Message, MessageKey, Namespace, Outcome, Pull, SizeLimits, Snapshot, Source,
-    State, Undelivered, Write, WriteId, WriterEvent,
+    AckCommand, AckPrefix, Amount, Blocker, ConsumerName, ConsumerSnapshot, Failure, Id, KvEntry,
+    KvExpect, LinkEvent, Mask, Message, MessageKey, Namespace, Outcome, Probe, Pull, SizeLimits,
+    Snapshot, Source, State, Undelivered, Write, WriteId, WriterEvent,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -92,10 +92,12 @@ pub enum Output {
     /// Ack these sequences, which the stream has deleted, as if they had come in the delivery with this
     /// number. No real one can give a handle for them.
     AckDeleted {
-        consumer: Arc<ConsumerName>,
+        prefix: AckPrefix,
         sequences: Vec<u64>,
         number: u64,
     },
+    /// Send acks that settle nothing where others were denied, to see whether they still are.
+    TryDeniedAcks,
     /// Show the server that the consumer is in use, and take no message. It needs no `Connect`.
     KeepAlive {
         consumer: Arc<ConsumerName>,
@@ -181,7 +183,7 @@ pub enum Lookup {
         grants: Vec<String>,
     },
     /// Whether dead letters, and the acks for these consumers, reach their own stream or consumer and
-    /// no other: [`Found::Done`] or [`Found::Astray`].
+    /// no other: [`Found::Probe`].
     Probe(Vec<Arc<ConsumerName>>),
     DeleteConsumer,
 }
@@ -225,7 +227,7 @@ pub enum Found {
     Done,
     Nothing,
     Conflict,
-    Astray(Blocker),
+    Probe(Box<Probe>),
     Snapshot(Box<Snapshot>),
     Value(KvEntry),
     /// Those of the sequences that are missing from the middle of the stream.

@@ -109,8 +109,7 @@ impl Flow {
         self.refresher.trouble = None;
         self.refresher.seen_at = Some(asked_at);
         self.shard.link.on_snapshot(asked_at);
-        let denied_for = 2 * self.settings.pipeline.ack_wait.0;
-        self.shard.link.acks_denied.take_if(|(at, _)| now >= *at + denied_for);
+        self.shard.link.forget_old_denial(self.settings.pipeline.ack_wait.0, now);
         if self.shard.is_paused.replace(snapshot.is_paused).unwrap_or(false) != snapshot.is_paused
             && self.shard.stopping.is_none()
         {

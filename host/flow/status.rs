@@ -60,12 +60,11 @@ impl Flow {
             leadership.gave_way.as_ref().filter(|_| leadership.lease.standing != Standing::Standby)
         });
         (self.refresher.trouble.as_ref())
-            .or(self.upkeep.astray.as_ref())
+            .or(self.upkeep.astray())
             .or(self.held.blocker())
             .or(self.outbox.blocker())
             .or(self.hand_backs.blocker())
-            // This one outlasts its cause, since nothing confirms an ack.
-            .or(shard.link.acks_denied.as_ref().map(|(_, blocker)| blocker))
+            .or(shard.link.ack_denial())
             .or(self.dispatcher.outages.blocker(now))
             .or(self.pull_trouble())
             .or(gave_way)

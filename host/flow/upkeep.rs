@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::io::Asker;
 use super::shard::{Listening, Phase};
 use super::{Flow, Found, Lookup, Output};
-use crate::model::{Blocker, Source};
+use crate::model::{AckPrefix, Blocker, ConsumerName, Probe, Source};
 
 const PROBE_EVERY: Duration = Duration::from_secs(10);
 const PROBE_AGAIN_AFTER: Duration = Duration::from_secs(1);
@@ -22,8 +22,8 @@ pub fn keep_alive_every(threshold: Duration) -> Duration {
 
 #[derive(Default)]
 pub struct Upkeep {
-    /// Why no message may be taken: its ack or its dead letter would go astray.
-    pub astray: Option<Blocker>,
+    /// The last that worked.
+    probe: Probe,
     /// A JetStream domain is a sign of leaf links, so there the first pull waits for a probe.
     pub is_in_domain: bool,
     has_probed: bool,
@@ -33,14 +33,31 @@ pub struct Upkeep {
 }
 
 impl Upkeep {
+    /// Why no message may be taken: its ack or its dead letter would go astray.
+    pub fn astray(&self) -> Option<&Blocker> {
+        self.probe.blocker()
+    }
+
     pub fn allows_pulls(&self) -> bool {
-        self.astray.is_none() && (self.has_probed || !self.is_in_domain)
+        self.allows_dead_letters() && self.astray().is_none()
+    }
+
+    pub fn allows_dead_letters(&self) -> bool {
+        self.probe.twin_stream.is_none() && (self.has_probed || !self.is_in_domain)
+    }
+
+    pub fn ack_prefix(&self, consumer: &ConsumerName) -> Option<AckPrefix> {
+        let mut known = self.probe.ack_prefixes.iter();
+        known.find(|(name, _)| **name == *consumer).map(|(_, prefix)| prefix.clone())
     }
 }
 
 impl Flow {
     pub(super) fn upkeep_at(&self) -> Option<Instant> {
-        self.keep_alive_at().into_iter().chain(self.probe_at()).min()
+        [self.keep_alive_at(), self.probe_at(), self.shard.link.try_acks_at()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn keep_alive_at(&self) -> Option<Instant> {
@@ -69,6 +86,7 @@ impl Flow {
                 }
             }
         }
+        self.shard.link.try_denied_acks(&mut self.port);
         if self.probe_at().is_some_and(|at| now >= at) {
             self.upkeep.is_probing = true;
             let acked = self.shard.origins().filter(|origin| origin.acks.needs_handle());
@@ -81,16 +99,14 @@ impl Flow {
     pub(super) fn on_probe(&mut self, found: Result<Found, Blocker>) {
         let (now, allowed_pulls) = (self.port.now, self.upkeep.allows_pulls());
         let upkeep = &mut self.upkeep;
-        let is_clear = matches!(found, Ok(Found::Done));
+        let is_clear = matches!(&found, Ok(Found::Probe(probe)) if probe.blocker().is_none());
         upkeep.is_probing = false;
         upkeep.has_probed = true;
         upkeep.probe_at = Some(now + if is_clear { PROBE_EVERY } else { PROBE_AGAIN_AFTER });
-        match found {
-            Ok(Found::Astray(blocker)) => upkeep.astray = Some(blocker),
-            Ok(_) => upkeep.astray = None,
-            Err(_) => {}
+        if let Ok(Found::Probe(probe)) = found {
+            upkeep.probe = *probe;
         }
-        // Core messages do not wait, so a core pipeline goes on listening.
+        // Core messages do not wait, so a core pipeline goes on listening. Its dead letters wait.
         let is_core = self.shard.origin(Source::Core).listening != Listening::Never;
         if allowed_pulls && !self.upkeep.allows_pulls() && !is_core {
             self.unsubscribe();

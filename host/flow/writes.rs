@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::held::{Entry, Fate, Slot, State};
+use super::held::{Custody, Entry, Fate, Slot, State, Wait};
 use super::io::Asker;
+use super::shard::Phase;
 use super::steps::{Step, Steps};
 use super::verdict::Blame;
 use super::{Event, Flow, Found, Lookup, Output, Settings};
@@ -15,6 +16,8 @@ use crate::model::{
     Answer, Blocker, BlockerKind, Cause, Failure, Id, Keeper, Refusal, Route, Write, WriteId,
     WriterEvent, subject,
 };
+
+const LETTER_WAITS_FOR: Duration = Duration::from_millis(500);
 
 /// One message's writes.
 #[derive(Default)]
@@ -162,6 +165,9 @@ impl Flow {
     /// Sends the next writes, now that the earlier ones are confirmed. Outputs on one route go
     /// together, unless their order matters: a refused one would be overtaken.
     pub(super) fn send_writes(&mut self, slot: Slot) {
+        if !self.upkeep.allows_dead_letters() && self.hold_letter(slot) {
+            return;
+        }
         let Some(entry) = self.held.set_state(slot, State::Writing) else { return };
         let one_by_one = self.shard.keeps_order || matches!(entry.fate, Fate::DeadLetter(..));
         let writes = &mut entry.writes;
@@ -183,6 +189,21 @@ impl Flow {
         writes.sent = round.map(|write| self.outbox.send(slot, write, &mut self.port)).collect();
     }
 
+    /// Returns whether the message has a dead letter, which now waits.
+    fn hold_letter(&mut self, slot: Slot) -> bool {
+        let is_running = self.shard.phase == Phase::Running;
+        let may_wait = |entry: &&mut Entry| {
+            matches!(entry.fate, Fate::DeadLetter(..))
+                && entry.writes.unsent.as_slice().iter().any(|write| write.route == Route::Stored)
+                // A host that is leaving would lose the last copy, which is worse than one too many.
+                && (is_running || !matches!(entry.custody, Custody::Host { .. }))
+        };
+        let Some(entry) = self.held.get_mut(slot).filter(may_wait) else { return false };
+        entry.steps.add(Step::Write);
+        self.delay(slot, LETTER_WAITS_FOR, Wait::Astray);
+        true
+    }
+
     /// Sends the refused writes again, once it is time.
     pub(super) fn resend_writes(&mut self) {
         let (now, grace) = (self.port.now, self.settings.parts_grace);
@@ -190,7 +211,14 @@ impl Flow {
             return;
         }
         for slot in self.outbox.stalled_messages() {
-            if let Some(entry) = self.held.get_mut(slot)
+            if !self.upkeep.allows_dead_letters()
+                && let Some(entry) = self.held.get(slot)
+                && let Fate::DeadLetter(failure, _) = &entry.fate
+                && !matches!(entry.custody, Custody::Host { .. })
+            {
+                // It begins again, and then waits like any other.
+                self.dead_letter(slot, failure.clone());
+            } else if let Some(entry) = self.held.get_mut(slot)
                 && entry.writes.has_stale_parts(now, grace)
                 && let Some(with_parts) = entry.writes.with_parts.take()
             {

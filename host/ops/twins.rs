@@ -19,7 +19,7 @@ pub async fn find(config: &Config, broker: &Broker) -> Result<Vec<Blocker>, Bloc
         let mut acked =
             Vec::from_iter(is_acked.then(|| consumer(&pipeline.stream, pipeline.consumer(name))));
         acked.push(consumer(&config.namespace.replay_stream(), name));
-        broker.probe(&config.namespace, &acked).await
+        broker.probe(&config.namespace, &acked).await.map(|probe| probe.blocker().cloned())
     });
     Ok(try_join_all(each).await?.into_iter().flatten().collect())
 }

@@ -137,9 +137,10 @@ impl Driver {
             let PipelineSpec { pipeline, services, .. } = &self.spec;
             match (output, &mut self.link) {
                 (Output::Ack(command), Some(link)) => link.ack(&command),
-                (Output::AckDeleted { consumer, sequences, number }, Some(link)) => {
-                    link.ack_deleted(&consumer, &sequences, number)
+                (Output::AckDeleted { prefix, sequences, number }, Some(link)) => {
+                    link.ack_deleted(&prefix, &sequences, number)
                 }
+                (Output::TryDeniedAcks, Some(link)) => link.try_denied_acks(),
                 (Output::Pull(pull), Some(link)) => link.pull(&pull),
                 (Output::Listen, Some(link)) => {
                     link.listen(&pipeline.settings.subjects, pipeline.consumer())
@@ -149,6 +150,7 @@ impl Driver {
                 (
                     Output::Ack(_)
                     | Output::AckDeleted { .. }
+                    | Output::TryDeniedAcks
                     | Output::Pull(_)
                     | Output::Listen
                     | Output::Unsubscribe

@@ -117,9 +117,8 @@ impl Context {
             Lookup::FreeParts(id) => self.store().free_parts(id).await.map(done),
             Lookup::Route { subject, grants } => self.route(&subject, &grants).await,
             Lookup::Probe(consumers) => {
-                let astray =
-                    self.broker().probe(&self.spec.services.config.namespace, &consumers).await?;
-                Ok(astray.map_or(Found::Done, Found::Astray))
+                let namespace = &self.spec.services.config.namespace;
+                Ok(Found::Probe(Box::new(self.broker().probe(namespace, &consumers).await?)))
             }
             Lookup::DeleteConsumer => self
                 .broker()

@@ -101,18 +101,8 @@ fn a_denied_core_output_blocks_and_its_input_stays_unacked() {
 #[test]
 fn a_core_output_that_is_mapped_and_then_denied_waits_for_the_permission() {
     side_by_side(Version::BOTH, |version| {
-        let settings = |denied: &str| {
-            format!(
-                r#"mappings {{ "live.a": "moved.a" }}
-                authorization {{ users: [
-                    {{ user: test, password: p }},
-                    {{ user: app, password: p, permissions {{ publish {{ deny: [{denied:?}] }} }} }}
-                ] }}
-                no_auth_user: test"#
-            )
-        };
-        let top = "nats = { user = \"app\", password = \"p\" }";
-        let config = format!("{top}\n{}", config_of_p("allow.publish_core = [\"live.>\"]"));
+        let settings = |denied| denying(denied) + "mappings { \"live.a\": \"moved.a\" }";
+        let config = format!("{AS_APP}{}", config_of_p("allow.publish_core = [\"live.>\"]"));
         let rig = Rig::on(Server::start(version, &settings("moved.>")), &config);
         let mut moved = rig.nats.subscribe("moved.a");
         let _host = rig.run();

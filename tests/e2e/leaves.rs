@@ -2,6 +2,7 @@
 
 use caddis::broker::{Broker, Lookup};
 use caddis::config::Connection;
+use caddis::model::ConsumerName;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -16,13 +17,18 @@ struct Sites {
 
 impl Sites {
     fn start(version: Version) -> Self {
+        Self::start_with(version, ["", ""])
+    }
+
+    /// With more settings for the hub and for the leaf.
+    fn start_with(version: Version, [at_hub, at_leaf]: [&str; 2]) -> Self {
         let link = Port::reserve();
-        let start = |domain: &str, links: String| {
+        let start = |domain: &str, links: String, more: &str| {
             let jetstream = format!("jetstream {{ store_dir: STORE, domain: {domain} }}");
-            Server::start(version, &format!("{jetstream}\nleafnodes {{ {links} }}"))
+            Server::start(version, &format!("{jetstream}\nleafnodes {{ {links} }}\n{more}"))
         };
-        let hub = start("hub", format!("listen: 127.0.0.1:{}", link.number));
-        let leaf = start("leaf", format!("remotes: [{{ url: {:?} }}]", link.url()));
+        let hub = start("hub", format!("listen: 127.0.0.1:{}", link.number), at_hub);
+        let leaf = start("leaf", format!("remotes: [{{ url: {:?} }}]", link.url()), at_leaf);
         leaf.process().wait_for_log("JetStream using domains");
         let (at_hub, at_leaf) = (Client::connect(&hub.url()), Client::connect(&leaf.url()));
         Self { hub, leaf, at_hub, at_leaf, link }
@@ -74,6 +80,56 @@ fn twins_across_the_link_are_named_and_each_piece_of_advice_works() {
         assert_eq!(sites.at_hub.consumer("IN", "p")["num_ack_pending"], 1);
         assert_eq!(sites.at_hub.count("CADDIS_DLQ_PARTS"), 0, "a probe was stored");
     });
+}
+
+#[test]
+fn like_named_consumers_run_only_where_both_domains_issue_the_newer_acks() {
+    let flag = "feature_flags { js_ack_fc_v2: true }";
+    side_by_side([[flag, flag], [flag, ""], ["", flag]], |flags| {
+        let sites = Sites::start_with(Version::Newest, flags);
+        let hub =
+            Project::at(&sites.hub.url(), &site("", "hub.in", "retry.initial_delay = \"5m\""));
+        let host = hub.run();
+        sites.at_hub.publish("hub.in", "retry");
+        host.wait_for_log("retrying in");
+        let leaf = Project::at(&sites.leaf.url(), &site("namespace = \"edge\"", "leaf.in", ""));
+        if flags.contains(&"") {
+            return leaf.caddis("check").fails(2, &["`js_ack_fc_v2` on every server"]);
+        }
+        leaf.caddis("check").succeeded();
+        let twin = leaf.run();
+        sites.at_leaf.publish("leaf.in", "ok");
+        assert_eq!(sites.at_leaf.wait_until_settled("IN", "p"), 1);
+        assert_eq!(sites.at_hub.consumer("IN", "p")["num_ack_pending"], 1);
+        assert_lacks(twin.log(), "blocked");
+
+        // The acks that a host makes up for deleted messages must stay in its domain too.
+        let settings = Connection::to(&sites.leaf.url()).unwrap();
+        let consumer = ConsumerName { stream: "IN".into(), name: "p".into() };
+        let probe = RUNTIME.block_on(async {
+            let broker = Broker::connect(&settings).await.unwrap();
+            broker.probe(&Default::default(), &[consumer.into()]).await.unwrap()
+        });
+        assert_has(&probe.ack_prefixes[0].1.0, "$JS.ACK.leaf.");
+    });
+}
+
+#[test]
+fn the_dead_letters_of_a_core_pipeline_wait_until_a_twin_has_gone() {
+    let sites = Sites::start(Version::Newest);
+    sites
+        .at_leaf
+        .create_stream(json!({ "name": "ALL", "subjects": ["caddis.parts.>", "caddis.dlq.>"] }));
+    let settings = "mode = \"core\"\nconcurrency = 1\nallow.publish = []";
+    let hub = Project::at(&sites.hub.url(), &pipeline("p", settings));
+    let _host = hub.run();
+    assert_has(hub.wait_until_blocked("p", "conflict"), "another stream, ALL,");
+    RUNTIME.block_on(sites.at_hub.0.publish("in.p", "reject no".into())).unwrap();
+    let answer = RUNTIME.block_on(sites.at_hub.0.request("in.p", "reply yes".into()));
+    assert_eq!(answer.unwrap().payload, "yes");
+    assert_eq!((sites.at_hub.count("CADDIS_DLQ"), sites.at_leaf.count("ALL")), (0, 0));
+    sites.at_leaf.edit_stream("ALL", "subjects", json!(["other"]));
+    assert_eq!((hub.dead_letters(1).len(), sites.at_leaf.count("ALL")), (1, 0));
 }
 
 #[test]

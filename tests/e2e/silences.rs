@@ -125,15 +125,9 @@ fn a_pipeline_that_starts_blocked_keeps_its_consumer() {
 
 #[test]
 fn a_consumer_stays_alive_where_only_the_newer_acks_are_allowed() {
-    let settings = r#"feature_flags { js_ack_fc_v2: true }
-        authorization { users: [
-            { user: admin, password: admin },
-            { user: app, password: app, permissions: { publish: { deny: ["$JS.ACK.IN.p.>"] } } }
-        ] }
-        no_auth_user: admin"#;
-    let top = "nats = { user = \"app\", password = \"app\" }\nstreams.OUT.subjects = [\"out.>\"]";
-    let server = Server::start(Version::Newest, settings);
-    let rig = Rig::on(server, &format!("{top}\n{}", pipeline("p", "")));
+    let settings = denying("$JS.ACK.IN.p.>") + "feature_flags { js_ack_fc_v2: true }";
+    let config = format!("{AS_APP}streams.OUT.subjects = [\"out.>\"]\n{}", pipeline("p", ""));
+    let rig = Rig::on(Server::start(Version::Newest, &settings), &config);
     rig.nats.create_stream(expiring_stream());
     let host = rig.run();
     rig.pause("p");
@@ -204,6 +198,20 @@ fn acks_that_reach_nobody_are_a_blocker_that_names_the_import() {
     rig.server.resume();
     rig.nats.publish("in.p", "ok");
     assert_eq!(rig.nats.wait_until_settled("IN", "p"), 1);
+}
+
+#[test]
+fn a_denial_of_acks_ends_with_its_cause() {
+    let flags = ["", "feature_flags { js_ack_fc_v2: true }"];
+    side_by_side(Version::BOTH.into_iter().zip(flags), |(version, flag)| {
+        let server = Server::start(version, &(denying("$JS.ACK.>") + flag));
+        let rig = Rig::on(server, &format!("{AS_APP}{}", config_of_p("ack_wait = \"10m\"")));
+        let _host = rig.run();
+        rig.nats.publish("in.p", "ok");
+        assert_has(rig.wait_until_blocked("p", "denied"), "publish to `$JS.ACK.");
+        rig.server.reload(&(denying("other") + flag));
+        wait_until("the blocker to go", || rig.status("p")["state"] == "running");
+    });
 }
 
 #[test]

@@ -32,7 +32,7 @@ pub use adopt::adoption_notes;
 pub use cautions::{cautions, skips_on_purge};
 pub use difference::differences;
 pub use needs::{Needs, Permissions};
-pub use permissions::Lack;
+pub use permissions::{Lack, USER_INFO};
 pub use source::{check_outputs, check_source};
 
 use super::kv::bucket_stream;

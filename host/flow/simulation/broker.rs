@@ -62,6 +62,7 @@ pub struct Broker {
     pub domain: &'static str,
     /// Whether another domain hears acks and stores writes too.
     pub has_twin: bool,
+    pub denies_acks: bool,
     pub sent: Vec<Sent>,
     pub random: fastrand::Rng,
     pub now: Duration,
@@ -91,6 +92,7 @@ impl Broker {
             inactive_threshold: None,
             domain: "",
             has_twin: false,
+            denies_acks: false,
             sent: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             now: Duration::ZERO,

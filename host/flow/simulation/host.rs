@@ -105,10 +105,11 @@ impl World {
             Output::Ack(command) => {
                 self.send_to_broker(index, Channel::Link, Request::Ack(command))
             }
-            Output::AckDeleted { sequences, number, .. } => self.send_to_broker(
+            Output::TryDeniedAcks => self.send_to_broker(index, Channel::Link, Request::TryAcks),
+            Output::AckDeleted { prefix, sequences, number } => self.send_to_broker(
                 index,
                 Channel::Link,
-                Request::AckDeleted(consumer, sequences, number),
+                Request::AckDeleted(prefix, sequences, number),
             ),
             Output::Write(id, _) if host.is_cut_off => {
                 let answer = WriterEvent::Answer(id, Answer::Unsent(super::world::unreachable()));

@@ -12,10 +12,14 @@ impl Broker {
     pub fn look_up(&mut self, lookup: Lookup, consumer: usize) -> Found {
         match lookup {
             Lookup::Snapshot { .. } => Found::Snapshot(Box::new(self.snapshot(consumer))),
-            Lookup::Probe(_) if self.has_twin => {
-                Found::Astray(BlockerKind::Conflict.because("a twin"))
+            Lookup::Probe(consumers) => {
+                let with_prefix = |it: Arc<ConsumerName>| (it.clone(), AckPrefix(it.name.clone()));
+                Found::Probe(Box::new(Probe {
+                    twin_stream: self.has_twin.then(|| BlockerKind::Conflict.because("a twin")),
+                    stray_acks: None,
+                    ack_prefixes: consumers.into_iter().map(with_prefix).collect(),
+                }))
             }
-            Lookup::Probe(_) => Found::Done,
             Lookup::Read(key) => {
                 self.control.get(&key).cloned().map_or(Found::Nothing, Found::Value)
             }

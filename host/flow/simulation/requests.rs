@@ -16,7 +16,8 @@ pub enum Request {
     Unsubscribe,
     Flush,
     Ack(AckCommand),
-    AckDeleted(usize, Vec<u64>, u64),
+    TryAcks,
+    AckDeleted(AckPrefix, Vec<u64>, u64),
     Write(WriteId, Arc<Write>),
 }
 
@@ -94,7 +95,15 @@ impl World {
             Request::Pull(_) | Request::Listen => {}
             Request::Unsubscribe => self.broker.unsubscribe(peer),
             Request::Flush => self.broker.sent.push(Sent::To(peer, LinkEvent::Flushed)),
-            Request::AckDeleted(consumer, sequences, number) => {
+            Request::Ack(_) | Request::AckDeleted(..) | Request::TryAcks
+                if self.broker.denies_acks =>
+            {
+                let denial =
+                    LinkEvent::Denied(None, BlockerKind::Denied.because("acks are denied"));
+                self.broker.sent.push(Sent::To(peer, denial));
+            }
+            Request::TryAcks => {}
+            Request::AckDeleted(AckPrefix(consumer), sequences, number) => {
                 for sequence in sequences {
                     let handle =
                         AckHandle::new(format!("{consumer} {sequence} {number}").as_bytes(), 1, 1);

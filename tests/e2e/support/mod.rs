@@ -33,7 +33,7 @@ pub use process::Process;
 pub use project::{Project, Rig, STREAMS, config_of_p, pipeline};
 pub use proxy::Proxy;
 pub use sandbox::Sandbox;
-pub use server::{Cluster, Monitor, Port, Server, Version};
+pub use server::{AS_APP, Cluster, Monitor, Port, Server, Version, denying};
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 pub const CADDIS: &str = env!("CARGO_BIN_EXE_caddis");

@@ -63,6 +63,18 @@ impl Port {
     }
 }
 
+/// Signs a host in as the user that [`denying`] restricts.
+pub const AS_APP: &str = "nats = { user = \"app\", password = \"app\" }\n";
+
+/// Settings under which `app` may not publish to `subject`. The test's own client may.
+pub fn denying(subject: &str) -> String {
+    let app =
+        format!("user: app, password: app, permissions {{ publish {{ deny: [{subject:?}] }} }}");
+    format!(
+        "authorization {{ users: [{{ user: test, password: test }}, {{ {app} }}] }}\nno_auth_user: test\n"
+    )
+}
+
 pub struct Server {
     process: Option<Process>,
     pub port: Port,

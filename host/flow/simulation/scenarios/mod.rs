@@ -138,3 +138,37 @@ fn no_message_is_taken_while_there_is_a_twin() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn no_dead_letter_is_stored_while_there_is_a_twin() -> Outcome {
+    for was_refused in [false, true] {
+        let mut world = world(0, 1, "mode = 'core'");
+        world.broker.refuses_letters = true;
+        world.send(Kind::Rejected, was_refused.into());
+        world.strike_and_run(Fault::Twin(true), 11)?;
+        world.broker.refuses_letters = false;
+        world.send(Kind::Rejected, 1);
+        world.send(Kind::Healthy, 1);
+        world.run_for(60 * SECOND)?;
+        assert!(world.items().iter().all(|item| item.letters.is_empty()), "{was_refused}");
+        assert!(world.items().last().unwrap().has_outputs());
+        world.drain()?;
+        assert_eq!(world.items()[0].letters.len(), 1);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_denial_of_acks_is_shown_for_as_long_as_it_lasts() -> Outcome {
+    let mut world = world(0, 1, "");
+    world.broker.denies_acks = true;
+    world.send(Kind::Healthy, 1);
+    for _ in 0..20 {
+        world.run_for(SECOND / 2)?;
+        assert_eq!(world.blocker().unwrap().0, BlockerKind::Denied);
+    }
+    world.broker.denies_acks = false;
+    world.run_for(2 * SECOND)?;
+    assert_eq!(world.blocker(), None);
+    Ok(())
+}
