@@ -1,5 +1,6 @@
 //! Wires a host together, keeps its pipelines running, reloads them, and shuts it down.
 
+mod keep_alive;
 mod loader;
 mod signals;
 mod supervisor;
@@ -16,6 +17,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use keep_alive::Arrival;
 pub use loader::Loader;
 pub use signals::Signals;
 
@@ -55,15 +57,16 @@ impl Daemon {
     /// a reload. `on_ready` is called when they have started, with the admin address.
     pub async fn run(
         self,
-        connection: &Connection,
+        arrival: Arrival,
         signals: &mut Signals,
         reread: impl Fn() -> Result<Config, ConfigError>,
         on_ready: impl FnOnce(Option<SocketAddr>),
     ) -> anyhow::Result<()> {
+        let connection = &arrival.connection.clone();
         let (sender, roster) = watch::channel(self.roster.clone());
         let (address, _serving) = self.serve_admin(connection, &roster).await?.unzip();
         let mut supervisor = tokio::select! {
-            started = self.start(connection, sender) => started?,
+            started = self.start(arrival, sender) => started?,
             () = signals.stop() => return Ok(()),
         };
         let sweeping = tasks::keep_sweeping(supervisor.services.broker.clone(), roster.clone());
@@ -100,10 +103,10 @@ impl Daemon {
 
     async fn start(
         self,
-        connection: &Connection,
+        mut arrival: Arrival,
         roster: watch::Sender<Roster>,
     ) -> anyhow::Result<Supervisor> {
-        let (broker, loader) = (wait_for_broker(connection).await?, &self.loader);
+        let (broker, loader) = (arrival.broker().await?, &self.loader);
         let services = Arc::new(Services {
             provisioner: Provisioner::new(broker.clone(), loader.config.clone()),
             compiler: loader.compiler.clone(),

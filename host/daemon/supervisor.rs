@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::{Loader, refuse_if_all_broken, tasks};
+use super::{Loader, keep_alive, refuse_if_all_broken, tasks};
 use crate::broker::provision::Pass;
 use crate::config::{Config, ConfigError};
 use crate::model::{Blocker, BlockerKind, text};
@@ -74,6 +74,7 @@ impl Supervisor {
     async fn try_reload(&mut self, config: Config) -> anyhow::Result<()> {
         let (old, running) = (self.services.clone(), self.roster.borrow().pipelines.clone());
         let config = Arc::new(config.succeeding(&old.config)?);
+        let _keeping = keep_alive::while_reloading(&old.broker, &old.config, &config);
         let loader = Loader::with_guests(config.clone(), old.guests.clone())?;
         let loaded = loader.roster(&running, &self.metrics).await?;
         let services = Arc::new(Services {
@@ -176,7 +177,7 @@ impl Supervisor {
                 None => {
                     let (sender, versions) = watch::channel(version);
                     self.tasks.spawn(tasks::keep_redriving(versions.clone()));
-                    self.tasks.spawn(tasks::keep_consumer_alive(versions.clone()));
+                    self.tasks.spawn(keep_alive::while_blocked(versions.clone()));
                     self.tasks.spawn(tasks::keep_running(versions, pass));
                     sender
                 }

@@ -10,16 +10,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::broker::Broker;
 use crate::broker::provision::Pass;
-use crate::config::Mode;
 use crate::execute::{Plan, Purpose};
-use crate::flow;
 use crate::letter_store::{Store, Sweeper};
 use crate::model::{BlockerKind, text};
 use crate::ops::redrive;
 use crate::pipeline::{self, Pipeline, PipelineSpec, Roster, Services};
 
 const RETRY_EVERY: Duration = Duration::from_secs(2);
-const NOTICE_BLOCKER_WITHIN: Duration = Duration::from_millis(250);
 
 /// Each reload's version of one pipeline. The sender goes when the pipeline leaves the file.
 pub type Versions = watch::Receiver<(Arc<Pipeline>, Arc<Services>)>;
@@ -83,41 +80,6 @@ pub async fn keep_redriving(mut versions: Versions) {
             changed = versions.changed() => if changed.is_err() { return },
         }
     }
-}
-
-/// A flow keeps alive only a consumer that it has accepted. A pipeline that is blocked may have no
-/// flow, for want of a handler, or one that refuses the consumer.
-pub async fn keep_consumer_alive(mut versions: Versions) {
-    loop {
-        let (pipeline, services) = versions.borrow_and_update().clone();
-        let keeping = async {
-            if pipeline.settings.mode == Mode::Core {
-                return pending::<()>().await;
-            }
-            loop {
-                let pause = match pipeline.status("").blocker {
-                    Some(_) => keep_alive_once(&pipeline, &services.broker).await,
-                    None => NOTICE_BLOCKER_WITHIN,
-                };
-                sleep(pause).await;
-            }
-        };
-        tokio::select! {
-            _ = services.drain.run_until_cancelled(keeping) => return,
-            changed = versions.changed() => if changed.is_err() { return },
-        }
-    }
-}
-
-/// Returns how soon to do it again.
-async fn keep_alive_once(pipeline: &Pipeline, broker: &Broker) -> Duration {
-    let Ok(Some(live)) = broker.consumer(&pipeline.settings.stream, pipeline.consumer()).await
-    else {
-        return RETRY_EVERY;
-    };
-    let Some(threshold) = live.inactive_threshold() else { return RETRY_EVERY };
-    broker.keep_alive(&live.snapshot().name);
-    flow::keep_alive_every(threshold)
 }
 
 pub async fn keep_sweeping(broker: Broker, roster: watch::Receiver<Roster>) {

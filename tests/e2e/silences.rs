@@ -1,5 +1,8 @@
 //! What the broker deletes, drops or refuses without a word.
 
+use std::fs::{self, File};
+use std::io::Write as _;
+
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -89,6 +92,20 @@ fn outlast_the_threshold(rig: &Rig) {
     }
 }
 
+/// Messages that come in a pause longer than the threshold all run, on the same consumer.
+#[track_caller]
+fn assert_a_long_pause_loses_nothing(rig: &Rig) {
+    let host = rig.run();
+    rig.pause("p");
+    rig.nats.publish_numbered("in.p", "echo", 10);
+    outlast_the_threshold(rig);
+    assert_eq!(rig.nats.consumer("IN", "p")["num_pending"], 10);
+    rig.caddis("resume p").succeeded();
+    rig.nats.wait_for_count("OUT", 10);
+    assert_eq!(rig.nats.wait_until_settled("IN", "p"), 10);
+    assert_eq!(host.log().matches("created consumer `p` of stream IN").count(), 1);
+}
+
 fn expiring_stream() -> Value {
     let limits = json!({ "inactive_threshold": 2_000_000_000 });
     json!({ "name": "IN", "subjects": ["in.>"], "retention": "interest", "consumer_limits": limits })
@@ -129,14 +146,41 @@ fn a_consumer_stays_alive_where_only_the_newer_acks_are_allowed() {
     let config = format!("{AS_APP}streams.OUT.subjects = [\"out.>\"]\n{}", pipeline("p", ""));
     let rig = Rig::on(Server::start(Version::Newest, &settings), &config);
     rig.nats.create_stream(expiring_stream());
-    let host = rig.run();
-    rig.pause("p");
-    rig.nats.publish_numbered("in.p", "echo", 10);
-    outlast_the_threshold(&rig);
-    assert_eq!(rig.nats.consumer("IN", "p")["num_pending"], 10);
-    rig.caddis("resume p").succeeded();
-    assert_eq!(rig.nats.wait_until_settled("IN", "p"), 10);
-    assert_eq!(host.log().matches("created consumer `p` of stream IN").count(), 1);
+    assert_a_long_pause_loses_nothing(&rig);
+}
+
+#[test]
+fn a_consumer_stays_alive_while_its_handler_loads() {
+    side_by_side([false, true], |is_reload| {
+        let others = "streams.OUT.subjects = [\"out.>\"]\nstreams.Q.subjects = [\"q\"]".to_owned()
+            + &pipeline("q", "stream = \"Q\"\nsubjects = []");
+        let rig = Rig::with_config(Version::Newest, &others);
+        let running = is_reload.then(|| rig.run());
+        let adopting = "mode = \"adopt\"\nsubjects = []\nconfig.key = { file = \"slow\" }";
+        rig.write("config.toml", others + &pipeline("p", adopting));
+        // A pipe holds up the loading for as long as the test likes, as a compile would.
+        assert!(rig.command("mkfifo").arg("slow").status().unwrap().success());
+        let mut stream = expiring_stream();
+        stream["consumer_limits"]["inactive_threshold"] = json!(3_000_000_000_u64);
+        rig.nats.create_stream(stream);
+        rig.nats.put_consumer("IN", json!({ "durable_name": "p", "ack_policy": "explicit" }));
+        let _host = match running {
+            Some(host) => {
+                host.signal(Signal::HUP);
+                host
+            }
+            None => rig.spawn("run"),
+        };
+        rig.nats.publish_numbered("in.p", "echo", 10);
+        outlast_the_threshold(&rig);
+        assert_eq!(rig.nats.count("IN"), 10);
+        let mut pipe = File::options().write(true).open(rig.path("slow")).unwrap();
+        fs::remove_file(rig.path("slow")).unwrap();
+        rig.write("slow", "secret");
+        pipe.write_all(b"secret").unwrap();
+        drop(pipe);
+        assert_eq!(rig.nats.wait_until_settled("IN", "p"), 10);
+    });
 }
 
 #[test]
@@ -158,15 +202,7 @@ fn a_paused_pipeline_keeps_a_consumer_that_would_expire() {
         let stream = json!({ "retention": retention, "consumer_limits": limits });
         let rig = with_stream(version, &format!("ack = {ack:?}"), stream);
         assert_has(rig.caddis("check").all(), "inactive_threshold of 2s");
-        let host = rig.run();
-        rig.pause("p");
-        rig.nats.publish_numbered("in.p", "echo", 10);
-        outlast_the_threshold(&rig);
-        assert_eq!(rig.nats.consumer("IN", "p")["num_pending"], 10);
-        rig.caddis("resume p").succeeded();
-        rig.nats.wait_for_count("OUT", 10);
-        assert_eq!(rig.nats.wait_until_settled("IN", "p"), 10);
-        assert_eq!(host.log().matches("created consumer `p` of stream IN").count(), 1);
+        assert_a_long_pause_loses_nothing(&rig);
     });
 }
 

@@ -13,7 +13,7 @@ pub use note::{running_url, wait_for_url};
 
 use super::{Context, output};
 use crate::config::{Config, Connection};
-use crate::daemon::{Daemon, Signals};
+use crate::daemon::{Arrival, Daemon, Signals};
 use crate::flow::Event;
 use crate::model::text::{self, Line};
 use crate::model::{Failure, Message, Secret};
@@ -55,9 +55,10 @@ pub async fn run(context: &Context) -> anyhow::Result<()> {
         }
         tracing::info!("ready; in another terminal: caddis{options} publish SUBJECT FILE");
     };
-    let (connection, reload) = (Connection::to(&server.url)?, signals.reload.clone());
+    let arrival = Arrival::begin(&read()?, Connection::to(&server.url)?);
+    let reload = signals.reload.clone();
     let _watching = AbortOnDropHandle::new(tokio::spawn(watcher.watch(reload)));
-    let result = daemon.run(&connection, &mut signals, read, ready).await;
+    let result = daemon.run(arrival, &mut signals, read, ready).await;
     server.stop().await;
     result
 }
