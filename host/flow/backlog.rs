@@ -2,7 +2,8 @@
 //!
 //! The broker announces none of these, so the count comes from one snapshot and the next. Where every
 //! message of the stream is the pipeline's, it is the sequences that the consumer has passed less
-//! those that it delivered. Where others share the stream, only what was seen in the backlog is certain.
+//! those that it delivered, and while it rests also the holes ahead of it. Where others share the stream,
+//! only what was seen in the backlog is certain.
 
 use std::collections::VecDeque;
 
@@ -17,8 +18,12 @@ pub struct Backlog {
     followed: Mark,
     /// How many of that backlog have been counted.
     counted: u64,
-    /// Up to this sequence, one that the consumer skips may never have been the pipeline's.
-    mixed_to: u64,
+    /// Holes ahead of the consumer that have been counted, or that were there when the count began.
+    known_holes: u64,
+    /// How many more there may have been then, hidden by messages that came between the two readings.
+    hidden_holes: u64,
+    /// Messages that left the backlog by the last snapshot, and whose holes had yet to be counted.
+    vanished: u64,
     /// The numbers of the redeliveries to this host that no snapshot has covered yet.
     redeliveries: VecDeque<u64>,
     /// Redeliveries that the last snapshot showed, and that had not come to this host by then.
@@ -34,13 +39,21 @@ struct Mark {
     passed: u64,
     last_sequence: u64,
     backlog: u64,
+    gaps: Option<u64>,
+}
+
+impl Mark {
+    /// Sequences ahead of the consumer that are not in its backlog.
+    fn holes(&self) -> u64 {
+        self.last_sequence.saturating_sub(self.passed) - self.backlog
+    }
 }
 
 impl Backlog {
     /// For a consumer that was made again, which may start before what has been counted.
     pub fn restart(&mut self) {
         let counted_to = self.last.map_or(self.counted_to, |last| last.passed);
-        *self = Self { counted_to, mixed_to: counted_to, ..Self::default() };
+        *self = Self { counted_to, ..Self::default() };
     }
 
     pub fn on_redelivery(&mut self, number: u64) {
@@ -59,13 +72,11 @@ impl Backlog {
             passed,
             last_sequence: stream.last_sequence,
             backlog: consumer.backlog.min(ahead),
+            gaps: stream.gaps,
         };
         let overtaken = passed - consumer.reached;
         let Some(last) = self.last.replace(now) else {
-            self.follow(now);
-            if consumer.backlog < ahead || stream.gaps > Some(0) {
-                self.mixed_to = stream.last_sequence;
-            }
+            self.begin(now);
             return match stream.share {
                 _ if stream.drops_unwanted => Undelivered::default(),
                 // A pull that its host has left behind moves the consumer on, and delivers nothing.
@@ -80,25 +91,56 @@ impl Backlog {
         };
         if now.deliveries < last.deliveries || now.passed < last.passed {
             // A server that was killed has forgotten its latest deliveries.
-            self.follow(now);
+            self.begin(now);
             return Undelivered::default();
         }
         let skipped = self.skipped(last, now);
-        if stream.share != Share::Part && last.passed >= self.mixed_to {
+        // With replicas, deliveries show in the backlog before they show in their own count.
+        let is_at_rest = now.deliveries == last.deliveries;
+        let shrinkage = if is_at_rest { last.backlog.saturating_sub(consumer.backlog) } else { 0 };
+        if stream.share != Share::Part {
             self.follow(now);
+            let holes = if is_at_rest { holes_in_both(last, now, consumer.backlog) } else { 0 };
+            let lost = self.less_known_holes(skipped, holes, last, now);
             if stream.share == Share::All {
-                return Undelivered { certain: skipped, possible: 0 };
+                return Undelivered { certain: lost, possible: 0 };
             }
             // Another subject's messages may have come and gone between two snapshots.
             let seen = last.backlog.saturating_sub(last.last_sequence.saturating_sub(now.passed));
-            let certain = seen.saturating_sub(now.deliveries - last.deliveries).min(skipped);
-            return Undelivered { certain, possible: skipped - certain };
+            let seen = seen.saturating_sub(now.deliveries - last.deliveries).max(shrinkage);
+            let certain = (seen + std::mem::take(&mut self.vanished)).min(lost);
+            self.vanished = seen - certain.min(seen);
+            return Undelivered { certain, possible: lost - certain };
         }
+        self.note_holes(now);
+        let new_gaps = now.gaps.zip(last.gaps).map_or(0, |(now, then)| now.saturating_sub(then));
+        let from_middle = shrinkage.min(new_gaps);
+        self.followed.backlog = self.followed.backlog.saturating_sub(from_middle);
         let followed_to = self.followed.last_sequence.max(last.passed);
-        let certain = self.missing_from_followed(now, gone_to);
+        let certain = from_middle + self.missing_from_followed(now, gone_to);
         let is_behind = overtaken > 0 && consumer.backlog > 0 && stream.has_limits;
         let unseen = gone_to.saturating_sub(followed_to).min(skipped);
         Undelivered { certain, possible: if is_behind { unseen } else { 0 } }
+    }
+
+    fn begin(&mut self, now: Mark) {
+        self.follow(now);
+        self.note_holes(now);
+    }
+
+    /// The holes that are there now may never have been the pipeline's messages.
+    fn note_holes(&mut self, now: Mark) {
+        self.known_holes = now.holes();
+        self.hidden_holes = if now.holes() > 0 || now.gaps > Some(0) { now.backlog } else { 0 };
+    }
+
+    /// How many are new among the sequences that the consumer has `skipped` and the `holes` ahead of it.
+    fn less_known_holes(&mut self, skipped: u64, holes: u64, last: Mark, now: Mark) -> u64 {
+        let arrivals = now.last_sequence.saturating_sub(last.last_sequence);
+        let known = self.known_holes + std::mem::take(&mut self.hidden_holes).min(arrivals);
+        let ahead = now.last_sequence.saturating_sub(now.passed);
+        self.known_holes = known.saturating_sub(skipped).max(holes).min(ahead);
+        (skipped + holes).saturating_sub(known)
     }
 
     /// Sequences passed with no delivery. A redelivery to another host hides one of them.
@@ -134,4 +176,11 @@ impl Backlog {
         self.followed = mark;
         self.counted = 0;
     }
+}
+
+/// Holes that two snapshots agree on. A consumer hears of a message a little after its stream has
+/// stored it, so one snapshot alone can show a hole where there is none.
+fn holes_in_both(last: Mark, now: Mark, backlog: u64) -> u64 {
+    let since = last.last_sequence.saturating_sub(now.passed).saturating_sub(backlog);
+    since.min(last.holes()).min(now.gaps.unwrap_or(u64::MAX))
 }

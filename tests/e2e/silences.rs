@@ -40,6 +40,25 @@ fn a_backlog_that_limits_delete_in_a_pause_is_counted() {
 }
 
 #[test]
+fn a_backlog_that_is_superseded_in_a_pause_is_counted_at_once() {
+    side_by_side(Version::BOTH, |version| {
+        let rig = with_stream(version, "subjects = []", json!({ "max_msgs_per_subject": 1 }));
+        let _host = rig.run();
+        rig.pause("p");
+        rig.nats.publish("in.first", "ok");
+        rig.nats.publish_numbered("in.p", "ok", 50);
+        wait_until("the count", || deleted(&rig) == [49, 0]);
+        rig.caddis("resume p").succeeded();
+        assert_eq!(rig.nats.wait_until_settled("IN", "p"), 2);
+        // One more deletion shows that the first ones were not counted again before it.
+        rig.pause("p");
+        rig.nats.publish_numbered("in.p", "ok", 2);
+        wait_until("the next count", || deleted(&rig) != [49, 0]);
+        assert_eq!(deleted(&rig), [50, 0]);
+    });
+}
+
+#[test]
 fn a_backlog_that_limits_delete_in_a_burst_is_counted() {
     side_by_side(Version::BOTH, |version| {
         let rig = with_stream(version, "concurrency = 1", json!({ "max_msgs": 30 }));

@@ -209,7 +209,8 @@ fn a_backlog_that_an_old_server_skips_is_counted_and_recovered() {
         rig.caddis("resume p").succeeded();
         if is_old {
             rig.wait_for_figure("p", "passed_over", 40);
-            assert_eq!(rig.status("p")["hosts"][0]["deleted_backlog"], 0);
+            // Only the message that was purged may count as deleted.
+            assert!(rig.status("p")["hosts"][0]["deleted_backlog"].as_u64().unwrap() <= 1);
             host.stop();
             let log = host.log();
             let settings = format!("{WIDER}\nconsumer = \"next\"\n{}", quoted(&log, "start = "));

@@ -105,3 +105,28 @@ fn a_delete_marker_is_acked_with_no_call() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn deletions_from_the_middle_of_a_backlog_show_in_a_pause_and_count_once() -> Outcome {
+    for share in [Share::All, Share::AllSoFar, Share::Part] {
+        for had_holes in [false, true] {
+            let mut world = world(0, 1, "");
+            world.broker.share = share;
+            world.strike_and_run(Fault::Pause(true), 1)?;
+            world.send(Kind::Healthy, 20);
+            if had_holes {
+                world.broker.delete(3, Deletion::One);
+                world.strike(Fault::Stop(0, Stop::Shutdown));
+            }
+            world.run_for(5 * SECOND)?;
+            let counted = |world: &World| world.hosts[0].as_ref().unwrap().undelivered;
+            (5..10).for_each(|sequence| world.broker.delete(sequence, Deletion::One));
+            world.run_for(3 * SECOND)?;
+            assert_eq!(counted(&world), 5, "{share:?}, {had_holes}");
+            world.drain()?;
+            world.run_for(15 * SECOND)?;
+            assert_eq!(counted(&world), 5, "{share:?}, {had_holes}");
+        }
+    }
+    Ok(())
+}
