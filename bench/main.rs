@@ -16,6 +16,7 @@ mod native;
 mod requests;
 mod scaling;
 mod stage;
+mod start;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../tests/e2e/support/mod.rs"]
 mod support;
@@ -41,6 +42,8 @@ const SECTIONS: &[(&str, fn())] = &[
     ("memory", footprint::memory),
     ("idle", footprint::idle),
     ("start", footprint::start),
+    ("link", start::few_pipelines),
+    ("pipelines", start::many_pipelines),
     ("http", scaling::waiting_on_http),
     ("neighbour", scaling::beside_spinners),
     ("console", console::with_many_letters),

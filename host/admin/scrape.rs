@@ -129,7 +129,9 @@ async fn count(pipelines: &[Arc<Pipeline>], services: &Services) -> Counts {
     let store = Store { broker: &services.broker, namespace: &services.config.namespace };
     let each = join_all(pipelines.iter().map(async |pipeline| {
         let asking = async {
-            (waiting(pipeline, services).await, store.replaying(&pipeline.name).await.ok())
+            let (waiting, replaying) =
+                tokio::join!(waiting(pipeline, services), store.replaying(&pipeline.name));
+            (waiting, replaying.ok())
         };
         (pipeline.name.clone(), timeout(BROKER_MAY_TAKE, asking).await.unwrap_or_default())
     }));

@@ -11,6 +11,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use super::link::{ANSWER_WITHIN, SharedConnection, Unanswered};
+use super::provision::OutputStream;
 use super::resources::{ConsumerInfo, StreamInfo, StreamState, limit};
 use super::{Broker, Lookup};
 use crate::config::Connection;
@@ -26,6 +27,10 @@ const TEMPORARY: [ErrorCode; 5] = [
     ErrorCode::CLUSTER_NOT_LEADER,
     ErrorCode::STREAM_OFFLINE,
 ];
+
+/// How the calls begin that change nothing.
+const QUESTIONS: [&str; 6] =
+    ["INFO", "STREAM.INFO.", "STREAM.NAMES", "STREAM.LIST", "CONSUMER.INFO.", "CONSUMER.LIST."];
 
 /// Enough for the longest of Caddis's own, with its count.
 const BYTES_OF_A_SUBJECT: u64 = 160;
@@ -51,6 +56,26 @@ pub(super) fn no_responders() -> Blocker {
     )
 }
 
+async fn send(connection: Arc<SharedConnection>, request: Write) -> Result<Bytes, Blocker> {
+    connection.request(&request).reply(ANSWER_WITHIN).await.map_err(|why| match why {
+        Unanswered::NoResponders => no_responders(),
+        why => why.explain(&request.subject),
+    })
+}
+
+fn parse<T: DeserializeOwned>(call: &str, answer: &[u8]) -> Result<Result<T, ApiError>, Blocker> {
+    let unreadable =
+        |error| BlockerKind::Broker.because(format!("the answer to {call} is unreadable: {error}"));
+    match serde_json::from_slice::<Envelope>(answer).map_err(unreadable)?.error {
+        Some(error) if TEMPORARY.contains(&error.err_code) => {
+            Err(BlockerKind::Broker
+                .because(format!("JetStream is not ready: {}", error.description)))
+        }
+        Some(error) => Ok(Err(error)),
+        None => serde_json::from_slice(answer).map(Ok).map_err(unreadable),
+    }
+}
+
 impl Broker {
     /// `Ok(None)` means that what the call names does not exist.
     pub(super) async fn call<T: DeserializeOwned>(
@@ -72,34 +97,32 @@ impl Broker {
         call: &str,
         body: &Value,
     ) -> Result<Result<T, ApiError>, Blocker> {
-        let pool = &self.0.pool;
+        let (pool, queue) = (&self.0.pool, &self.0.api_queue);
         // A stored message may be large.
-        let connection = if call.starts_with("STREAM.MSG.") { &pool.bulk } else { &pool.control };
-        self.call_on(connection, call, body).await
+        if call.starts_with("STREAM.MSG.") {
+            return self.call_on(&pool.bulk, call, body).await;
+        }
+        let sending = send(pool.control.clone(), self.request(call, body));
+        let answer = match QUESTIONS.iter().any(|question| call.starts_with(question)) {
+            true => queue.ask(format!("{call} {body}"), sending).await,
+            false => queue.send(sending).await,
+        };
+        parse(call, &answer?)
     }
 
+    /// Never waits behind other calls.
     pub(super) async fn call_on<T: DeserializeOwned>(
         &self,
         connection: &Arc<SharedConnection>,
         call: &str,
         body: &Value,
     ) -> Result<Result<T, ApiError>, Blocker> {
+        parse(call, &send(connection.clone(), self.request(call, body)).await?)
+    }
+
+    fn request(&self, call: &str, body: &Value) -> Write {
         let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
-        let request = Write::new(self.api_subject(call), Vec::new(), body, Route::Stored);
-        let answer = connection.request(&request).reply(ANSWER_WITHIN).await;
-        let answer = answer.map_err(|why| match why {
-            Unanswered::NoResponders => no_responders(),
-            why => why.explain(&request.subject),
-        })?;
-        let unreadable = |error| {
-            BlockerKind::Broker.because(format!("the answer to {call} is unreadable: {error}"))
-        };
-        match serde_json::from_slice::<Envelope>(&answer).map_err(unreadable)?.error {
-            Some(error) if TEMPORARY.contains(&error.err_code) => Err(BlockerKind::Broker
-                .because(format!("JetStream is not ready: {}", error.description))),
-            Some(error) => Ok(Err(error)),
-            None => serde_json::from_slice(&answer).map(Ok).map_err(unreadable),
-        }
+        Write::new(self.api_subject(call), Vec::new(), body, Route::Stored)
     }
 
     /// The JetStream domain that this process works in: empty for none, and `None` if the account
@@ -214,40 +237,29 @@ impl Broker {
         Ok(names.and_then(|names| names.streams).unwrap_or_default())
     }
 
-    pub async fn streams_storing(&self, filter: &str) -> Result<Vec<StreamInfo>, Blocker> {
-        let mut streams = Vec::new();
-        for name in self.stream_names(filter).await? {
-            streams.extend(self.stream(&name).await?);
-        }
-        Ok(streams)
-    }
-
-    /// The streams that store any subject of these filters.
-    pub async fn streams_behind(
-        &self,
-        filters: &[impl AsRef<str>],
-    ) -> Result<Vec<StreamInfo>, Blocker> {
-        let mut streams = Vec::new();
-        for filter in filters {
-            streams.extend(self.streams_storing(filter.as_ref()).await?);
-        }
-        Ok(streams)
-    }
-
     /// Leaves out the streams' limits if they cannot be learnt.
     pub async fn size_limits(&self, filters: &[impl AsRef<str>]) -> SizeLimits {
-        self.limits_of(&self.streams_behind(filters).await.unwrap_or_default())
+        let mut streams = Vec::new();
+        for filter in filters {
+            for name in self.stream_names(filter.as_ref()).await.unwrap_or_default() {
+                let found = self.stream(&name).await.unwrap_or_default();
+                streams.extend(found.map(|info| OutputStream { info, read: None }));
+            }
+        }
+        self.limits_of(&streams)
     }
 
-    pub fn limits_of(&self, streams: &[StreamInfo]) -> SizeLimits {
-        let limits = streams.iter().filter_map(|StreamInfo { config, .. }| {
+    pub fn limits_of(&self, streams: &[OutputStream]) -> SizeLimits {
+        let limits = streams.iter().filter_map(|OutputStream { info, read }| {
+            let config = &info.config;
             let (max_message_bytes, max_bytes) =
                 (limit(config.max_msg_size), limit(config.max_bytes));
-            max_message_bytes.or(max_bytes).map(|_| StreamLimit {
+            (max_message_bytes.or(max_bytes).is_some() || read.is_some()).then(|| StreamLimit {
                 stream: config.name.clone(),
                 subjects: config.subjects.clone(),
                 max_message_bytes,
                 max_bytes,
+                read: read.clone(),
             })
         });
         SizeLimits { max_payload: self.max_payload(), streams: limits.collect() }

@@ -100,12 +100,14 @@ impl Buckets {
     /// Whether a key has a value or a marker. The server counts a read of an absent key as an error
     /// and announces it, so a key that is polled and usually absent is looked for first.
     pub async fn has_entry(&self, bucket: &str, key: &str) -> Result<bool, Blocker> {
+        // Asks for every key of its kind, which is then one question for all pipelines.
+        let kind = key.rsplit_once('.').map_or(key.into(), |(kind, _)| format!("{kind}.*"));
         let (stream, filter) =
-            (bucket_stream(bucket), json!({ "subjects_filter": key_subject(bucket, key) }));
+            (bucket_stream(bucket), json!({ "subjects_filter": key_subject(bucket, &kind) }));
         let info =
             self.broker.call::<StreamInfo>(&format!("STREAM.INFO.{stream}"), &filter).await?;
         let missing = || BlockerKind::Missing.because(format!("bucket `{bucket}` does not exist"));
-        Ok(!info.ok_or_else(missing)?.state.subjects.is_empty())
+        Ok(info.ok_or_else(missing)?.state.subjects.contains_key(&key_subject(bucket, key)))
     }
 
     async fn publish(

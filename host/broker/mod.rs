@@ -3,6 +3,7 @@
 mod ack_prefix;
 mod advisories;
 mod api;
+mod api_queue;
 mod claims;
 mod comparison;
 mod control;
@@ -43,6 +44,7 @@ pub struct Broker(Arc<Shared>);
 struct Shared {
     dialer: Arc<Dialer>,
     pool: Pool,
+    api_queue: api_queue::ApiQueue<Result<bytes::Bytes, Blocker>>,
     /// Whether JetStream has ever spoken of a cluster.
     is_clustered: AtomicBool,
     domain: OnceCell<Option<String>>,
@@ -57,6 +59,7 @@ impl Broker {
         Ok(Self(Arc::new(Shared {
             dialer,
             pool,
+            api_queue: Default::default(),
             is_clustered: AtomicBool::new(false),
             domain: OnceCell::new(),
             reads: read::Reads::default(),

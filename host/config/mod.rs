@@ -56,6 +56,8 @@ pub struct Config {
     pub namespace: Namespace,
     /// With false, Caddis creates and edits nothing on the broker.
     pub provision: bool,
+    /// Where new streams and buckets are kept, dead letters included. Memory is lost when the servers stop.
+    pub storage: Storage,
     /// How long SIGTERM waits for what the host holds.
     pub drain_timeout: Period,
     /// Where compiled handlers are kept.
@@ -111,6 +113,7 @@ impl Default for Config {
         Self {
             namespace: Namespace::default(),
             provision: true,
+            storage: Storage::File,
             drain_timeout: Period::from_secs(25),
             cache_dir: None,
             nats: Nats::default(),

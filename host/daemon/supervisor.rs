@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -34,11 +33,7 @@ impl Supervisor {
         roster: watch::Sender<Roster>,
         metrics: Metrics,
     ) -> Result<Self, ConfigError> {
-        let mut problems = services.provisioner.prepare_all(Pass::Start).await;
-        let prepared = join_all(loaded.pipelines.iter().map(|pipeline| {
-            services.provisioner.prepare(&pipeline.name, &pipeline.settings, Pass::Start)
-        }));
-        let blockers: Vec<Option<Blocker>> = prepared.await.into_iter().map(Result::err).collect();
+        let (mut problems, blockers) = services.provisioner.visit().start().await;
         refuse_if_all_broken(loaded.pipelines.iter().zip(&blockers).map(|(pipeline, blocker)| {
             let conflict = blocker.as_ref().filter(|blocker| blocker.kind == BlockerKind::Conflict);
             let conflict = conflict.map(|blocker| ConfigError::plain(&blocker.detail, ""));
@@ -126,7 +121,8 @@ impl Supervisor {
                 .map_or(Ok(()), Err)
         };
         next.provisioner.refit_stand_ins(&self.services.config).await;
-        match next.provisioner.obstacles().await {
+        let visit = next.provisioner.visit();
+        match visit.obstacles().await {
             Ok(obstacles) => refuse_new(&obstacles)?,
             Err(blocker) => {
                 let reads_as_before = |pipeline: &Arc<Pipeline>| {
@@ -142,7 +138,7 @@ impl Supervisor {
             }
         }
         // Some things the broker refuses only when it is asked to do them.
-        let problems = next.provisioner.prepare_all(Pass::Start).await;
+        let problems = visit.prepare_all(Pass::Start).await;
         refuse_new(&problems).map(|()| problems)
     }
 
@@ -201,7 +197,7 @@ impl Supervisor {
 async fn finish_provisioning(services: Arc<Services>) {
     let is_waiting = |problem: &Blocker| problem.kind == BlockerKind::Broker;
     let retrying = async {
-        while services.provisioner.prepare_all(Pass::Repair).await.iter().any(is_waiting) {
+        while services.provisioner.visit().prepare_all(Pass::Repair).await.iter().any(is_waiting) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     };

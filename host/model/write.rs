@@ -99,6 +99,8 @@ pub struct StreamLimit {
     pub subjects: Vec<String>,
     pub max_message_bytes: Option<usize>,
     pub max_bytes: Option<usize>,
+    /// For an interest stream, the filters of its consumers. It keeps nothing else.
+    pub read: Option<Vec<String>>,
 }
 
 impl Default for SizeLimits {
@@ -112,6 +114,18 @@ impl SizeLimits {
     /// What a file store adds to each message.
     const RECORD_OVERHEAD: usize = 34;
 
+    fn stream_of(&self, write: &Write) -> Option<&StreamLimit> {
+        self.streams.iter().find(|limit| {
+            write.route == Route::Stored && subject::any_covers(&limit.subjects, &write.subject)
+        })
+    }
+
+    /// The interest stream that would confirm the write and keep nothing, if there is one.
+    pub fn dropped_by(&self, write: &Write) -> Option<&str> {
+        let limit = self.stream_of(write)?;
+        (!subject::any_covers(limit.read.as_ref()?, &write.subject)).then_some(&limit.stream)
+    }
+
     pub fn check(&self, write: &Write) -> Result<(), String> {
         let (size, block) = (write.size(), write.block_len());
         if block > headers::MAX_BLOCK_BYTES {
@@ -122,10 +136,7 @@ impl SizeLimits {
         if size > self.max_payload {
             return over(format!("and the broker's max_payload is {}", self.max_payload));
         }
-        let stores = |limit: &&StreamLimit| {
-            write.route == Route::Stored && subject::any_covers(&limit.subjects, &write.subject)
-        };
-        let Some(limit) = self.streams.iter().find(stores) else {
+        let Some(limit) = self.stream_of(write) else {
             return Ok(());
         };
         let record = size + write.subject.len() + Self::RECORD_OVERHEAD;

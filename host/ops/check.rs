@@ -3,13 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::topology::Topology;
-use crate::broker::provision::{Lack, Needs, Provisioner, Step, adoption_notes, cautions};
+use crate::broker::provision::{
+    Lack, Needs, Provisioner, Shortage, Step, Visit, adoption_notes, cautions,
+};
 use crate::broker::{Broker, StreamInfo};
-use crate::config::{Config, ConfigError, Mode, Pipeline, Retention};
+use crate::config::{Config, ConfigError, Mode, Pipeline};
 use crate::model::{Blocker, BlockerKind, concealed, subject};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -40,7 +43,7 @@ pub struct Survey {
     streams: BTreeMap<String, Vec<String>>,
     pub findings: Vec<Finding>,
     /// Streams made elsewhere that store outputs.
-    foreign_outputs: Vec<String>,
+    foreign_outputs: Vec<StreamInfo>,
     /// The requests that would create what is missing.
     creations: Vec<Value>,
     is_beyond_leaf: bool,
@@ -83,7 +86,20 @@ impl Survey {
     pub async fn ask(&mut self, broker: &Broker) -> Result<(), Blocker> {
         self.is_beyond_leaf = broker.may_be_beyond_leaf();
         let config = self.config.clone();
-        let preview = Provisioner::new(broker.clone(), config.clone()).preview().await?;
+        let provisioner = Provisioner::new(broker.clone(), config.clone());
+        let visit = &provisioner.visit();
+        let mut filters = config.namespace.own_subjects();
+        filters.extend(self.streams.values().flatten().cloned());
+        // The visit keeps its answers, so what follows waits for no more.
+        let (preview, twins, _) = tokio::join!(
+            visit.preview(),
+            super::twins::find(&config, broker),
+            join_all(filters.iter().map(|filter| visit.stream_names(filter)))
+        );
+        let preview = preview?;
+        for Shortage { is_full, problem } in self.allowed(visit.shortages(&preview).await)? {
+            self.add(if is_full { Level::Error } else { Level::Warning }, problem);
+        }
         for step in preview.steps {
             if let Ok(Step::Create { body, .. }) = &step {
                 self.creations.push(body.clone());
@@ -113,15 +129,15 @@ impl Survey {
                 }
             }
         }
-        self.find_overlaps(broker).await?;
-        for blocker in self.allowed(super::twins::find(&config, broker).await)? {
+        self.find_overlaps(visit).await?;
+        for blocker in self.allowed(twins)? {
             self.add(Level::Error, blocker.detail);
         }
         for (name, pipeline) in config.consumers() {
             let Some(source) = preview.streams.get(&*pipeline.stream) else { continue };
             self.check_source(name, pipeline, source.clone());
             let live =
-                self.allowed(broker.consumer(&pipeline.stream, pipeline.consumer(name)).await)?;
+                self.allowed(visit.consumer(&pipeline.stream, pipeline.consumer(name)).await)?;
             if let Some(live) = live.as_ref().filter(|_| pipeline.mode == Mode::Adopt) {
                 for note in adoption_notes(pipeline, live) {
                     self.add(Level::Note, format!("pipeline `{name}`: {note}"));
@@ -133,7 +149,7 @@ impl Survey {
         }
         for (name, pipeline) in &config.pipelines {
             for grant in &pipeline.allow.publish {
-                if let Some(stores) = self.allowed(broker.streams_storing(grant).await.map(Some))? {
+                if let Some(stores) = self.allowed(visit.streams_storing(grant).await.map(Some))? {
                     self.check_grant(name, grant, stores);
                 }
             }
@@ -167,12 +183,12 @@ impl Survey {
     }
 
     /// A subject belongs to one stream, so one made elsewhere can stand in the way of ours.
-    async fn find_overlaps(&mut self, broker: &Broker) -> Result<(), Blocker> {
+    async fn find_overlaps(&mut self, visit: &Visit<'_>) -> Result<(), Blocker> {
         let namespace = self.config.namespace.clone();
         let own = namespace.own_streams();
         for filter in namespace.own_subjects() {
             for other in self
-                .allowed(broker.stream_names(&filter).await)?
+                .allowed(visit.stream_names(&filter).await)?
                 .iter()
                 .filter(|name| !own.contains(name))
             {
@@ -188,7 +204,7 @@ impl Survey {
         for (name, filters) in self.streams.clone() {
             for filter in filters {
                 for other in self
-                    .allowed(broker.stream_names(&filter).await)?
+                    .allowed(visit.stream_names(&filter).await)?
                     .iter()
                     .filter(|other| **other != name)
                 {
@@ -227,21 +243,10 @@ impl Survey {
     }
 
     fn check_grant(&mut self, name: &str, grant: &str, stores: Vec<StreamInfo>) {
-        for StreamInfo { config: live, state, .. } in stores {
-            let has_reader = state.consumer_count > 0
-                || self.config.pipelines.values().any(|reader| *reader.stream == live.name);
-            if live.retention == Retention::Interest && !has_reader {
-                self.add(
-                    Level::Warning,
-                    format!(
-                        "interest stream {} has no consumer, so it confirms outputs and keeps none",
-                        live.name
-                    ),
-                );
-            }
-            if !self.config.streams.contains_key(&*live.name) {
-                self.foreign_outputs.push(live.name.clone());
-                self.streams.insert(live.name, live.subjects);
+        for live in stores {
+            if !self.config.streams.contains_key(&*live.config.name) {
+                self.streams.insert(live.config.name.clone(), live.config.subjects.clone());
+                self.foreign_outputs.push(live);
             }
         }
         if !self.streams.values().any(|stored| subject::any_overlap(stored, &[grant])) {

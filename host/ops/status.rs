@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use futures_util::{StreamExt as _, stream};
+use futures_util::future::join_all;
 use serde::Serialize;
 
 use crate::broker::Broker;
@@ -81,9 +81,9 @@ impl PipelineStatus {
 
 /// Also lists pipelines that are not in the file, if their hosts run on because they refused it.
 pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStatus>, Blocker> {
-    let mut running = broker.gather_status(&config.namespace).await?;
     let store = Store { broker, namespace: &config.namespace };
-    let dead = store.counts().await?;
+    let (running, dead) = tokio::join!(broker.gather_status(&config.namespace), store.counts());
+    let (mut running, dead) = (running?, dead?);
     let left_behind =
         running.iter().filter(|(_, hosts)| hosts.iter().any(|host| host.reload_error.is_some()));
     let mut names: BTreeSet<String> = left_behind.map(|(name, _)| name.clone()).collect();
@@ -92,7 +92,7 @@ pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStat
         let (hosts, dead) = (running.remove(&name).unwrap_or_default(), dead.get(&name).copied());
         of_pipeline(config, store, name, hosts, dead.unwrap_or(0))
     });
-    Ok(stream::iter(Vec::from_iter(each)).buffered(32).collect().await)
+    Ok(join_all(each).await)
 }
 
 async fn of_pipeline(
@@ -105,11 +105,13 @@ async fn of_pipeline(
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
     let (broker, pipeline) = (store.broker, config.pipelines.get(&*name));
     let shared = pipeline.filter(|pipeline| matches!(pipeline.mode, Mode::Durable | Mode::Adopt));
-    let consumer = match shared {
-        Some(pipeline) => broker.consumer(&pipeline.stream, pipeline.consumer(&name)).await,
-        None => Ok(None),
+    let consumer = async {
+        let Some(pipeline) = shared else { return Ok(None) };
+        broker.consumer(&pipeline.stream, pipeline.consumer(&name)).await
     };
-    let is_paused = broker.is_paused(&config.namespace, &name).await.unwrap_or(false);
+    let (consumer, is_paused, replaying) =
+        tokio::join!(consumer, broker.is_paused(&config.namespace, &name), store.replaying(&name));
+    let is_paused = is_paused.unwrap_or(false);
 
     let mut notes =
         Vec::from_iter(is_paused.then(|| format!("`caddis resume {name}` ends the pause")));
@@ -137,7 +139,7 @@ async fn of_pipeline(
             None => pipeline.map(|_| sum(&hosts, |host| host.held as u64)),
         },
         dead,
-        replaying: store.replaying(&name).await.unwrap_or(0),
+        replaying: replaying.unwrap_or(0),
         pipeline: name,
         hosts,
     }

@@ -31,8 +31,8 @@ pub async fn provision_unless_found(config: &Arc<Config>, broker: &Broker) -> Re
     if let Some(twin) = found.find(|blocker| blocker.kind == BlockerKind::Conflict) {
         return Err(twin);
     }
-    for problem in Provisioner::new(broker.clone(), config.clone()).prepare_all(Pass::Repair).await
-    {
+    let provisioner = Provisioner::new(broker.clone(), config.clone());
+    for problem in provisioner.visit().prepare_all(Pass::Repair).await {
         tracing::warn!("{problem}");
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::skips::Skips;
 use super::{Pipeline, PipelineSpec};
-use crate::broker::provision::{self, Pass, Sources};
+use crate::broker::provision::{self, Pass, Sources, Visit};
 use crate::broker::{Broker, ConsumerInfo, StreamInfo};
 use crate::config::{Mode, Retention};
 use crate::flow::Depth;
@@ -58,22 +58,20 @@ impl Monitor {
             self.pass = Pass::Start;
             self.known = None;
         }
-        let (Pipeline { name, settings, .. }, services) = (&*spec.pipeline, &*spec.services);
+        let (name, services) = (&spec.pipeline.name, &*spec.services);
         let known = self.known.take().filter(|_| depth == Depth::Quick);
-        let stream = match settings.mode != Mode::Core {
-            true => services.broker.stream(&settings.stream).await?,
-            false => None,
-        };
-        if let Some(stream) = &stream {
-            provision::check_source(name, settings, stream)?;
-        }
-        let sources = match self.observe(spec, known).await? {
-            Some(sources) => sources,
-            None => services.provisioner.prepare(name, settings, self.pass).await?,
-        };
+        let visit = services.provisioner.visit();
+        let ask_if_paused = || services.broker.is_paused(&services.config.namespace, name);
+        let (sources, is_paused) = tokio::join!(self.sources(spec, &visit, known), ask_if_paused());
+        let (sources, stream) = sources?;
         self.pass = Pass::Repair;
-        let is_paused = services.broker.is_paused(&services.config.namespace, name).await?;
-        let stream = stream.filter(|stream| stream.created == sources.stream_created);
+        let is_paused = match is_paused {
+            // The bucket has just been made again.
+            Err(blocker) if blocker.kind == BlockerKind::Missing => ask_if_paused().await,
+            answer => answer,
+        }?;
+        let stream_created = sources.stream.as_ref().map(|it| it.created).unwrap_or_default();
+        let stream = stream.filter(|stream| stream.created == stream_created);
         let mut share = Share::Part;
         if let Some(consumer) = &sources.consumer {
             self.log_foreign_change(consumer);
@@ -91,7 +89,7 @@ impl Monitor {
         let may_matter = is_busy || self.consumer.is_none() || !self.sizes.streams.is_empty();
         let is_due = |due| depth == Depth::Full || may_matter && Instant::now() >= due;
         let outputs = match self.outputs_due.is_some_and(is_due) {
-            true => self.look_at_outputs(spec).await?,
+            true => self.look_at_outputs(spec, &visit).await?,
             false => None,
         };
         let consumers = [
@@ -104,7 +102,7 @@ impl Monitor {
             .filter_map(|(source, info)| Some((source, info.as_ref()?.snapshot())));
         let snapshot = Snapshot {
             consumers: consumers.collect(),
-            stream_created: sources.stream_created,
+            stream_created,
             stream: stream.map(|stream| stream.snapshot(self.sizes.max_payload, share)),
             is_paused,
             sizes: self.sizes.clone(),
@@ -114,6 +112,27 @@ impl Monitor {
         self.consumer = sources.consumer.clone();
         self.known = Some(sources);
         Ok(snapshot)
+    }
+
+    /// The consumers, and the stream as it was just before them.
+    async fn sources(
+        &self,
+        spec: &PipelineSpec,
+        visit: &Visit<'_>,
+        known: Option<Sources>,
+    ) -> Result<(Sources, Option<StreamInfo>), Blocker> {
+        let Pipeline { name, settings, .. } = &*spec.pipeline;
+        let mut stream = None;
+        if known.is_some() && settings.mode != Mode::Core {
+            stream = spec.services.broker.stream(&settings.stream).await?;
+            stream.as_ref().map_or(Ok(()), |it| provision::check_source(name, settings, it))?;
+        }
+        if let Some(sources) = self.observe(spec, known).await? {
+            return Ok((sources, stream));
+        }
+        let sources = visit.prepare(name, settings, self.pass).await?;
+        let stream = sources.stream.clone();
+        Ok((sources, stream))
     }
 
     /// What is known, with the consumer as it is now, unless that is gone or is another.
@@ -136,10 +155,11 @@ impl Monitor {
     async fn look_at_outputs(
         &mut self,
         spec: &PipelineSpec,
+        visit: &Visit<'_>,
     ) -> Result<Option<Vec<(String, Vec<String>)>>, Blocker> {
         let broker = &spec.services.broker;
         self.outputs_due = Some(Instant::now() + OUTPUTS_LAST);
-        let streams = broker.streams_behind(&self.pipeline.settings.allow.publish).await;
+        let streams = visit.outputs(&self.pipeline.settings).await;
         if let Some(denial) = streams.as_ref().err().filter(|it| it.kind == BlockerKind::Denied) {
             self.outputs_due = None;
             let pipeline = &self.pipeline.name;
@@ -147,8 +167,10 @@ impl Monitor {
         }
         self.sizes = Arc::new(broker.limits_of(streams.as_deref().unwrap_or_default()));
         let Ok(streams) = streams else { return Ok(None) };
-        provision::check_outputs(&self.pipeline.name, &streams)?;
-        Ok(Some(streams.into_iter().map(|it| (it.config.name, it.config.subjects)).collect()))
+        provision::check_outputs(&self.pipeline.name, &self.pipeline.settings, &streams)?;
+        Ok(Some(
+            streams.into_iter().map(|it| (it.info.config.name, it.info.config.subjects)).collect(),
+        ))
     }
 
     fn log_foreign_change(&self, now: &ConsumerInfo) {

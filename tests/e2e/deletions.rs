@@ -157,18 +157,20 @@ fn a_pause_does_not_lose_an_evicted_message() {
 }
 
 /// A host under `ack = "all"` whose waiting retry the broker settled, along with a later message
-/// that someone deleted.
+/// that the stream deleted once an edit let it. That edit also blocks the pipeline.
 fn with_a_wrongly_settled_message(version: Version, mock: &Mock) -> (Rig, Process) {
     let settings = format!("subjects = []\nack = \"all\"\n{}{PATIENT_RETRIES}", mock.grant());
     let rig = Rig::with_config(version, &config_of_p(&settings));
     let host = rig.run();
-    for subject in ["in.kept", "in.doomed"] {
-        rig.nats.publish(subject, format!("{} #{subject}", mock.retry_until_served()));
-    }
+    rig.nats.publish("in.kept", format!("{} #in.kept", mock.retry_until_served()));
+    rig.nats.publish("in.doomed", "ok");
     rig.wait_for_figure("p", "held", 2);
-    rig.nats.delete("IN", "in.doomed", Deletion::OneByOne);
-    rig.nats.wait_until_settled("IN", "p");
-    wait_until_dropped(&rig, 1, 1);
+    rig.nats.edit_stream("IN", "max_msgs_per_subject", json!(1));
+    rig.nats.publish("in.doomed", "ok");
+    wait_until("the broker to settle both", || {
+        rig.nats.consumer("IN", "p")["ack_floor"]["stream_seq"].as_u64() >= Some(2)
+    });
+    rig.wait_for_figure("p", "deleted_unacked", 1);
     (rig, host)
 }
 

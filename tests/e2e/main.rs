@@ -38,4 +38,5 @@ mod setups;
 mod shutdown;
 mod signing_in;
 mod silences;
+mod starting;
 mod support;

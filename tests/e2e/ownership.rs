@@ -167,6 +167,30 @@ fn an_interest_stream_has_its_reader_before_anything_feeds_it() {
 }
 
 #[test]
+fn no_output_goes_to_an_interest_stream_that_would_keep_nothing() {
+    side_by_side(Version::BOTH, |version| {
+        let streams = "streams.IN.subjects = [\"in.>\"]\nstreams.OUT = { subjects = [\"out.>\"], retention = \"interest\" }";
+        let config = format!("{streams}{}", pipeline("p", "retry.max_attempts = 1"));
+        let rig = Rig::with_config(version, &config);
+        let unread = "interest stream OUT has no consumer for `out.>`";
+        rig.caddis("check").fails(2, &[unread]);
+        let _host = rig.run();
+        ["forward out.read", "forward out.unread"]
+            .iter()
+            .for_each(|it| rig.nats.publish("in.p", *it));
+        assert_has(rig.wait_until_blocked("p", "missing"), unread);
+
+        let reader =
+            json!({ "durable_name": "r", "ack_policy": "explicit", "filter_subject": "out.read" });
+        rig.nats.put_consumer("OUT", reader);
+        rig.nats.wait_until_settled("IN", "p");
+        assert_eq!((rig.nats.count("OUT"), rig.nats.count("CADDIS_DLQ")), (1, 1));
+        assert_has(&rig.dead_letters(1)[0], "no consumer of interest stream OUT reads it");
+        rig.caddis("check").succeeded();
+    });
+}
+
+#[test]
 fn a_wider_filter_is_refused_where_the_server_has_looked_ahead() {
     for version in Version::BOTH {
         let rig = Rig::with_config(version, &config("", ""));

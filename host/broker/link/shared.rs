@@ -47,7 +47,11 @@ impl Pool {
                 supervise(dialer.clone(), purpose, dialed, router)
             }))
         };
-        let (control, bulk) = (connect("control").await?, connect("writes").await?);
+        let (control, bulk) = match dialer.settings.servers.len() {
+            1 => tokio::try_join!(connect("control"), connect("writes"))?,
+            // The second goes to the server that the first has found.
+            _ => (connect("control").await?, connect("writes").await?),
+        };
         Ok(Self { control, bulk, second_bulk: Mutex::default(), dialer: dialer.clone(), notices })
     }
 

@@ -1,6 +1,7 @@
 //! The limits of the JetStream account, and how much of them is in use.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
@@ -155,9 +156,12 @@ impl Broker {
         Ok(account)
     }
 
-    /// Empty for a user who may not ask.
-    pub(super) async fn consumers_of(&self, stream: &str) -> Result<Vec<ConsumerInfo>, Blocker> {
-        Ok(unless_denied(self.list(&format!("CONSUMER.LIST.{stream}")).await)?.unwrap_or_default())
+    /// `None` for a user who may not ask.
+    pub(super) async fn consumers_of(
+        &self,
+        stream: &str,
+    ) -> Result<Option<Arc<[ConsumerInfo]>>, Blocker> {
+        Ok(unless_denied(self.list(&format!("CONSUMER.LIST.{stream}")).await)?.map(Arc::from))
     }
 
     async fn list<T: DeserializeOwned>(&self, call: &str) -> Result<Vec<T>, Blocker> {

@@ -2,7 +2,7 @@
 
 use super::consumer::{ConsumerSpec, check_hazards};
 use super::stream::StreamSpec;
-use super::{Provisioner, Step, difference};
+use super::{Step, Visit, difference};
 use crate::broker::ConsumerInfo;
 use crate::broker::advisories::max_deliveries_subject;
 use crate::broker::resources::ConsumerConfig;
@@ -76,7 +76,7 @@ pub(super) fn advisory_reader(config: &Config, name: &str, pipeline: &Pipeline) 
     }
 }
 
-impl Provisioner {
+impl Visit<'_> {
     /// The stream that captures the advisories. A subject belongs to one stream, so where the user
     /// has one, that is it.
     pub(super) async fn advisory_stream(
@@ -84,7 +84,7 @@ impl Provisioner {
         name: &str,
         pipeline: &Pipeline,
     ) -> Result<String, Blocker> {
-        let existing = self.broker.stream_names(&advisory_subject(name, pipeline)).await?.pop();
+        let existing = self.stream_names(&advisory_subject(name, pipeline)).await?.pop();
         Ok(existing.unwrap_or_else(|| self.config.namespace.advisory_stream(name)))
     }
 
@@ -96,11 +96,11 @@ impl Provisioner {
         replicas: u64,
     ) -> Result<Option<StreamSpec>, Blocker> {
         let subject = advisory_subject(name, pipeline);
-        let is_missing = self.broker.stream_names(&subject).await?.is_empty();
-        Ok(is_missing.then(|| StreamSpec::advisories(&self.config, name, &subject, replicas)))
+        let is_missing = self.stream_names(&subject).await?.is_empty();
+        Ok(is_missing.then(|| StreamSpec::advisories(self.config, name, &subject, replicas)))
     }
 }
 
-fn advisory_subject(name: &str, pipeline: &Pipeline) -> String {
+pub(super) fn advisory_subject(name: &str, pipeline: &Pipeline) -> String {
     max_deliveries_subject(&pipeline.stream, pipeline.consumer(name))
 }

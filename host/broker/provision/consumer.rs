@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::advice::replacement;
-use super::{Step, difference};
+use super::{Resource, Step, difference};
 use crate::broker::resources::{ConsumerConfig, OWNER, nanoseconds};
 use crate::broker::{Broker, ConsumerInfo, Lookup, StreamInfo};
 use crate::config::{
@@ -52,6 +52,7 @@ pub fn replay_reader(config: &Config, name: &str, pipeline: &Pipeline) -> Consum
 
 pub fn creation(stream: &str, settings: &ConsumerConfig, caution: Option<String>) -> Step {
     Step::Create {
+        resource: Resource::consumer(stream, &settings.name),
         what: format!("consumer `{}` of stream {stream}", settings.name),
         call: format!("CONSUMER.CREATE.{stream}.{}", settings.name),
         body: json!({ "stream_name": stream, "config": settings, "action": "create" }),
@@ -196,7 +197,8 @@ impl ConsumerSpec<'_> {
         let body =
             json!({ "stream_name": &*self.pipeline.stream, "config": next, "action": "update" });
         let call = format!("CONSUMER.CREATE.{}.{}", live.stream_name, live.name);
-        Ok(Step::Update { what: self.what(), call, body, changes })
+        let resource = Resource::consumer(&live.stream_name, &live.name);
+        Ok(Step::Update { resource, what: self.what(), call, body, changes })
     }
 
     /// A consumer never goes back for a subject that is added, and forgets what waits on one that

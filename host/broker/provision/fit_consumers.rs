@@ -1,13 +1,13 @@
 //! Fits consumers to the limits of their stream, the account and the server.
 
 use super::account::Account;
-use super::{Provisioner, refusal};
+use super::{Visit, refusal};
 use crate::broker::StreamInfo;
 use crate::broker::resources::{ConsumerConfig, limit};
 use crate::config::{Mode, Retention};
 use crate::model::{Blocker, BlockerKind, subject, text};
 
-impl Provisioner {
+impl Visit<'_> {
     /// Lowers what is over a limit, unless the file states it for `pipeline`. Returns a caution.
     pub(super) async fn fit_consumer(
         &self,
@@ -21,7 +21,7 @@ impl Provisioner {
             settings.inactive_threshold =
                 settings.inactive_threshold.min(limits.inactive_threshold);
         }
-        let account = self.broker.account().await?;
+        let account = self.account().await?;
         let tier = account.tier(stream.config.num_replicas);
         let ceilings = [
             (limits.max_ack_pending, format!("stream {name}")),
@@ -84,7 +84,7 @@ impl Provisioner {
         if !self.config.provision {
             return Ok(());
         }
-        for rival in self.broker.consumers_of(name).await? {
+        for rival in self.consumers_of(name).await?.unwrap_or_default().iter() {
             let is_exempt = ["direct", "sourcing"]
                 .iter()
                 .any(|it| rival.config.rest.get(*it) == Some(&true.into()));

@@ -1,12 +1,14 @@
 //! Fits streams to the limits of the account and the server. What the file leaves open gives way,
 //! and what it states is met or refused.
 
+use std::collections::BTreeSet;
+
 use futures_util::future::join_all;
 
 use super::account::{Account, Quota, unless_denied};
 use super::plan::Planned;
 use super::stream::StreamSpec;
-use super::{Provisioner, refusal};
+use super::{Visit, refusal};
 use crate::broker::resources::{StreamConfig, duration, limit};
 use crate::config::{Discard, Size, Storage};
 use crate::model::{Blocker, BlockerKind, text};
@@ -25,7 +27,7 @@ pub fn keep_what_was_fitted(spec: &mut StreamSpec, live: &StreamConfig, account:
     }
 }
 
-impl Provisioner {
+impl Visit<'_> {
     pub(super) async fn fit_streams(
         &self,
         plan: &mut [Planned],
@@ -39,7 +41,6 @@ impl Provisioner {
             let is_alike = |it: &mut &mut Planned| account.shares_a_tier(&first, &it.spec.config);
             let mut tier: Vec<&mut Planned> = left.extract_if(.., is_alike).collect();
             count_streams(&mut tier, account);
-            self.fit_storage(&mut tier, account).await?;
             for storage in [Storage::File, Storage::Memory] {
                 let alike = tier.iter_mut().map(|planned| &mut **planned);
                 let alike =
@@ -73,29 +74,6 @@ impl Provisioner {
         let replicas = text::count(wanted, "replica");
         let problem = format!("{} cannot have {replicas} {place}; {fix}", spec.what);
         planned.refuse(problem);
-    }
-
-    /// Memory is only for a broker with no file storage at all. One that is merely full must not
-    /// cost a stream its durability.
-    async fn fit_storage(
-        &self,
-        tier: &mut [&mut Planned],
-        account: &Account,
-    ) -> Result<(), Blocker> {
-        let is_open = |it: &Planned| it.is_creation() && !it.spec.states("storage");
-        let Some(first) = tier.iter().find(|it| is_open(it)).map(|it| &it.spec.config) else {
-            return Ok(());
-        };
-        let has_none = quota(first, account).is_some_and(|quota| quota.total == Some(0))
-            || !account.has_files() && self.room_on_server(first, 1).await? == 0;
-        for planned in tier.iter_mut().filter(|it| has_none && is_open(it)) {
-            planned.spec.config.storage = Storage::Memory;
-            planned.changes.push(
-                "the broker offers no file storage, so it is in memory, and is lost when its servers stop"
-                    .into(),
-            );
-        }
-        Ok(())
     }
 
     /// For streams that draw on one quota. Those that need a size and have none share half of what
@@ -138,7 +116,11 @@ impl Provisioner {
         if room < least {
             let owner = if room < in_account { "server" } else { "account" };
             let growing = alike.iter_mut().filter(|it| it.is_creation() || growth(it) > 0);
-            refuse_for_room(&mut growing.collect::<Vec<_>>(), owner, room, least);
+            let has_none = room == 0
+                && (quota.total == Some(0)
+                    || first.storage == Storage::Memory
+                    || !account.has_files());
+            refuse_for_room(&mut growing.collect::<Vec<_>>(), owner, room, least, has_none);
             return Ok(());
         }
         let unused = quota.total.map_or(room, |total| room.min(total.saturating_sub(quota.used)));
@@ -228,7 +210,15 @@ fn count_streams(alike: &mut [&mut Planned], account: &Account) {
     alike.iter_mut().filter(|it| it.is_creation()).for_each(|it| it.refuse(problem.clone()));
 }
 
-fn refuse_for_room(streams: &mut [&mut &mut Planned], owner: &str, room: u64, needed: u64) {
+/// Other storage is advised only where the broker `has_none` of this kind. One that is merely full must
+/// not cost a stream its durability.
+fn refuse_for_room(
+    streams: &mut [&mut &mut Planned],
+    owner: &str,
+    room: u64,
+    needed: u64,
+    has_none: bool,
+) {
     let Some(first) = streams.first().map(|planned| &planned.spec) else { return };
     let (kind, other) = match first.config.storage {
         Storage::File => ("file", "memory"),
@@ -242,8 +232,19 @@ fn refuse_for_room(streams: &mut [&mut &mut Planned], owner: &str, room: u64, ne
     if room > 0 && !tables.is_empty() {
         fixes.push(format!("lower `max_bytes` under {}", tables.join(" or ")));
     }
-    if room == 0 && specs().all(|spec| spec.states("storage")) {
-        fixes.push(format!("set `storage = \"{other}\"`"));
+    if has_none {
+        let place = |spec: &StreamSpec| match spec.states("storage") {
+            true => format!("under {}", spec.table),
+            false => "at the top of the file".into(),
+        };
+        let places = Vec::from_iter(specs().map(place).collect::<BTreeSet<_>>()).join(" and ");
+        let price = match first.config.storage {
+            Storage::File => {
+                ", if their messages and dead letters may be lost when the servers stop"
+            }
+            Storage::Memory => "",
+        };
+        fixes.push(format!("set `storage = \"{other}\"` {places}{price}"));
     }
     let names: Vec<&str> = specs().map(|spec| &*spec.config.name).collect();
     let need = if needed > 1 { Size(needed).to_string() } else { "some".into() };

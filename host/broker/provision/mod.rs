@@ -10,39 +10,48 @@ mod dry_run;
 mod fit_consumers;
 mod fit_streams;
 mod needs;
+mod outputs;
 mod permissions;
 mod plan;
+mod prepare_consumers;
 mod preview;
 mod reload;
+mod shortages;
 mod source;
 mod stream;
 mod stream_change;
+mod visit;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_nats::jetstream::ErrorCode;
+use futures_util::future::join_all;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::Value;
+use tokio::sync::Semaphore;
 
 pub use account::unless_denied;
 pub use adopt::adoption_notes;
 pub use cautions::{cautions, skips_on_purge};
 pub use difference::differences;
 pub use needs::{Needs, Permissions};
+pub use outputs::{OutputStream, check_outputs};
 pub use permissions::{Lack, USER_INFO};
-pub use source::{check_outputs, check_source};
+pub use shortages::Shortage;
+pub use source::check_source;
+pub use visit::{Resource, Visit};
 
 use super::kv::bucket_stream;
-use super::resources::ConsumerConfig;
 use super::{ApiError, Broker, ConsumerInfo, StreamInfo};
-use crate::config::{Config, Mode, Pipeline, Retention, Start};
+use crate::config::{Config, Filter, Mode, Pipeline, Retention};
 use crate::model::{Blocker, BlockerKind, subject};
-use consumer::ConsumerSpec;
 use plan::Planned;
-use stream::StreamSpec;
+
+/// Creations and edits at once. Each costs a server files, and a cluster an election.
+const MAX_CHANGES: usize = 64;
 
 /// Another host made it first, and differently; or it is gone again.
 const RACES: [ErrorCode; 4] = [
@@ -65,12 +74,14 @@ pub enum Pass {
 pub enum Step {
     Nothing,
     Create {
+        resource: Resource,
         what: String,
         call: String,
         body: Value,
         caution: Option<String>,
     },
     Update {
+        resource: Resource,
         what: String,
         call: String,
         body: Value,
@@ -88,7 +99,8 @@ pub enum Step {
 pub struct Sources {
     /// Absent in core mode.
     pub consumer: Option<ConsumerInfo>,
-    pub stream_created: Timestamp,
+    /// The consumer's stream, as it was read before the consumer.
+    pub stream: Option<StreamInfo>,
     pub replays: Option<ConsumerInfo>,
     /// For an adopted consumer's advisories.
     pub advisories: Option<ConsumerInfo>,
@@ -99,6 +111,10 @@ pub struct Provisioner {
     config: Arc<Config>,
     /// Streams that the file has been applied to, which happens once.
     started: Mutex<HashSet<String>>,
+    /// What existed when this host last asked.
+    seen: Mutex<HashSet<Resource>>,
+    changing: Semaphore,
+    interests: Mutex<HashMap<String, outputs::Interest>>,
     /// How far each pipeline had come, for making its consumer again.
     progress: Mutex<HashMap<String, Progress>>,
 }
@@ -118,70 +134,16 @@ impl Progress {
 
 impl Provisioner {
     pub fn new(broker: Broker, config: Arc<Config>) -> Self {
-        Self { broker, config, started: Mutex::default(), progress: Mutex::default() }
-    }
-
-    /// Makes all that the file names before any pipeline pulls, since a consumer that starts at
-    /// `new` would miss what came before it. `pass` is for the streams: a consumer is changed only
-    /// by its own pipeline. Returns the problems.
-    pub async fn prepare_all(&self, pass: Pass) -> Vec<Blocker> {
-        let mut problems = Vec::new();
-        let result = async {
-            for planned in self.plan_streams(None, pass).await? {
-                keep_going(self.prepare_stream(&planned, pass).await, &mut problems)?;
-            }
-            for (name, pipeline) in
-                self.config.consumers().filter(|(_, pipeline)| pipeline.mode == Mode::Durable)
-            {
-                keep_going(
-                    self.prepare_consumer(name, pipeline, Pass::Repair).await,
-                    &mut problems,
-                )?;
-            }
-            Ok(())
-        };
-        let ended = result.await.err();
-        problems.extend(ended);
-        problems
-    }
-
-    /// Makes all that one pipeline reads from and writes to.
-    pub async fn prepare(
-        &self,
-        name: &str,
-        pipeline: &Pipeline,
-        pass: Pass,
-    ) -> Result<Sources, Blocker> {
-        for planned in self.plan_streams(Some(name), pass).await? {
-            self.prepare_stream(&planned, pass).await?;
+        let (started, seen, progress, interests) = Default::default();
+        Self {
+            broker,
+            config,
+            started,
+            seen,
+            progress,
+            interests,
+            changing: Semaphore::new(MAX_CHANGES),
         }
-        self.check_outputs(name, pipeline).await?;
-        // An interest stream confirms a write and keeps nothing until it has a consumer.
-        for (reader, settings) in self.config.consumers().filter(|(reader, _)| &***reader != name) {
-            let is_fed = self.config.streams.get(&settings.stream).is_some_and(|stream| {
-                stream.retention == Some(Retention::Interest)
-                    && subject::any_overlap(&stream.subjects, &pipeline.allow.publish)
-            });
-            if is_fed {
-                keep_going(
-                    self.prepare_consumer(reader, settings, Pass::Repair).await,
-                    &mut Vec::new(),
-                )?;
-            }
-        }
-        let mut sources = match pipeline.mode {
-            Mode::Core => Sources::default(),
-            _ => self.prepare_consumer(name, pipeline, pass).await?,
-        };
-        let replays = self.config.namespace.replay_stream();
-        let reader = consumer::replay_reader(&self.config, name, pipeline);
-        sources.replays = Some(self.prepare_reader(&replays, reader).await?);
-        if pipeline.mode == Mode::Adopt {
-            let stream = self.advisory_stream(name, pipeline).await?;
-            let reader = adopt::advisory_reader(&self.config, name, pipeline);
-            sources.advisories = Some(self.prepare_reader(&stream, reader).await?);
-        }
-        Ok(sources)
     }
 
     /// The pipeline's consumer as it is now, if it exists. Refuses one that could lose messages.
@@ -204,165 +166,111 @@ impl Provisioner {
         }
         Ok(Some(live))
     }
+}
 
-    /// The streams that the file declares or implies, or those of them that one pipeline uses.
-    async fn specs(&self, user: Option<&str>) -> Result<Vec<StreamSpec>, Blocker> {
-        let mut replicas = stream::declared_replicas(&self.config);
-        let readers =
-            self.config.consumers().filter(|(name, _)| user.is_none_or(|user| user == &***name));
-        if self.config.provision {
-            let sources: HashSet<&str> =
-                readers.clone().map(|(_, pipeline)| &*pipeline.stream).collect();
-            for source in sources {
-                let live = keep_going(self.broker.stream(source).await, &mut Vec::new())?.flatten();
-                replicas = replicas.max(live.map_or(1, |live| live.config.num_replicas));
-            }
+impl Visit<'_> {
+    /// Makes all that the file names. Returns the problems, and what each pipeline is blocked by.
+    pub async fn start(&self) -> (Vec<Blocker>, Vec<Option<Blocker>>) {
+        let mut problems = Vec::new();
+        let streams = self.prepare_streams(None, Pass::Start, &mut problems).await;
+        if let Err(blocker) = streams {
+            let blockers = vec![Some(blocker.clone()); self.config.pipelines.len()];
+            problems.push(blocker);
+            return (problems, blockers);
         }
-        let mut specs = stream::specs(&self.config, user, replicas);
-        for (name, pipeline) in readers.filter(|(_, pipeline)| pipeline.mode == Mode::Adopt) {
-            let spec = self.advisory_spec(name, pipeline, replicas).await;
-            specs.extend(keep_going(spec, &mut Vec::new())?.flatten());
-        }
-        Ok(specs)
+        let pipelines = self.config.pipelines.iter();
+        let each = join_all(pipelines.map(|(name, it)| self.prepare(name, it, Pass::Start))).await;
+        // A pipeline that is blocked must still get its consumer.
+        let ended = self.make_durables(&mut problems).await;
+        problems.extend(ended.err());
+        (problems, each.into_iter().map(Result::err).collect())
     }
 
-    async fn prepare_stream(&self, planned: &Planned, pass: Pass) -> Result<(), Blocker> {
-        self.apply(planned.step()?).await?;
-        if pass == Pass::Start {
-            self.started.lock().insert(planned.spec.config.name.clone());
-        }
-        Ok(())
-    }
-
-    async fn check_outputs(&self, name: &str, pipeline: &Pipeline) -> Result<(), Blocker> {
-        let streams = self.broker.streams_behind(&pipeline.allow.publish).await;
-        check_outputs(name, &unless_denied(streams)?.unwrap_or_default())
-    }
-
-    fn spec<'a>(&'a self, name: &'a str, pipeline: &'a Pipeline) -> ConsumerSpec<'a> {
-        ConsumerSpec { config: &self.config, name, pipeline }
-    }
-
-    async fn consumer_step(
-        &self,
-        name: &str,
-        pipeline: &Pipeline,
-        source: &StreamInfo,
-        pass: Pass,
-    ) -> Result<Step, Blocker> {
-        check_source(name, pipeline, source)?;
-        let (spec, retention) = (self.spec(name, pipeline), source.config.retention);
-        let live = self.broker.consumer(&pipeline.stream, pipeline.consumer(name)).await?;
-        if live.is_some() && pass == Pass::Repair {
-            return Ok(Step::Nothing);
-        }
-        if pipeline.mode == Mode::Adopt {
-            return spec.adoption(live.as_ref(), retention);
-        }
-        let restart = self.restart(name, pipeline, source).filter(|_| live.is_none());
-        let mut wanted = spec.settings(restart.unwrap_or(pipeline.start));
-        let mut caution = None;
-        if live.as_ref().is_none_or(|live| !difference::all(&live.config, &wanted).is_empty()) {
-            caution = self.fit_consumer(&mut wanted, source, Some(name)).await?;
-            self.check_rivals(&wanted, source).await?;
-        }
-        let Some(live) = live else {
-            let cautions = [caution, spec.caution(source).filter(|_| restart.is_none())];
-            let caution = cautions.into_iter().flatten().reduce(|a, b| format!("{a}; {b}"));
-            return Ok(consumer::creation(&pipeline.stream, &wanted, caution));
+    /// Makes the streams, and the consumers that outlive a host. `pass` is for the streams: a
+    /// consumer is changed only by its own pipeline. Returns the problems.
+    pub async fn prepare_all(&self, pass: Pass) -> Vec<Blocker> {
+        let mut problems = Vec::new();
+        let result = async {
+            self.prepare_streams(None, pass, &mut problems).await?;
+            self.make_durables(&mut problems).await
         };
-        Ok(match (spec.change(&live, wanted, retention, &self.broker).await?, caution) {
-            (Step::Nothing, Some(caution)) => Step::Leave {
-                what: spec.what(),
-                changes: vec![format!("max_ack_pending, but {caution}")],
-            },
-            (step, _) => step,
-        })
+        let ended = result.await.err();
+        problems.extend(ended);
+        problems
     }
 
-    /// Where a consumer that this host has seen before begins, if it is made again.
-    fn restart(&self, name: &str, pipeline: &Pipeline, source: &StreamInfo) -> Option<Start> {
-        let seen = *self.progress.lock().get(name)?;
-        // A sequence would bring every value that was superseded since.
-        if pipeline.mode == Mode::Ephemeral && pipeline.start == Start::LastPerSubject {
-            return None;
-        }
-        let goes_on = seen.is_of(source) && source.config.retention != Retention::Workqueue;
-        Some(if goes_on { Start::Sequence(seen.floor + 1) } else { Start::All })
+    /// Comes before any pipeline pulls, since a consumer that starts at `new` would miss what came
+    /// before it.
+    async fn make_durables(&self, problems: &mut Vec<Blocker>) -> Result<(), Blocker> {
+        let durables = self.config.consumers().filter(|(_, it)| it.mode == Mode::Durable);
+        let each =
+            join_all(durables.map(|(name, it)| self.prepare_consumer(name, it, Pass::Repair)));
+        each.await.into_iter().try_for_each(|result| keep_going(result, problems).map(drop))
     }
 
-    async fn prepare_consumer(
+    /// Makes all that one pipeline reads from and writes to.
+    pub async fn prepare(
         &self,
         name: &str,
         pipeline: &Pipeline,
         pass: Pass,
     ) -> Result<Sources, Blocker> {
-        let source = self.broker.stream(&pipeline.stream).await?;
-        let source = source.ok_or_else(|| no_source(&pipeline.stream))?;
-        let is_remaking = |step: &Step| {
-            matches!(step, Step::Create { .. })
-                && pipeline.mode == Mode::Durable
-                && self.progress.lock().contains_key(name)
-        };
-        let mut step = self.consumer_step(name, pipeline, &source, pass).await?;
-        // A node that is catching up can deny a consumer that exists, and making it again then can
-        // leave the cluster with one that never answers.
-        for _ in 0..4 {
-            if is_remaking(&step) && self.broker.is_clustered() {
-                tokio::time::sleep(std::time::Duration::from_millis(750)).await;
-                step = self.consumer_step(name, pipeline, &source, pass).await?;
-            }
-        }
-        let had_vanished = is_remaking(&step);
-        self.apply(step).await?;
-        if had_vanished {
-            let loss = match source.config.retention {
-                Retention::Interest => "; an interest stream kept no messages for it meanwhile",
-                _ => "",
-            };
-            let what = self.spec(name, pipeline).what();
-            tracing::warn!(pipeline = name, "{what} had vanished, and was made again{loss}");
-        }
-        let live = self.observe(name, pipeline).await?.ok_or_else(not_ready)?;
-        let mut progress = self.progress.lock();
-        if !progress.get(name).is_some_and(|seen| seen.is_of(&source)) {
-            progress.insert(
-                name.into(),
-                Progress { stream_created: source.created, floor: live.floor() },
-            );
-        }
-        Ok(Sources { consumer: Some(live), stream_created: source.created, ..Sources::default() })
+        let mut problems = Vec::new();
+        let ended = self.prepare_streams(Some(name), pass, &mut problems).await;
+        problems.into_iter().next().map_or(ended, Err)?;
+        // An interest stream confirms a write and keeps nothing until it has a consumer.
+        let fed = self.config.consumers().filter(|(reader, settings)| {
+            let is_fed =
+                |filters: &[Filter]| subject::any_overlap(filters, &pipeline.allow.publish);
+            &***reader != name
+                && self.config.streams.get(&settings.stream).is_some_and(|stream| {
+                    stream.retention == Some(Retention::Interest) && is_fed(&stream.subjects)
+                })
+                && (settings.subjects.is_empty() || is_fed(&settings.subjects))
+        });
+        let fed = join_all(fed.map(|(name, it)| self.prepare_consumer(name, it, Pass::Repair)));
+        let (fed, _, sources) = tokio::join!(
+            fed,
+            self.output_streams(pipeline),
+            self.prepare_consumers(name, pipeline, pass)
+        );
+        fed.into_iter().try_for_each(|result| keep_going(result, &mut Vec::new()).map(drop))?;
+        let sources = sources?;
+        let outputs = unless_denied(self.outputs(pipeline).await)?.unwrap_or_default();
+        check_outputs(name, pipeline, &outputs).map(|()| sources)
     }
 
-    /// For the product's own consumers, which are made once and never changed.
-    async fn reader_step(
+    /// For every stream, or those that one pipeline uses.
+    async fn prepare_streams(
         &self,
-        stream: &StreamInfo,
-        mut reader: ConsumerConfig,
-    ) -> Result<Step, Blocker> {
-        if self.broker.consumer(&stream.config.name, &reader.name).await?.is_some() {
-            return Ok(Step::Nothing);
-        }
-        self.fit_consumer(&mut reader, stream, None).await?;
-        Ok(consumer::creation(&stream.config.name, &reader, None))
+        user: Option<&str>,
+        pass: Pass,
+        problems: &mut Vec<Blocker>,
+    ) -> Result<(), Blocker> {
+        let (plan, ()) = tokio::join!(self.plan_streams(user, pass), self.look_ahead(user));
+        let plan = plan?;
+        let each = join_all(plan.iter().map(|planned| self.prepare_stream(planned, pass))).await;
+        each.into_iter().try_for_each(|result| keep_going(result, problems).map(drop))
     }
 
-    async fn prepare_reader(
-        &self,
-        stream: &str,
-        reader: ConsumerConfig,
-    ) -> Result<ConsumerInfo, Blocker> {
-        let name = reader.name.clone();
-        if let Some(live) = self.broker.consumer(stream, &name).await? {
-            return Ok(live);
+    async fn prepare_stream(&self, planned: &Planned, pass: Pass) -> Result<(), Blocker> {
+        self.apply(planned.step()?).await?;
+        if pass == Pass::Start {
+            self.host.started.lock().insert(planned.spec.config.name.clone());
         }
-        let source = self.broker.stream(stream).await?.ok_or_else(not_ready)?;
-        self.apply(self.reader_step(&source, reader).await?).await?;
-        self.broker.consumer(stream, &name).await?.ok_or_else(not_ready)
+        Ok(())
+    }
+
+    /// Asks which streams store the outputs, so that the answer is there when it is needed.
+    async fn look_ahead(&self, user: Option<&str>) {
+        let pipelines = self.config.pipelines.iter();
+        let users = pipelines.filter(|(name, _)| user.is_none_or(|user| user == &***name));
+        let grants = users.flat_map(|(_, pipeline)| &pipeline.allow.publish);
+        join_all(grants.map(|grant| self.stream_names(grant))).await;
     }
 
     async fn apply(&self, step: Step) -> Result<(), Blocker> {
-        let (what, call, body, done) = match step {
+        let (resource, action, call, body, done) = match step {
             Step::Nothing => return Ok(()),
             Step::Leave { what, changes } => {
                 tracing::warn!(
@@ -374,22 +282,28 @@ impl Provisioner {
             Step::Create { what, .. } if !self.config.provision => {
                 return Err(not_provided(&what));
             }
-            Step::Create { what, call, body, caution } => {
+            Step::Create { resource, what, call, body, caution } => {
                 let caution = caution.map(|caution| format!(": {caution}")).unwrap_or_default();
-                (format!("create {what}"), call, body, format!("created {what}{caution}"))
+                (resource, format!("create {what}"), call, body, format!("created {what}{caution}"))
             }
-            Step::Update { what, call, body, changes } => (
+            Step::Update { resource, what, call, body, changes } => (
+                resource,
                 format!("update {what}"),
                 call,
                 body,
                 format!("updated {what}: {}", changes.join(", ")),
             ),
         };
-        if let Err(error) = self.broker.call_raw::<IgnoredAny>(&call, &body).await? {
-            return Err(refusal(&what, &error));
-        }
-        tracing::info!("{done}");
-        Ok(())
+        let change = async {
+            let _room = self.host.changing.acquire().await;
+            let answer = self.broker.call_raw::<IgnoredAny>(&call, &body).await;
+            self.note_change(&resource);
+            answer?.map_err(|error| refusal(&action, &error))?;
+            self.host.seen.lock().insert(resource);
+            tracing::info!("{done}");
+            Ok(())
+        };
+        self.changes.get(action.clone(), || change).await
     }
 }
 

@@ -9,12 +9,14 @@ use super::adopt::advisory_reader;
 use super::consumer::{ConsumerSpec, replay_reader};
 use super::permissions::USER_INFO;
 use super::stream::{self, StreamSpec};
+use crate::broker::StreamInfo;
 use crate::broker::advisories::{stream_deleted_subject, terminated_subject};
 use crate::broker::kv::{bucket_stream, write_subject};
 use crate::broker::pull::{ack_subjects, pull_call};
 use crate::broker::read::raw_read_calls;
 use crate::broker::resources::ConsumerConfig;
-use crate::config::{Config, ConfigError, Connection, Mode};
+use crate::config::{Config, ConfigError, Connection, Mode, Pipeline, Retention};
+use crate::model::subject;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Needs {
@@ -47,7 +49,7 @@ impl Needs {
     /// `is_beyond_leaf` is whether the broker has shown that JetStream may be on another server.
     pub fn of(
         config: &Config,
-        outputs: &[String],
+        outputs: &[StreamInfo],
         is_beyond_leaf: bool,
     ) -> Result<Self, ConfigError> {
         let (api_prefix, inbox_prefix, namespace) =
@@ -59,8 +61,15 @@ impl Needs {
         needs.publish([namespace.parts_subject(">"), namespace.status_subject(">")]);
         needs.subscribe([format!("{inbox_prefix}.>"), namespace.status_subject(">")]);
         let replicas = stream::declared_replicas(config);
-        stream::specs(config, None, replicas).iter().for_each(|spec| needs.stream(spec));
-        outputs.iter().for_each(|stream| needs.call(&format!("STREAM.INFO.{stream}")));
+        let specs = stream::specs(config, None, replicas);
+        specs.iter().for_each(|spec| needs.stream(spec));
+        outputs.iter().for_each(|it| needs.call(&format!("STREAM.INFO.{}", it.config.name)));
+        for stream in specs.iter().map(|it| &it.config).chain(outputs.iter().map(|it| &it.config)) {
+            let is_fed = |it: &Pipeline| subject::any_overlap(&stream.subjects, &it.allow.publish);
+            if stream.retention == Retention::Interest && config.pipelines.values().any(is_fed) {
+                needs.call(&format!("CONSUMER.LIST.{}", stream.name));
+            }
+        }
         namespace.own_streams().iter().for_each(|stream| needs.read_large(stream, true));
         needs.call(&format!("STREAM.MSG.DELETE.{}", namespace.dead_letter_stream()));
         needs.call(&format!("STREAM.PURGE.{}", namespace.parts_stream()));

@@ -2,66 +2,60 @@
 
 use std::collections::BTreeMap;
 
-use super::consumer::replay_reader;
+use futures_util::future::join_all;
+
 use super::fit_consumers::count_consumers;
-use super::{Pass, Provisioner, Step, adopt, keep_going, no_source};
+use super::{OutputStream, Pass, Step, Visit, check_outputs, keep_going, no_source, unless_denied};
 use crate::broker::StreamInfo;
-use crate::config::Mode;
-use crate::model::Blocker;
+use crate::config::{Mode, Pipeline, Retention};
+use crate::model::{Blocker, subject};
 
 #[derive(Default)]
 pub struct Preview {
     pub steps: Vec<Result<Step, Blocker>>,
     /// The streams that the file makes or reads, as they will be.
     pub streams: BTreeMap<String, StreamInfo>,
-    new_consumers: BTreeMap<String, usize>,
+    /// Those of them that Caddis makes for itself.
+    pub(super) own: Vec<String>,
 }
 
-impl Preview {
-    fn add_consumer(&mut self, stream: &str, step: Result<Step, Blocker>) {
-        if matches!(step, Ok(Step::Create { .. })) {
-            *self.new_consumers.entry(stream.into()).or_default() += 1;
-        }
-        self.steps.push(step);
-    }
-}
+/// The stream of a consumer, and what that consumer needs.
+type ConsumerStep = (String, Result<Step, Blocker>);
 
-impl Provisioner {
+impl Visit<'_> {
     pub async fn preview(&self) -> Result<Preview, Blocker> {
-        let (config, mut preview) = (&self.config, Preview::default());
-        for planned in self.plan_streams(None, Pass::Start).await? {
+        let (config, mut preview) = (self.config, Preview::default());
+        let (plan, ()) = tokio::join!(self.plan_streams(None, Pass::Start), self.look_ahead(None));
+        for planned in plan? {
             preview.steps.push(planned.step());
+            if matches!(&*planned.spec.table, "" | "[dlq]") {
+                preview.own.push(planned.spec.config.name.clone());
+            }
             preview.streams.insert(planned.spec.config.name.clone(), planned.outcome());
         }
-        for (name, pipeline) in &config.pipelines {
-            if pipeline.mode != Mode::Core {
-                let step = async {
-                    let source = self.foresee(&mut preview, &pipeline.stream).await?;
-                    self.consumer_step(name, pipeline, &source, Pass::Start).await
-                };
-                let step = step.await;
-                preview.add_consumer(&pipeline.stream, step);
+        let streams = &preview.streams;
+        let each = join_all(config.pipelines.iter().map(|(name, pipeline)| async move {
+            tokio::join!(
+                self.consumer_steps(name, pipeline, streams),
+                self.foresee_outputs(name, pipeline, streams)
+            )
+        }));
+        let mut new_consumers = BTreeMap::<String, usize>::new();
+        for (consumers, outputs) in each.await {
+            for (stream, step) in consumers? {
+                if let Ok(live) = self.foresee(&preview.streams, &stream).await {
+                    preview.streams.insert(stream.clone(), live);
+                }
+                if matches!(step, Ok(Step::Create { .. })) {
+                    *new_consumers.entry(stream).or_default() += 1;
+                }
+                preview.steps.push(step);
             }
-            let mut readers =
-                vec![(config.namespace.replay_stream(), replay_reader(config, name, pipeline))];
-            if pipeline.mode == Mode::Adopt
-                && let Some(stream) =
-                    keep_going(self.advisory_stream(name, pipeline).await, &mut Vec::new())?
-            {
-                readers.push((stream, adopt::advisory_reader(config, name, pipeline)));
-            }
-            for (stream, reader) in readers {
-                let step = async {
-                    self.reader_step(&self.foresee(&mut preview, &stream).await?, reader).await
-                };
-                let step = step.await;
-                preview.add_consumer(&stream, step);
-            }
-            preview.steps.extend(self.check_outputs(name, pipeline).await.err().map(Err));
+            preview.steps.extend(outputs.err().map(Err));
         }
-        if !preview.new_consumers.is_empty() {
-            let account = self.broker.account().await?;
-            let counted = preview.new_consumers.iter().filter_map(|(stream, new)| {
+        if !new_consumers.is_empty() {
+            let account = self.account().await?;
+            let counted = new_consumers.iter().filter_map(|(stream, new)| {
                 count_consumers(preview.streams.get(stream)?, *new, &account).err()
             });
             preview.steps.extend(counted.map(Err));
@@ -69,12 +63,71 @@ impl Provisioner {
         Ok(preview)
     }
 
-    async fn foresee(&self, preview: &mut Preview, name: &str) -> Result<StreamInfo, Blocker> {
-        if let Some(stream) = preview.streams.get(name) {
-            return Ok(stream.clone());
+    async fn consumer_steps(
+        &self,
+        name: &str,
+        pipeline: &Pipeline,
+        streams: &BTreeMap<String, StreamInfo>,
+    ) -> Result<Vec<ConsumerStep>, Blocker> {
+        let mut readers = vec![self.replay_reader(name, pipeline)];
+        let advisories = self.advisory_reader(name, pipeline).await;
+        readers.extend(keep_going(advisories, &mut Vec::new())?.flatten());
+        let own = async {
+            let source = self.foresee(streams, &pipeline.stream).await?;
+            self.consumer_step(name, pipeline, &source, Pass::Start).await
+        };
+        let own = async {
+            if pipeline.mode == Mode::Core {
+                return None;
+            }
+            Some((pipeline.stream.to_string(), own.await))
+        };
+        let readers = join_all(readers.iter().map(|reader| async move {
+            let step = async {
+                self.reader_step(reader, &self.foresee(streams, &reader.stream).await?).await
+            };
+            (reader.stream.clone(), step.await)
+        }));
+        let (own, readers) = tokio::join!(own, readers);
+        Ok(own.into_iter().chain(readers).collect())
+    }
+
+    /// Checks the outputs against the streams and consumers as they will be.
+    async fn foresee_outputs(
+        &self,
+        name: &str,
+        pipeline: &Pipeline,
+        streams: &BTreeMap<String, StreamInfo>,
+    ) -> Result<(), Blocker> {
+        let Some(mut outputs) = unless_denied(self.outputs(pipeline).await)? else { return Ok(()) };
+        for (stream, info) in streams {
+            if subject::any_overlap(&info.config.subjects, &pipeline.allow.publish)
+                && outputs.iter().all(|live| live.info.config.name != *stream)
+            {
+                let is_unread =
+                    info.config.retention == Retention::Interest && info.state.consumer_count == 0;
+                outputs.push(OutputStream { info: info.clone(), read: is_unread.then(Vec::new) });
+            }
         }
-        let live = self.broker.stream(name).await?.ok_or_else(|| no_source(name))?;
-        preview.streams.insert(name.into(), live.clone());
-        Ok(live)
+        for OutputStream { info, read } in &mut outputs {
+            let Some(read) = read else { continue };
+            for (name, reader) in
+                self.config.consumers().filter(|(_, it)| *it.stream == info.config.name)
+            {
+                read.extend(self.spec(name, reader).settings(reader.start).filters());
+            }
+        }
+        check_outputs(name, pipeline, &outputs)
+    }
+
+    async fn foresee(
+        &self,
+        streams: &BTreeMap<String, StreamInfo>,
+        name: &str,
+    ) -> Result<StreamInfo, Blocker> {
+        match streams.get(name) {
+            Some(planned) => Ok(planned.clone()),
+            None => self.stream(name).await?.ok_or_else(|| no_source(name)),
+        }
     }
 }

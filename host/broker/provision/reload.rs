@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::{Provisioner, Step, not_provided};
+use super::{Provisioner, Step, Visit, not_provided};
 use crate::config::{Config, Mode};
 use crate::model::Blocker;
 
@@ -24,16 +24,8 @@ impl Provisioner {
                     && (is_ephemeral || new.consumer(name) == old.consumer(name))
             })
         });
-        Self { progress: Mutex::new(progress), ..Self::new(self.broker.clone(), config) }
-    }
-
-    /// What would block a pipeline of this file, as far as can be seen without changing anything.
-    pub async fn obstacles(&self) -> Result<Vec<Blocker>, Blocker> {
-        let obstacle = |step| match step {
-            Ok(Step::Create { what, .. }) if !self.config.provision => Some(not_provided(&what)),
-            step => step.err(),
-        };
-        Ok(self.preview().await?.steps.into_iter().filter_map(obstacle).collect())
+        let seen = Mutex::new(self.seen.lock().clone());
+        Self { progress: Mutex::new(progress), seen, ..Self::new(self.broker.clone(), config) }
     }
 
     /// The stand-in streams of `caddis dev` hold nothing of value, so they simply follow the file.
@@ -51,5 +43,16 @@ impl Provisioner {
             };
             self.broker.call_raw::<IgnoredAny>(&format!("STREAM.{verb}.{name}"), &body).await.ok();
         }
+    }
+}
+
+impl Visit<'_> {
+    /// What would block a pipeline of this file, as far as can be seen without changing anything.
+    pub async fn obstacles(&self) -> Result<Vec<Blocker>, Blocker> {
+        let obstacle = |step| match step {
+            Ok(Step::Create { what, .. }) if !self.config.provision => Some(not_provided(&what)),
+            step => step.err(),
+        };
+        Ok(self.preview().await?.steps.into_iter().filter_map(obstacle).collect())
     }
 }

@@ -36,17 +36,17 @@ pub fn check_source(name: &str, pipeline: &Pipeline, source: &StreamInfo) -> Res
             );
             refuse("ack", &why)
         }
+        None if pipeline.ack == Ack::All && !source.config.is_on("deny_delete") => {
+            let why = format!(
+                "anyone may delete a message from its middle, and under ack = \"all\" the broker then takes the \
+                 earlier ones as acked. Forbid that for good with `nats stream edit {} --deny-delete`, or remove \
+                 `ack`; if the consumer exists, `caddis check` then says how to replace it",
+                pipeline.stream
+            );
+            refuse("ack", &why)
+        }
         _ => Ok(()),
     }
-}
-
-/// Refuses a stream that can confirm no output of the pipeline called `name`.
-pub fn check_outputs(name: &str, streams: &[StreamInfo]) -> Result<(), Blocker> {
-    streams.iter().try_for_each(|stream| {
-        let other_way =
-            format!(", or move its subjects from pipelines.{name}.allow.publish to `publish_core`");
-        check_confirms(&stream.config, &other_way)
-    })
 }
 
 /// `other_way` ends the advice for a stream that stores without confirming.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::broker::kv::{bucket_stream, key_subject};
 use crate::broker::resources::{OWNER, StreamConfig, nanoseconds};
-use crate::config::{Bucket, Config, Discard, Period, Retention, Size, Storage, Stream};
+use crate::config::{Ack, Bucket, Config, Discard, Period, Retention, Size, Storage, Stream};
 use crate::model::subject;
 
 const DEFAULT_WINDOW: Duration = Duration::from_secs(120);
@@ -111,6 +111,12 @@ impl StreamSpec {
             || config.namespace.own_streams().contains(&self.config.name)
         {
             self.config.rest.insert("allow_direct".into(), true.into());
+        }
+        if config.consumers().any(|(_, it)| it.ack == Ack::All && *it.stream == self.config.name) {
+            self.config.rest.insert("deny_delete".into(), true.into());
+        }
+        if !self.states("storage") {
+            self.config.storage = config.storage;
         }
         self.config.metadata.insert(OWNER.into(), config.namespace.to_string());
         self

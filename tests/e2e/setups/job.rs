@@ -15,6 +15,8 @@ pub struct Site {
 
 #[derive(Clone, Copy, Default)]
 pub struct Row {
+    /// Keys for the top of the file.
+    pub top: &'static str,
     /// Keys of `[nats]` that change the subjects.
     pub api: &'static str,
     /// More keys for the source stream.
@@ -57,10 +59,11 @@ impl Row {
     }
 
     fn project(self, provision: bool, login: &str, admin: &Port) -> Project {
-        let Self { api, source } = self;
+        let Self { top, api, source } = self;
         let settings = "allow.kv = [\"b\"]\nretry = { max_attempts = 2, initial_delay = \"50ms\" }";
         Project::new(&format!(
             r#"provision = {provision}
+            {top}
             admin.listen = "127.0.0.1:{}"
             [nats]
             {api}

@@ -37,10 +37,15 @@ fn what_the_file_leaves_open_fits_the_server() {
             "limits { duplicate_window: \"1m\", max_ack_pending: 300, max_request_batch: 2 }";
         let server = Server::start(version, &server(&format!("max_file_store: 0, {limits}")));
         let rig = Rig::on(server, &config("", "dedupe.key = \"id\""));
-        assert_has(
-            rig.caddis("check").text(),
-            "warning: will create stream CADDIS_DLQ: the broker offers no file",
+        let advice = both_refuse(
+            &rig,
+            "at the top of the file, if their messages and dead letters may be lost",
         );
+        let config = |source, settings| {
+            format!("{}\n{}", quoted(&advice, "storage ="), config(source, settings))
+        };
+        rig.write("config.toml", config("", "dedupe.key = \"id\""));
+        rig.caddis("check").succeeded();
         assert_eq!(rig.nats.api("STREAM.NAMES", Value::Null)["total"], 0);
         works(&rig).stop();
         assert_eq!(rig.nats.stream("CADDIS_DLQ")["config"]["duplicate_window"], 60_000_000_000_u64);
@@ -80,7 +85,6 @@ fn a_stated_value_over_a_limit_is_refused_with_one_that_fits() {
         ),
         (account("max_ack_pending: 100"), "max_ack_pending = 101", "the account allows 100"),
         (account("disk_max_stream_bytes: 1MB"), "max_bytes = \"2MiB\"", "one stream to be"),
-        (account("max_file: 0, max_mem: 9MB"), "storage = \"file\"", "0 B of file storage"),
         (account("max_file: 9MB, max_mem: 0"), "storage = \"memory\"", "0 B of memory storage"),
         (String::new(), "replicas = 3", "on a single server"),
     ];
@@ -107,6 +111,31 @@ fn sizes_that_fit_only_one_at_a_time_are_refused() {
         rig.write("config.toml", file(4));
         works(&rig);
     });
+}
+
+#[test]
+fn check_finds_a_full_stream_of_dead_letters() {
+    let file = |size| config("", "") + &format!("[dlq]\nmax_bytes = \"{size}KiB\"");
+    let rig = Rig::with_config(Version::Newest, &file(100));
+    works(&rig).stop();
+    let fill_to = |kibibytes: u64| {
+        let used = rig.nats.stream("CADDIS_DLQ")["state"]["bytes"].as_u64().unwrap();
+        rig.nats.publish("caddis.dlq.p", vec![b'x'; ((kibibytes << 10) - used) as usize]);
+    };
+    fill_to(92);
+    assert_has(rig.caddis("check").text(), "warning: stream CADDIS_DLQ is nearly full");
+    fill_to(99);
+    rig.caddis("check").fails(2, &["stream CADDIS_DLQ is full", "`max_bytes` under [dlq]"]);
+    rig.write("config.toml", file(200));
+    assert_lacks(rig.caddis("check").text(), "full");
+}
+
+#[test]
+fn check_finds_an_account_with_no_room_for_dead_letters() {
+    let rig = Rig::on(Server::start(Version::Oldest, &account("max_file: 100KB")), &config("", ""));
+    both_accept(&rig).stop();
+    rig.nats.publish("out.x", vec![b'x'; 99 << 10]);
+    rig.caddis("check").fails(2, &["the account's file storage is full"]);
 }
 
 #[test]

@@ -148,7 +148,7 @@ fn an_imported_api() {
 
 #[test]
 fn a_memory_only_account() {
-    let site = Row::default().passes(|permissions| {
+    let site = Row { top: "storage = \"memory\"", ..Row::default() }.passes(|permissions| {
         let jetstream = "jetstream { max_file: 0, max_mem: 64MB }";
         let settings = format!(
             "accounts {{ A {{ {jetstream}, {} }} }}\nno_auth_user: admin",

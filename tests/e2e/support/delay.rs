@@ -13,13 +13,14 @@ use super::RUNTIME;
 
 pub struct Delay {
     pub url: String,
+    pub port: u16,
     _listening: AbortOnDropHandle<()>,
 }
 
 impl Delay {
     pub fn to(port: u16, round_trip: Duration) -> Self {
         let listener = RUNTIME.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-        let url = format!("nats://{}", listener.local_addr().unwrap());
+        let address = listener.local_addr().unwrap();
         let listening = RUNTIME.spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
                 let Ok(server) = TcpStream::connect(("127.0.0.1", port)).await else { continue };
@@ -29,7 +30,11 @@ impl Delay {
                 tokio::spawn(carry(server.0, client.1, round_trip / 2));
             }
         });
-        Self { url, _listening: AbortOnDropHandle::new(listening) }
+        Self {
+            url: format!("nats://{address}"),
+            port: address.port(),
+            _listening: AbortOnDropHandle::new(listening),
+        }
     }
 }
 
