@@ -45,7 +45,8 @@ impl Flow {
                     self.note_gone(slot, true);
                 }
                 if self.shard.acks(Source::Stream).is_cumulative() {
-                    // It has settled every earlier message too.
+                    // A stream that deletes so blocks the pipeline, and no snapshot may follow.
+                    self.note_settled(sequence);
                     self.refresher.request(Depth::Quick);
                 }
             }
@@ -127,13 +128,12 @@ impl Flow {
     }
 
     /// Under `ack = "all"`, the deletion of a pending message settles every earlier one.
-    pub(super) fn find_settled(&mut self, consumer: &ConsumerSnapshot) {
+    pub(super) fn note_settled(&mut self, floor: u64) {
         if !self.shard.acks(Source::Stream).is_cumulative() {
             return;
         }
         for (_, entry) in self.held.iter_mut() {
-            let is_settled =
-                entry.key.source == Source::Stream && entry.key.sequence <= consumer.floor;
+            let is_settled = entry.key.source == Source::Stream && entry.key.sequence <= floor;
             if is_settled && entry.custody == Custody::Broker && entry.ack.is_some() {
                 entry.custody = Custody::Host { was_announced: false };
             }

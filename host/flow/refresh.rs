@@ -144,7 +144,7 @@ impl Flow {
                     }
                     self.find_deletions(stream, &consumer, asked_at);
                 }
-                self.find_settled(&consumer);
+                self.note_settled(consumer.floor);
                 self.count_pending(&consumer, asked_at);
                 self.find_stall(before.as_ref(), &consumer);
                 self.suspect_gaps(&consumer);
