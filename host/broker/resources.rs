@@ -10,10 +10,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::config::{Discard, Retention, Storage};
-use crate::model::{Amount, ConsumerName, ConsumerSnapshot, Share, StreamSnapshot};
+use crate::model::{Amount, ConsumerName, ConsumerSnapshot, Share, StreamSnapshot, subject};
 
 /// Metadata that marks what Caddis made. Its value is the namespace.
 pub const OWNER: &str = "caddis.namespace";
+/// Metadata with a consumer's filters as the file has them, where the broker has wider ones.
+pub const STATED_FILTERS: &str = "caddis.subjects";
 
 pub fn nanoseconds(duration: Duration) -> i64 {
     i64::try_from(duration.as_nanos()).unwrap_or(i64::MAX)
@@ -164,8 +166,25 @@ pub struct ConsumerConfig {
 }
 
 impl ConsumerConfig {
-    /// Sorted, with `>` for the whole stream.
+    /// What its pipeline reads: sorted, with `>` for the whole stream.
     pub fn filters(&self) -> Vec<String> {
+        self.stated_filters().unwrap_or_else(|| self.filters_on_broker())
+    }
+
+    /// Those on the broker, if they are wider than what its pipeline reads.
+    pub fn widened_filters(&self) -> Option<Vec<String>> {
+        self.stated_filters().map(|_| self.filters_on_broker())
+    }
+
+    /// An edit by someone else leaves the metadata behind, and it then means nothing.
+    fn stated_filters(&self) -> Option<Vec<String>> {
+        let stated = self.metadata.get(STATED_FILTERS)?.split(' ');
+        let mut wide: Vec<String> = stated.clone().map(subject::widen).collect();
+        wide.sort();
+        (wide == self.filters_on_broker()).then(|| stated.map(String::from).collect())
+    }
+
+    fn filters_on_broker(&self) -> Vec<String> {
         let mut filters = self.filter_subjects.clone();
         filters.extend(Some(self.filter_subject.clone()).filter(|filter| !filter.is_empty()));
         filters.sort();
@@ -213,6 +232,8 @@ impl ConsumerInfo {
         ConsumerSnapshot {
             name: Arc::new(name),
             created: self.created,
+            filters: config.filters().into(),
+            widened_filters: config.widened_filters().map(Arc::from),
             ack_wait: self.ack_wait(),
             max_deliver: self.max_deliver(),
             max_ack_pending: self.max_ack_pending(),
@@ -258,7 +279,6 @@ impl ConsumerInfo {
     pub fn reads_all(&self, subjects: &[String]) -> bool {
         let filters = self.config.filters();
         filters == [">"]
-            || !subjects.is_empty()
-                && subjects.iter().all(|s| crate::model::subject::any_covers(&filters, s))
+            || !subjects.is_empty() && subjects.iter().all(|s| subject::any_covers(&filters, s))
     }
 }

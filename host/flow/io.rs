@@ -274,7 +274,8 @@ pub(super) enum Asker {
 pub enum Event {
     Published(Arc<Write>),
     Handled(Arc<Message>),
-    /// Acked without running, since the work of its dedupe key is done, or it is a delete marker.
+    /// Acked without running, since the work of its dedupe key is done, or it is a delete marker or
+    /// on a subject that the pipeline does not read.
     Skipped(Arc<Message>),
     Retrying {
         message: Arc<Message>,

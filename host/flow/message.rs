@@ -78,6 +78,7 @@ impl Flow {
                 {
                     self.conclude(slot, Fate::Skipped, Vec::new())
                 }
+                Step::Plan if self.shard.is_unwanted(entry) => self.pass_over(slot),
                 Step::Plan => {
                     entry.claim = Claim::of(&self.settings.pipeline, entry);
                     entry.steps = steps::before_call(&self.settings.pipeline, entry);

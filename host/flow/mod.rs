@@ -11,6 +11,7 @@ mod dedupe;
 mod deletions;
 mod dispatch;
 mod drain;
+mod filters;
 mod hand_back;
 mod held;
 mod intake;

@@ -157,9 +157,12 @@ impl Flow {
     fn follow_consumer(
         &mut self,
         source: Source,
-        consumer: ConsumerSnapshot,
+        mut consumer: ConsumerSnapshot,
     ) -> Option<ConsumerSnapshot> {
         let origin = self.shard.origin_mut(source);
+        // What wider filters brought may still be held, or come again.
+        let earlier = || origin.consumer.as_ref()?.widened_filters.clone();
+        consumer.widened_filters = consumer.widened_filters.or_else(earlier);
         origin.may_pull = true;
         let before = origin.consumer.replace(consumer.clone());
         if before

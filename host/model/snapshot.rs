@@ -32,6 +32,10 @@ pub struct ConsumerName {
 pub struct ConsumerSnapshot {
     pub name: Arc<ConsumerName>,
     pub created: Timestamp,
+    /// What the pipeline reads.
+    pub filters: Arc<[String]>,
+    /// What the broker delivers, where that can be more.
+    pub widened_filters: Option<Arc<[String]>>,
     pub ack_wait: Duration,
     pub max_deliver: Option<u32>,
     pub max_ack_pending: Option<usize>,

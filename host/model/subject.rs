@@ -77,6 +77,11 @@ pub fn intersection(a: &str, b: &str) -> Option<String> {
     Some(shared.join("."))
 }
 
+/// The filter with any first token, if it has more than one.
+pub fn widen(filter: &str) -> String {
+    filter.split_once('.').map_or(filter.into(), |(_, rest)| format!("*.{rest}"))
+}
+
 pub fn overlap(a: &str, b: &str) -> bool {
     intersection(a, b).is_some()
 }

@@ -143,7 +143,9 @@ impl Survey {
                     self.add(Level::Note, format!("pipeline `{name}`: {note}"));
                 }
             }
-            for caution in cautions(pipeline, source, live.as_ref(), &broker.version()) {
+            for caution in
+                cautions(pipeline, source, live.as_ref(), &broker.version(), config.provision)
+            {
                 self.add(Level::Warning, format!("pipeline `{name}`: {caution}"));
             }
         }

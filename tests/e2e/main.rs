@@ -29,6 +29,7 @@ mod outcomes;
 mod ownership;
 mod patterns;
 mod pausing;
+mod purges;
 mod refused_outputs;
 mod rehearsing;
 mod reloading;

@@ -1,17 +1,10 @@
 //! What the broker may do to a pipeline that runs, and Caddis cannot prevent.
 
+use super::widen;
 use crate::broker::resources::duration;
 use crate::broker::{ConsumerInfo, StreamInfo};
 use crate::config::{Mode, Pipeline, Retention};
 use crate::model::text;
-
-/// The first nats-server known not to skip a consumer's other subjects when one is purged.
-const PURGES_SAFELY: [u64; 3] = [2, 15, 1];
-
-pub fn skips_on_purge(version: &str) -> bool {
-    let numbers = version.split(['.', '-']).map_while(|number| number.parse::<u64>().ok());
-    numbers.lt(PURGES_SAFELY)
-}
 
 /// `live` is the pipeline's consumer, if it exists.
 pub fn cautions(
@@ -19,6 +12,7 @@ pub fn cautions(
     source: &StreamInfo,
     live: Option<&ConsumerInfo>,
     version: &str,
+    provisions: bool,
 ) -> Vec<String> {
     let (stream, mut cautions) = (&source.config, Vec::new());
     let inherited = stream.consumer_limits().inactive_threshold;
@@ -41,7 +35,11 @@ pub fn cautions(
         Some(adopted) => adopted.config.filters().len(),
         None => pipeline.subjects.len(),
     };
-    if filters > 1 && skips_on_purge(version) && !stream.is_on("deny_purge") {
+    let is_widened = live.is_some_and(|live| live.config.widened_filters().is_some())
+        || provisions
+            && pipeline.mode != Mode::Adopt
+            && widen::is_possible(&pipeline.subjects, stream);
+    if widen::is_exposed(filters, stream, version) && !is_widened {
         let or_rollup = if stream.is_on("allow_rollup_hdrs") { " or a rollup" } else { "" };
         cautions.push(format!(
             "on nats-server {version}, a purge{or_rollup} of one of its `subjects` makes the consumer skip the \
@@ -53,15 +51,4 @@ pub fn cautions(
             .push("its consumer is paused on the broker; `nats consumer resume` ends that".into());
     }
     cautions
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn versions_compare_by_number() {
-        assert!(["2.10.27", "2.14.12", "2.15.0", "2.15.0-RC.1"].into_iter().all(skips_on_purge));
-        assert!(!["2.15.1", "2.15.10", "2.16.0-dev", "3.0.0"].into_iter().any(skips_on_purge));
-    }
 }

@@ -164,7 +164,7 @@ impl ConsumerSpec<'_> {
             }
         }
 
-        let mut changes = Vec::new();
+        let (mut next, mut changes) = (old.clone(), Vec::new());
         if let Some(change) = difference::subjects(old, &wanted) {
             if !self.config.provision {
                 return refuse(format!(
@@ -178,7 +178,19 @@ impl ConsumerSpec<'_> {
                 );
                 return refuse_with(problem, "Restore the file", Some(sequence));
             }
+            // A host looks at the consumer before it runs such a message, and others would overtake it.
+            if let Some(Order::By(_)) = self.pipeline.order
+                && let Some(added) = old.first_unwanted(&to)
+            {
+                return refuse(format!("cannot keep the order of keys while it gains `{added}`"));
+            }
+            next.take_filters_of(&wanted);
             changes.push(change);
+        } else if let (None, Some(wide)) = (old.widened_filters(), wanted.widened_filters()) {
+            next.take_filters_of(&wanted);
+            changes.push(format!(
+                "filters to {wide:?}, so that a purge of one skips no other's messages"
+            ));
         }
         changes.extend(difference::tuning(old, &wanted).into_iter().map(|(_, change)| change));
         if changes.is_empty() || !self.config.provision {
@@ -189,9 +201,6 @@ impl ConsumerSpec<'_> {
                 Step::Leave { what: self.what(), changes }
             });
         }
-        let mut next = old.clone();
-        (next.filter_subject, next.filter_subjects) =
-            (wanted.filter_subject, wanted.filter_subjects);
         (next.ack_wait, next.max_ack_pending) = (wanted.ack_wait, wanted.max_ack_pending);
         (next.max_deliver, next.backoff) = (wanted.max_deliver, wanted.backoff);
         let body =

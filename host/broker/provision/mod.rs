@@ -21,6 +21,7 @@ mod source;
 mod stream;
 mod stream_change;
 mod visit;
+mod widen;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -35,7 +36,7 @@ use tokio::sync::Semaphore;
 
 pub use account::unless_denied;
 pub use adopt::adoption_notes;
-pub use cautions::{cautions, skips_on_purge};
+pub use cautions::cautions;
 pub use difference::differences;
 pub use needs::{Needs, Permissions};
 pub use outputs::{OutputStream, check_outputs};
@@ -43,6 +44,7 @@ pub use permissions::{Lack, USER_INFO};
 pub use shortages::Shortage;
 pub use source::check_source;
 pub use visit::{Resource, Visit};
+pub use widen::skips_on_purge;
 
 use super::kv::bucket_stream;
 use super::{ApiError, Broker, ConsumerInfo, StreamInfo};

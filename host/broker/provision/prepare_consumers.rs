@@ -101,6 +101,9 @@ impl Visit<'_> {
         }
         let restart = self.restart(name, pipeline, source).filter(|_| live.is_none());
         let mut wanted = spec.settings(restart.unwrap_or(pipeline.start));
+        if self.config.provision {
+            wanted.widen_if_exposed(&source.config, &self.broker.version());
+        }
         let mut caution = None;
         if live.as_ref().is_none_or(|live| !difference::all(&live.config, &wanted).is_empty()) {
             caution = self.fit_consumer(&mut wanted, source, Some(name)).await?;

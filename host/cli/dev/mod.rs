@@ -81,7 +81,10 @@ fn describe(event: &Event) -> String {
         Event::Skipped(message) if message.is_delete_marker() => {
             format!("skipped {}, a delete marker", name(message))
         }
-        Event::Skipped(message) => format!("skipped {}, whose dedupe key is done", name(message)),
+        Event::Skipped(message) => format!(
+            "skipped {}, whose dedupe key is done or whose subject is not read",
+            name(message)
+        ),
         Event::Undelivered(count) => format!("gone    {} from the backlog", count.certain),
         Event::Shed => "shed    a message".into(),
         Event::Gone { key, .. } => format!("gone    #{}", key.sequence),

@@ -63,6 +63,8 @@ pub struct Broker {
     /// Whether another domain hears acks and stores writes too.
     pub has_twin: bool,
     pub denies_acks: bool,
+    /// The one subject that the pipeline reads, while its consumers deliver all.
+    pub stated_filter: Option<&'static str>,
     pub sent: Vec<Sent>,
     pub random: fastrand::Rng,
     pub now: Duration,
@@ -93,6 +95,7 @@ impl Broker {
             domain: "",
             has_twin: false,
             denies_acks: false,
+            stated_filter: None,
             sent: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             now: Duration::ZERO,
@@ -333,6 +336,11 @@ impl Broker {
         let snapshot = ConsumerSnapshot {
             name: Arc::new(ConsumerName { stream: "IN".into(), name: id.to_string() }),
             created: jiff::Timestamp::UNIX_EPOCH + consumer.created,
+            filters: [self.stated_filter.unwrap_or(">").into()].into(),
+            widened_filters: self
+                .stated_filter
+                .filter(|_| id >= DURABLE)
+                .map(|_| [">".into()].into()),
             ack_wait: self.account.settings.ack_wait.0,
             max_deliver: consumer.max_deliver,
             max_ack_pending: Some(consumer.max_ack_pending)

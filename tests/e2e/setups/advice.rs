@@ -199,8 +199,11 @@ fn an_output_stream_that_stops_confirming_is_named() {
 
 #[test]
 fn a_backlog_that_an_old_server_skips_is_counted_and_recovered() {
+    // With a second first token in the stream, wider filters would match more.
+    let unwidened =
+        |settings: &str| config("limits", settings).replace("[\"in.>\"]", "[\"in.>\", \"more.>\"]");
     side_by_side(Version::BOTH, |version| {
-        let rig = Rig::with_config(version, &config("limits", WIDER));
+        let rig = Rig::with_config(version, &unwidened(WIDER));
         let is_old = rig.caddis("check").text().contains("skip the backlog of the others");
         let mut host = rig.run();
         rig.pause("p");
@@ -216,7 +219,7 @@ fn a_backlog_that_an_old_server_skips_is_counted_and_recovered() {
             host.stop();
             let log = host.log();
             let settings = format!("{WIDER}\nconsumer = \"next\"\n{}", quoted(&log, "start = "));
-            rig.write("config.toml", config("limits", &settings));
+            rig.write("config.toml", unwidened(&settings));
             host = rig.run();
         }
         assert_eq!(handled(&rig, 40), Vec::from_iter(1..=40));

@@ -172,3 +172,21 @@ fn a_denial_of_acks_is_shown_for_as_long_as_it_lasts() -> Outcome {
     assert_eq!(world.blocker(), None);
     Ok(())
 }
+
+#[test]
+fn what_only_a_widened_filter_brings_is_acked_unseen_unless_it_was_just_added() -> Outcome {
+    for settings in ["", ORDERED, "ack = 'all'", "ack = 'none'"] {
+        let mut world = world(0, 1, settings);
+        world.broker.stated_filter = Some("in.0.*");
+        world.run_for(11 * SECOND)?;
+        let unwanted = world.publish(Kind::Healthy, 1, 0, false);
+        world.broker.account.items[unwanted].is_excused = true;
+        world.send(Kind::Healthy, 1);
+        world.run_for(5 * SECOND)?;
+        world.broker.stated_filter = Some("in.*.*");
+        world.publish(Kind::Healthy, 1, 0, false);
+        world.drain()?;
+        assert_eq!(world.calls(), [0, 1, 1], "{settings}");
+    }
+    Ok(())
+}
