@@ -3,12 +3,15 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, LazyLock};
+use std::task::{Context, Poll};
 
 use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use hyper_util::client::legacy::connect::dns::Name;
 use ipnet::IpNet;
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use tokio::sync::Semaphore;
 
+use super::connection::AnyError;
 use crate::model::Reach;
 
 #[async_trait]
@@ -30,6 +33,7 @@ impl Resolver for SystemResolver {
 pub struct NotPublic;
 
 /// The client connects to exactly what this returns, so a name cannot change after its check.
+#[derive(Clone)]
 pub struct CheckedResolver {
     names: Arc<dyn Resolver>,
     reach: Reach,
@@ -45,8 +49,16 @@ impl CheckedResolver {
     }
 }
 
-impl Resolve for CheckedResolver {
-    fn resolve(&self, name: Name) -> Resolving {
+impl tower::Service<Name> for CheckedResolver {
+    type Response = std::vec::IntoIter<SocketAddr>;
+    type Error = AnyError;
+    type Future = BoxFuture<'static, Result<Self::Response, AnyError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), AnyError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, name: Name) -> Self::Future {
         let (names, reach, lookups) = (self.names.clone(), self.reach, self.lookups.clone());
         Box::pin(async move {
             // A lookup cannot be cancelled, so it keeps its turn even when its request has gone.
@@ -58,7 +70,7 @@ impl Resolve for CheckedResolver {
             if addresses.is_empty() {
                 return Err(NotPublic.into());
             }
-            Ok(Box::new(addresses.into_iter().map(|address| SocketAddr::new(address, 0))) as Addrs)
+            Ok(Vec::from_iter(addresses.into_iter().map(|it| SocketAddr::new(it, 0))).into_iter())
         })
     }
 }

@@ -133,13 +133,15 @@ impl Calls {
     pub async fn http(
         &self,
         method: String,
-        url: &str,
+        written_url: &str,
         mut headers: Vec<Header>,
         body: Bytes,
     ) -> Result<HttpResponse, CapabilityError> {
-        let (url, reach) = self.reach(url)?;
+        let (url, reach) = self.reach(written_url)?;
         crate::model::headers::add_trace(&mut headers, &self.spent.lock().trace);
-        let origin = url.origin().ascii_serialization();
+        let origin = || {
+            Url::parse(written_url).map(|it| it.origin().ascii_serialization()).unwrap_or_default()
+        };
         if body.len() > MAX_BODY_BYTES {
             return Err(CapabilityError::Invalid(
                 "the request's body is larger than 16 MiB".into(),
@@ -151,11 +153,11 @@ impl Calls {
         let limit = self.handler.settings.limits.http_timeout;
         match self.fenced(timeout(limit.0, self.grants.http.send(request))).await {
             Ok(Err(CapabilityError::Denied(why))) => {
-                Err(self.deny(&format!("{why}, so"), "http", &origin))
+                Err(self.deny(&format!("{why}, so"), "http", &origin()))
             }
             Ok(result) => result,
             Err(_) => {
-                Err(CapabilityError::Unavailable(format!("{origin} did not answer within {limit}")))
+                Err(CapabilityError::Unavailable(format!("{} did not answer within {limit}", origin())))
             }
         }
     }

@@ -1,9 +1,11 @@
 //! One message on a shared connection, and the wait for its answer.
 
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt as _;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
@@ -85,6 +87,18 @@ impl Request {
         match tokio::time::timeout(within, &mut self.reply).await {
             Ok(Ok(reply)) => reply,
             _ => Err(Unanswered::TimedOut),
+        }
+    }
+
+    /// As [`Self::reply`], with no limit in time. It must not be called again once it is ready.
+    pub fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes, Unanswered>> {
+        // An answer that is there takes nothing from the task's budget, so many can be taken at once.
+        match self.reply.try_recv() {
+            Ok(reply) => Poll::Ready(reply),
+            Err(oneshot::error::TryRecvError::Closed) => Poll::Ready(Err(Unanswered::TimedOut)),
+            Err(oneshot::error::TryRecvError::Empty) => {
+                self.reply.poll_unpin(context).map(|it| it.unwrap_or(Err(Unanswered::TimedOut)))
+            }
         }
     }
 }
