@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde_json::json;
 
-use super::link::{ANSWER_WITHIN, SharedConnection};
-use super::{Broker, Lookup, PendingWrite, StoredMessage, StreamInfo};
+use super::link::{ANSWER_WITHIN, Request, SharedConnection, Unanswered};
+use super::{Broker, Lookup, StoredMessage, StreamInfo};
 use crate::config::Connection;
 use crate::model::{
     Answer, Blocker, BlockerKind, CapabilityError, Header, KeyValue, KvEntry, KvExpect, Refusal,
@@ -26,7 +26,7 @@ pub fn bucket_stream(bucket: &str) -> String {
 }
 
 pub fn key_subject(bucket: &str, key: &str) -> String {
-    format!("$KV.{bucket}.{key}")
+    ["$KV.", bucket, ".", key].concat()
 }
 
 /// In another domain or account, writes travel under the API's prefix.
@@ -53,6 +53,16 @@ impl Unwritten {
             Self::Refused(Refusal::ForNow(blocker)) => Some(blocker),
             Self::Refused(Refusal::Never(reason)) => Some(BlockerKind::Full.because(reason)),
         }
+    }
+}
+
+/// Reads the reply to a change.
+pub(super) fn revision(reply: Result<Bytes, Unanswered>, bucket: &str) -> Result<u64, Unwritten> {
+    let keys = || key_subject(bucket, "*");
+    match reply.map_or_else(|why| Answer::unanswered(why, &keys()), |reply| Answer::read(&reply)) {
+        Answer::Stored(revision, _) => Ok(revision),
+        Answer::Conflict => Err(Unwritten::Conflict),
+        answer => answer.into_result(&keys()).map_err(Unwritten::Refused),
     }
 }
 
@@ -117,42 +127,39 @@ impl Buckets {
         value: Option<Bytes>,
         after: Option<u64>,
     ) -> Result<u64, Unwritten> {
-        self.publish_with(Vec::new(), bucket, key, value, after).await
+        let write = self.change(Vec::new(), bucket, key, value, after);
+        let most = self.broker.max_readable(&key_subject(bucket, key));
+        let most = most.saturating_sub(headers::block_len(&write.headers));
+        if write.payload.len() > most {
+            return Err(Unwritten::Refused(Refusal::Never(format!(
+                "the value has {} bytes, and the broker takes {most}",
+                write.payload.len()
+            ))));
+        }
+        revision(self.send(&write).reply(ANSWER_WITHIN).await, bucket)
     }
 
     /// No value deletes the key. `after` is the revision that it must have, or 0 for none.
-    pub(super) async fn publish_with(
+    pub(super) fn change(
         &self,
         mut headers: Vec<Header>,
         bucket: &str,
         key: &str,
         value: Option<Bytes>,
         after: Option<u64>,
-    ) -> Result<u64, Unwritten> {
+    ) -> Write {
         headers.extend(value.is_none().then(|| Header::new(headers::KV_OPERATION, "DEL")));
         headers.extend(
             after.map(|revision| {
                 Header::new(headers::EXPECTED_LAST_ON_SUBJECT, revision.to_string())
             }),
         );
-        let value = value.unwrap_or_default();
-        let most = self
-            .broker
-            .max_readable(&key_subject(bucket, key))
-            .saturating_sub(headers::block_len(&headers));
-        if value.len() > most {
-            return Err(Unwritten::Refused(Refusal::Never(format!(
-                "the value has {} bytes, and the broker takes {most}",
-                value.len()
-            ))));
-        }
         let subject = write_subject(&self.broker.settings().api_prefix, bucket, key);
-        let write = Write::new(subject, headers, value, Route::Stored);
-        let answer = PendingWrite::start(&self.connection, &write).answer(ANSWER_WITHIN).await;
-        if matches!(answer, Answer::Conflict) {
-            return Err(Unwritten::Conflict);
-        }
-        answer.into_result(&key_subject(bucket, "*")).map_err(Unwritten::Refused)
+        Write::new(subject, headers, value.unwrap_or_default(), Route::Stored)
+    }
+
+    pub(super) fn send(&self, change: &Write) -> Request {
+        self.connection.request(change)
     }
 
     pub async fn entry(&self, bucket: &str, key: &str) -> Result<Option<KvEntry>, Blocker> {

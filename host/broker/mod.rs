@@ -25,7 +25,7 @@ use tokio::sync::{OnceCell, broadcast};
 
 pub use advisories::Advisory;
 pub use api::ApiError;
-pub use claims::Claims;
+pub use claims::{Claims, FirstWrite};
 pub use kv::{Buckets, Unwritten};
 pub use link::{ConnectError, Notice, Subscription, Writer};
 pub use pull::PipelineLink;

@@ -1,8 +1,10 @@
 //! Finds a message's key for `order` and `dedupe`.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::fmt;
 
+use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer as _};
 use serde_json::value::RawValue;
 
 use crate::config::Key;
@@ -30,22 +32,58 @@ pub fn text<'a>(key: &Key, message: &'a Message) -> Option<Cow<'a, str>> {
 /// A string's content, or any other value as it is written. Numbers stay text, since long ones
 /// that differ would be equal as floats.
 fn pointed_at<'a>(payload: &'a [u8], steps: &[String]) -> Option<Cow<'a, str>> {
-    let mut value: &RawValue =
-        serde_json::from_slice(payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload))
-            .ok()?;
-    for step in steps {
-        value = match value.get().starts_with('[') {
-            true => serde_json::from_str::<Vec<&RawValue>>(value.get())
-                .ok()?
-                .get(step.parse::<usize>().ok()?)?,
-            false => {
-                serde_json::from_str::<HashMap<String, &RawValue>>(value.get()).ok()?.get(step)?
-            }
-        };
+    let whole = str::from_utf8(payload).ok()?;
+    let mut value = whole.strip_prefix('\u{feff}').unwrap_or(whole);
+    if steps.is_empty() {
+        value = serde_json::from_str::<&RawValue>(value).ok()?.get();
     }
-    match value.get() {
+    for step in steps {
+        let mut parser = serde_json::Deserializer::from_str(value);
+        value = parser.deserialize_any(Member(step)).ok()??.get();
+        parser.end().ok()?;
+    }
+    match value {
         "null" => None,
-        written => Some(serde_json::from_str::<String>(written).map_or(written.into(), Cow::Owned)),
+        _ if value.starts_with('"') => {
+            Some(serde_json::from_str(value).map_or(value.into(), |Text(text)| text))
+        }
+        _ => Some(value.into()),
+    }
+}
+
+/// Copied only if it has escapes.
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// Finds the last member with this name, or the element with this index.
+struct Member<'s>(&'s str);
+
+impl<'a> Visitor<'a> for Member<'_> {
+    type Value = Option<&'a RawValue>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object or an array")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut members: A) -> Result<Self::Value, A::Error> {
+        let mut found = None;
+        while let Some((Text(name), value)) = members.next_entry()? {
+            if name == self.0 {
+                found = Some(value);
+            }
+        }
+        Ok(found)
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut elements: A) -> Result<Self::Value, A::Error> {
+        let (wanted, mut index, mut found) = (self.0.parse().ok(), 0_usize, None);
+        while let Some(element) = elements.next_element()? {
+            if wanted == Some(index) {
+                found = Some(element);
+            }
+            index += 1;
+        }
+        Ok(found)
     }
 }
 

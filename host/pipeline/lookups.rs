@@ -1,28 +1,41 @@
 //! Makes the requests that a flow asks for, many at once, each one time.
 
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{self, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt as _, StreamExt as _};
 use tokio::sync::Mutex;
+use tokio::time::{Sleep, sleep};
 
 use super::PipelineSpec;
 use super::monitor::Monitor;
 use crate::broker::provision::Pass;
-use crate::broker::{self, Advisory, Broker, Buckets, Claims, StoredMessage};
-use crate::flow::{Claimant, ControlKey, Found, Input, Lookup, LookupId};
+use crate::broker::{self, Advisory, Broker, Buckets, Claims, FirstWrite, StoredMessage};
+use crate::flow::{Claimant, ControlKey, Found, Input, Lookup, LookupId, Mark};
 use crate::letter_store::Store;
 use crate::model::{Blocker, BlockerKind, Cause, Failure, Message, Source};
 
 const MAX_GAPS: usize = 100_000;
+/// A line that has not moved for this long may have lost an answer.
+const STANDSTILL: Duration = Duration::from_millis(50);
 
 /// They run in the driver's task, so a panic in one is the pipeline's, which is started again.
 pub struct Lookups {
     context: Arc<Context>,
     running: FuturesUnordered<BoxFuture<'static, Input>>,
+    /// The two writes of each dedupe key. One stream answers them in order, so they wait in line,
+    /// which spares each a future and a timer.
+    line: VecDeque<(LookupId, FirstWrite)>,
+    line_timer: Option<Pin<Box<Sleep>>>,
+    has_line_moved: bool,
 }
 
 struct Context {
@@ -35,7 +48,13 @@ struct Context {
 impl Lookups {
     pub fn new(spec: &PipelineSpec, first_pass: Pass) -> Self {
         let monitor = Arc::new(Mutex::new(Monitor::new(spec, first_pass)));
-        Self { context: Context::new(spec, monitor), running: FuturesUnordered::new() }
+        Self {
+            context: Context::new(spec, monitor),
+            running: FuturesUnordered::new(),
+            line: VecDeque::new(),
+            line_timer: None,
+            has_line_moved: false,
+        }
     }
 
     pub fn reload(&mut self, spec: &PipelineSpec) {
@@ -43,17 +62,62 @@ impl Lookups {
     }
 
     pub fn start(&mut self, id: LookupId, lookup: Lookup) {
-        let context = self.context.clone();
-        self.running.push(Box::pin(async move { Input::Found(id, context.run(lookup).await) }));
+        let claims = &self.context.claims;
+        let write = match lookup {
+            Lookup::Claim { key, claimant, replacing } => {
+                claims.start_claim(key, claimant, replacing)
+            }
+            Lookup::Mark { key, claimant, mark: Mark::Done } => claims.start_done(key, claimant),
+            lookup => {
+                let context = self.context.clone();
+                let running = async move { Input::Found(id, context.run(lookup).await) };
+                return self.running.push(Box::pin(running));
+            }
+        };
+        self.line.push_back((id, write));
     }
 
     /// Waits for one answer and takes all that have come. It may be cancelled at any point.
     pub async fn receive(&mut self, found: &mut Vec<Input>) {
-        match self.running.next().await {
-            Some(first) => found.push(first),
-            None => std::future::pending().await,
+        poll_fn(|context| {
+            self.poll_line(context, found);
+            while let Poll::Ready(Some(answer)) = self.running.poll_next_unpin(context) {
+                found.push(answer);
+            }
+            if found.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+        })
+        .await
+    }
+
+    fn poll_line(&mut self, context: &mut task::Context<'_>, found: &mut Vec<Input>) {
+        while let Some((_, write)) = self.line.front_mut()
+            && let Poll::Ready(is_stored) = self.context.claims.poll(write, context)
+            && let Some((id, write)) = self.line.pop_front()
+        {
+            self.has_line_moved = true;
+            match is_stored {
+                true => found.push(Input::Found(id, Ok(Found::Done))),
+                false => self.finish_alone(id, write),
+            }
         }
-        found.extend(std::iter::from_fn(|| self.running.next().now_or_never().flatten()));
+        while !self.line.is_empty() {
+            let timer = self.line_timer.get_or_insert_with(|| Box::pin(sleep(STANDSTILL)));
+            if timer.poll_unpin(context).is_pending() {
+                break;
+            }
+            self.line_timer = None;
+            if !std::mem::take(&mut self.has_line_moved) {
+                while let Some((id, write)) = self.line.pop_front() {
+                    self.finish_alone(id, write);
+                }
+            }
+        }
+    }
+
+    fn finish_alone(&mut self, id: LookupId, write: FirstWrite) {
+        let context = self.context.clone();
+        self.running
+            .push(Box::pin(async move { Input::Found(id, context.claims.finish(write).await) }));
     }
 }
 
@@ -108,7 +172,7 @@ impl Context {
                 Ok(Found::Gaps(gaps.filter(|gap| sequences.contains(gap)).take(MAX_GAPS).collect()))
             }
             Lookup::Claim { key, claimant, replacing } => {
-                self.claims.claim(key, claimant, replacing).await
+                self.claims.finish(self.claims.start_claim(key, claimant, replacing)).await
             }
             Lookup::Mark { key, claimant, mark } => {
                 self.claims.mark(key, claimant, mark).await.map(done)

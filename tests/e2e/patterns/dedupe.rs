@@ -1,5 +1,6 @@
 use std::time::{Duration, Instant};
 
+use caddis::model::IdBuilder;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -45,6 +46,20 @@ fn the_owner_runs_again_until_it_is_done_and_a_dead_letter_frees_the_key() {
         rig.nats.wait_until_settled("IN", "p");
     }
     assert_eq!(super::sequences(&rig.nats.echoes(4)), [1, 4, 6, 7]);
+}
+
+#[test]
+fn a_claim_whose_answer_is_late_holds_up_no_other_key() {
+    let key = IdBuilder::default().bytes("late").finish();
+    let mapping = format!("mappings {{ \"$KV.caddis_dedupe_p.{key}\": \"elsewhere\" }}");
+    let rig = Rig::on(Server::start(Version::Newest, &mapping), &config_of_p(BY_TOKEN));
+    let (mut claims, _host) = (rig.nats.subscribe("elsewhere"), rig.run());
+    rig.nats.publish("in.late", "echo");
+    let claim = claims.next();
+    rig.nats.publish("in.prompt", "echo");
+    rig.nats.wait_for_count("OUT", 1);
+    rig.nats.reply(&claim, json!({ "stream": "KV_caddis_dedupe_p", "seq": 9 }));
+    assert_eq!(super::sequences(&rig.nats.echoes(2)), [2, 1]);
 }
 
 #[test]
