@@ -156,9 +156,10 @@ impl Calls {
                 Err(self.deny(&format!("{why}, so"), "http", &origin()))
             }
             Ok(result) => result,
-            Err(_) => {
-                Err(CapabilityError::Unavailable(format!("{} did not answer within {limit}", origin())))
-            }
+            Err(_) => Err(CapabilityError::Unavailable(format!(
+                "{} did not answer within {limit}",
+                origin()
+            ))),
         }
     }
 

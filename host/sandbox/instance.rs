@@ -263,6 +263,10 @@ impl State {
         if watchdog.elapsed() >= handler.settings.limits.timeout.0 {
             return UpdateDeadline::Interrupt;
         }
+        // A slice ends during most waits, and a call that is just back from one has not used it.
+        if !handler.share.is_contended() && watchdog.has_resumed_within(SHORT_CALL) {
+            return UpdateDeadline::Continue(1);
+        }
         let (pause, turn) = (watchdog.pause(), handler.share.next_turn());
         let waiting = async move {
             turn.await;

@@ -41,6 +41,8 @@ struct Background {
 struct Clock {
     engines: Mutex<Vec<EngineWeak>>,
     slice: AtomicU64,
+    /// The latest slice in which a guest thread ran out of work.
+    idle_slice: AtomicU64,
     running_calls: AtomicUsize,
     was_used: AtomicBool,
     is_stopped: AtomicBool,
@@ -49,10 +51,17 @@ struct Clock {
 impl GuestRuntime {
     pub fn new() -> io::Result<Self> {
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
+        let clock = Arc::new(Clock::default());
+        let noting = clock.clone();
         let guests = Background::start(
             Builder::new_multi_thread()
                 .worker_threads(threads)
                 .thread_name("caddis-guest")
+                .on_thread_park(move || {
+                    noting.idle_slice.store(noting.slice.load(Relaxed), Relaxed)
+                })
+                // Guests do no I/O here, and looking for it would take a system call after each poll.
+                .enable_time()
                 // One poll can take a whole slice, so look for other work and timers after each.
                 .global_queue_interval(1)
                 .event_interval(1),
@@ -61,10 +70,10 @@ impl GuestRuntime {
             Builder::new_multi_thread()
                 .worker_threads(threads.div_ceil(2))
                 .thread_name("caddis-http")
+                .enable_all()
                 // These resolve names.
                 .max_blocking_threads(32),
         )?;
-        let clock = Arc::new(Clock::default());
         let ticking = Arc::downgrade(&clock);
         let clock_thread =
             thread::Builder::new().name("caddis-epoch".into()).spawn(move || tick(&ticking))?;
@@ -92,7 +101,7 @@ impl GuestRuntime {
 
 impl Background {
     fn start(builder: &mut Builder) -> io::Result<Self> {
-        let runtime = builder.enable_all().build()?;
+        let runtime = builder.build()?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
     }
 }
@@ -150,9 +159,10 @@ impl Share {
         self.clock.slice.load(Relaxed)
     }
 
-    /// Whether any call of any pipeline is under way.
+    /// Whether any call of any pipeline is under way, and no thread has had time to spare lately.
     pub fn is_contended(&self) -> bool {
-        self.clock.running_calls.load(Relaxed) > 0
+        let Clock { running_calls, idle_slice, .. } = &*self.clock;
+        running_calls.load(Relaxed) > 0 && idle_slice.load(Relaxed) + 1 < self.slice()
     }
 
     pub fn begin_call(&self) -> RunningCall<'_> {

@@ -1,11 +1,11 @@
 //! Counts a call's time, and ends the call when that runs out or the host aborts it.
 //!
 //! The call's time is the CPU time of its polls, plus the time from each poll that blocked to the
-//! next wake. The time from a wake to the next poll is a wait for a core, and does not count. The
-//! first poll, of at most two slices, is not measured, so a short call needs no clock and no timer.
+//! next wake. The time from a wake to the next poll is a wait for a core, and does not count. Reading
+//! CPU time takes a system call, so the first two polls, of at most three slices, do not count either.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
@@ -20,6 +20,8 @@ pub struct Watchdog {
     shared: Arc<Shared>,
     /// The call is polled with this, which notes the time of each wake.
     waker: Waker,
+    /// Left running between calls, since it does no harm by being early and is costly to set.
+    timer: Mutex<Option<Pin<Box<Sleep>>>>,
 }
 
 /// Why a call was ended.
@@ -40,6 +42,9 @@ struct Account {
     counting_since: Option<Instant>,
     /// Absent if the call has ended with it.
     first_poll_ended: Option<Instant>,
+    second_poll: Duration,
+    /// When the latest poll began, unless that is the first.
+    resumed_at: Option<Instant>,
     /// The call's task, from a poll that blocked until the next wake.
     blocked: Option<Waker>,
     is_woken: bool,
@@ -66,7 +71,7 @@ impl Account {
 impl Default for Watchdog {
     fn default() -> Self {
         let shared = Arc::<Shared>::default();
-        Self { waker: shared.clone().into(), shared }
+        Self { waker: shared.clone().into(), shared, timer: Mutex::default() }
     }
 }
 
@@ -77,15 +82,17 @@ impl Watchdog {
         limit: Duration,
         mut call: Pin<&mut impl Future<Output = T>>,
     ) -> Result<T, Ended> {
-        let mut timer = pin!(None::<Sleep>);
+        let mut polls = 0_u32;
         poll_fn(|context| {
-            let is_first = timer.is_none();
-            self.begin_poll(is_first);
-            let began = (!is_first).then(clock::thread_cpu_time);
+            polls = polls.saturating_add(1);
+            let resumed_at = self.begin_poll(polls == 1);
+            let began = (polls > 2).then(clock::thread_cpu_time);
             let poll = call.as_mut().poll(&mut Context::from_waker(&self.waker));
             let mut account = self.shared.0.lock();
             if let Some(began) = began {
                 account.counted += clock::thread_cpu_time().saturating_sub(began);
+            } else if let Some(began) = resumed_at {
+                account.second_poll = began.elapsed();
             }
             if let Some(fault) = account.fault.take() {
                 return Poll::Ready(Err(Ended::Aborted(fault)));
@@ -93,7 +100,7 @@ impl Watchdog {
             if poll.is_ready() {
                 return poll.map(Ok);
             }
-            account.first_poll_ended.get_or_insert_with(Instant::now);
+            let first_poll_ended = *account.first_poll_ended.get_or_insert_with(Instant::now);
             let left = limit.saturating_sub(account.counted);
             if left.is_zero() {
                 return Poll::Ready(Err(Ended::TimedOut));
@@ -105,23 +112,32 @@ impl Watchdog {
                 account.update();
             }
             drop(account);
+            let mut timer = self.timer.lock();
+            timer.take_if(|it| polls == 1 && it.deadline().into_std() > first_poll_ended + left);
             // The call's time never passes faster than the timer's, so the timer is never late.
-            while timer.as_mut().as_pin_mut().is_none_or(|timer| timer.poll(context).is_ready()) {
-                timer.set(Some(sleep(left)));
+            while timer.as_mut().is_none_or(|timer| timer.as_mut().poll(context).is_ready()) {
+                *timer = Some(Box::pin(sleep(left)));
             }
             Poll::Pending
         })
         .await
     }
 
-    fn begin_poll(&self, is_first: bool) {
+    fn begin_poll(&self, is_first: bool) -> Option<Instant> {
         let mut account = self.shared.0.lock();
         if is_first {
             *account = Account { pauses: account.pauses, ..Account::default() };
         } else {
             account.unblock();
             account.is_woken = false;
+            account.resumed_at = Some(Instant::now());
         }
+        account.resumed_at
+    }
+
+    /// Whether the call has waited, and has been running again for less than this.
+    pub fn has_resumed_within(&self, span: Duration) -> bool {
+        self.shared.0.lock().resumed_at.is_some_and(|at| at.elapsed() < span)
     }
 
     /// The call's time up to the start of its latest poll.
@@ -129,10 +145,11 @@ impl Watchdog {
         self.shared.0.lock().counted
     }
 
-    /// The time of the call that has just ended, with its first poll, which started at `began`.
+    /// The time of the call that has just ended, with the polls that do not count. It started at `began`.
     pub fn total(&self, began: Instant) -> Duration {
         let account = self.shared.0.lock();
         account.first_poll_ended.unwrap_or_else(Instant::now).saturating_duration_since(began)
+            + account.second_poll
             + account.counted
     }
 
@@ -178,6 +195,8 @@ impl Drop for Pause {
 
 #[cfg(test)]
 mod tests {
+    use std::pin::pin;
+
     use tokio::task::yield_now;
 
     use super::*;
