@@ -153,7 +153,9 @@ fn explain(failure: Failure, request: &HttpRequest) -> CapabilityError {
         Failure::Other(error) => error,
         Failure::TooLarge => {
             let most = bytesize::ByteSize(request.max_response_bytes as u64);
-            return CapabilityError::Other(format!("the answer from {origin} is larger than {most}"));
+            return CapabilityError::Other(format!(
+                "the answer from {origin} is larger than {most}"
+            ));
         }
     };
     match root_cause(&*error) {

@@ -1,7 +1,7 @@
 //! The one HTTP sender, against local mocks and a resolver of the test's own.
 
-use std::io::{BufRead as _, BufReader, Write as _};
-use std::net::{IpAddr, TcpListener};
+use std::io::{BufRead as _, BufReader, Read as _, Write as _};
+use std::net::{IpAddr, Shutdown, TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -124,6 +124,81 @@ fn only_a_safe_request_is_sent_again_when_its_connection_closes_and_only_once() 
         let listener = server.join().unwrap();
         listener.set_nonblocking(true).unwrap();
         assert!(listener.accept().is_err(), "{method} {answers:?} was sent once too often");
+    }
+}
+
+#[test]
+fn a_connection_that_the_server_closed_while_idle_is_closed_and_costs_no_request() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let sender = Sender::new(None, Arc::new(Loopback::default())).unwrap();
+    for _ in 0..2 {
+        let mut socket = std::thread::scope(|scope| {
+            let asking = scope.spawn(|| send(&sender, "POST", &url, Reach::Anywhere));
+            let socket = listener.accept().unwrap().0;
+            answer_one(&socket);
+            assert_eq!(asking.join().unwrap().unwrap().status, 204);
+            socket
+        });
+        socket.shutdown(Shutdown::Write).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        assert_eq!(socket.read(&mut [0]).unwrap(), 0);
+    }
+}
+
+/// Returns the head of the request.
+fn answer_one(mut socket: &TcpStream) -> Vec<String> {
+    let lines = BufReader::new(socket).lines().map(Result::unwrap);
+    let head = lines.take_while(|line| !line.is_empty()).collect();
+    socket.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
+    head
+}
+
+#[test]
+fn a_request_names_its_host_and_carries_the_login_of_its_url() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let server = std::thread::spawn(move || answer_one(&listener.accept().unwrap().0));
+    let sender = Sender::new(None, Arc::new(Loopback::default())).unwrap();
+    get(&sender, &format!("http://ann:a%40b@{address}/a b?c=d#e"), Reach::Anywhere).unwrap();
+    let mut head = server.join().unwrap();
+    head.sort();
+    let expected = [
+        "GET /a%20b?c=d HTTP/1.1",
+        "accept: */*",
+        "authorization: Basic YW5uOmFAYg==",
+        &format!("host: {address}"),
+        concat!("user-agent: caddis/", env!("CARGO_PKG_VERSION")),
+    ];
+    assert_eq!(head, expected);
+}
+
+#[test]
+fn a_request_whose_connection_does_not_open_takes_one_that_comes_free() {
+    /// Answers its first question only.
+    struct Once(Arc<Loopback>);
+
+    #[async_trait]
+    impl Resolver for Once {
+        async fn resolve(&self, name: &str) -> std::io::Result<Vec<IpAddr>> {
+            let found = self.0.resolve(name).await;
+            if self.0.0.load(SeqCst) > 1 { std::future::pending().await } else { found }
+        }
+    }
+
+    let (listener, names) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Loopback>::default());
+    let url = format!("http://api.shop.test:{}/", listener.local_addr().unwrap().port());
+    let sender = Arc::new(Sender::new(None, Arc::new(Once(names.clone()))).unwrap());
+    let ask = || {
+        let (sender, url) = (sender.clone(), url.clone());
+        std::thread::spawn(move || get(&sender, &url, Reach::Anywhere))
+    };
+    let (first, socket, second) = (ask(), listener.accept().unwrap().0, ask());
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    wait_until("a second lookup", || names.0.load(SeqCst) == 2);
+    for asking in [first, second] {
+        answer_one(&socket);
+        assert_eq!(asking.join().unwrap().unwrap().status, 204);
     }
 }
 

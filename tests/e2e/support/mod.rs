@@ -38,7 +38,7 @@ pub use server::{AS_APP, Cluster, Monitor, Port, Server, Version, denying};
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 pub const CADDIS: &str = env!("CARGO_BIN_EXE_caddis");
 pub const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 /// For what must not wait out a default delay: less than the longest one between probes.
 pub const PROMPTLY: Duration = Duration::from_secs(12);
 
