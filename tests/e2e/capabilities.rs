@@ -51,6 +51,9 @@ fn two_hosts_that_count_by_compare_and_set_lose_no_increment() {
 fn a_deleted_bucket_is_an_outage_that_the_host_mends() {
     let rig = Rig::new(BUCKET);
     let host = rig.run();
+    // A pipeline that is still starting would make the bucket again before any call missed it.
+    rig.nats.publish("in.p", "ok");
+    rig.nats.wait_until_settled("IN", "p");
     rig.nats.api("STREAM.DELETE.KV_b", Value::Null);
     rig.nats.publish("in.p", "kv-get-or-panic b k");
     assert_eq!(rig.nats.echoes(1)[0]["attempt"], 1);
