@@ -3,6 +3,9 @@
 //! `serde_json::Value` rounds a long decimal, or an integer beyond 64 bits, to an `f64`. The
 //! crate's `arbitrary_precision` would keep them, but breaks floats in tagged enums and flattened
 //! structs. So a call remembers the text of each `f64` that it has read, and writes that again.
+//!
+//! An `f64` does not say which message of a batch it came from. A batch therefore uses a text only
+//! where the number would otherwise change, and has itself halved where its owner is in doubt.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -20,30 +23,52 @@ const MAX_COPIED_BYTES: usize = 64 << 10;
 const MAX_KEPT_BYTES: usize = 4 << 20;
 /// No double needs more.
 const DOUBLE_DIGITS: usize = 17;
+/// A double with no more digits may well be computed, where a longer one was read.
+const ROUND_DIGITS: usize = 12;
 
 thread_local! {
-    static READ: RefCell<Read> = const { RefCell::new(Read::NOTHING) };
+    static READ: RefCell<Read> = const { RefCell::new(Read::nothing(None)) };
 }
 
 struct Read {
+    /// How many messages a batch handler has.
+    batch: Option<usize>,
     /// Documents, or only their floats. Most calls write no float, so they are searched on demand.
     text: Vec<u8>,
     searched: usize,
+    /// A number that a double changes came after `text` was full.
+    has_overflowed: bool,
     /// By the bits of the `f64`.
     spellings: BTreeMap<u64, Spelling>,
 }
 
-enum Spelling {
-    One(Box<[u8]>),
-    /// Several ways to write one double, of which this is the first.
-    Alike(Box<[u8]>),
-    /// Different numbers have become one double.
-    Lost,
+struct Spelling {
+    text: Box<[u8]>,
+    /// What else was read as this double.
+    others: Others,
 }
 
-/// Starts a call, so that in a reused instance it depends on no earlier one.
-pub fn forget_numbers() {
-    READ.set(Read::NOTHING);
+#[derive(Clone, Copy, PartialEq)]
+enum Others {
+    None,
+    SameNumber,
+    OtherNumbers,
+}
+
+/// While it lives, JSON is written with what has been read since it began, and nothing else.
+pub struct NumberScope(Read);
+
+impl NumberScope {
+    /// `batch` counts the messages of a batch handler.
+    pub fn begin(batch: Option<usize>) -> Self {
+        Self(READ.replace(Read::nothing(batch)))
+    }
+}
+
+impl Drop for NumberScope {
+    fn drop(&mut self) {
+        READ.with_borrow_mut(|read| std::mem::swap(read, &mut self.0));
+    }
 }
 
 pub(crate) fn from_json<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<T> {
@@ -64,18 +89,30 @@ struct AsRead;
 
 impl Formatter for AsRead {
     fn write_f64<W: io::Write + ?Sized>(&mut self, writer: &mut W, value: f64) -> io::Result<()> {
-        READ.with_borrow_mut(|read| match read.spelling(value) {
-            Some(Spelling::One(text)) => writer.write_all(text),
-            Some(Spelling::Lost) => Err(io::Error::other(format!(
-                "different numbers were all read as the f64 {value}; read them as u128 or RawValue"
-            ))),
-            Some(Spelling::Alike(_)) | None => CompactFormatter.write_f64(writer, value),
+        READ.with_borrow_mut(|read| {
+            let is_shared = read.is_shared();
+            match read.text_of(value) {
+                Ok(Some(text)) => writer.write_all(text),
+                Ok(None) => CompactFormatter.write_f64(writer, value),
+                // The host halves a batch that traps, and the messages spend no attempt on that.
+                Err(doubt) if is_shared => panic!("this batch must be halved: {doubt}"),
+                Err(doubt) => {
+                    Err(io::Error::other(format!("{doubt}; read them as u128 or RawValue")))
+                }
+            }
         })
     }
 }
 
 impl Read {
-    const NOTHING: Self = Self { text: Vec::new(), searched: 0, spellings: BTreeMap::new() };
+    const fn nothing(batch: Option<usize>) -> Self {
+        let spellings = BTreeMap::new();
+        Self { batch, text: Vec::new(), searched: 0, has_overflowed: false, spellings }
+    }
+
+    fn is_shared(&self) -> bool {
+        self.batch.is_some_and(|messages| messages > 1)
+    }
 
     fn keep(&mut self, document: &[u8]) {
         let is_small = self.text.len() + document.len() < MAX_COPIED_BYTES;
@@ -84,31 +121,75 @@ impl Read {
                 self.text.reserve(part.len() + 1);
                 self.text.extend_from_slice(part);
                 self.text.push(b' ');
+            } else if part.len() > DOUBLE_DIGITS && !self.has_overflowed {
+                self.has_overflowed = is_whole(part) || digits(part).len() > DOUBLE_DIGITS;
             }
         };
         if is_small { keep(document) } else { floats(document).for_each(keep) }
     }
 
-    fn spelling(&mut self, value: f64) -> Option<&Spelling> {
+    /// `None` stands for the shortest. The error says why no text is sure to be right.
+    fn text_of(&mut self, value: f64) -> Result<Option<&[u8]>, String> {
+        if self.has_overflowed {
+            return Err("over 4 MiB of numbers were read, some too long for an f64".into());
+        }
+        self.search();
+        let Some(Spelling { text, others }) = self.spellings.get(&value.to_bits()) else {
+            return Ok(None);
+        };
+        let is_round = || digits(format!("{value:e}").as_bytes()).len() <= ROUND_DIGITS;
+        match others {
+            Others::OtherNumbers => {
+                Err(format!("different numbers were all read as the f64 {value}"))
+            }
+            Others::None if self.batch.is_none() => Ok(Some(text)),
+            _ if fits(value, text) => Ok(None),
+            _ if self.is_shared() && (*others == Others::SameNumber || is_round()) => {
+                Err(format!("the f64 {value} may be one message's long number, or another's own"))
+            }
+            _ => Ok(Some(text)),
+        }
+    }
+
+    fn search(&mut self) {
         for text in floats(&self.text[self.searched..]) {
             let Ok(double) = serde_json::from_slice::<f64>(text) else { continue };
-            let known = self.spellings.entry(double.to_bits());
-            known.and_modify(|it| it.meet(text)).or_insert_with(|| Spelling::One(text.into()));
+            (self.spellings.entry(double.to_bits()))
+                .and_modify(|known| known.meet(double, text))
+                .or_insert_with(|| Spelling { text: text.into(), others: Others::None });
         }
         self.searched = self.text.len();
-        self.spellings.get(&value.to_bits())
     }
 }
 
 impl Spelling {
-    fn meet(&mut self, text: &[u8]) {
-        let (Self::One(first) | Self::Alike(first)) = self else { return };
-        if **first != *text {
-            let (old, new) = (digits(first), digits(text));
-            let is_alike = old == new || old.len().max(new.len()) <= DOUBLE_DIGITS;
-            *self = if is_alike { Self::Alike(std::mem::take(first)) } else { Self::Lost };
+    fn meet(&mut self, double: f64, text: &[u8]) {
+        if *self.text == *text || self.others == Others::OtherNumbers {
+            return;
+        }
+        let is_needed = !fits(double, text);
+        let is_same = digits(&self.text) == digits(text) || !is_needed && fits(double, &self.text);
+        self.others = if is_same { Others::SameNumber } else { Others::OtherNumbers };
+        if is_needed {
+            self.text = text.into();
         }
     }
+}
+
+/// Whether the text is only another way to write the double. Many programs print one in 17 digits.
+fn fits(double: f64, text: &[u8]) -> bool {
+    if is_whole(text) {
+        // Its readers expect an integer, and a double would be written with an exponent.
+        return double == 0.0;
+    }
+    let is_like = |printed: String| digits(text) == digits(printed.as_bytes());
+    text.len() <= f64::DIGITS as usize && double.is_normal()
+        || is_like(format!("{double:e}"))
+        || is_like(format!("{double:.16e}"))
+}
+
+fn is_whole(number: &[u8]) -> bool {
+    !number.iter().any(|byte| b".eE".contains(byte))
 }
 
 /// The significant ones.

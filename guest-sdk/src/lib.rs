@@ -76,7 +76,7 @@ pub use caddis_sdk_macros::handler;
 pub use error::{Error, ErrorKind};
 pub use failure::Failure;
 #[doc(hidden)]
-pub use json::forget_numbers;
+pub use json::NumberScope;
 pub use output::HandlerResult;
 
 // The one seam between the real host and the fakes, whose functions have the same signatures.

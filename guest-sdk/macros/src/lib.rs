@@ -3,7 +3,7 @@
 use proc_macro2::TokenStream;
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{Error, FnArg, Item, ReturnType, Signature, Type};
+use syn::{Error, FnArg, Item, ItemFn, ReturnType, Signature, Type, parse_quote};
 
 #[derive(Clone, Copy)]
 enum World {
@@ -31,8 +31,27 @@ pub fn batch_handler(
 
 fn expand(world: World, arguments: TokenStream, item: TokenStream) -> TokenStream {
     // The item is kept after a mistake too, so that its callers raise no further errors.
-    let export = export(world, arguments, item.clone()).unwrap_or_else(Error::into_compile_error);
-    quote!(#item #export)
+    export(world, arguments, item.clone()).unwrap_or_else(|mistake| {
+        let mistake = mistake.into_compile_error();
+        quote!(#item #mistake)
+    })
+}
+
+/// The scope is in the function itself, so that it holds when a test or another handler calls it.
+fn with_number_scope(world: World, mut function: ItemFn) -> ItemFn {
+    let Some(FnArg::Typed(parameter)) = function.sig.inputs.first_mut() else { return function };
+    let input = quote_spanned!(parameter.ty.span()=> __caddis_input);
+    let pattern = std::mem::replace(&mut *parameter.pat, parse_quote!(#input));
+    let batch = match world {
+        World::Single => quote!(::core::option::Option::None),
+        World::Batch => quote!(::core::option::Option::Some(#input.len())),
+    };
+    let start = [
+        parse_quote!(let __caddis_scope = ::caddis_sdk::NumberScope::begin(#batch);),
+        parse_quote!(let #pattern = #input;),
+    ];
+    function.block.stmts.splice(..0, start);
+    function
 }
 
 fn export(world: World, arguments: TokenStream, item: TokenStream) -> syn::Result<TokenStream> {
@@ -53,7 +72,6 @@ fn export(world: World, arguments: TokenStream, item: TokenStream) -> syn::Resul
             let call = quote_spanned!(returned.span()=> ::caddis_sdk::HandlerResult::into_outputs(#name(#input)));
             let definition = quote! {
                 (#input: ::caddis_sdk::Message) -> #bindings::HostResult {
-                    ::caddis_sdk::forget_numbers();
                     #call.map_err(::core::convert::Into::into)
                 }
             };
@@ -68,7 +86,6 @@ fn export(world: World, arguments: TokenStream, item: TokenStream) -> syn::Resul
             let call = quote_spanned!(returned.span()=> ::caddis_sdk::BatchResult::into_host_results(results, count));
             let definition = quote! {
                 (#input: ::std::vec::Vec<::caddis_sdk::Message>) -> ::std::vec::Vec<#bindings::HostResult> {
-                    ::caddis_sdk::forget_numbers();
                     let count = #input.len();
                     let results = #name(#input);
                     #call
@@ -79,7 +96,10 @@ fn export(world: World, arguments: TokenStream, item: TokenStream) -> syn::Resul
         }
     };
 
+    let function = with_number_scope(world, function);
     Ok(quote! {
+        #function
+
         const _: () = {
             struct __CaddisHandler;
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// Each kind of number that a double changes or prints otherwise, and strings that look like them.
-const NUMBERS: &str = r#"{"a":[1800000000000000001,-123456789012345678901234567890,1.50,1.0,1E3,-0,-0.0],"b":{"c":1e400,"d":1e-400,"e":0.12345678901234567890123,"f":0.10000000000000001},"\":1.0,":"\\","g":[7,2.5,null,true]}"#;
+const NUMBERS: &str = r#"{"a":[1800000000000000001,-123456789012345678901234567890,1.50,1.0,1E3,-0,-0.0],"b":{"c":1e400,"d":1e-400,"e":0.12345678901234567890123,"f":0.10000000000000001},"\":1.0,":"\\","g":[7,2.5,null,true],"h":[1.5,1.500,100000000000000000001,100000000000000000002]}"#;
 
 fn probe(source: &str) {
     let (mock, handler) = (Mock::start(), build_handler(source));
