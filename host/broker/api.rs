@@ -10,10 +10,10 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
-use super::link::{ANSWER_WITHIN, SharedConnection, Unanswered};
+use super::link::{ANSWER_WITHIN, SharedConnection};
 use super::provision::OutputStream;
 use super::resources::{ConsumerInfo, StreamInfo, StreamState, limit};
-use super::{Broker, Lookup};
+use super::{Broker, Lookup, silence};
 use crate::config::Connection;
 use crate::model::{Blocker, BlockerKind, Route, SizeLimits, StreamLimit, Write};
 
@@ -47,20 +47,6 @@ pub struct ApiError {
     pub err_code: ErrorCode,
     #[serde(default)]
     pub description: String,
-}
-
-pub(super) fn no_responders() -> Blocker {
-    BlockerKind::Broker.because(
-        "JetStream does not answer: start nats-server with -js, enable JetStream for the account, \
-         or check `domain` and `api_prefix` under [nats]",
-    )
-}
-
-async fn send(connection: Arc<SharedConnection>, request: Write) -> Result<Bytes, Blocker> {
-    connection.request(&request).reply(ANSWER_WITHIN).await.map_err(|why| match why {
-        Unanswered::NoResponders => no_responders(),
-        why => why.explain(&request.subject),
-    })
 }
 
 fn parse<T: DeserializeOwned>(call: &str, answer: &[u8]) -> Result<Result<T, ApiError>, Blocker> {
@@ -102,7 +88,7 @@ impl Broker {
         if call.starts_with("STREAM.MSG.") {
             return self.call_on(&pool.bulk, call, body).await;
         }
-        let sending = send(pool.control.clone(), self.request(call, body));
+        let sending = self.send(&pool.control, call, body);
         let answer = match QUESTIONS.iter().any(|question| call.starts_with(question)) {
             true => queue.ask(format!("{call} {body}"), sending).await,
             false => queue.send(sending).await,
@@ -117,12 +103,23 @@ impl Broker {
         call: &str,
         body: &Value,
     ) -> Result<Result<T, ApiError>, Blocker> {
-        parse(call, &send(connection.clone(), self.request(call, body)).await?)
+        parse(call, &self.send(connection, call, body).await?)
     }
 
-    fn request(&self, call: &str, body: &Value) -> Write {
+    /// Nothing goes out until the result is awaited.
+    fn send(
+        &self,
+        connection: &Arc<SharedConnection>,
+        call: &str,
+        body: &Value,
+    ) -> impl Future<Output = Result<Bytes, Blocker>> + use<> {
         let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
-        Write::new(self.api_subject(call), Vec::new(), body, Route::Stored)
+        let request = Write::new(self.api_subject(call), Vec::new(), body, Route::Stored);
+        let (connection, dialer) = (connection.clone(), self.0.dialer.clone());
+        async move {
+            let answer = connection.request(&request).reply(ANSWER_WITHIN).await;
+            answer.map_err(|why| silence::explain(&dialer, why, &request.subject))
+        }
     }
 
     /// The JetStream domain that this process works in: empty for none, and `None` if the account
@@ -135,9 +132,7 @@ impl Broker {
         }
         let ask = async || {
             let prefix = &self.settings().api_prefix;
-            if let Some(stated) =
-                prefix.strip_prefix("$JS.").and_then(|rest| rest.strip_suffix(".API"))
-            {
+            if let Some(stated) = self.settings().stated_domain() {
                 return Ok(Some(stated.to_owned()));
             }
             let server = self.0.dialer.server();
@@ -149,7 +144,13 @@ impl Broker {
             }
             // An import may leave this call out, and then nobody answers it.
             match self.call::<Account>("INFO", &Value::Null).await {
-                Err(blocker) if self.trouble().is_some() => Err(blocker),
+                Err(blocker)
+                    if self.trouble().is_some()
+                        || blocker.kind == BlockerKind::Broker
+                            && prefix == Connection::DEFAULT_API_PREFIX =>
+                {
+                    Err(blocker)
+                }
                 answer => Ok(answer.ok().flatten().map(|account| account.domain)),
             }
         };

@@ -15,6 +15,7 @@ pub mod provision;
 mod pull;
 mod read;
 mod resources;
+mod silence;
 mod status;
 mod write;
 
@@ -31,6 +32,7 @@ pub use link::{ConnectError, Notice, Subscription, Writer};
 pub use pull::PipelineLink;
 pub use read::{Lookup, StoredMessage};
 pub use resources::{ConsumerInfo, StreamInfo};
+pub use status::Roll;
 pub use write::PendingWrite;
 
 use crate::config::Connection;
@@ -101,6 +103,11 @@ impl Broker {
 
     pub fn subscribe(&self, subject: &str, queue_group: Option<&str>) -> Subscription {
         self.0.pool.control.subscribe(subject, queue_group)
+    }
+
+    /// Whether the broker has refused one of [`Self::subscribe`]'s for being one too many.
+    pub fn is_oversubscribed(&self) -> bool {
+        self.0.pool.control.is_oversubscribed()
     }
 
     pub fn writer(&self) -> Writer {

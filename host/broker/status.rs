@@ -4,14 +4,34 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::StreamExt as _;
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Broker, Notice};
-use crate::model::{Blocker, HostStatus, Namespace};
+use crate::model::{Blocker, HostStatus, Mask, Namespace, concealed};
 
 /// Nobody knows how many hosts there are, so the question stays open this long after each answer.
 const PATIENCE: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
+
+/// The question crosses a leaf link, so an answer says whose JetStream it is about.
+#[derive(Serialize, Deserialize)]
+struct Reply {
+    #[serde(flatten)]
+    status: HostStatus,
+    /// Empty for none, and absent if the host does not know.
+    domain: Option<String>,
+    #[serde(default)]
+    is_domain_secret: bool,
+}
+
+/// What the running hosts say, by pipeline.
+#[derive(Default)]
+pub struct Roll {
+    pub hosts: BTreeMap<String, Vec<HostStatus>>,
+    /// Another domain in which hosts run a pipeline of this name, fit to show.
+    pub elsewhere: BTreeMap<String, String>,
+}
 
 pub(super) fn reply_subject(namespace: &Namespace) -> String {
     namespace.status_subject(&format!("reply.{:016x}", fastrand::u64(..)))
@@ -24,8 +44,19 @@ impl Broker {
         namespace: &Namespace,
         report: impl Fn() -> Vec<(String, HostStatus)>,
     ) {
-        let encode = |entry| serde_json::to_vec(&entry).unwrap_or_default();
-        self.serve(namespace, "ask", |_| report().into_iter().map(encode).collect()).await;
+        let encode = |(pipeline, status)| {
+            let domain = self.0.domain.get().cloned().flatten();
+            let is_domain_secret = domain.as_deref().is_some_and(|it| concealed::hide(it) != it);
+            serde_json::to_vec(&(pipeline, Reply { status, domain, is_domain_secret }))
+                .unwrap_or_default()
+        };
+        let serving = self.serve(namespace, "ask", |_| report().into_iter().map(encode).collect());
+        let learning = async {
+            while self.domain().await.is_err() {
+                tokio::time::sleep(LONGEST_WAIT).await;
+            }
+        };
+        tokio::join!(serving, learning);
     }
 
     pub(super) async fn serve(
@@ -47,41 +78,56 @@ impl Broker {
         }
     }
 
-    /// What the running hosts say, by pipeline.
+    /// What the hosts of this domain say, by pipeline.
     pub async fn gather_status(
         &self,
         namespace: &Namespace,
     ) -> Result<BTreeMap<String, Vec<HostStatus>>, Blocker> {
+        Ok(self.call_roll(namespace).await?.hosts)
+    }
+
+    pub async fn call_roll(&self, namespace: &Namespace) -> Result<Roll, Blocker> {
+        let own_domain = self.domain().await?;
         let mut notices = self.notices();
         let reply = reply_subject(namespace);
         let mut answers = self.subscribe(&reply, None);
         let ask = namespace.status_subject("ask");
         self.0.pool.control.publish(&ask, &reply, b"")?;
 
-        let mut hosts: BTreeMap<String, Vec<HostStatus>> = BTreeMap::new();
+        let mut roll = Roll::default();
         let end = Instant::now() + LONGEST_WAIT;
         let mut until = end;
         while let Ok(Some(answer)) = timeout_at(until, answers.next()).await {
             if answer.is_no_responders {
                 break;
             }
-            let Ok((pipeline, status)) = serde_json::from_slice(&answer.payload) else {
+            let Ok((pipeline, Reply { status, domain, is_domain_secret })) =
+                serde_json::from_slice(&answer.payload)
+            else {
                 tracing::warn!(
                     "a host's answer is unreadable; it may run a newer version of Caddis"
                 );
                 continue;
             };
-            hosts.entry(pipeline).or_default().push(status);
+            match domain.filter(|domain| own_domain.is_some_and(|own| own != domain)) {
+                None => roll.hosts.entry(pipeline).or_default().push(status),
+                Some(_) if is_domain_secret => {
+                    roll.elsewhere.insert(pipeline, Mask::HIDDEN.into());
+                }
+                Some(domain) => _ = roll.elsewhere.insert(pipeline, domain),
+            }
             until = end.min(Instant::now() + PATIENCE);
         }
         while let Ok(notice) = notices.try_recv() {
             match notice {
-                Notice::Denied { subject, blocker } if subject == ask || subject == reply => {
+                Notice::Denied { subject, blocker }
+                    if subject == ask || subject == reply || subject.is_empty() =>
+                {
                     return Err(blocker);
                 }
                 _ => {}
             }
         }
-        Ok(hosts)
+        Ok(roll)
     }
 }

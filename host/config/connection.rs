@@ -41,8 +41,22 @@ pub struct Login {
     pub key: Option<UserKey>,
     pub token: Option<Secret>,
     pub user_and_password: Option<(Secret, Secret)>,
-    /// It comes from the `nats` command's variables or context.
-    pub is_from_environment: bool,
+    pub origin: LoginOrigin,
+}
+
+/// Where a sign-in was written, which is where a refused one must be mended.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum LoginOrigin {
+    #[default]
+    Nowhere,
+    /// Only in the file's `url`, which another address replaces.
+    ReplacedUrl,
+    Url,
+    File,
+    /// In the file, though the URL has one too.
+    FileOverUrl,
+    /// The `nats` command's variables or context.
+    Environment,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -141,15 +155,18 @@ impl Connection {
                 _ => return Err("the scheme must be nats:// or tls://"),
             }
             let decode = |part: &str| Secret::new(percent_decode_str(part).decode_utf8_lossy());
+            let mut login = Login { origin: LoginOrigin::Url, ..Login::default() };
             match (url.username(), url.password()) {
                 ("", None) => {}
-                (token, None) => {
-                    self.login = Login { token: Some(decode(token)), ..Login::default() };
-                }
+                (token, None) => login.token = Some(decode(token)),
                 (user, Some(password)) => {
-                    let user_and_password = Some((decode(user), decode(password)));
-                    self.login = Login { user_and_password, ..Login::default() };
+                    login.user_and_password = Some((decode(user), decode(password)));
                 }
+            }
+            if self.login.is_empty() && !login.is_empty() {
+                self.login = login;
+            } else if !login.is_empty() && login != self.login {
+                return Err("the URLs hold different sign-ins, and one serves them all; keep one");
             }
             self.servers.push(Server {
                 host: url.host_str().ok_or("the URL has no host")?.to_owned(),
@@ -172,6 +189,11 @@ impl Connection {
             fresh.tls.get_or_insert_default();
         }
         Ok(fresh)
+    }
+
+    /// The JetStream domain that the API's prefix names.
+    pub fn stated_domain(&self) -> Option<&str> {
+        self.api_prefix.strip_prefix("$JS.")?.strip_suffix(".API")
     }
 
     /// Where the broker is, fit to show.

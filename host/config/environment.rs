@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::Deserialize;
 
-use super::connection::{Connection, Login, URL_HELP, UserKey};
+use super::connection::{Connection, Login, LoginOrigin, URL_HELP, UserKey};
 use super::{ConfigError, read_text};
 use crate::model::Secret;
 
@@ -173,7 +173,9 @@ impl Profile {
                 None => UserKey::Bearer(jwt),
             });
         }
-        login.is_from_environment = !login.is_empty();
+        if !login.is_empty() {
+            login.origin = LoginOrigin::Environment;
+        }
         Ok(login)
     }
 

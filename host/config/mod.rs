@@ -32,7 +32,7 @@ use serde::Deserialize;
 
 pub use allow::{Allow, Origin};
 pub use combinations::MAX_PENDING_FOR_ONE_HOST;
-pub use connection::{Connection, Login, Server, Tls, UserKey};
+pub use connection::{Connection, Login, LoginOrigin, Server, Tls, UserKey};
 pub use diagnostic::{ConfigError, Mistake};
 pub use nats::Nats;
 pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate, Redrive};

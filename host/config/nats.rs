@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Value;
 
-use super::connection::{Connection, Login, Tls, URL_HELP, UserKey};
+use super::connection::{Connection, Login, LoginOrigin, Tls, URL_HELP, UserKey};
 use super::environment::{Environment, Profile};
 use super::{Config, ConfigError, Mistake, Setting};
 use crate::model::{Secret, subject};
@@ -134,9 +134,16 @@ impl Config {
         let file_signs_in =
             self.nats.has_login() || is_url_from_file && !connection.login.is_empty();
         if self.nats.has_login() {
-            connection.login = self.login()?;
+            let in_url = std::mem::replace(&mut connection.login, self.login()?);
+            if !in_url.is_empty() {
+                connection.login.origin = LoginOrigin::FileOverUrl;
+            }
         } else if connection.login.is_empty() {
             connection.login = profile.login()?;
+        }
+        let signs_in = |urls| self.listed_servers(urls).is_ok_and(|it| !it.login.is_empty());
+        if connection.login.is_empty() && self.nats.url.as_ref().is_some_and(signs_in) {
+            connection.login.origin = LoginOrigin::ReplacedUrl;
         }
         // The variables' certificates belong with their sign-in, which may be for another server.
         let tls = if file_signs_in { self.tls(&self.context()?) } else { self.tls(&profile) };
@@ -254,7 +261,7 @@ impl Config {
                 .or(read("nkey", &nats.nkey)?.map(UserKey::Seed)),
             token: read("token", &nats.token)?,
             user_and_password: read("user", &nats.user)?.zip(read("password", &nats.password)?),
-            is_from_environment: false,
+            origin: LoginOrigin::File,
         })
     }
 

@@ -25,7 +25,8 @@ use crate::admin::{Admin, Console};
 use crate::broker::provision::Provisioner;
 use crate::broker::{Broker, Buckets, ConnectError};
 use crate::config::{Config, ConfigError, Connection};
-use crate::model::text;
+use crate::model::{HostStatus, text};
+use crate::ops::subscriptions;
 use crate::pipeline::{Metrics, Observer, Pipeline, Roster, Services};
 use crate::sandbox::Grants;
 use crate::telemetry::Tracer;
@@ -65,16 +66,20 @@ impl Daemon {
         let connection = &arrival.connection.clone();
         let (sender, roster) = watch::channel(self.roster.clone());
         let (address, _serving) = self.serve_admin(connection, &roster).await?.unzip();
-        let mut supervisor = tokio::select! {
-            started = self.start(arrival, sender) => started?,
+        let starting = async {
+            // It keeps consumers alive until their pipelines do.
+            let mut arrival = arrival;
+            let broker = arrival.broker().await?;
+            // Ahead of the pipelines, so that a limit on subscriptions leaves the host able to tell of it.
+            let answering = tokio::spawn(answer_status(broker.clone(), roster.clone()));
+            anyhow::Ok((AbortOnDropHandle::new(answering), self.start(broker, sender).await?))
+        };
+        let (_answering, mut supervisor) = tokio::select! {
+            started = starting => started?,
             () = signals.stop() => return Ok(()),
         };
         let sweeping = tasks::keep_sweeping(supervisor.services.broker.clone(), roster.clone());
         let _sweeping = AbortOnDropHandle::new(tokio::spawn(sweeping));
-        let _answering = AbortOnDropHandle::new(tokio::spawn(answer_status(
-            supervisor.services.broker.clone(),
-            roster,
-        )));
         let count = text::count(supervisor.services.config.pipelines.len(), "pipeline");
         tracing::info!("running {count} on {}", connection.describe());
         on_ready(address);
@@ -103,10 +108,10 @@ impl Daemon {
 
     async fn start(
         self,
-        mut arrival: Arrival,
+        broker: Broker,
         roster: watch::Sender<Roster>,
     ) -> anyhow::Result<Supervisor> {
-        let (broker, loader) = (arrival.broker().await?, &self.loader);
+        let loader = &self.loader;
         let services = Arc::new(Services {
             provisioner: Provisioner::new(broker.clone(), loader.config.clone()),
             compiler: loader.compiler.clone(),
@@ -154,8 +159,15 @@ fn refuse_if_all_broken(
 async fn answer_status(broker: Broker, roster: watch::Receiver<Roster>) {
     let host = format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id());
     let namespace = roster.borrow().config.namespace.clone();
-    let entry = |pipeline: &Arc<Pipeline>| (pipeline.name.clone(), pipeline.status(&host));
-    let report = || roster.borrow().pipelines.iter().map(entry).collect();
+    let report = || {
+        let roster = roster.borrow();
+        let subscriptions_needed =
+            broker.is_oversubscribed().then(|| subscriptions::needed(&roster.config));
+        let entry = |it: &Arc<Pipeline>| {
+            (it.name.clone(), HostStatus { subscriptions_needed, ..it.status(&host) })
+        };
+        roster.pipelines.iter().map(entry).collect()
+    };
     let seal_of = |name: &str| {
         roster.borrow().pipelines.iter().find(|pipeline| pipeline.name == name)?.health.seal()
     };
@@ -169,13 +181,13 @@ async fn wait_for_broker(connection: &Connection) -> Result<Broker, ConnectError
     let mut remind_at = Instant::now();
     loop {
         match Broker::connect(connection).await {
-            Err(ConnectError::Unreachable(blocker) | ConnectError::Crowded(blocker))
+            Err(ConnectError::Unreachable(blocker) | ConnectError::Unready(blocker))
                 if Instant::now() >= remind_at =>
             {
                 tracing::warn!("{blocker}; waiting for it");
                 remind_at += Duration::from_secs(60);
             }
-            Err(ConnectError::Unreachable(_) | ConnectError::Crowded(_)) => {
+            Err(ConnectError::Unreachable(_) | ConnectError::Unready(_)) => {
                 sleep(RETRY_EVERY).await
             }
             result => return result,

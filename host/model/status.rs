@@ -48,6 +48,8 @@ pub struct HostStatus {
     pub usage: Option<Usage>,
     /// Why it still runs the version from before its last reload.
     pub reload_error: Option<String>,
+    /// How many subscriptions it needs on one connection, if the broker allows fewer.
+    pub subscriptions_needed: Option<usize>,
     /// Unacked messages that the stream deleted. Each is told to one host.
     pub deleted_unacked: u64,
     /// Messages that the stream deleted before their delivery. Every host may see the same ones.

@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::subscriptions;
 use super::topology::Topology;
 use crate::broker::provision::{
     Lack, Needs, Provisioner, Shortage, Step, Visit, adoption_notes, cautions,
@@ -168,6 +169,10 @@ impl Survey {
 
     /// No call can try a pull, an ack or an output without doing it, so this reads the user's rules.
     pub async fn check_permissions(&mut self, broker: &Broker) -> Result<(), ConfigError> {
+        let needed = subscriptions::needed(&self.config);
+        if !subscriptions::are_allowed(needed, broker).await {
+            self.add(Level::Warning, subscriptions::shortage(needed));
+        }
         let Some(granted) = broker.granted().await else {
             let note = "the server does not tell this user's permissions, so those for pulls, acks and outputs are unchecked";
             self.add(Level::Note, note);

@@ -12,6 +12,7 @@ pub mod redrive;
 pub mod replay;
 pub mod results;
 pub mod status;
+pub mod subscriptions;
 mod throttle;
 pub mod topology;
 mod twins;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use crate::broker::{Broker, PendingWrite};
 use crate::config::{Config, Mode, Pipeline};
-use crate::model::{Answer, Blocker, Header, Refusal, Route, Write, headers, subject};
+use crate::model::{Answer, Blocker, BlockerKind, Header, Refusal, Route, Write, headers, subject};
 
 const MAX_IN_FLIGHT: usize = 1_000;
 const MAX_BYTES_IN_FLIGHT: usize = 8 << 20;
@@ -17,12 +17,15 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
 pub struct Publisher {
     broker: Broker,
+    /// Why the stream that the file declares for the subject may not exist, and the fix.
+    if_unmade: Option<String>,
     /// The subject, headers and route of every message.
     template: Write,
     /// Oldest first.
     in_flight: VecDeque<InFlight>,
     bytes_in_flight: usize,
     has_given_up: bool,
+    has_asked_why: bool,
     pub most_payload_bytes: usize,
     pub stored: u64,
 }
@@ -56,13 +59,23 @@ impl Publisher {
         };
         let is_core = config.pipelines.values().any(listens) && declared.is_none();
         let route = if is_core { Route::Core } else { Route::Stored };
+        let fix = match config.provision {
+            true => {
+                "this user could not create it, so start a host first, or sign in as one who can"
+            }
+            false => "with provision = false, create it as `caddis check` prints it",
+        };
         Ok(Self {
             broker: broker.clone(),
+            if_unmade: declared.map(|(name, _)| {
+                format!("the file declares stream {name} for `{subject}`, but {fix}")
+            }),
             most_payload_bytes: broker.max_payload().saturating_sub(headers::block_len(&headers)),
             template: Write::new(subject, headers, Bytes::new(), route),
             in_flight: VecDeque::new(),
             bytes_in_flight: 0,
             has_given_up: false,
+            has_asked_why: false,
             stored: 0,
         })
     }
@@ -102,7 +115,13 @@ impl Publisher {
         self.bytes_in_flight -= bytes;
         // After a silence, waiting as long again for each of the rest could take hours.
         let within = if self.has_given_up { Duration::ZERO } else { ANSWER_WITHIN };
-        match write.answer(within).await {
+        let answer = write.answer(within).await;
+        if matches!(answer, Answer::NoStream)
+            && let Some(cause) = self.why_unstored().await
+        {
+            bail!("message {number} was not stored: {cause}");
+        }
+        match answer {
             Answer::Unsent(blocker) => {
                 self.has_given_up = true;
                 bail!(blocker.detail)
@@ -115,5 +134,20 @@ impl Publisher {
             },
         }
         Ok(())
+    }
+
+    /// What is known beyond that no stream has answered.
+    async fn why_unstored(&mut self) -> Option<String> {
+        // The rest of the messages in flight would each ask again.
+        if std::mem::replace(&mut self.has_asked_why, true) {
+            return None;
+        }
+        match self.broker.stream_names(&self.template.subject).await {
+            Err(blocker) if blocker.kind == BlockerKind::Broker => Some(blocker.detail),
+            Ok(names) if !names.is_empty() => {
+                Some(format!("stream {} does not answer; wait for its leader", names.join(", ")))
+            }
+            _ => self.if_unmade.take(),
+        }
     }
 }

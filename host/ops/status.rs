@@ -6,7 +6,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde::Serialize;
 
-use crate::broker::Broker;
+use super::subscriptions;
+use crate::broker::{Broker, Roll};
 use crate::config::{Config, Mode};
 use crate::letter_store::Store;
 use crate::model::{Blocker, HostStatus, State, text};
@@ -82,15 +83,16 @@ impl PipelineStatus {
 /// Also lists pipelines that are not in the file, if their hosts run on because they refused it.
 pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStatus>, Blocker> {
     let store = Store { broker, namespace: &config.namespace };
-    let (running, dead) = tokio::join!(broker.gather_status(&config.namespace), store.counts());
-    let (mut running, dead) = (running?, dead?);
+    let (roll, dead) = tokio::join!(broker.call_roll(&config.namespace), store.counts());
+    let (Roll { hosts: mut running, mut elsewhere }, dead) = (roll?, dead?);
     let left_behind =
         running.iter().filter(|(_, hosts)| hosts.iter().any(|host| host.reload_error.is_some()));
     let mut names: BTreeSet<String> = left_behind.map(|(name, _)| name.clone()).collect();
     names.extend(config.pipelines.keys().map(ToString::to_string));
     let each = names.into_iter().map(|name| {
         let (hosts, dead) = (running.remove(&name).unwrap_or_default(), dead.get(&name).copied());
-        of_pipeline(config, store, name, hosts, dead.unwrap_or(0))
+        let other_domain = elsewhere.remove(&name);
+        of_pipeline(config, store, name, hosts, other_domain, dead.unwrap_or(0))
     });
     Ok(join_all(each).await)
 }
@@ -100,6 +102,7 @@ async fn of_pipeline(
     store: Store<'_>,
     name: String,
     mut hosts: Vec<HostStatus>,
+    other_domain: Option<String>,
     dead: u64,
 ) -> PipelineStatus {
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
@@ -115,6 +118,18 @@ async fn of_pipeline(
 
     let mut notes =
         Vec::from_iter(is_paused.then(|| format!("`caddis resume {name}` ends the pause")));
+    if hosts.is_empty() {
+        notes.push(match other_domain.as_deref() {
+            None => "no host is running it, or none can reach the broker".into(),
+            Some("") => "its hosts use a JetStream with no domain; to see them, connect to their \
+                         server and leave out `domain`"
+                .into(),
+            Some(domain) => format!(
+                "its hosts use another JetStream domain; to see them, set `domain = {:?}` under [nats]",
+                text::clip(domain, 100)
+            ),
+        });
+    }
     notes.extend(notes_on(&hosts));
     let tags = hosts.iter_mut().filter_map(|host| host.settings_tag.take()).collect();
     if broker.settings_differ(&config.namespace, &name, tags).await {
@@ -152,9 +167,10 @@ fn sum(hosts: &[HostStatus], count: fn(&HostStatus) -> u64) -> u64 {
 fn notes_on(hosts: &[HostStatus]) -> Vec<String> {
     let mut notes =
         Vec::from_iter(hosts.iter().find_map(|host| Some(host.blocker.as_ref()?.detail.clone())));
-    if hosts.is_empty() {
-        notes.push("no host is running it, or none can reach the broker".into());
-    } else if hosts.iter().all(|host| host.state == State::Standby) {
+    notes.extend(
+        hosts.iter().find_map(|host| host.subscriptions_needed).map(subscriptions::shortage),
+    );
+    if !hosts.is_empty() && hosts.iter().all(|host| host.state == State::Standby) {
         notes.push("the active host does not answer; another takes over within ack_wait".into());
     }
     notes.extend(hosts.iter().find_map(|HostStatus { host, reload_error, .. }| {

@@ -83,6 +83,7 @@ impl Health {
             failed: inner.tally.failed,
             usage: None,
             reload_error: inner.reload_error.clone(),
+            subscriptions_needed: None,
             deleted_unacked: inner.deleted_unacked,
             deleted_backlog: inner.deleted_backlog,
             deleted_unseen: inner.deleted_unseen,

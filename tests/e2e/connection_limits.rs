@@ -154,3 +154,54 @@ fn a_denied_subscription_is_logged() {
     let rig = rig(Version::Newest, "", denies, &config_of_p(""));
     rig.run().wait_for_log("permission to subscribe to `$JS.EVENT.");
 }
+
+#[test]
+fn the_number_of_subscriptions_that_is_asked_for_is_the_least_that_works() {
+    let config = config_of_p("") + &pipeline("q", "mode = \"core\"");
+    side_by_side([7, 8], |allowed| {
+        let limit = format!("limits {{ max_subscriptions: {allowed} }}");
+        let rig = rig(Version::Newest, &limit, "", &config);
+        let (check, host) = (rig.caddis("check").succeeded().all(), rig.run());
+        rig.nats.publish("in.p", "echo");
+        rig.nats.wait_until_settled("IN", "p");
+        if allowed < 8 {
+            let advice = "raise `max_subscriptions`, or `subs` in a JWT, to 8,";
+            assert_has(check, advice);
+            return wait_until("the note", || {
+                rig.status("p")["detail"].to_string().contains(advice)
+            });
+        }
+        wait_until("q to run", || rig.status("q")["state"] == "running");
+        assert_eq!(rig.status("p")["detail"], "");
+        [check, host.log()].iter().for_each(|said| assert_lacks(said, "subscription"));
+    });
+}
+
+#[test]
+fn the_connections_that_are_asked_for_leave_room_for_a_command() {
+    let full = rig(Version::Newest, "limits { max_connections: 2 }", "", &config_of_p(""));
+    let counts = "each host takes up to 3 and 1 for each pipeline, and each command or console 2";
+    full.caddis("status").fails(1, &["`max_connections` in its `limits`", counts]);
+    // With two pipelines, and the test's own.
+    let limit = format!("limits {{ max_connections: {} }}", 3 + 2 + 2 + 1);
+    let rig = rig(Version::Newest, &limit, "", &(config_of_p("") + &pipeline("q", "")));
+    let _host = rig.run();
+    ["in.p", "in.q"].iter().for_each(|subject| rig.nats.publish(subject, "echo"));
+    rig.nats.wait_for_count("OUT", 2);
+    assert_eq!(rig.status("q")["state"], "running");
+}
+
+#[test]
+fn a_user_who_may_only_publish_is_told_what_is_missing() {
+    let user = "permissions { publish: [\"in.p\"], subscribe: [\"mine.>\"] }";
+    let rig = rig(Version::Newest, "", user, &config_of_p(""));
+    rig.caddis("publish in.p").fails(1, &["grant `_INBOX.>`, or set an `inbox_prefix`"]);
+    rig.write("config.toml", format!("nats.inbox_prefix = \"mine\"\n{}", config_of_p("")));
+    rig.caddis("publish in.p").fails(1, &["declares stream IN", "start a host first"]);
+    let theirs = Project::at(&rig.server.url().replace("//", "//test:p@"), &config_of_p(""));
+    let _host = theirs.run();
+    rig.caddis("publish in.p").succeeded();
+    let denied = rig.caddis("publish in.q");
+    denied.fails(1, &["publish to `in.q` is denied; grant it"]);
+    assert_lacks(denied.all(), "caddis check");
+}

@@ -166,6 +166,46 @@ fn a_domain_or_its_prefix_from_a_leaf_node() {
 }
 
 #[test]
+fn a_refused_sign_in_says_where_it_came_from() {
+    let server = Server::start(Version::Newest, "authorization { user: app, password: p }");
+    let at = |login: &str| server.url().replace("//", &format!("//{login}"));
+    let (good, in_file) =
+        (at("app:p@"), |password| format!("user = \"app\"\npassword = {password:?}"));
+    // The file and NATS_URL, what is said of them, and both as that has them mended.
+    for (file, address, advice, mended) in [
+        (String::new(), at(""), "none was given", (in_file("p"), at(""))),
+        (String::new(), at("app:q@"), "came from the URL", (String::new(), good.clone())),
+        (in_file("q"), good.clone(), "wins over the one in the URL", (String::new(), good.clone())),
+        (
+            format!("url = {good:?}"),
+            at(""),
+            "so add it there",
+            (format!("url = {good:?}"), good.clone()),
+        ),
+    ] {
+        project("", &file).with("NATS_URL", &address).caddis("status").fails(1, &[advice]);
+        let run = project("", &mended.0).with("NATS_URL", &mended.1).caddis("status").succeeded();
+        assert_lacks(run.all(), "is not used");
+    }
+    let overruled = project("", &in_file("p")).with("NATS_URL", &at("other:q@"));
+    assert_has(overruled.caddis("status").succeeded().all(), "sign-in in the URL is not used");
+    let two = project("", "").with("NATS_URL", &format!("{},{good}", at("other:q@")));
+    two.caddis("status").fails(2, &["different sign-ins"]);
+}
+
+#[test]
+fn a_frozen_server_is_not_taken_for_one_that_wants_tls() {
+    let server = Server::start(Version::Newest, "");
+    let project = project("", &url(&server));
+    server.process().signal(rustix::process::Signal::STOP);
+    let run = project.caddis("status");
+    server.process().signal(rustix::process::Signal::CONT);
+    run.fails(1, &["resume or restart it if it is frozen"]);
+    ["tls", "start nats-server"].iter().for_each(|wrong| assert_lacks(run.all(), wrong));
+    project.caddis("status").succeeded();
+}
+
+#[test]
 fn a_server_before_2_10_is_refused() {
     let port = Port::reserve();
     let listener = std::net::TcpListener::bind(("127.0.0.1", port.number)).unwrap();

@@ -101,18 +101,16 @@ fn every_recipe_of_the_cookbook_handles_a_message() {
     }
 }
 
+/// Its handler is compiled as a doctest, and the unruly guest stands in for it here.
 #[test]
-fn the_readmes_config_prices_an_order() {
-    let rig = Rig::with_config(Version::Newest, &configs(&Path::new(ROOT).join("README.md"))[0]);
-    fs::copy(guest("price"), rig.path("price.wasm")).unwrap();
-    fs::copy(format!("{ROOT}/samples/orders.jsonl"), rig.path("orders.jsonl")).unwrap();
+fn the_readmes_config_stores_what_its_handler_publishes() {
+    let readme = Path::new(ROOT).join("README.md");
+    let rig = Rig::with_config(Version::Newest, &configs(&readme)[0]);
+    fs::copy(guest("unruly"), rig.path("sum.wasm")).unwrap();
     rig.caddis("check").succeeded();
     let _host = rig.run();
-    rig.caddis("publish orders.new orders.jsonl --lines").succeeded();
-    rig.nats.wait_until_settled("ORDERS", "price");
-    assert_eq!(
-        rig.nats.read("PRICED")[0].payload,
-        r#"{"id":"A-1001","total_cents":2100,"currency":"EUR"}"#
-    );
-    assert_eq!(rig.dead_letters(1)[0]["code"], "empty-order");
+    let text = fs::read_to_string(readme).unwrap();
+    let subject = text.split_once("Output::json(\"").unwrap().1.split('"').next().unwrap();
+    rig.nats.publish("baskets.new", format!("output {subject}"));
+    rig.nats.wait_for_count("TOTALS", 1);
 }

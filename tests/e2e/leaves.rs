@@ -321,3 +321,35 @@ fn check_lists_the_raw_reads_on_a_server_without_jetstream() {
     });
     assert_lacks(Project::at(&sites.hub.url(), &config).caddis("check").all(), "DIRECT.GET");
 }
+
+#[test]
+fn a_hub_that_is_down_is_named_and_all_works_once_it_is_up() {
+    let mut sites = Sites::start(Version::Newest);
+    let leaf = Project::at(&sites.leaf.url(), &site("nats.domain = \"hub\"", "in", ""));
+    leaf.caddis("publish in").succeeded();
+    sites.hub.kill();
+    sites.leaf.process().wait_for_log("connection closed");
+    for command in ["status", "check", "publish in", "dlq list"] {
+        let said = leaf.caddis(command).all();
+        assert_has(&said, "check that its servers are up and the leaf link to them is connected");
+        ["-js", "declare"].iter().for_each(|wrong| assert_lacks(&said, wrong));
+    }
+    sites.hub.resume();
+    wait_until("the link", || leaf.caddis("publish in").code == 0);
+}
+
+#[test]
+fn status_keeps_domains_apart_and_says_how_to_see_the_other() {
+    let sites = Sites::start(Version::Newest);
+    let hub = Project::at(&sites.hub.url(), &site("", "in", ""));
+    let _host = hub.run();
+    let leaf = Project::at(&sites.leaf.url(), &site("", "in", ""));
+    let status = wait_for("the host's answer", || {
+        Some(leaf.status("p")).filter(|it| it["detail"].to_string().contains("another JetStream"))
+    });
+    assert_eq!((&status["state"], &status["hosts"]), (&json!("stopped"), &json!([])));
+    let advice = status["detail"].as_str().unwrap().split('`').nth(1).unwrap();
+    leaf.write("config.toml", site(&format!("nats.{advice}"), "in", ""));
+    wait_until("it to run", || leaf.status("p")["state"] == "running");
+    assert_eq!(leaf.status("p")["backlog"], 0);
+}

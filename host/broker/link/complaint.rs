@@ -1,6 +1,7 @@
 //! What a server's `-ERR` means.
 
-use super::failure::Failure;
+use super::dial::INBOX_DIGITS;
+use super::failure::{Failure, Limiter};
 use super::wire;
 use crate::model::{Blocker, BlockerKind, text};
 
@@ -23,7 +24,8 @@ impl Complaint {
             "maximum subscriptions exceeded" => {
                 let blocker = BlockerKind::Denied.because(
                     "the broker refuses a subscription, since the connection has as many as the server, \
-                     account or user allows; raise `max_subscriptions` or `subs`",
+                     account or user allows; raise `max_subscriptions`, or `subs` in a JWT, to 3 and 4 for each \
+                     pipeline, or to 2 and a core pipeline's `subjects` if that is more",
                 );
                 return Self::Denied { subject: String::new(), blocker };
             }
@@ -35,8 +37,8 @@ impl Complaint {
                 Failure::Withdrawn("the user's credentials are revoked")
             }
             "account authentication expired" => Failure::Withdrawn("the account has expired"),
-            "maximum connections exceeded" => Failure::Crowded("the server"),
-            "maximum account active connections exceeded" => Failure::Crowded("the account"),
+            "maximum connections exceeded" => Failure::Crowded(Limiter::Server),
+            "maximum account active connections exceeded" => Failure::Crowded(Limiter::Account),
             _ => Failure::Said(text::clip(&said, 300)),
         })
     }
@@ -47,13 +49,26 @@ fn denial(said: &str) -> Option<Complaint> {
     // A subject holds no space, but may hold quotes and backslashes, which the server escapes.
     let escaped = quoted.split(' ').next()?.rsplit_once('"')?.0;
     let verb = if verb.starts_with("Publish") { "publish" } else { "subscribe" };
-    let fix = match quoted.ends_with(", too many tokens") {
-        true => "it has more tokens than the server's `max_subscription_tokens`",
-        false => "`caddis check` lists what the account needs",
+    let fix = match inbox_prefix(escaped).filter(|_| verb == "subscribe") {
+        _ if quoted.ends_with(", too many tokens") => {
+            "it has more tokens than the server's `max_subscription_tokens`".into()
+        }
+        Some(prefix) => format!(
+            "answers arrive there, so grant `{prefix}.>`, or set an `inbox_prefix` that the user has"
+        ),
+        None => "grant it, or sign in as a user who has it".to_owned(),
     };
     let blocker = BlockerKind::Denied
         .because(format!("permission to {verb} to `{escaped}` is denied; {fix}"));
     Some(Complaint::Denied { subject: unescape(escaped).unwrap_or(escaped.into()), blocker })
+}
+
+/// What stands before the random token of an inbox, which is another each time.
+fn inbox_prefix(subject: &str) -> Option<&str> {
+    let is_random =
+        |token: &&str| token.len() == INBOX_DIGITS && token.bytes().all(|b| b.is_ascii_hexdigit());
+    let random = subject.rsplit('.').find(is_random)?;
+    subject.rsplit_once(random)?.0.strip_suffix('.')
 }
 
 /// Undoes Go's `%q`, as far as a subject can need it.

@@ -18,15 +18,18 @@ use tokio_util::sync::CancellationToken;
 
 use super::addresses::{Addresses, Target};
 use super::complaint::Complaint;
-use super::failure::{ConnectError, Failure};
+use super::failure::{ConnectError, Failure, Limiter};
 use super::identity::{self, Identity};
 use super::mentions::Mentions;
 use super::socket::Socket;
 use super::wire::{self, Frame, Garbled, MAX_MESSAGE_BYTES};
-use crate::config;
+use crate::config::{self, LoginOrigin};
 use crate::model::Id;
 
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(5);
+/// Every write and its confirmation carry an inbox, so it is no longer than it need be.
+pub(super) const INBOX_DIGITS: usize = 20;
+const TRIAL_HANDSHAKE_WITHIN: Duration = Duration::from_secs(1);
 const OLDEST_SERVER: (u32, u32) = (2, 10);
 const MAX_ADDRESSES_OF_A_NAME: usize = 16;
 
@@ -78,6 +81,11 @@ struct Attempt<'a> {
 
 impl Dialer {
     pub fn new(settings: &config::Connection) -> Result<Self, ConnectError> {
+        if settings.login.origin == LoginOrigin::FileOverUrl {
+            tracing::warn!(
+                "the sign-in in the URL is not used, since [nats] has one; remove either"
+            );
+        }
         Ok(Self {
             settings: settings.clone(),
             crowded: CancellationToken::new(),
@@ -94,8 +102,7 @@ impl Dialer {
     }
 
     pub fn new_inbox(&self) -> String {
-        // Every write and its confirmation carry it, so it is no longer than it need be.
-        format!("{}.{:.20}", self.settings.inbox_prefix, Id::random().to_string())
+        format!("{}.{:.INBOX_DIGITS$}", self.settings.inbox_prefix, Id::random().to_string())
     }
 
     /// Tries each server once. It leaves the other announced ones to the next dial when they have
@@ -188,18 +195,16 @@ impl Dialer {
 
     async fn open(&self, attempt: &Attempt<'_>) -> Result<Dialed, Failure> {
         let &Attempt { target, address, identity, .. } = attempt;
-        let stream = attempt.in_time(TcpStream::connect(address)).await?;
-        stream.set_nodelay(true)?;
-        let mut socket = Socket::new(stream);
+        let mut socket = attempt.connect().await?;
         let is_tls_first = identity.tls.as_ref().is_some_and(|tls| tls.first);
         if is_tls_first {
             socket = attempt.in_time(attempt.encrypt(socket)).await?;
         }
         let info = match attempt.in_time(read_greeting(&mut socket)).await {
-            Err(Failure::Unreachable(why)) if !is_tls_first && self.server.lock().is_none() => {
-                Err(Failure::Unreachable(format!(
-                    "{why} before its greeting; if it has `handshake_first`, set `tls.first = true` under [nats]"
-                )))
+            Err(Failure::Unreachable(_) | Failure::Stalled)
+                if !is_tls_first && self.server.lock().is_none() && attempt.speaks_tls().await =>
+            {
+                Err(Failure::TlsFirst)
             }
             greeting => greeting,
         }?;
@@ -223,18 +228,41 @@ impl Attempt<'_> {
         &self,
         step: impl Future<Output = Result<T, E>>,
     ) -> Result<T, Failure> {
-        let late = |_| Failure::Unreachable("it did not answer".into());
-        timeout_at(self.deadline, step).await.map_err(late)?.map_err(Into::into)
+        timeout_at(self.deadline, step).await.map_err(|_| Failure::Stalled)?.map_err(Into::into)
     }
 
-    async fn encrypt(&self, plain: Socket) -> Result<Socket, Failure> {
+    async fn connect(&self) -> Result<Socket, Failure> {
+        let connecting = timeout_at(self.deadline, TcpStream::connect(self.address));
+        let stream =
+            connecting.await.map_err(|_| Failure::Unreachable("it did not answer".into()))??;
+        stream.set_nodelay(true)?;
+        Ok(Socket::new(stream))
+    }
+
+    async fn connector(&self) -> Result<(TlsConnector, ServerName<'static>), Failure> {
         let tls = self.identity.tls.clone().unwrap_or_default();
         let config = off_thread(move || identity::tls_config(&tls, crate::tls::system_authorities));
         let connector = TlsConnector::from(config.await.map_err(Failure::Tls)?);
         let name = ServerName::try_from(self.target.name.clone())
             .map_err(|_| Failure::Tls("its name is not valid for TLS".into()))?;
+        Ok((connector, name))
+    }
+
+    async fn encrypt(&self, plain: Socket) -> Result<Socket, Failure> {
+        let (connector, name) = self.connector().await?;
         // The buffers stay behind: nothing that came before the handshake is to be trusted.
         Ok(Socket::new(connector.connect(name, plain.transport).await?))
+    }
+
+    /// Tells a server that waits for a handshake from one that is frozen, since neither greets.
+    async fn speaks_tls(&self) -> bool {
+        let Ok((connector, name)) = self.connector().await else { return false };
+        let shaking = async {
+            let stream = TcpStream::connect(self.address).await?;
+            connector.connect(name, stream).await.map_err(Failure::from)
+        };
+        let shaken = timeout(TRIAL_HANDSHAKE_WITHIN, shaking).await;
+        matches!(shaken, Ok(Ok(_) | Err(Failure::Tls(_) | Failure::ClientCertificate(_))))
     }
 
     /// Encrypts a socket on which the server has sent its greeting.
@@ -248,7 +276,7 @@ impl Attempt<'_> {
                 Failure::Tls("the server does not offer it".into())
             }
             // The handshake has swallowed an -ERR, which only its limits make it send so early.
-            Failure::NotTls => Failure::Crowded("the server"),
+            Failure::NotTls => Failure::Crowded(Limiter::Server),
             failure => failure,
         })
     }

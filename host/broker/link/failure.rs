@@ -7,7 +7,7 @@ use rustls::AlertDescription as Alert;
 
 use super::socket;
 use super::wire::Garbled;
-use crate::config::Connection;
+use crate::config::{Connection, LoginOrigin};
 use crate::model::{Blocker, BlockerKind};
 
 #[derive(Debug, thiserror::Error)]
@@ -15,9 +15,9 @@ pub enum ConnectError {
     /// It may come up later.
     #[error("{0}")]
     Unreachable(Blocker),
-    /// It may have room later.
+    /// It is there, and may take the connection later.
     #[error("{0}")]
-    Crowded(Blocker),
+    Unready(Blocker),
     /// Waiting would not help.
     #[error("{0}")]
     Refused(String),
@@ -27,10 +27,14 @@ pub enum Failure {
     Unreachable(String),
     /// It stopped answering on an open connection.
     Silent,
+    /// It took a new connection, and the sign-in got no further.
+    Stalled,
+    /// It sent no greeting, and answers a TLS handshake.
+    TlsFirst,
     /// It hung up with an error that has no case here.
     Said(String),
-    /// Whose limit on connections is reached.
-    Crowded(&'static str),
+    /// A limit on connections is reached.
+    Crowded(Limiter),
     SignIn,
     /// The sign-in was denied, and the user's JWT ended at this time.
     Expired(Timestamp),
@@ -43,6 +47,11 @@ pub enum Failure {
     TooOld {
         version: String,
     },
+}
+
+pub enum Limiter {
+    Server,
+    Account,
 }
 
 impl From<io::Error> for Failure {
@@ -76,29 +85,45 @@ impl From<Garbled> for Failure {
 impl Failure {
     /// Whether the server gave a reason, which says more than another server's silence.
     pub fn is_an_answer(&self) -> bool {
-        !matches!(self, Self::Unreachable(_) | Self::Silent)
+        !matches!(self, Self::Unreachable(_) | Self::Silent | Self::Stalled)
     }
 
     pub fn explain(self, settings: &Connection) -> ConnectError {
         let broker = format!("the broker at {}", settings.describe());
         let for_now = |detail| ConnectError::Unreachable(BlockerKind::Broker.because(detail));
+        let unready = |detail: String| ConnectError::Unready(BlockerKind::Broker.because(detail));
         let tls = |why: &str, fix: &str| format!("TLS with {broker} failed: {why}; {fix}");
         ConnectError::Refused(match self {
             Self::Unreachable(why) => return for_now(format!("cannot reach {broker}: {why}")),
             Self::Silent => return for_now(format!("cannot reach {broker}: it has gone silent")),
-            Self::Said(said) => return for_now(format!("{broker} hung up, saying '{said}'")),
-            Self::Crowded(whose) => {
-                return ConnectError::Crowded(BlockerKind::Broker.because(format!(
+            Self::Stalled => {
+                return unready(format!(
+                    "cannot reach {broker}: it takes the connection and then says nothing; resume or \
+                     restart it if it is frozen or overloaded, or check that this is its port for clients"
+                ));
+            }
+            Self::TlsFirst => {
+                return unready(tls(
+                    "it expects the handshake before its greeting",
+                    "set `tls.first = true` under [nats]",
+                ));
+            }
+            Self::Said(said) => return unready(format!("{broker} hung up, saying '{said}'")),
+            Self::Crowded(limiter) => {
+                let (whose, setting) = match limiter {
+                    Limiter::Server => ("the server", "`max_connections` in the server's config"),
+                    Limiter::Account => {
+                        ("the account", "`max_connections` in its `limits`, or `conn` in its JWT")
+                    }
+                };
+                return unready(format!(
                     "{broker} refuses the connection, since {whose} has as many as it may; raise \
-                     `max_connections` or `conn`: a host needs 2, and 1 for each pipeline"
-                )));
+                     {setting}. Beside other clients, each host takes up to 3 and 1 for each pipeline, \
+                     and each command or console 2"
+                ));
             }
             Self::SignIn => {
-                let fix = match settings.login.is_from_environment {
-                    true => "it came from the NATS_ variables or the nats context, so check those",
-                    false => "check the credentials, token, user or nkey under [nats]",
-                };
-                format!("{broker} denied the sign-in; {fix}")
+                format!("{broker} denied the sign-in; {}", sign_in_fix(settings.login.origin))
             }
             Self::Expired(at) => {
                 format!("{broker} denied the sign-in: the credentials expired at {at}; renew them")
@@ -115,5 +140,23 @@ impl Failure {
                 version.escape_debug().to_string()
             ),
         })
+    }
+}
+
+fn sign_in_fix(origin: LoginOrigin) -> &'static str {
+    match origin {
+        LoginOrigin::Nowhere => "none was given, so set one under [nats] or in the URL",
+        LoginOrigin::ReplacedUrl => {
+            "the one in the file's `url` does not go to the address in --nats-url or NATS_URL, so \
+             add it there, or move it to `user` and `password` or `token` under [nats]"
+        }
+        LoginOrigin::Url => "it came from the URL, so check it there",
+        LoginOrigin::File => "check the credentials, token, user or nkey under [nats]",
+        LoginOrigin::FileOverUrl => {
+            "it came from [nats], which wins over the one in the URL, so correct or remove it there"
+        }
+        LoginOrigin::Environment => {
+            "it came from the NATS_ variables or the nats context, so check those"
+        }
     }
 }

@@ -67,6 +67,8 @@ impl Token {
 pub struct Router {
     /// Why nothing can be sent. Until the first dial ends there is none, and sends wait for it.
     pub trouble: Option<Blocker>,
+    /// The server has refused a subscription on this socket for being one too many.
+    pub is_oversubscribed: bool,
     /// The connection has closed for good, and its writers move to another.
     pub is_retired: bool,
     pub max_payload: usize,
@@ -92,6 +94,7 @@ impl Router {
     ) -> Self {
         Self {
             trouble: None,
+            is_oversubscribed: false,
             is_retired: false,
             max_payload,
             requests: BTreeMap::new(),
@@ -284,6 +287,7 @@ impl Router {
     }
 
     fn on_denied(&mut self, subject: String, blocker: Blocker) {
+        self.is_oversubscribed |= subject.is_empty();
         let denied = self.inboxes.each_mut().map(|inbox| {
             let is_denied = subject == inbox.filter();
             // The next write asks again, since the permission may be granted by then.
@@ -314,6 +318,7 @@ impl Router {
         }
         self.queued = SendBuffer::default();
         self.unsent_bytes = 0;
+        self.is_oversubscribed = false;
         self.inboxes.iter_mut().for_each(|inbox| inbox.is_subscribed = false);
         self.core_writes.forget();
         self.fail_requests(|_| true, &blocker);

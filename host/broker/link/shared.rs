@@ -109,6 +109,11 @@ impl SharedConnection {
         self.router().trouble.clone()
     }
 
+    /// Whether some of its subscriptions get nothing, until it is dialled again.
+    pub fn is_oversubscribed(&self) -> bool {
+        self.router().is_oversubscribed
+    }
+
     pub fn max_payload(&self) -> usize {
         self.router().max_payload
     }

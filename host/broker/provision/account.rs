@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use crate::broker::api::no_responders;
 use crate::broker::resources::{StreamConfig, limit};
+use crate::broker::silence::is_unserved;
 use crate::broker::{Broker, ConsumerInfo, StreamInfo};
 use crate::config::Storage;
 use crate::model::{Blocker, BlockerKind};
@@ -187,9 +187,7 @@ impl Broker {
 /// For a call that Caddis can do without. The user may lack its permission, or the account its import.
 pub fn unless_denied<T>(result: Result<T, Blocker>) -> Result<Option<T>, Blocker> {
     match result {
-        Err(blocker) if blocker.kind == BlockerKind::Denied || blocker == no_responders() => {
-            Ok(None)
-        }
+        Err(blocker) if blocker.kind == BlockerKind::Denied || is_unserved(&blocker) => Ok(None),
         result => result.map(Some),
     }
 }
