@@ -49,6 +49,15 @@ export async function handle(message) {
       const computed = [order.price * 2, `${ids[0].id}`, ids[0].id / 1e18];
       return Output.json("out.numbers", [counts.getJson("numbers"), ids, computed]);
     }
+    case "fields": {
+      const { id, position, replyTo, attempt, replays, headers } = message;
+      const age = Date.now() - Number(position?.storedAtNs) / 1e6;
+      const place = [position?.streamName, position?.sequence, Math.abs(age) < 600_000];
+      const pairs = headers.map(({ name, value }) => [name, value]);
+      const fields = [id.length, ...place, replyTo, attempt, replays, pairs];
+      const once = new Output("out.é", "", { dedupeId: "once" });
+      return [Output.json("out.fields", fields, { headers }), once, once];
+    }
     case "echo":
       return Output.json("out.echo", {
         subject: message.subject,

@@ -4,6 +4,9 @@ import random
 import secrets
 import time
 import uuid
+from collections.abc import Callable
+from random import getrandbits
+from random import random as imported_random
 
 from caddis import Message, Output, Reject, Retry, Unavailable, config, http, kv, log
 
@@ -11,6 +14,16 @@ COUNTS = kv.Bucket("counts")
 UNSEEDED, SEEDED = random.Random(), random.Random()
 SEEDED.seed(7)
 BUILT_AT = time.time(), time.monotonic()
+# It keeps a second number for its next call.
+random.gauss(0, 1)
+FIRST_DRAWS: dict[str, Callable[[], object]] = {
+    "random": lambda: random.random(),
+    "imported": imported_random,
+    "bits": lambda: getrandbits(64),
+    "range": lambda: random.randrange(2**64),
+    "gauss": lambda: random.gauss(0, 1),
+    "state": lambda: hash(random.getstate()[1]),
+}
 
 
 def handle(message: Message) -> Output | list[Output] | None:
@@ -45,6 +58,11 @@ def handle(message: Message) -> Output | list[Output] | None:
             wall, monotonic = time.time() - BUILT_AT[0], time.monotonic() - BUILT_AT[1]
             assert abs(wall - monotonic) < wall / 2, "the clocks disagree on the build's age"
             return Output.json("out.random", [*drawn, wall])
+        case "first":
+            first = FIRST_DRAWS[order["way"]]()
+            random.seed(7)
+            assert imported_random() == random.Random(7).random()
+            return Output.json("out.first", first)
         case "numbers":
             COUNTS.put_json("numbers", order["kept"])
             ids = [{"id": item["id"]} for item in reversed(order["items"])]

@@ -1,5 +1,6 @@
 //! The Python and JavaScript layers, as real components on a real broker, under default limits.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -9,7 +10,8 @@ use crate::support::*;
 /// Each kind of number that a double changes or prints otherwise, and strings that look like them.
 const NUMBERS: &str = r#"{"a":[1800000000000000001,-123456789012345678901234567890,1.50,1.0,1E3,-0,-0.0],"b":{"c":1e400,"d":1e-400,"e":0.12345678901234567890123,"f":0.10000000000000001},"\":1.0,":"\\","g":[7,2.5,null,true],"h":[1.5,1.500,100000000000000000001,100000000000000000002]}"#;
 
-fn probe(source: &str) {
+/// `more` goes on with the running host.
+fn probe(source: &str, more: impl FnOnce(&Rig)) {
     let (mock, handler) = (Mock::start(), build_handler(source));
     let settings = format!(
         "handler = {handler:?}\nretry.max_attempts = 1\nconfig.greeting = \"Hi\"\nallow.kv = [\"counts\"]\n{}[buckets.counts]",
@@ -68,6 +70,14 @@ fn probe(source: &str) {
     assert_has(&letters[2]["reason"], "Error: the kettle is empty");
     assert_has(&rig.whole(&letters[2])["guest_output"], "src/handler.");
 
+    more(&rig);
+
+    // The libraries lean on their compilers' own names, and only this shows that those still hold.
+    let call =
+        rig.caddis_with_input(&format!("invoke {} --json", handler.display()), br#"{"do":"none"}"#);
+    let fuel = call.json()[0]["fuel"].as_u64().unwrap();
+    assert!(fuel < 250_000, "a first call that does next to nothing takes {fuel} fuel");
+
     rig.nats.publish(
         "in.p",
         json!({ "do": "fetch", "url": format!("{}/never-up", mock.origin()) }).to_string(),
@@ -77,10 +87,30 @@ fn probe(source: &str) {
 
 #[test]
 fn python() {
-    probe("tests/languages/probe.py");
+    probe("tests/languages/probe.py", |rig| {
+        // The generator is seeded at a call's first draw, whichever way that takes.
+        let ways = ["random", "imported", "bits", "range", "gauss", "state"];
+        for way in [ways, ways].concat() {
+            rig.nats.publish("in.p", json!({ "do": "first", "way": way }).to_string());
+        }
+        rig.nats.wait_for_count("OUT", 9 + 12);
+        let drawn = rig.nats.read("OUT").into_iter().skip(9).map(|output| output.payload);
+        assert_eq!(drawn.collect::<HashSet<_>>().len(), 12);
+    });
 }
 
 #[test]
 fn javascript() {
-    probe("tests/languages/probe.js");
+    probe("tests/languages/probe.js", |rig| {
+        // The library reads and writes the call's memory itself, so every field is tried.
+        let order = json!({ "do": "fields" }).to_string();
+        rig.caddis_with_input("publish in.p -H A:é€😀 -H B:", order.as_bytes()).succeeded();
+        let sequence = rig.nats.wait_until_settled("IN", "p");
+        let outputs = rig.nats.read("OUT");
+        let [.., fields, empty] = &outputs[..] else { panic!() };
+        let expected = json!([32, "IN", sequence, true, null, 1, 0, [["A", "é€😀"], ["B", ""]]]);
+        assert_eq!(serde_json::from_slice::<Value>(&fields.payload).unwrap(), expected);
+        assert_eq!(fields.headers.as_ref().unwrap().get("A").unwrap().as_str(), "é€😀");
+        assert_eq!((outputs.len(), empty.subject.as_str(), empty.payload.len()), (11, "out.é", 0));
+    });
 }

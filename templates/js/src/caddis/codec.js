@@ -43,7 +43,7 @@ export function toJson(value) {
     // A promise would be written as `{}`, hiding a forgotten `await`.
     const json = value instanceof Promise ? undefined : stringify(value);
     if (json === undefined) throw new TypeError(`${typeName(value)} has no JSON form`);
-    return toBytes(json);
+    return encoder.encode(json);
   } catch (cause) {
     throw new Retry(`cannot write JSON: ${textOf(cause)}`, { code: "json-encode", cause });
   }

@@ -9,28 +9,67 @@ import * as log from "caddis:handler/log@0.1.0";
 import "./building.js";
 import { handle } from "../handler.js";
 import { expectString, toBytes, typeName } from "./codec.js";
+import { rehearse, takeOver } from "./crossing.js";
 import { toHeaders } from "./headers.js";
 import { install } from "./host.js";
 import { forgetNumbers } from "./json.js";
 import { Message, Output } from "./message.js";
+import { rehearsal } from "./rehearsal.js";
 import { verdict } from "./verdict.js";
 
 install({ config, http, kv, log });
 
+/** A call that grows the memory costs the host a whole new instance. */
+const FREE_BYTES = 3 << 20;
+
+const call = calling(handle);
+
+/** For the generated export, where that stays. */
 export const handler = {
   /** @param {import("./message.js").MessageOptions & Pick<Message, "subject" | "payload">} input */
-  async handle(input) {
+  handle: (input) => call(new Message(input.subject, input.payload, input)),
+};
+
+// Each call starts from the state in which the build ends, so what the engine sets up on first use
+// is used here. The message is made up, and never goes to the author's handler.
+rehearse(toBytes('{"at": "2026-01-01", "all": [1, 2.5, true, null, {}]}'), calling(rehearsal));
+Reflect.get(ArrayBuffer.prototype, "transfer").call(new ArrayBuffer(FREE_BYTES), 0);
+takeOver(config.get, call);
+
+/**
+ * @param {(message: Message) => unknown} handle
+ * @returns {import("./crossing.js").Handle}
+ */
+function calling(handle) {
+  return (message) => {
     forgetNumbers();
     try {
-      /** @type {unknown} */
-      const returned = (await handle(new Message(input.subject, input.payload, input))) ?? [];
-      return (Array.isArray(returned) ? returned : [returned]).map(lower);
+      /** @type {any} */
+      const returned = handle(message);
+      if (returned instanceof Output) return [lower(returned)];
+      return typeof returned?.then === "function"
+        ? Promise.resolve(returned).then(lowerAll).catch(fail)
+        : lowerAll(returned);
     } catch (error) {
-      // The bindings take a thrown plain object as the result's error.
-      throw verdict(error);
+      return fail(error);
     }
-  },
-};
+  };
+}
+
+/**
+ * The bindings take a thrown plain object as the result's error.
+ * @param {unknown} error
+ * @returns {never}
+ */
+function fail(error) {
+  throw verdict(error);
+}
+
+/** @param {unknown} returned */
+function lowerAll(returned) {
+  if (returned === undefined || returned === null) return [];
+  return Array.isArray(returned) ? Array.from(returned, lower) : [lower(returned)];
+}
 
 /** @param {unknown} output */
 function lower(output) {
@@ -39,10 +78,13 @@ function lower(output) {
       `a handler returns nothing, an Output or an array of them, not ${typeName(output)}`,
     );
   }
+  const { subject, headers, payload, dedupeId } = output;
+  const isPlain = typeof subject === "string" && dedupeId === undefined && headers?.length === 0;
+  if (isPlain && payload instanceof Uint8Array) return output;
   return {
-    subject: expectString(output.subject),
-    headers: toHeaders(output.headers),
-    payload: toBytes(output.payload),
-    dedupeId: output.dedupeId === undefined ? undefined : expectString(output.dedupeId),
+    subject: expectString(subject),
+    headers: toHeaders(headers),
+    payload: toBytes(payload),
+    dedupeId: dedupeId === undefined ? undefined : expectString(dedupeId),
   };
 }

@@ -9,7 +9,9 @@ import { expectString } from "./codec.js";
  * @param {HeadersLike} [headers]
  * @returns {Header[]}
  */
-export function toHeaders(headers = []) {
+export function toHeaders(headers) {
+  // Most have none, and the engine is slow at iterators.
+  if (headers === undefined || (Array.isArray(headers) && headers.length === 0)) return [];
   const entries = Symbol.iterator in headers ? [...headers] : Object.entries(headers);
   return entries.map((entry) => {
     const [name, value] = Array.isArray(entry) ? entry : [entry.name, entry.value];

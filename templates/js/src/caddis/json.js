@@ -35,7 +35,7 @@ let hasMetOddNumber = false;
 
 /** Between calls, so that a reused instance does not grow. */
 export function forgetNumbers() {
-  exactNumbers.clear();
+  if (hasMetOddNumber) exactNumbers.clear();
 }
 
 /**
@@ -58,10 +58,27 @@ const NUMBER = /[-\d][-+.\deE]*/y;
  * @returns {any}
  */
 export function parse(text) {
-  const root = [JSON.parse(text)];
-  const quoted = quoteOddNumbers(text);
-  if (quoted !== undefined) restore(root, [JSON.parse(quoted)]);
+  const value = JSON.parse(text);
+  const quoted = printsAlike(value, text) ? undefined : quoteOddNumbers(text);
+  if (quoted === undefined) return value;
+  const root = [value];
+  restore(root, [JSON.parse(quoted)]);
   return root[0];
+}
+
+/**
+ * Most documents are compact, and the engine writes one several times faster than it searches it.
+ * @param {unknown} value
+ * @param {string} text
+ */
+function printsAlike(value, text) {
+  const afterKey = text[text.indexOf('":') + 2];
+  try {
+    return afterKey !== " " && JSON.stringify(value) === text.trimEnd();
+  } catch {
+    // It is nested too deeply to write.
+    return false;
+  }
 }
 
 /**

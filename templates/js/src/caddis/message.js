@@ -28,6 +28,16 @@ import { findHeader, toHeaders } from "./headers.js";
 
 let lastTestId = 0;
 
+/** @param {string} detail */
+function invalidJson(detail) {
+  return new Reject(`the payload is not the expected JSON: ${detail}`, { code: "invalid-json" });
+}
+
+/** @param {string} detail */
+function invalidText(detail) {
+  return new Reject(`the payload is not text: ${detail}`, { code: "invalid-text" });
+}
+
 /** An input. */
 export class Message {
   /**
@@ -57,19 +67,12 @@ export class Message {
 
   /** Parses the payload, or rejects the message with the code `invalid-json`. */
   json() {
-    return fromJson(
-      this.payload,
-      (detail) =>
-        new Reject(`the payload is not the expected JSON: ${detail}`, { code: "invalid-json" }),
-    );
+    return fromJson(this.payload, invalidJson);
   }
 
   /** The payload as UTF-8, or rejects the message with the code `invalid-text`. */
   text() {
-    return fromText(
-      this.payload,
-      (detail) => new Reject(`the payload is not text: ${detail}`, { code: "invalid-text" }),
-    );
+    return fromText(this.payload, invalidText);
   }
 
   /**
@@ -88,11 +91,11 @@ export class Output {
    * @param {Data} [payload]
    * @param {OutputOptions} [options]
    */
-  constructor(subject, payload = "", options = {}) {
+  constructor(subject, payload = "", options = undefined) {
     this.subject = subject;
-    this.headers = toHeaders(options.headers);
+    this.headers = options ? toHeaders(options.headers) : [];
     this.payload = toBytes(payload);
-    this.dedupeId = options.dedupeId;
+    this.dedupeId = options?.dedupeId;
   }
 
   /**

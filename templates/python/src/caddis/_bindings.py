@@ -2,14 +2,16 @@
 
 import operator
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from componentize_py_types import Err
 from wit_world.imports import config, http, kv, log, types
+from wit_world.imports.types import Header
 
 from ._codec import well_formed
 from ._headers import Headers
 from ._host import Entry, HostError, Level, Request
+from ._message import Message, Position
 
 T = TypeVar("T")
 
@@ -42,16 +44,32 @@ class RealHost:
     def send(self, request: Request) -> tuple[int, Headers, bytes]:
         method, url, headers, body = request
         sent = http.Request(well_formed(method), well_formed(url), lower_headers(headers), body)
-        response = _call(http.send, sent)
-        return response.status, lift_headers(response.headers), response.body
+        response: Any = _call(http.send, sent)
+        return response.status, response.headers, response.body
 
 
-def lift_headers(headers: list[types.Header]) -> Headers:
-    return [(header.name, header.value) for header in headers]
+def lift_directly() -> None:
+    """Has the bindings make the package's own types, in place of records that it would copy.
+
+    The compiler looks these names up once it has imported the entry point.
+    """
+    vars(types).update(Header=_lift_header, Position=Position, Message=lift_message)
 
 
-def lower_headers(headers: Headers) -> list[types.Header]:
-    return [types.Header(well_formed(name), well_formed(value)) for name, value in headers]
+def _lift_header(name: str, value: str) -> tuple[str, str]:
+    return name, value
+
+
+def lift_message(*fields: Any) -> Message:
+    it = object.__new__(Message)
+    it.id, it.subject, it.headers, it.payload, it.position, it.reply_to, it.attempt, it.replays = (
+        fields
+    )
+    return it
+
+
+def lower_headers(headers: Headers) -> list[Header]:
+    return [Header(well_formed(name), well_formed(value)) for name, value in headers]
 
 
 def _revision(revision: int) -> int:

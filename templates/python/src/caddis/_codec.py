@@ -20,6 +20,8 @@ def well_formed(text: str) -> str:
 
 
 def to_bytes(data: Data) -> bytes:
+    if type(data) is bytes:
+        return data
     if isinstance(data, str):
         return well_formed(data).encode()
     if isinstance(data, bytes | bytearray | memoryview):
@@ -30,7 +32,7 @@ def to_bytes(data: Data) -> bytes:
 def to_json(value: object) -> bytes:
     try:
         # A lone surrogate comes out as its JSON escape.
-        return _json.write(value).encode(errors="backslashreplace")
+        return _json.write(value).encode("utf-8", "backslashreplace")
     except (TypeError, ValueError, RecursionError) as error:
         raise Retry(f"cannot write JSON: {error}", code="json-encode") from error
 

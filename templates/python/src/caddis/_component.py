@@ -3,13 +3,15 @@
 import importlib
 import inspect
 import sys
+from collections.abc import Callable
+from typing import Any
 
-from componentize_py_types import Err
+from componentize_py_types import Err, Ok
 from wit_world import exports
 from wit_world.imports import types
 
 from . import _clock, _entropy, _host, _snapshot
-from ._bindings import RealHost, lift_headers, lower_headers
+from ._bindings import RealHost, lift_directly, lift_message, lower_headers
 from ._codec import to_bytes, well_formed
 from ._message import Message, Output, Position
 from ._verdict import verdict
@@ -22,50 +24,67 @@ if inspect.iscoroutinefunction(_handle):
     raise TypeError("`handle` cannot be async: calls to the host block, so use a plain `def`")
 _snapshot.prepare()
 _host.install(RealHost())
+lift_directly()
 
 
 class Handler(exports.Handler):
-    def handle(self, message: types.Message) -> list[types.Output]:
-        try:
+    def __init__(self) -> None:
+        """The compiler calls this in the build, after every import."""
+        _snapshot.finish(_rehearse)
+
+    def handle(self, message: Any) -> list[Any]:
+        if _entropy.unseeded:
             _entropy.refresh()
-            return _lower_all(_handle(_lift(message)))
-        except BaseException as error:
-            raise Err(verdict(error)) from None
-        finally:
-            sys.stdout.flush()
-            sys.stderr.flush()
+        return _run(_handle, message)
 
 
-def _lift(message: types.Message) -> Message:
-    at = message.position
-    return Message(
-        message.subject,
-        message.payload,
-        headers=lift_headers(message.headers),
-        id=message.id,
-        position=None if at is None else Position(at.stream_name, at.sequence, at.stored_at_ns),
-        reply_to=message.reply_to,
-        attempt=message.attempt,
-        replays=message.replays,
-    )
+def _run(handle: Callable[[Message], object], message: Message) -> list[object]:
+    try:
+        returned = handle(message)
+        if returned is None:
+            return []
+        if isinstance(returned, (list, tuple)):
+            return [_lower(output) for output in returned]
+        return [_lower(returned)]
+    except BaseException as error:
+        raise Err(verdict(error)) from None
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
 
 
-def _lower_all(returned: object) -> list[types.Output]:
-    if returned is None:
-        return []
-    if isinstance(returned, list | tuple):
-        return [_lower(output) for output in returned]
-    return [_lower(returned)]
-
-
-def _lower(output: object) -> types.Output:
+def _lower(output: object) -> object:
     if not isinstance(output, Output):
         raise TypeError(
             f"a handler returns None, an Output or a list of them, not {type(output).__name__}"
         )
+    subject = well_formed(output.subject)
+    # The bindings read any object that has the record's fields.
+    if (
+        subject is output.subject
+        and type(output.payload) is bytes
+        and output.headers == []
+        and output.dedupe_id is None
+    ):
+        return output
     return types.Output(
-        well_formed(output.subject),
+        subject,
         lower_headers(output.headers),
         to_bytes(output.payload),
         None if output.dedupe_id is None else well_formed(output.dedupe_id),
     )
+
+
+def _rehearse() -> None:
+    """Takes a made-up message through the package, and never through the author's handler."""
+
+    def handle(message: Message) -> list[Output]:
+        headers = {"Kind": message.header("kind") or ""}
+        return [
+            Output.json("a", message.json()),
+            Output("a", message.text(), headers=headers, dedupe_id="a"),
+        ]
+
+    payload = b'{"at":"2026-01-01","all":[1,2.5,true,null,{}]}'
+    message = lift_message("0", "a", [("Kind", "a")], payload, Position("A", 1, 1), None, 1, 0)
+    Ok(_run(handle, message))

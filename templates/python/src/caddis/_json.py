@@ -49,19 +49,34 @@ _MINUS_ZERO = re.compile(r"-0(?![\d.eE])")
 _INT_DECODER = json.JSONDecoder(
     parse_constant=_refuse, parse_float=_read_float, parse_int=_read_int
 )
-_ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+_refuse_type = json.JSONEncoder().default
+# The parts in C. For a small document, the Python around them takes as long as they do.
+_make_encoder = vars(json.encoder)["c_make_encoder"]
+_quote = json.encoder.encode_basestring
 
 
 def parse(text: str) -> Any:
-    return (_INT_DECODER if _MINUS_ZERO.search(text) else _DECODER).decode(text)
+    decoder: Any = _INT_DECODER if _MINUS_ZERO.search(text) else _DECODER
+    try:
+        value, end = decoder.scan_once(text, 0)
+    except StopIteration:
+        return decoder.decode(text)
+    # `decode` words the error.
+    return decoder.decode(text) if end < len(text) and text[end:].strip(" \t\n\r") else value
+
+
+def _encode(value: object) -> str:
+    # Compact, with keys in their order, and an error for a key of another type or for NaN.
+    encoder = _make_encoder({}, _refuse_type, _quote, None, ":", ",", False, False, False)
+    return "".join(encoder(value, 0))
 
 
 def write(value: object) -> str:
     if not _has_met_spelled:
-        return _ENCODER.encode(value)
+        return _encode(value)
     # Digits travel as a string between marks that no sender can guess, and then lose their quotes.
     mark = os.urandom(16).hex()
-    return _ENCODER.encode(_marked(value, mark)).replace(f'"{mark}', "").replace(f'{mark}"', "")
+    return _encode(_marked(value, mark)).replace(f'"{mark}', "").replace(f'{mark}"', "")
 
 
 def _marked(value: object, mark: str) -> object:

@@ -13,6 +13,14 @@ from ._headers import Headers, HeadersLike, find_header, to_headers
 _test_ids = itertools.count(1)
 
 
+def _invalid_json(error: Exception) -> Reject:
+    return Reject(f"the payload is not the expected JSON: {error}", code="invalid-json")
+
+
+def _invalid_text(error: Exception) -> Reject:
+    return Reject(f"the payload is not text: {error}", code="invalid-text")
+
+
 @dataclass(frozen=True)
 class Position:
     """Where JetStream keeps a message."""
@@ -62,19 +70,11 @@ class Message:
 
     def json(self) -> Any:
         """Parses the payload, or rejects the message with the code `invalid-json`."""
-        return from_json(
-            self.payload,
-            lambda error: Reject(
-                f"the payload is not the expected JSON: {error}", code="invalid-json"
-            ),
-        )
+        return from_json(self.payload, _invalid_json)
 
     def text(self) -> str:
         """The payload as UTF-8, or rejects the message with the code `invalid-text`."""
-        return from_text(
-            self.payload,
-            lambda error: Reject(f"the payload is not text: {error}", code="invalid-text"),
-        )
+        return from_text(self.payload, _invalid_text)
 
     def reply(self, payload: Data) -> Output | None:
         """The answer to a core NATS request, or None if this message is not one."""
