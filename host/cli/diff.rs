@@ -8,14 +8,14 @@ use anyhow::{bail, ensure};
 use serde_json::json;
 
 use super::{Context, output};
-use crate::broker::{Broker, Buckets, Lookup};
+use crate::broker::{Broker, Buckets};
 use crate::config::{ConfigError, Mode, Size};
 use crate::daemon::Loader;
 use crate::letter_store::{Detail, Store};
 use crate::model::Message;
 use crate::model::text::{self, Line};
 use crate::ops::dead_letters::{Listing, Selection};
-use crate::ops::recent::recent;
+use crate::ops::recent::Recent;
 use crate::rehearse::compare::{Comparison, Costs, Totals};
 use crate::rehearse::{Snapshot, as_received};
 
@@ -93,20 +93,10 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
             .await?;
         }
     } else {
-        for sequence in recent(&broker, name, pipeline, args.limit as usize).await? {
-            // A work queue may have handed it out since.
-            if let Some(stored) =
-                broker.stored_message(&pipeline.stream, Lookup::Sequence(sequence)).await?
-            {
-                compare(
-                    &mut comparison,
-                    &broker,
-                    sequence,
-                    stored.into_message(&pipeline.stream, 1),
-                    &args,
-                )
-                .await?;
-            }
+        let mut recent = Recent::find(&broker, name, pipeline, args.limit as usize).await?;
+        while let Some(stored) = recent.next().await? {
+            let (sequence, message) = (stored.sequence, stored.into_message(&pipeline.stream, 1));
+            compare(&mut comparison, &broker, sequence, message, &args).await?;
         }
     }
     let totals = comparison.totals;

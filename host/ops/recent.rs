@@ -1,59 +1,152 @@
-//! Finds a pipeline's latest stored messages. It reads by sequence and makes no consumer, since a
+//! Reads a pipeline's latest stored messages. It reads by sequence and makes no consumer, since a
 //! work queue would refuse one and an interest stream would keep or drop messages for it.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 
 use futures_util::future::try_join_all;
 
-use crate::broker::{Broker, Lookup};
+use crate::broker::{Broker, Lookup, StoredMessage};
 use crate::config::{Mode, Pipeline};
 use crate::model::{Blocker, BlockerKind};
 
-/// The sequences of up to `limit` of them, oldest first.
-pub async fn recent(
-    broker: &Broker,
-    name: &str,
-    pipeline: &Pipeline,
-    limit: usize,
-) -> Result<Vec<u64>, Blocker> {
-    let stream = &pipeline.stream;
-    let missing = || BlockerKind::Missing.because(format!("stream {stream} does not exist"));
-    let state = broker.stream(stream).await?.ok_or_else(missing)?.state;
-    let mut filters: Vec<String> = pipeline.subjects.iter().map(ToString::to_string).collect();
-    if pipeline.mode == Mode::Adopt
-        && let Some(consumer) = broker.consumer(stream, pipeline.consumer(name)).await?
-    {
-        filters = consumer.config.filters();
-    }
-    filters.extend(filters.is_empty().then(|| ">".into()));
-    let next = async |from: u64| {
-        let lookups = filters
-            .iter()
-            .map(|filter| broker.stored_position(stream, Lookup::Next { filter, from }));
-        Ok::<_, Blocker>(
-            try_join_all(lookups).await?.iter().flatten().map(|stored| stored.sequence).min(),
-        )
-    };
-    // The broker searches only forwards. So step back in spans that grow while they are empty, and
-    // read one only if it cannot hold far more than is wanted.
-    let (first, mut end, mut span) =
-        (state.first_seq.max(1), state.last_seq.saturating_add(1), limit as u64);
-    let mut newest_first = Vec::new();
-    while end > first && newest_first.len() < limit {
-        let start = end.saturating_sub(span).max(first);
-        let mut found = next(start).await?.filter(|sequence| *sequence < end);
-        match found {
-            None => (end, span) = (start, span.saturating_mul(2)),
-            Some(sequence) if end - sequence > limit as u64 => span = (end - sequence).div_ceil(2),
-            Some(_) => {
-                let mut in_span = Vec::new();
-                while let Some(sequence) = found {
-                    in_span.push(sequence);
-                    found =
-                        next(sequence + 1).await?.filter(|next| (sequence + 1..end).contains(next));
+/// What reads may bring at once, if no message is larger than those seen so far. A slow link must
+/// carry it before they time out.
+const LIKELY_BYTES_AT_ONCE: usize = 1 << 20;
+/// And if each is as large as can be. A server drops a client for which it holds 64 MiB.
+const MOST_BYTES_AT_ONCE: usize = 32 << 20;
+/// Of the messages that the search came across, which then need no second read.
+const MAX_KEPT_BYTES: usize = 16 << 20;
+/// About what a message takes beside its own bytes.
+const OVERHEAD: usize = 200;
+
+pub struct Recent<'a> {
+    broker: &'a Broker,
+    stream: &'a str,
+    filters: Vec<String>,
+    /// Oldest first.
+    sequences: VecDeque<u64>,
+    kept: HashMap<u64, StoredMessage>,
+    kept_bytes: usize,
+    largest: usize,
+}
+
+fn size(message: &StoredMessage) -> usize {
+    OVERHEAD + message.subject.len() + message.header_block.len() + message.payload.len()
+}
+
+impl<'a> Recent<'a> {
+    /// Finds up to `limit` of them.
+    pub async fn find(
+        broker: &'a Broker,
+        name: &str,
+        pipeline: &'a Pipeline,
+        limit: usize,
+    ) -> Result<Self, Blocker> {
+        let stream = &pipeline.stream;
+        let missing = || BlockerKind::Missing.because(format!("stream {stream} does not exist"));
+        let state = broker.stream(stream).await?.ok_or_else(missing)?.state;
+        let mut filters: Vec<String> = pipeline.subjects.iter().map(ToString::to_string).collect();
+        if pipeline.mode == Mode::Adopt
+            && let Some(consumer) = broker.consumer(stream, pipeline.consumer(name)).await?
+        {
+            filters = consumer.config.filters();
+        }
+        filters.extend(filters.is_empty().then(|| ">".into()));
+        let (sequences, kept) = Default::default();
+        let mut recent =
+            Self { broker, stream, filters, sequences, kept, kept_bytes: 0, largest: OVERHEAD };
+
+        // The broker searches only forwards. So step back in spans that grow while they are empty, and
+        // read one only if it cannot hold far more than is wanted.
+        let (first, mut end, mut span) =
+            (state.first_seq.max(1), state.last_seq.saturating_add(1), limit as u64);
+        let mut newest_first = Vec::new();
+        while end > first && newest_first.len() < limit {
+            let start = end.saturating_sub(span).max(first);
+            match recent.first_in(&(start..end)).await? {
+                None => (end, span) = (start, span.saturating_mul(2)),
+                Some(found) if end - found.sequence > limit as u64 => {
+                    span = (end - found.sequence).div_ceil(2);
                 }
-                newest_first.extend(in_span.into_iter().rev());
-                end = start;
+                Some(found) => {
+                    newest_first.extend(recent.search_on(found, end).await?.into_iter().rev());
+                    end = start;
+                }
             }
         }
+        recent.sequences = newest_first.into_iter().take(limit).rev().collect();
+        Ok(recent)
     }
-    Ok(newest_first.into_iter().take(limit).rev().collect())
+
+    /// Gives them oldest first.
+    pub async fn next(&mut self) -> Result<Option<StoredMessage>, Blocker> {
+        while let Some(&sequence) = self.sequences.front() {
+            if let Some(message) = self.kept.remove(&sequence) {
+                self.sequences.pop_front();
+                return Ok(Some(message));
+            }
+            let wanted: Vec<u64> =
+                self.sequences.drain(..self.reads_at_once().min(self.sequences.len())).collect();
+            let reads = wanted.iter().map(|sequence| {
+                self.broker.stored_message(self.stream, Lookup::Sequence(*sequence))
+            });
+            // A work queue may have handed some out since.
+            for message in try_join_all(reads).await?.into_iter().flatten().rev() {
+                self.sequences.push_front(message.sequence);
+                self.kept.insert(message.sequence, message);
+            }
+        }
+        Ok(None)
+    }
+
+    fn reads_at_once(&self) -> usize {
+        let most = MOST_BYTES_AT_ONCE / self.broker.max_payload().max(OVERHEAD);
+        (LIKELY_BYTES_AT_ONCE / self.largest).min(most).clamp(1, 64)
+    }
+
+    fn searches_at_once(&self) -> usize {
+        (self.reads_at_once() / self.filters.len()).max(1)
+    }
+
+    async fn first_in(&self, range: &Range<u64>) -> Result<Option<StoredMessage>, Blocker> {
+        let reads = self.filters.iter().map(|filter| {
+            self.broker.stored_message(self.stream, Lookup::Next { filter, from: range.start })
+        });
+        let found = try_join_all(reads).await?.into_iter().flatten();
+        Ok(found.filter(|it| range.contains(&it.sequence)).min_by_key(|it| it.sequence))
+    }
+
+    /// The sequence of `first` and of each later message before `end`, in order. Each read needs the
+    /// one before it, so a range that has messages is split, and its parts are searched side by side.
+    async fn search_on(&mut self, first: StoredMessage, end: u64) -> Result<Vec<u64>, Blocker> {
+        let (mut sequences, mut finds) = (Vec::new(), vec![(first, end)]);
+        let mut ranges = VecDeque::new();
+        loop {
+            for (message, end) in finds {
+                let start = message.sequence.saturating_add(1);
+                sequences.push(message.sequence);
+                self.keep(message);
+                let has_room = ranges.len() < self.searches_at_once();
+                let middle = if has_room { start.midpoint(end) } else { end };
+                ranges.extend([start..middle, middle..end].into_iter().filter(|it| !it.is_empty()));
+            }
+            if ranges.is_empty() {
+                sequences.sort_unstable();
+                return Ok(sequences);
+            }
+            let wave: Vec<_> = ranges.drain(..self.searches_at_once().min(ranges.len())).collect();
+            let found = try_join_all(wave.iter().map(|range| self.first_in(range))).await?;
+            finds =
+                found.into_iter().zip(wave).filter_map(|(it, of)| Some((it?, of.end))).collect();
+        }
+    }
+
+    fn keep(&mut self, message: StoredMessage) {
+        self.largest = self.largest.max(size(&message));
+        if self.kept_bytes + size(&message) <= MAX_KEPT_BYTES {
+            self.kept_bytes += size(&message);
+            self.kept.insert(message.sequence, message);
+        }
+    }
 }

@@ -1,3 +1,6 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use serde_json::{Value, json};
 
 use super::broker_state;
@@ -39,6 +42,28 @@ fn it_shows_changed_outputs_and_verdicts_with_their_cost() {
         (&totals["changed_verdicts"], &changed[0]["changes"][0]["old"]),
         (&json!(2), &json!("ok"))
     );
+}
+
+#[test]
+fn it_reads_each_small_message_once() {
+    let (rig, reads) = (Rig::new(""), Arc::new(AtomicUsize::new(0)));
+    rig.caddis_with_input("publish in.p --lines", "ok\n".repeat(200).as_bytes()).succeeded();
+    let counter = reads.clone();
+    let proxy = Proxy::tapped(rig.server.port.number, move |line| {
+        counter.fetch_add(line.starts_with(b"PUB $JS.API.STREAM.MSG.GET").into(), Relaxed);
+    });
+    let (changed, _) = diff(&rig, "price", &format!("--nats-url {}", proxy.url));
+    assert!(changed.iter().map(|line| line["seq"].as_u64().unwrap()).eq(1..=200));
+    assert_eq!(reads.load(Relaxed), 200);
+}
+
+#[test]
+fn it_keeps_the_order_of_more_messages_than_it_holds_at_once() {
+    let rig = Rig::new("");
+    rig.caddis_with_input("publish in.p", b"ok").succeeded();
+    rig.nats.publish_numbered("in.p", &format!("ok #{}", "x".repeat(300_000)), 65);
+    let (changed, _) = diff(&rig, "price", "");
+    assert!(changed.iter().map(|line| line["seq"].as_u64().unwrap()).eq(1..=66));
 }
 
 #[test]
