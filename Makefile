@@ -64,6 +64,7 @@ chaos: guests
 
 # SECTIONS="transform latency" runs only those. BENCH_ROUNDS=1 BENCH_SCALE=0.2 gives a quick look.
 bench: guests
+	@scripts/rivals >/dev/null
 	cargo bench --locked --bench bench -- $(SECTIONS)
 
 # Real GitHub events through the webhook handler. Needs npm.

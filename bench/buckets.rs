@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use crate::call::BUCKET;
+use crate::comparison::Comparison;
 use crate::native::Kind;
 use crate::stage::{Stage, Worker, rounds, scaled};
 use crate::support::*;
-use crate::throughput::Comparison;
 
 const KEYS: usize = 1_000;
 

@@ -2,12 +2,14 @@
 
 use std::sync::Mutex;
 
+use crate::comparison::Comparison;
 use crate::support::SCRATCH;
 
 static BARS: Mutex<Vec<(String, &str, f64)>> = Mutex::new(Vec::new());
 
-pub fn add(group: &str, name: &'static str, per_second: f64) {
-    BARS.lock().unwrap().push((group.into(), name, per_second));
+pub fn add(group: &str, comparison: &Comparison) {
+    let bars = comparison.workers.iter().map(|&it| (group.into(), it.name(), comparison.pace(it)));
+    BARS.lock().unwrap().extend(bars);
 }
 
 pub fn save() {
@@ -23,13 +25,13 @@ pub fn save() {
         for (_, name, per_second) in group {
             y += 26;
             let (width, colour) = (
-                430.0 * per_second / most,
+                400.0 * per_second / most,
                 if name.starts_with("Caddis") { "#1f7a6d" } else { "#a5adb5" },
             );
             shapes += &format!(
-                "<text x='12' y='{y}'>{name}</text><rect x='135' y='{}' width='{width:.0}' height='19' fill='{colour}'/><text x='{:.0}' y='{y}'>{:.0}</text>\n",
+                "<text x='12' y='{y}'>{name}</text><rect x='165' y='{}' width='{width:.0}' height='19' fill='{colour}'/><text x='{:.0}' y='{y}'>{:.0}</text>\n",
                 y - 14,
-                width + 141.0,
+                width + 171.0,
                 per_second / 1e3
             );
         }

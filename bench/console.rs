@@ -18,7 +18,7 @@ fn get(port: &Port, path: &str) -> Option<Reply> {
 pub fn with_many_letters() {
     let port = Port::reserve();
     let admin = format!("[admin]\nlisten = \"127.0.0.1:{}\"\ntoken = {TOKEN:?}", port.number);
-    let stage = Stage::new("transform", 300_000, 0);
+    let stage = Stage::new("transform", 200_000, 0);
     let rejecting = format!("handler = {:?}\nconfig.script = \"reject no\"", guest("unruly"));
     let host = stage.start(Worker::Caddis("", rejecting.leak()), LETTERS, &admin);
     stage.rig.nats.wait_for_count("CADDIS_DLQ", LETTERS);

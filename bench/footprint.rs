@@ -28,7 +28,7 @@ fn with_pipelines(count: usize) -> Rig {
 }
 
 pub fn idle() {
-    const SPAN: Duration = Duration::from_secs(30);
+    const SPAN: Duration = Duration::from_secs(20);
     let rig = with_pipelines(100);
     let host = rig.run();
     (0..100).for_each(|number| {

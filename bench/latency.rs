@@ -5,25 +5,30 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt as _;
 use serde_json::{Value, json};
 
+use crate::rivals::GO;
 use crate::stage::{FRESH, REUSE, RUST, Spread, Stage, Worker, alternate, order, scaled, table};
 use crate::work::OUTPUT_SUBJECT;
 
 const WARM_UP: usize = 300;
 
 pub fn at_a_steady_pace() {
-    let workers = [RUST, REUSE, FRESH];
-    print("Latency in µs", &workers, &alternate(&workers, measure));
+    let workers = [RUST, GO, REUSE, FRESH];
+    print("Latency in µs", &workers, &alternate(&workers, measure), &[RUST, GO]);
 }
 
-/// Sets each worker's runs against the first worker's.
-pub fn print(title: &str, workers: &[Worker], runs: &[Vec<Spread>]) {
-    let against = format!("Against {}", workers[0].name());
+/// Sets each worker's runs against those of the native worker with the lowest median.
+pub fn print(title: &str, workers: &[Worker], runs: &[Vec<Spread>], natives: &[Worker]) {
+    let (best, best_runs) = (workers.iter().zip(runs))
+        .filter(|(worker, _)| natives.contains(worker))
+        .min_by_key(|(_, runs)| Spread::of(runs.iter().map(Spread::median)).median() as u64)
+        .unwrap();
+    let against = format!("Against {}", best.name());
     table(title, &["Worker", "Median", &against, "99th percentile", &against]);
     for (worker, own) in workers.iter().zip(runs) {
         let cells = [0.5, 0.99].map(|share| {
             let ratio = Spread::of(
                 own.iter()
-                    .zip(&runs[0])
+                    .zip(best_runs)
                     .map(|(run, native)| run.quantile(share) / native.quantile(share)),
             );
             format!("{} | {ratio:.2}", Spread::of(own.iter().map(|run| run.quantile(share))))
@@ -33,7 +38,7 @@ pub fn print(title: &str, workers: &[Worker], runs: &[Vec<Spread>]) {
 }
 
 fn measure(worker: Worker) -> Spread {
-    let messages = WARM_UP + scaled(3_000);
+    let messages = WARM_UP + scaled(2_000);
     let stage = Stage::new("transform", 1, 0);
     let _process = stage.start(worker, 1, "");
     stage.rig.nats.wait_for_count("OUT", 1);

@@ -8,12 +8,15 @@ mod buckets;
 #[path = "bucket-guest/src/call.rs"]
 mod call;
 mod chart;
+mod commands;
+mod comparison;
 mod console;
 mod footprint;
 mod latency;
 mod letters;
 mod native;
 mod requests;
+mod rivals;
 mod scaling;
 mod stage;
 mod start;
@@ -32,7 +35,8 @@ const SECTIONS: &[(&str, fn())] = &[
     ("transform", throughput::transform),
     ("consume", throughput::consume),
     ("large", throughput::large),
-    ("languages", throughput::languages),
+    ("python", throughput::python),
+    ("javascript", throughput::javascript),
     ("patterns", throughput::patterns),
     ("order", throughput::order_by_key),
     ("dedupe", throughput::dedupe),
@@ -46,6 +50,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("pipelines", start::many_pipelines),
     ("http", scaling::waiting_on_http),
     ("neighbour", scaling::beside_spinners),
+    ("commands", commands::for_authors),
     ("console", console::with_many_letters),
     ("letters", letters::a_million),
 ];

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt as _;
 
+use crate::comparison::Comparison;
 use crate::latency;
 use crate::native::{Kind, REQUEST_SUBJECT, on_one_thread};
 use crate::stage::{Lap, Spread, Stopwatch, Worker, alternate, order, scaled};
 use crate::support::*;
-use crate::throughput::Comparison;
 use crate::work::total;
 
 const WARM_UP: usize = 300;
@@ -20,7 +20,7 @@ pub fn and_replies() {
     let (latencies, laps) =
         alternate(&workers, measure).into_iter().map(|runs| runs.into_iter().unzip()).unzip();
     let latencies: Vec<Vec<Spread>> = latencies;
-    latency::print("Request and reply, one at a time, in µs", &workers, &latencies);
+    latency::print("Request and reply, one at a time, in µs", &workers, &latencies, &[native]);
     Comparison { workers: &workers, laps }
         .print(&format!("Request and reply, {IN_FLIGHT} at a time"), &[native]);
 }
@@ -31,12 +31,12 @@ fn measure(worker: Worker) -> (Spread, Lap) {
         guest("totals")
     );
     let rig = Rig::with_config(Version::Newest, &pipeline("p", &settings));
-    let process = worker.spawn(&rig);
+    let processes = [worker.spawn(&rig)];
     wait_until("an answer", || {
         RUNTIME.block_on(rig.nats.0.request(REQUEST_SUBJECT, order(0, 0).into())).is_ok()
     });
     let latencies = ask(&rig, WARM_UP + scaled(5_000), 1).into_iter().skip(WARM_UP);
-    let (requests, stopwatch) = (scaled(200_000), Stopwatch::start(&rig, &process));
+    let (requests, stopwatch) = (scaled(400_000), Stopwatch::start(&rig, &processes));
     ask(&rig, requests, IN_FLIGHT);
     (Spread::of(latencies), stopwatch.lap(requests as f64))
 }

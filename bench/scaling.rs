@@ -13,7 +13,7 @@ pub fn waiting_on_http() {
         "A handler that waits 50 ms on HTTP",
         &["`concurrency`", "Messages a second", "Of the ideal", "Worker µs", "Peak MiB"],
     );
-    for concurrency in [1, 10, 100, 300, 1_000] {
+    for concurrency in [10, 100, 1_000] {
         let settings = format!(
             "handler = {:?}\nconcurrency = {concurrency}\n{}",
             guest("unruly"),

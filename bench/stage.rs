@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::native;
+use crate::rivals::Rival;
 use crate::support::*;
+use crate::work::OUTPUT_SUBJECT;
 
 pub fn rounds() -> usize {
     std::env::var("BENCH_ROUNDS").map_or(5, |rounds| rounds.parse().unwrap())
@@ -22,6 +24,7 @@ pub fn scaled(messages: usize) -> usize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Worker {
     Native(native::Kind),
+    Rival(Rival),
     /// With a name for tables, and the pipeline's settings.
     Caddis(&'static str, &'static str),
 }
@@ -35,6 +38,7 @@ impl Worker {
     pub fn name(self) -> &'static str {
         match self {
             Self::Native(kind) => kind.into(),
+            Self::Rival(rival) => rival.name,
             Self::Caddis(name, _) => name,
         }
     }
@@ -47,6 +51,7 @@ impl Worker {
                     rig.command(program.to_str().unwrap()).args([native::FLAG, self.name()]),
                 )
             }
+            Self::Rival(rival) => rival.spawn(rig),
             Self::Caddis(..) => rig.spawn("run"),
         }
     }
@@ -88,25 +93,31 @@ pub struct Lap {
     pub peak_mebibytes: f64,
 }
 
-/// Reads the clocks of a worker and of its broker.
+/// Reads the clocks of a worker's processes, and of its broker.
 pub struct Stopwatch {
-    processes: [u32; 2],
+    worker: Vec<u32>,
+    broker: u32,
     began: Instant,
     used: [Duration; 2],
 }
 
 impl Stopwatch {
-    pub fn start(rig: &Rig, worker: &Process) -> Self {
-        let processes = [worker.id(), rig.server.process().id()];
-        Self { processes, began: Instant::now(), used: processes.map(cpu_time) }
+    pub fn start(rig: &Rig, worker: &[Process]) -> Self {
+        let (worker, broker) =
+            (Vec::from_iter(worker.iter().map(Process::id)), rig.server.process().id());
+        Self { used: Self::used(&worker, broker), began: Instant::now(), worker, broker }
+    }
+
+    fn used(worker: &[u32], broker: u32) -> [Duration; 2] {
+        [worker.iter().copied().map(cpu_time).sum(), cpu_time(broker)]
     }
 
     pub fn lap(self, messages: f64) -> Lap {
         let per_second = messages / self.began.elapsed().as_secs_f64();
-        let [worker_micros, broker_micros] = [0, 1].map(|which| {
-            (cpu_time(self.processes[which]) - self.used[which]).as_secs_f64() * 1e6 / messages
-        });
-        let peak_mebibytes = peak_mebibytes(self.processes[0]).unwrap();
+        let used = Self::used(&self.worker, self.broker);
+        let [worker_micros, broker_micros] =
+            [0, 1].map(|which| (used[which] - self.used[which]).as_secs_f64() * 1e6 / messages);
+        let peak_mebibytes = self.worker.iter().map(|id| peak_mebibytes(*id).unwrap()).sum();
         Lap { per_second, worker_micros, broker_micros, peak_mebibytes }
     }
 }
@@ -149,6 +160,29 @@ impl Stage {
 
     /// Starts a worker on the last `messages` of the backlog, with a new consumer and output stream.
     pub fn start(&self, worker: Worker, messages: usize, more_config: &str) -> Process {
+        self.prepare(worker, messages, more_config);
+        worker.spawn(&self.rig)
+    }
+
+    /// A worker's processes all get their first message at the same time.
+    fn start_all(&self, worker: Worker, messages: usize, more_config: &str) -> Vec<Process> {
+        let Worker::Rival(rival @ Rival { processes: 2.., .. }) = worker else {
+            return vec![self.start(worker, messages, more_config)];
+        };
+        let pause = |span: Duration| {
+            let until = json!({ "pause_until": jiff::Timestamp::now() + span });
+            self.rig.nats.api("CONSUMER.PAUSE.IN.p", until);
+        };
+        self.prepare(worker, messages, more_config);
+        pause(Duration::from_secs(3_600));
+        let processes = Vec::from_iter((0..rival.processes).map(|_| rival.spawn(&self.rig)));
+        processes.iter().for_each(|process| process.wait_for_log("ready"));
+        // The server serves waiting pulls when a pause runs out, but not when it is lifted.
+        pause(Duration::from_millis(100));
+        processes
+    }
+
+    fn prepare(&self, worker: Worker, messages: usize, more_config: &str) {
         let (nats, first) = (&self.rig.nats, self.messages - messages + 1);
         nats.try_api("CONSUMER.DELETE.IN.p", Value::Null);
         nats.try_api("STREAM.DELETE.OUT", Value::Null);
@@ -169,22 +203,21 @@ impl Stage {
             });
             nats.put_consumer("IN", consumer);
         }
-        worker.spawn(&self.rig)
     }
 
     /// Times a worker from its first delivery to its last ack, and checks its outputs.
     pub fn lap(&self, worker: Worker, messages: usize, more_config: &str) -> Lap {
-        let mut process = self.start(worker, messages, more_config);
-        let left = |process: &mut Process, pause: u64| {
+        let mut processes = self.start_all(worker, messages, more_config);
+        let left = |processes: &mut [Process], pause: u64| {
             std::thread::sleep(Duration::from_millis(pause));
-            assert!(process.is_running(), "{worker:?} ended by itself");
+            assert!(processes.iter_mut().all(Process::is_running), "{worker:?} ended by itself");
             let info = self.rig.nats.try_api("CONSUMER.INFO.IN.p", Value::Null)?;
             let left = info["num_pending"].as_u64()? + info["num_ack_pending"].as_u64()?;
             (info["delivered"]["consumer_seq"] != 0).then_some(left as f64)
         };
-        let timed = (0..30_000).find_map(|_| left(&mut process, 2)).expect("the worker starts");
-        let stopwatch = Stopwatch::start(&self.rig, &process);
-        (0..30_000).find(|_| left(&mut process, 10) == Some(0.0)).expect("the worker finishes");
+        let timed = (0..30_000).find_map(|_| left(&mut processes, 2)).expect("the worker starts");
+        let stopwatch = Stopwatch::start(&self.rig, &processes);
+        (0..30_000).find(|_| left(&mut processes, 10) == Some(0.0)).expect("the worker finishes");
         let lap = stopwatch.lap(timed);
 
         assert_eq!(
@@ -199,9 +232,24 @@ impl Stage {
         );
         if matches!(worker, Worker::Caddis(..)) && more_config.is_empty() {
             // It gives up its lease, for which the next lap would otherwise wait.
-            process.stop();
+            processes[0].stop();
         }
         lap
+    }
+
+    /// Checks that a worker did the work of `bench/guest`, and gave its output an id.
+    pub fn check_last_total(&self) {
+        if self.has_outputs {
+            let stream = RUNTIME.block_on(async {
+                let jetstream = async_nats::jetstream::new(self.rig.nats.0.clone());
+                jetstream.get_stream("OUT").await.unwrap()
+            });
+            let last = RUNTIME.block_on(stream.get_last_raw_message_by_subject(OUTPUT_SUBJECT));
+            let last = last.unwrap();
+            let priced: Value = serde_json::from_slice(&last.payload).unwrap();
+            assert!(priced["total_cents"] == 11_097 && priced["id"].is_string(), "{priced}");
+            assert!(last.headers.get("Nats-Msg-Id").is_some(), "an output has no id");
+        }
     }
 }
 

@@ -1,7 +1,9 @@
-# unpack_from_debian SUITE PACKAGE PROGRAM TARGET
-# Takes a program from one Debian release, without root and apart from the system's packages.
-unpack_from_debian() (
-  suite=$1 package=$2 program=$3 target=$4
+# extract_from_debian SUITE FOLDER PACKAGE...
+# Makes a folder of the files of packages from one Debian release, without root and apart from the
+# system's packages. FOLDER is an absolute path, and does not exist yet.
+extract_from_debian() (
+  suite=$1 folder=$2
+  shift 2
   keyring=/usr/share/keyrings/debian-archive-keyring.gpg
   command -v apt-get >/dev/null && [ -f "$keyring" ] || exit 1
   mirror=$({
@@ -9,9 +11,9 @@ unpack_from_debian() (
     apt-get indextargets --no-release-info --format '$(REPO_URI)'
   } | grep '/debian/$' | sed -n 1p)
   [ -n "$mirror" ] || exit 1
-  echo "Fetching $program from Debian $suite" >&2
-  mkdir -p "$(dirname "$target")"
-  scratch=$(mktemp -d "$target.XXXXXX") || exit 1
+  echo "Fetching $* from Debian $suite" >&2
+  mkdir -p "$(dirname "$folder")"
+  scratch=$(mktemp -d "$folder.XXXXXX") || exit 1
   trap 'rm -rf "$scratch"' EXIT
   cd "$scratch" && mkdir -p state/partial || exit 1
   echo "deb [signed-by=$keyring] $mirror $suite main" >only.list
@@ -22,8 +24,18 @@ Dir::State::lists "$scratch/state";
 Dir::Etc::sourcelist "$scratch/only.list";
 Dir::Etc::sourceparts "/dev/null";
 CONF
-  apt-get -qq -c apt.conf update >&2 &&
-    apt-get -qq -c apt.conf download "$package" >&2 &&
-    dpkg-deb --extract "$package"_*.deb files &&
-    mv files/usr/*bin/"$program" "$target"
+  apt-get -qq -c apt.conf update >&2 && apt-get -qq -c apt.conf download "$@" >&2 || exit 1
+  for archive in *.deb; do
+    dpkg-deb --extract "$archive" files || exit 1
+  done
+  mv files "$folder"
+)
+
+# unpack_from_debian SUITE PACKAGE PROGRAM TARGET
+# Takes one program of a package.
+unpack_from_debian() (
+  mkdir -p "$(dirname "$4")"
+  scratch=$(mktemp -d "$4.XXXXXX") || exit 1
+  trap 'rm -rf "$scratch"' EXIT
+  extract_from_debian "$1" "$scratch/files" "$2" && mv "$scratch"/files/usr/*bin/"$3" "$4"
 )

@@ -9,6 +9,7 @@ module.exports = [
     files: ["templates/js/**", "tests/languages/**", "bench/languages/**"],
     languageOptions: { globals: globals["shared-node-browser"] },
   },
+  { files: ["bench/rivals/**"], languageOptions: { globals: globals.node } },
   {
     files: ["host/admin/console/assets/*.js"],
     languageOptions: { sourceType: "script", globals: globals.browser },
