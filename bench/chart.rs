@@ -14,9 +14,13 @@ pub fn add(group: &str, comparison: &Comparison) {
 
 pub fn save() {
     let bars = BARS.lock().unwrap();
-    let Some(most) = bars.iter().map(|bar| bar.2).max_by(f64::total_cmp) else { return };
+    if bars.is_empty() {
+        return;
+    }
     let (mut shapes, mut y) = (String::new(), 0);
     for group in bars.chunk_by(|a, b| a.0 == b.0) {
+        // Each group has its own scale, or the bars for Python would be too short to compare.
+        let most = group.iter().map(|bar| bar.2).fold(0.0, f64::max);
         y += 34;
         shapes += &format!(
             "<text x='12' y='{y}' font-weight='bold'>{}, thousands of messages a second</text>\n",
