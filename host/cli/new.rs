@@ -130,6 +130,7 @@ fn copy(template: &Dir<'_>, to: &Path, blanks: &[(&str, &str)]) -> std::io::Resu
         let name = match entry.path().file_name().and_then(|name| name.to_str()).unwrap_or_default()
         {
             "gitignore" => ".gitignore",
+            "cargo" => ".cargo",
             name => name.strip_suffix(".in").unwrap_or(name),
         };
         match entry {
