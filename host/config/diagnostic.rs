@@ -318,7 +318,9 @@ fn reword(message: &str) -> (String, String) {
 /// The table of each key that is often put in another.
 fn home_of(key: &str) -> Option<&'static str> {
     Some(match key {
-        "namespace" | "provision" | "drain_timeout" | "cache_dir" => "no table: move it to the top",
+        "namespace" | "provision" | "drain_timeout" | "memory_budget" | "cache_dir" => {
+            "no table: move it to the top"
+        }
         "url" => "[nats]",
         "handler" | "concurrency" | "ack_wait" | "max_ack_pending" => "[pipelines.NAME]",
         "fuel" | "memory" | "timeout" | "http_timeout" => "[pipelines.NAME.limits]",

@@ -60,6 +60,9 @@ pub struct Config {
     pub storage: Storage,
     /// How long SIGTERM waits for what the host holds.
     pub drain_timeout: Period,
+    /// The most memory for all pipelines' handlers and messages. By default three quarters of what
+    /// the machine or the container has.
+    pub memory_budget: Option<Size>,
     /// Where compiled handlers are kept.
     cache_dir: Option<PathBuf>,
     /// How to reach the broker.
@@ -115,6 +118,7 @@ impl Default for Config {
             provision: true,
             storage: Storage::File,
             drain_timeout: Period::from_secs(25),
+            memory_budget: None,
             cache_dir: None,
             nats: Nats::default(),
             http: HttpClient::default(),

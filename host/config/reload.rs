@@ -14,6 +14,7 @@ impl Config {
         let listen = |config: &Self| config.admin.as_ref().map(|admin| admin.listen.clone());
         for (key, is_same) in [
             (&["namespace"][..], self.namespace == running.namespace),
+            (&["memory_budget"], self.memory_budget == running.memory_budget),
             (&["nats"], self.nats == running.nats),
             (&["admin", "listen"], listen(&self) == listen(running)),
         ] {

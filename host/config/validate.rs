@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::diagnostic::closest;
 use super::{
-    Config, Filter, Mistake, Mode, Name, Period, Pipeline, Retention, Stream, combinations,
+    Config, Filter, Mistake, Mode, Name, Period, Pipeline, Retention, Size, Stream, combinations,
     variables,
 };
 use crate::model::subject;
@@ -16,6 +16,7 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
     let mut found = variables::mistakes(config.source.text());
     found.extend(config.nats.mistakes());
     found.extend(too_short(&["dlq", "max_age"], config.dlq.max_age, SHORTEST_AGE));
+    found.extend(small_budget(config));
     for (name, bucket) in &config.buckets {
         found.extend(too_short(&["buckets", name, "ttl"], bucket.ttl, SHORTEST_AGE));
     }
@@ -46,6 +47,21 @@ pub(super) fn warnings(config: &Config) -> Vec<String> {
         })
     };
     config.pipelines.iter().filter_map(warning).collect()
+}
+
+/// Calls get a little over two thirds of the budget, and one call must fit with its outputs.
+fn small_budget(config: &Config) -> Option<Mistake> {
+    let (name, largest) =
+        config.pipelines.iter().max_by_key(|(_, pipeline)| pipeline.limits.memory)?;
+    let (limit, budget) = (largest.limits.memory, config.memory_budget?);
+    let least = Size((limit.0 / 2 * 3 + (64 << 20)).next_multiple_of(1 << 20));
+    (budget < least).then(|| {
+        Mistake::new(
+            &["memory_budget"],
+            format!("{budget} has no room for one call of pipeline `{name}`, whose limits.memory is {limit}"),
+            format!("write \"{}MiB\" or more, or lower that limit", least.0 >> 20),
+        )
+    })
 }
 
 fn too_short(key: &[&str], value: Option<Period>, least: Period) -> Option<Mistake> {

@@ -12,7 +12,7 @@ use crate::model::SizeLimits;
 use crate::outbound::{Sender, SystemResolver};
 use crate::pipeline::{Health, Metrics, Pipeline, Roster};
 use crate::rehearse::Stage;
-use crate::sandbox::{Compiler, GuestRuntime};
+use crate::sandbox::{Budget, Compiler, GuestRuntime};
 
 const SHORTEST_SAFE_TOKEN: usize = 16;
 
@@ -29,7 +29,8 @@ impl Loader {
         let files = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
 
-        let guests = GuestRuntime::new().context("cannot start the threads for handlers")?;
+        let guests = GuestRuntime::new(Budget::new(config.memory_budget))
+            .context("cannot start the threads for handlers")?;
         Self::with_guests(config, Arc::new(guests))
     }
 

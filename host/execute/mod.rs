@@ -52,6 +52,7 @@ impl Plan {
             pipeline: name.into(),
             limits: pipeline.limits,
             concurrency: pipeline.concurrency,
+            host_concurrency: config.pipelines.values().map(|each| each.concurrency).sum(),
             takes_batches: pipeline.batch.is_some(),
             is_rehearsal: matches!(purpose, Purpose::Rehearsal(_)),
             reuse: pipeline.reuses_instances(),
@@ -118,7 +119,14 @@ impl Runner {
             };
             for (message, outcome) in part.iter().zip(unchecked) {
                 let mut outcome = outcome.and_then(|outputs| {
-                    self.plan.outputs.check(message, outputs, trace(outcomes.len(), 1), sizes)
+                    let mut writes = self.plan.outputs.check(
+                        message,
+                        outputs,
+                        trace(outcomes.len(), 1),
+                        sizes,
+                    )?;
+                    self.sandbox.charge_for(&mut writes);
+                    Ok(writes)
                 });
                 if let Outcome::Failed(failure) | Outcome::Unavailable(failure) = &mut outcome {
                     failure.handler_digest = Some(self.plan.handler.digest.clone());

@@ -50,6 +50,8 @@ pub struct Cost {
     pub memory_bytes: usize,
     /// As `limits.timeout` counts it, so without waits for a core.
     pub time: Duration,
+    /// A sum. A call on an instance that was reset or reused adds none.
+    pub new_instances: u32,
 }
 
 /// Why a message failed.

@@ -19,6 +19,7 @@ type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 pub struct Metrics {
     messages: Family<Labels, Counter>,
     outputs: Family<Labels, Counter>,
+    instances: Family<Labels, Counter>,
     handler_seconds: Histograms,
     queue_seconds: Histograms,
     fuel: Histograms,
@@ -33,6 +34,7 @@ pub struct Meters {
     retried: [Counter; Cause::ALL.len()],
     dead_lettered: [Counter; Cause::ALL.len()],
     outputs: Counter,
+    instances: Counter,
     handler_seconds: Histogram,
     queue_seconds: Histogram,
     fuel: Histogram,
@@ -46,6 +48,7 @@ impl Default for Metrics {
         Self {
             messages: Family::default(),
             outputs: Family::default(),
+            instances: Family::default(),
             handler_seconds: Family::new_with_constructor(seconds),
             queue_seconds: Family::new_with_constructor(seconds),
             fuel: Family::new_with_constructor(|| {
@@ -60,9 +63,15 @@ impl Default for Metrics {
 
 impl Metrics {
     pub fn register(&self, registry: &mut Registry) {
-        let Self { messages, outputs, handler_seconds, queue_seconds, fuel, memory } = self.clone();
+        let Self { messages, outputs, instances, handler_seconds, queue_seconds, fuel, memory } =
+            self.clone();
         registry.register("messages", "Attempts that ended, by outcome and cause", messages);
         registry.register("outputs", "Outputs stored or sent", outputs);
+        registry.register(
+            "handler_instances",
+            "Instances made, where none could be reset or reused",
+            instances,
+        );
         registry.register("handler_duration_seconds", "The time of a call", handler_seconds);
         registry.register(
             "queue_duration_seconds",
@@ -86,6 +95,7 @@ impl Metrics {
             retried: Cause::ALL.map(|cause| count("retried", cause.name())),
             dead_lettered: Cause::ALL.map(|cause| count("dead_lettered", cause.name())),
             outputs: self.outputs.get_or_create_owned(&labels),
+            instances: self.instances.get_or_create_owned(&labels),
             handler_seconds: self.handler_seconds.get_or_create_owned(&labels),
             queue_seconds: self.queue_seconds.get_or_create_owned(&labels),
             fuel: self.fuel.get_or_create_owned(&labels),
@@ -103,6 +113,7 @@ impl Metrics {
             self.messages.remove(&with_outcome(&labels, outcome, cause));
         }
         self.outputs.remove(&labels);
+        self.instances.remove(&labels);
         for family in [&self.handler_seconds, &self.queue_seconds, &self.fuel, &self.memory] {
             family.remove(&labels);
         }
@@ -138,6 +149,7 @@ impl Meters {
     pub(super) fn time(&self, queued: Duration, took: Duration, cost: Cost) {
         self.queue_seconds.observe(queued.as_secs_f64());
         self.handler_seconds.observe(took.as_secs_f64());
+        self.instances.inc_by(cost.new_instances.into());
         self.fuel.observe(cost.fuel as f64);
         self.memory.observe(cost.memory_bytes as f64);
         let mut usage = self.usage.lock();

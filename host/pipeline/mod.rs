@@ -24,7 +24,7 @@ use crate::broker::provision::Provisioner;
 use crate::config::{self, Config, ConfigError};
 use crate::execute::Plan;
 use crate::flow::{self, Budget};
-use crate::model::{HostStatus, Secret};
+use crate::model::{Amount, HostStatus, Secret};
 use crate::sandbox::{Compiler, Grants, GuestRuntime};
 use crate::telemetry::Tracer;
 
@@ -86,6 +86,7 @@ impl PipelineSpec {
     fn flow_settings(&self) -> flow::Settings {
         let (config, handler) = (&self.services.config, &self.plan.handler);
         let declared = config.streams.values().flat_map(|stream| &stream.subjects);
+        let share = self.services.guests.budget.for_messages() / config.pipelines.len().max(1);
         flow::Settings {
             name: self.pipeline.name.clone(),
             namespace: config.namespace.clone(),
@@ -95,7 +96,7 @@ impl PipelineSpec {
             declared_subjects: declared.map(ToString::to_string).collect(),
             drain_timeout: config.drain_timeout.0,
             parts_grace: crate::dead_letter::parts_grace(config.dlq.max_age.map(|age| age.0)),
-            budget: Budget::USUAL,
+            budget: Amount { bytes: share.min(Budget::USUAL.bytes), ..Budget::USUAL },
         }
     }
 }

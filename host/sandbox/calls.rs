@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 
+use super::budget::{Charge, Claim, Need};
 use super::transcript::Transcript;
 use super::watchdog::Watchdog;
 use super::{Grants, Handler};
@@ -30,6 +31,7 @@ pub struct Calls {
     pub handler: Arc<Handler>,
     pub transcript: Transcript,
     pub watchdog: Watchdog,
+    pub claim: Claim,
     grants: Grants,
     spent: Mutex<Spent>,
 }
@@ -48,7 +50,8 @@ impl Calls {
     pub fn new(handler: Arc<Handler>, grants: Grants) -> Arc<Self> {
         let transcript = Transcript::new(handler.clone());
         let (watchdog, spent) = Default::default();
-        Arc::new(Self { handler, transcript, watchdog, grants, spent })
+        let claim = Claim::new(handler.budget.clone());
+        Arc::new(Self { handler, transcript, watchdog, claim, grants, spent })
     }
 
     /// Parts from any request that a dropped instance left running, so that it cannot touch the
@@ -61,6 +64,18 @@ impl Calls {
 
     pub fn begin_call(&self, trace: &[Header]) {
         *self.spent.lock() = Spent { trace: trace.to_vec(), ..Spent::default() };
+    }
+
+    /// The call's time stands still meanwhile.
+    pub async fn wait_for_memory(&self, charge: &Charge, need: Need) -> Result<(), HostFault> {
+        let _pause = self.watchdog.pause();
+        self.claim.take(charge, need).await
+    }
+
+    /// Whether this call has used a bucket or sent a request.
+    pub fn has_reached_out(&self) -> bool {
+        let spent = self.spent.lock();
+        spent.kv_calls + spent.http_calls > 0
     }
 
     /// Why the host's own KV let this call down, if it did: it failed, or the call's time ran out

@@ -14,12 +14,27 @@ use tokio::sync::Mutex;
 
 use super::Layout;
 use super::cache::Cache;
+use super::reset::{self, Obstacle};
 use crate::model::text;
 
 /// The hidden subcommand that calls [`compile_from_stdin`].
 pub const COMPILE_COMMAND: &str = "compile-handler";
 
 const MAX_MEMORY_BYTES: u64 = 4 << 30;
+
+/// Native code, and then one byte: zero if its instances can be reset, or else the obstacle.
+pub(super) struct Artifact(Vec<u8>);
+
+impl Artifact {
+    pub fn native_code(&self) -> &[u8] {
+        self.0.split_last().map_or(&[], |(_, code)| code)
+    }
+
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        let byte = self.0.last().copied().unwrap_or(u8::MAX);
+        (byte != 0).then(|| Obstacle::from_repr(byte).unwrap_or(Obstacle::Unusual))
+    }
+}
 
 pub struct Compiler {
     program: PathBuf,
@@ -49,14 +64,14 @@ impl Compiler {
         wasm: &[u8],
         digest: &str,
         layout: Layout,
-    ) -> anyhow::Result<Vec<u8>> {
+    ) -> anyhow::Result<Artifact> {
         let mut settings = std::hash::DefaultHasher::new();
-        layout.engine()?.precompile_compatibility_hash().hash(&mut settings);
+        (reset::VERSION, layout.engine()?.precompile_compatibility_hash()).hash(&mut settings);
         let key = format!("{digest}-{:016x}", settings.finish());
 
         let _turn = self.turn.lock().await;
         if let Some(artifact) = self.cache.as_ref().and_then(|cache| cache.read(&key)) {
-            return Ok(artifact);
+            return Ok(Artifact(artifact));
         }
         tracing::info!("compiling handler {}", &digest[..12]);
         let Ok(artifact) =
@@ -70,7 +85,7 @@ impl Compiler {
                 "cannot cache the compiled handler, so the next start compiles it again: {error}"
             );
         }
-        Ok(artifact)
+        Ok(Artifact(artifact))
     }
 
     async fn run_child(&self, wasm: &[u8], layout: Layout) -> anyhow::Result<Vec<u8>> {
@@ -99,7 +114,7 @@ impl Compiler {
     }
 }
 
-/// The child's side: a component on standard input, native code on standard output.
+/// The child's side: a component on standard input, an [`Artifact`] on standard output.
 pub fn compile_from_stdin(layout: Layout) -> anyhow::Result<()> {
     let lower = |resource, most: u64| {
         let most = Some(getrlimit(resource).current.map_or(most, |current| current.min(most)));
@@ -114,7 +129,14 @@ pub fn compile_from_stdin(layout: Layout) -> anyhow::Result<()> {
     }
     let mut wasm = Vec::new();
     io::stdin().read_to_end(&mut wasm)?;
-    let artifact = layout.engine()?.precompile_component(&wasm)?;
+    let engine = layout.engine()?;
+    let compile = |wasm: Vec<u8>| engine.precompile_component(&wasm).map_err(|_| Obstacle::Unusual);
+    // An error is the file's own only if the file itself has it.
+    let (mut artifact, obstacle) = match reset::instrument(&wasm).and_then(compile) {
+        Ok(code) => (code, 0),
+        Err(obstacle) => (engine.precompile_component(&wasm)?, obstacle as u8),
+    };
+    artifact.push(obstacle);
     io::stdout().write_all(&artifact)?;
     Ok(io::stdout().flush()?)
 }

@@ -1,16 +1,15 @@
-//! Engine settings. Each pipeline has an engine of its own, with a pool that no other can empty.
+//! Engine settings.
 
 use rustix::process::{Resource, getrlimit};
-use wasmtime::{
-    Config, Enabled, Engine, PoolingAllocationConfig, ResourcesRequired, WasmBacktraceDetails,
-};
-
-use crate::config::Size;
+use wasmtime::{Config, Enabled, Engine, PoolingAllocationConfig, WasmBacktraceDetails};
 
 pub const MAX_MEMORIES: u32 = 4;
 pub const MAX_TABLES: u32 = 8;
-pub const MAX_CORE_INSTANCES: u32 = 64;
+/// One of them is the module that resets the others.
+pub const MAX_CORE_INSTANCES: u32 = 65;
 pub const MAX_TABLE_ELEMENTS: usize = 100_000;
+/// A slot of the pool has one memory, one stack and this many tables.
+pub const TABLES_IN_SLOT: u32 = 3;
 const MAX_METADATA_BYTES: usize = 10 << 20;
 
 /// How linear memories sit in the address space. It changes the compiled code.
@@ -62,24 +61,28 @@ impl Layout {
     }
 }
 
-/// An engine with room for exactly `slots` instances of one component.
-pub fn pooled(needs: &ResourcesRequired, slots: u32, memory: Size) -> wasmtime::Result<Engine> {
+/// An engine with a pool of `slots`, which keeps at most about `resident` bytes of dropped instances.
+pub fn pooled(slots: u32, resident: usize) -> wasmtime::Result<Engine> {
+    let each = resident / slots as usize;
+    let whole_pages = |bytes: usize| bytes - bytes % rustix::param::page_size();
     let mut pool = PoolingAllocationConfig::new();
     pool.total_component_instances(slots)
         .total_stacks(slots)
         .total_core_instances(slots * MAX_CORE_INSTANCES)
-        .total_memories(slots * needs.num_memories.max(1))
-        .total_tables(slots * needs.num_tables.max(1))
+        .total_memories(slots)
+        .total_tables(slots * TABLES_IN_SLOT)
         .max_core_instances_per_component(MAX_CORE_INSTANCES)
-        .max_memories_per_module(needs.num_memories.max(1))
-        .max_tables_per_module(needs.num_tables.max(1))
+        .max_memories_per_module(MAX_MEMORIES)
+        .max_tables_per_module(MAX_TABLES)
         .max_component_instance_size(MAX_METADATA_BYTES)
         .max_core_instance_size(MAX_METADATA_BYTES)
         .table_elements(MAX_TABLE_ELEMENTS)
-        .max_memory_size(usize::try_from(memory.0).unwrap_or(usize::MAX))
-        // Resetting only the pages that a call touched is far cheaper than faulting them in again.
-        .linear_memory_keep_resident(2 << 20)
-        .table_keep_resident(64 << 10)
+        // Clearing only the pages that a call touched is far cheaper than faulting them in again.
+        .linear_memory_keep_resident(whole_pages(each / 2).min(2 << 20))
+        .table_keep_resident(whole_pages(each / 16).min(64 << 10))
+        .async_stack_keep_resident(whole_pages(each / 8).min(32 << 10))
         .pagemap_scan(Enabled::Auto);
-    Engine::new(Layout::Roomy.config().allocation_strategy(pool))
+    // A stack that is not zeroed keeps every page that was ever used.
+    let keeps_stacks = each >= 4 << 20;
+    Engine::new(Layout::Roomy.config().async_stack_zeroing(!keeps_stacks).allocation_strategy(pool))
 }

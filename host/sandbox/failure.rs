@@ -6,8 +6,8 @@ use wasmtime::component::ResourceTableError;
 use wasmtime::{FrameInfo, FrameSymbol, PoolConcurrencyLimitError, Trap, WasmBacktrace};
 use wasmtime_wasi::I32Exit;
 
-use super::instance::State;
 use super::limiter::OverLimit;
+use super::state::State;
 use crate::model::{Cause, Failure, HostFault};
 
 pub const CODE_BYTES: usize = 128;

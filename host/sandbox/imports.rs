@@ -4,7 +4,7 @@ use tracing::Level;
 
 use super::bindings::{config, headers_in, headers_out, http, kv, log, types};
 use super::encoding;
-use super::instance::State;
+use super::state::State;
 use crate::model::KvExpect;
 
 impl types::Host for State {}

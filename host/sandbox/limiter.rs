@@ -1,9 +1,44 @@
-//! One memory limit over all of an instance's memories and tables.
+//! One memory limit over all of an instance's memories and tables, and what they cost the host.
 
-use wasmtime::ResourceLimiter;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use wasmtime::ResourceLimiterAsync;
+
+use super::budget::{Charge, Need};
+use super::calls::Calls;
 use super::engine::{MAX_CORE_INSTANCES, MAX_MEMORIES, MAX_TABLE_ELEMENTS, MAX_TABLES};
 use crate::model::HostFault;
+
+/// An instance's stack, its metadata and the copies that reset it, at their largest.
+pub const OVERHEAD_BYTES: usize = 6 << 20;
+/// This much of the memory that an instance starts with is charged only as it is written, since
+/// until then instances share it. One time slice can write no more than this unannounced.
+const MAX_SHARED_BYTES: usize = 64 << 20;
+
+/// What an instance costs the host's budget.
+pub struct Footprint {
+    pub charge: Charge,
+    /// Bytes that the instance can write, and is not yet charged for.
+    uncharged: AtomicUsize,
+}
+
+impl Footprint {
+    pub fn new(charge: Charge) -> Self {
+        Self { charge, uncharged: OVERHEAD_BYTES.into() }
+    }
+
+    /// Each fault may have taken a page. Where they are not counted, all are taken.
+    pub fn count_faults(&self, faults: Option<u64>) {
+        let bytes = |faults| (faults as usize).saturating_mul(rustix::param::page_size());
+        let due = faults.map_or(usize::MAX, bytes).min(self.uncharged.load(Relaxed));
+        if due > 0 {
+            self.uncharged.fetch_sub(due, Relaxed);
+            // An overdraft stops calls by itself.
+            self.charge.add(due).ok();
+        }
+    }
+}
 
 /// Traps at the growth itself, so that the backtrace shows who asked.
 #[derive(Debug, thiserror::Error)]
@@ -21,36 +56,58 @@ pub struct Limiter {
     /// The guest was told "no" by a maximum that it declared itself.
     pub was_refused: bool,
     is_growth_approved: bool,
+    /// A trial instance, which never runs, has none.
+    payer: Option<(Arc<Calls>, Arc<Footprint>)>,
+    /// False once the instance has been made.
+    pub is_starting: bool,
 }
 
 impl Limiter {
-    pub fn new(limit: u64) -> Self {
+    pub fn new(limit: u64, payer: Option<(Arc<Calls>, Arc<Footprint>)>) -> Self {
         let limit = usize::try_from(limit).unwrap_or(usize::MAX);
-        Self { limit, used: 0, was_refused: false, is_growth_approved: false }
+        Self {
+            limit,
+            used: 0,
+            was_refused: false,
+            is_growth_approved: false,
+            payer,
+            is_starting: true,
+        }
     }
 
-    fn charge(&mut self, bytes: usize, is_over_maximum: bool) -> wasmtime::Result<bool> {
+    async fn charge(&mut self, bytes: usize, is_over_maximum: bool) -> wasmtime::Result<bool> {
         let total = self.used.saturating_add(bytes);
         if total > self.limit {
             return Err(OverLimit::Memory(total).into());
         }
         self.was_refused |= is_over_maximum;
         self.is_growth_approved = !is_over_maximum;
-        if self.is_growth_approved {
-            self.used = total;
+        if is_over_maximum {
+            return Ok(false);
         }
-        Ok(self.is_growth_approved)
+        if let Some((calls, footprint)) = &self.payer {
+            let is_shared = self.is_starting && total <= MAX_SHARED_BYTES;
+            if is_shared {
+                footprint.uncharged.fetch_add(bytes, Relaxed);
+            } else if bytes > 0 {
+                calls.wait_for_memory(&footprint.charge, Need { bytes, slots: 0 }).await?;
+            }
+        }
+        self.used = total;
+        Ok(true)
     }
 }
 
-impl ResourceLimiter for Limiter {
-    fn memory_growing(
+#[async_trait::async_trait]
+impl ResourceLimiterAsync for Limiter {
+    async fn memory_growing(
         &mut self,
         current: usize,
         desired: usize,
         maximum: Option<usize>,
     ) -> wasmtime::Result<bool> {
         self.charge(desired.saturating_sub(current), maximum.is_some_and(|most| desired > most))
+            .await
     }
 
     fn memory_grow_failed(&mut self, error: wasmtime::Error) -> wasmtime::Result<()> {
@@ -66,7 +123,7 @@ impl ResourceLimiter for Limiter {
         Ok(())
     }
 
-    fn table_growing(
+    async fn table_growing(
         &mut self,
         current: usize,
         desired: usize,
@@ -76,7 +133,7 @@ impl ResourceLimiter for Limiter {
             return Err(OverLimit::Table(desired).into());
         }
         let bytes = desired.saturating_sub(current) * size_of::<usize>();
-        self.charge(bytes, maximum.is_some_and(|most| desired > most))
+        self.charge(bytes, maximum.is_some_and(|most| desired > most)).await
     }
 
     fn table_grow_failed(&mut self, _: wasmtime::Error) -> wasmtime::Result<()> {

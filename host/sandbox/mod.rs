@@ -1,8 +1,11 @@
 //! Runs components under limits. The only code that names wasmtime.
 
 mod bindings;
+mod budget;
 mod cache;
+mod caller;
 mod calls;
+mod code;
 mod compile;
 mod component;
 mod encoding;
@@ -11,16 +14,20 @@ mod failure;
 mod imports;
 mod input;
 mod instance;
+mod library;
 mod limiter;
+mod raw;
+mod reset;
 mod schedule;
-mod thread_engine;
+mod state;
 mod transcript;
 mod wasi_http;
 mod watchdog;
 
+pub use budget::Budget;
+pub use caller::Sandbox;
 pub use compile::{COMPILE_COMMAND, Compiler, compile_from_stdin};
 pub use component::{Grants, Handler, LoadError, Settings};
 pub use engine::Layout;
-pub use instance::Sandbox;
 pub use schedule::GuestRuntime;
 pub use transcript::LogLine;

@@ -15,6 +15,10 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use wasmtime::{Engine, EngineWeak};
 
+use super::code::Refusal;
+use super::library::Library;
+use super::{Budget, Layout};
+
 /// A guest is interrupted this often.
 const SLICE: Duration = Duration::from_millis(2);
 /// The clock stops after this many slices without a call, so that an idle host sleeps.
@@ -28,7 +32,9 @@ pub struct GuestRuntime {
     http: Background,
     clock: Arc<Clock>,
     clock_thread: Thread,
-    pub(super) threads: usize,
+    threads: usize,
+    pub budget: Arc<Budget>,
+    library: Mutex<Option<Arc<Library>>>,
 }
 
 /// A runtime that may be dropped anywhere, since it does not wait for its tasks.
@@ -49,7 +55,7 @@ struct Clock {
 }
 
 impl GuestRuntime {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(budget: Budget) -> io::Result<Self> {
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
         let clock = Arc::new(Clock::default());
         let noting = clock.clone();
@@ -77,7 +83,15 @@ impl GuestRuntime {
         let ticking = Arc::downgrade(&clock);
         let clock_thread =
             thread::Builder::new().name("caddis-epoch".into()).spawn(move || tick(&ticking))?;
-        Ok(Self { guests, http, clock, clock_thread: clock_thread.thread().clone(), threads })
+        Ok(Self {
+            guests,
+            http,
+            clock,
+            clock_thread: clock_thread.thread().clone(),
+            threads,
+            budget: Arc::new(budget),
+            library: Mutex::default(),
+        })
     }
 
     pub fn spawn<T: Send + 'static>(
@@ -87,15 +101,27 @@ impl GuestRuntime {
         self.guests.handle.spawn(task)
     }
 
-    pub(super) fn share(&self, engine: &Engine) -> Share {
-        let share = Share {
+    /// The host's library, or a new one if a reload needs a larger pool.
+    pub(super) fn library(&self, layout: Layout, calls: usize) -> Result<Arc<Library>, Refusal> {
+        let mut current = self.library.lock();
+        if let Some(library) = current.as_ref().filter(|library| library.serves(layout, calls)) {
+            return Ok(library.clone());
+        }
+        let library = Library::new(layout, calls, &self.budget).map_err(|error| {
+            (format!("cannot be loaded: {error:#}"), "give the host more memory")
+        })?;
+        // Without this, the engine's guests would never be interrupted.
+        self.clock.engines.lock().push(library.engine().weak());
+        Ok(current.insert(Arc::new(library)).clone())
+    }
+
+    pub(super) fn share(&self) -> Share {
+        Share {
             clock: self.clock.clone(),
             clock_thread: self.clock_thread.clone(),
             places: Arc::new(Semaphore::new(self.threads)),
             http: self.http.handle.clone(),
-        };
-        share.tick_for(engine);
-        share
+        }
     }
 }
 
@@ -148,13 +174,6 @@ pub(super) struct Share {
 pub(super) struct RunningCall<'a>(&'a Clock);
 
 impl Share {
-    /// Without this, the engine's guests would never be interrupted.
-    pub fn tick_for(&self, engine: &Engine) {
-        let mut engines = self.clock.engines.lock();
-        engines.retain(|engine| engine.upgrade().is_some());
-        engines.push(engine.weak());
-    }
-
     pub fn slice(&self) -> u64 {
         self.clock.slice.load(Relaxed)
     }

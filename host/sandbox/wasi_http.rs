@@ -14,7 +14,7 @@ use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpHooks, WasiHtt
 
 use super::calls::{Calls, MAX_BODY_BYTES};
 use super::encoding;
-use super::instance::State;
+use super::state::State;
 use crate::model::{CapabilityError, Header};
 
 /// Requests that one instance may have under way; more wait for their turn.

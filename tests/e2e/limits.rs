@@ -176,7 +176,7 @@ fn a_failure_after_the_hosts_own_kv_let_it_down_is_an_outage() {
     assert_eq!(sandbox.failure("panic now").cause, Cause::Trap);
 }
 
-/// A busy handler's instances come from other engines, which need the same clock and limits.
+/// An instance that has been reset thousands of times still has its clock and its limits.
 #[test]
 fn limits_hold_after_thousands_of_quick_calls() {
     let rig = Rig::new(

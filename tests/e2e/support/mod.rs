@@ -2,6 +2,7 @@
 
 mod certificates;
 mod client;
+mod components;
 mod delay;
 mod http;
 mod issuer;
@@ -23,6 +24,7 @@ use std::time::{Duration, Instant};
 
 pub use certificates::Certificates;
 pub use client::Client;
+pub use components::{component, component_around};
 pub use delay::Delay;
 pub use http::{Reply, request};
 pub use issuer::Issuer;

@@ -7,17 +7,18 @@ use async_trait::async_trait;
 use caddis::config::{Config, ConfigError};
 use caddis::execute::{Plan, Purpose, Runner};
 use caddis::model::{
-    CapabilityError, Failure, Fence, KeyValue, KvEntry, KvExpect, Message, Outcome, SizeLimits,
-    Write,
+    CapabilityError, Cost, Failure, Fence, KeyValue, KvEntry, KvExpect, Message, Outcome,
+    SizeLimits, Write,
 };
 use caddis::outbound::{Sender, SystemResolver};
-use caddis::sandbox::{Compiler, Grants, GuestRuntime};
+use caddis::sandbox::{Budget, Compiler, Grants, GuestRuntime};
 use serde_json::Value;
 
 use super::{CADDIS, RUNTIME, SCRATCH, pipeline};
 
 pub struct Sandbox {
     runner: Option<Runner>,
+    plan: Arc<Plan>,
     pub guests: Arc<GuestRuntime>,
 }
 
@@ -70,7 +71,7 @@ impl Sandbox {
 
     fn build(settings: &str, compiler: &Compiler, grants: Grants) -> Result<Self, ConfigError> {
         let config = Config::parse(Path::new("config.toml"), &pipeline("p", settings))?;
-        let guests = Arc::new(GuestRuntime::new().unwrap());
+        let guests = Arc::new(GuestRuntime::new(Budget::new(config.memory_budget)).unwrap());
         let plan = RUNTIME.block_on(Plan::load(
             &config,
             "p",
@@ -79,7 +80,18 @@ impl Sandbox {
             compiler,
             &guests,
         ))?;
-        Ok(Self { runner: Some(Runner::new(Arc::new(plan), grants, None)), guests })
+        let plan = Arc::new(plan);
+        Ok(Self { runner: Some(Runner::new(plan.clone(), grants, None)), plan, guests })
+    }
+
+    /// Another for the same handler, whose first call gets a new instance.
+    pub fn sibling(&self, grants: &Grants) -> Self {
+        let runner = Some(Runner::new(self.plan.clone(), grants.clone(), None));
+        Self { runner, plan: self.plan.clone(), guests: self.guests.clone() }
+    }
+
+    pub fn take_cost(&mut self) -> Cost {
+        self.runner.as_mut().unwrap().take_cost()
     }
 
     pub fn run_batch(&mut self, scripts: &[&str]) -> Vec<Outcome> {

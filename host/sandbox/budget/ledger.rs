@@ -1,0 +1,153 @@
+//! Who has how much of the budget for calls, and who is next.
+
+use std::collections::BTreeMap;
+use std::sync::Weak;
+use std::task::Waker;
+
+use super::Idle;
+
+/// An instance with several memories or many tables takes up to this many of the pool's slots.
+pub const MAX_SLOTS_OF_ONE: usize = 4;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Need {
+    pub bytes: usize,
+    pub slots: usize,
+}
+
+/// A place in line: the call's ticket, and one of its requests.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub ticket: u64,
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Granted,
+    /// Evict an idle instance, and ask again.
+    Evict,
+    Wait,
+    WaitWithReserve,
+}
+
+pub struct Waiter {
+    need: Need,
+    /// Absent from when it is woken until it asks again.
+    waker: Option<Waker>,
+    has_evicted: bool,
+}
+
+pub struct Ledger {
+    pub most: Need,
+    pub used: Need,
+    reserve: usize,
+    /// The ticket of the call that has the reserve, and what it has taken from it.
+    pub holder: Option<u64>,
+    from_reserve: Need,
+    pub line: BTreeMap<Place, Waiter>,
+    pub idle: BTreeMap<u64, Weak<dyn Idle>>,
+}
+
+impl Ledger {
+    pub fn new(most: Need) -> Self {
+        let (used, from_reserve, line, idle) = Default::default();
+        Self { most, used, reserve: 0, holder: None, from_reserve, line, idle }
+    }
+
+    /// At most half, or a small host would run one call at a time.
+    pub fn reserve_for(&mut self, bytes: usize) {
+        self.reserve = self.reserve.max(bytes.min(self.most.bytes / 2));
+    }
+
+    fn shared_use(&self) -> usize {
+        self.used.bytes.saturating_sub(self.from_reserve.bytes)
+    }
+
+    pub fn is_overdrawn(&self) -> bool {
+        self.shared_use() > self.most.bytes - self.reserve
+    }
+
+    fn fits(&self, place: Place, need: Need) -> bool {
+        let (bytes, slots) = (self.used.bytes + need.bytes, self.used.slots + need.slots);
+        let fits_at_all = bytes <= self.most.bytes && slots <= self.most.slots;
+        if self.holder == Some(place.ticket) {
+            return fits_at_all;
+        }
+        if need == Need::default() {
+            return !self.is_overdrawn();
+        }
+        // An eighth is left for what is charged without asking.
+        let shared = (self.most.bytes - self.reserve) / 8 * 7;
+        let shared_slots = self.most.slots - MAX_SLOTS_OF_ONE + self.from_reserve.slots;
+        fits_at_all
+            && self.is_first(place)
+            && self.shared_use() + need.bytes <= shared
+            && slots <= shared_slots
+    }
+
+    fn is_first(&self, place: Place) -> bool {
+        self.line.keys().next().is_none_or(|first| first.ticket >= place.ticket)
+    }
+
+    pub fn ask(&mut self, place: Place, need: Need, waker: &Waker, may_evict: bool) -> Answer {
+        let is_next = self.is_first(place) || self.holder == Some(place.ticket);
+        if is_next && !may_evict && !self.fits(place, need) {
+            self.holder.get_or_insert(place.ticket);
+        }
+        let has_reserve = self.holder == Some(place.ticket);
+        if self.fits(place, need) {
+            self.line.remove(&place);
+            self.used = self.used.plus(need);
+            if has_reserve {
+                self.from_reserve = self.from_reserve.plus(need);
+            }
+            return Answer::Granted;
+        }
+        self.line.insert(place, Waiter { need, waker: Some(waker.clone()), has_evicted: is_next });
+        match (is_next && may_evict, has_reserve) {
+            (true, _) => Answer::Evict,
+            (false, true) => Answer::WaitWithReserve,
+            (false, false) => Answer::Wait,
+        }
+    }
+
+    /// Says whether the whole budget still covers it.
+    pub fn overdraw(&mut self, bytes: usize) -> bool {
+        self.used.bytes += bytes;
+        self.used.bytes <= self.most.bytes
+    }
+
+    pub fn free(&mut self, charge: u64, freed: Need) {
+        self.idle.remove(&charge);
+        self.used.bytes -= freed.bytes;
+        self.used.slots -= freed.slots;
+    }
+
+    pub fn end_call(&mut self, ticket: u64) {
+        if self.holder == Some(ticket) {
+            (self.holder, self.from_reserve) = Default::default();
+        }
+    }
+
+    /// The waiters that should ask again: the first, the reserve's holder, and after an overdraft
+    /// those that it alone stopped.
+    pub fn who_can_go_on(&mut self, was_overdrawn: bool) -> Vec<Waker> {
+        let holder = self.holder.map(|ticket| Place { ticket, number: 0 });
+        let of_holder = holder.and_then(|holder| self.line.range(holder..).next());
+        let others = if was_overdrawn && !self.is_overdrawn() { usize::MAX } else { 1 };
+        let candidates = of_holder.into_iter().chain(self.line.iter().take(others));
+        let can_go_on = |&(&place, waiter): &(&Place, &Waiter)| {
+            let has_other_ways = self.holder.is_none() || !waiter.has_evicted;
+            self.fits(place, waiter.need) || (has_other_ways && self.is_first(place))
+        };
+        let places: Vec<Place> = candidates.filter(can_go_on).map(|(place, _)| *place).collect();
+        places.iter().filter_map(|place| self.line.get_mut(place)?.waker.take()).collect()
+    }
+}
+
+impl Need {
+    fn plus(self, more: Self) -> Self {
+        Self { bytes: self.bytes + more.bytes, slots: self.slots + more.slots }
+    }
+}

@@ -1,0 +1,92 @@
+use std::pin::pin;
+
+use futures_util::FutureExt as _;
+use futures_util::future::join_all;
+use tokio::task::yield_now;
+
+use super::*;
+
+/// 1,100 bytes for calls, of which 300 are the reserve, and 700 can be asked for by anyone.
+fn budget() -> Arc<Budget> {
+    let budget = Arc::new(Budget::of(1_600, 12));
+    budget.reserve_for(300);
+    budget
+}
+
+fn bytes(bytes: usize) -> Need {
+    Need { bytes, slots: 0 }
+}
+
+fn at_once(budget: &Arc<Budget>, need: Need) -> (Claim, Charge) {
+    let (claim, charge) = (Claim::new(budget.clone()), budget.charge());
+    claim.take(&charge, need).now_or_never().expect("no wait").unwrap();
+    (claim, charge)
+}
+
+impl Idle for Mutex<Option<Charge>> {
+    fn evict(&self) {
+        drop(self.lock().take());
+    }
+}
+
+#[tokio::test]
+async fn calls_that_all_want_their_whole_limit_all_finish_within_the_budget() {
+    for seed in 0..50 {
+        let (budget, mut random) = (budget(), fastrand::Rng::with_seed(seed));
+        let calls = (0..40).map(|_| {
+            let (budget, mut random) = (budget.clone(), random.fork());
+            tokio::spawn(async move {
+                let (claim, charge) = (Claim::new(budget.clone()), budget.charge());
+                claim.take(&charge, Need { bytes: 10, slots: random.usize(1..=4) }).await.unwrap();
+                for _ in 0..random.usize(..10) {
+                    claim.take(&charge, bytes(random.usize(..30))).await.unwrap();
+                    let used = budget.ledger.lock().used;
+                    assert!(used.bytes <= 1_100 && used.slots <= 12, "seed {seed}: {used:?}");
+                    yield_now().await;
+                }
+                drop(charge);
+                claim.end_call();
+            })
+        });
+        let ended = tokio::time::timeout(Duration::from_secs(30), join_all(calls)).await;
+        assert!(ended.expect("no deadlock").iter().all(Result::is_ok), "seed {seed}");
+        assert_eq!(budget.usage(), (0, 0));
+    }
+}
+
+#[tokio::test]
+async fn idle_instances_go_before_the_reserve_is_touched_and_no_more_than_needed() {
+    let budget = budget();
+    let idle = [300, 300].map(|size| {
+        let (idle, charge) = (Arc::new(Mutex::new(None)), at_once(&budget, bytes(size)).1);
+        charge.offer_for_eviction(Arc::downgrade(&idle) as Weak<dyn Idle>);
+        *idle.lock() = Some(charge);
+        idle
+    });
+    let (claim, _charge) = at_once(&budget, bytes(200));
+    assert!(!claim.has_reserve());
+    assert_eq!(idle.map(|idle| idle.lock().is_some()), [false, true]);
+}
+
+#[tokio::test]
+async fn an_overdraft_stops_all_calls_but_one_until_it_ends() {
+    let (budget, stopped) = (budget(), Need::default());
+    let outputs = budget.charge();
+    outputs.add(900).unwrap();
+    assert!(at_once(&budget, stopped).0.has_reserve());
+    let (second, charge) = (Claim::new(budget.clone()), budget.charge());
+    let mut waiting = pin!(second.take(&charge, stopped));
+    assert!(futures_util::poll!(&mut waiting).is_pending());
+    assert_eq!(budget.usage(), (900, 1));
+    assert!(outputs.add(201).is_err());
+    drop(outputs);
+    waiting.await.unwrap();
+}
+
+#[tokio::test]
+async fn a_call_that_can_never_fit_is_the_hosts_fault() {
+    let budget = budget();
+    let (claim, charge) = at_once(&budget, bytes(1_000));
+    let fault = claim.take(&charge, bytes(101)).now_or_never().unwrap().unwrap_err();
+    assert!(fault.0.contains("raise `memory_budget`"), "{fault}");
+}

@@ -1,0 +1,215 @@
+//! One call of a handler after another, each under its limits.
+
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use wasmtime::Trap;
+
+use super::budget::Idle;
+use super::calls::Calls;
+use super::instance::{Each, Fate, Instance};
+use super::watchdog::Ended;
+use super::{Grants, Handler, failure};
+use crate::model::{Cause, Cost, Header, HostFault, Message, Outcome, Output, Write};
+
+/// A running guest is stopped at its next slice, with a backtrace. One that waits is dropped this
+/// much later.
+const TIMEOUT_GRACE: Duration = Duration::from_millis(50);
+/// Under light traffic a call starts at once, since waiting for a turn would only add latency.
+const BUSY_CALLS: u32 = 4;
+/// A snapshot pays for itself within this many calls.
+const WORTHWHILE_CALLS: u32 = 8;
+/// Fewer bytes of outputs are left to the pipeline's own window.
+const LARGE_OUTPUTS: usize = 128 << 10;
+
+/// Runs one call at a time.
+pub struct Sandbox {
+    handler: Arc<Handler>,
+    calls: Arc<Calls>,
+    kept: Arc<Kept>,
+    backoff: Backoff,
+    /// The time slice in which this sandbox last had its turn.
+    slice: u64,
+    calls_in_slice: u32,
+    /// What calls have used since this was last taken.
+    pub cost: Cost,
+}
+
+/// The instance between two calls.
+#[derive(Default)]
+struct Kept(Mutex<Option<Box<Instance>>>);
+
+/// Spares the snapshots of a handler whose calls keep spoiling them.
+#[derive(Default)]
+struct Backoff {
+    instances: u32,
+    left: u32,
+}
+
+/// Gives back the budget's reserve when a call ends, also one that is cancelled.
+struct Ending<'a>(&'a Calls);
+
+impl Sandbox {
+    pub fn new(handler: Arc<Handler>, grants: Grants) -> Self {
+        Self {
+            calls: Calls::new(handler.clone(), grants),
+            handler,
+            kept: Arc::default(),
+            backoff: Backoff::default(),
+            slice: 0,
+            calls_in_slice: 0,
+            cost: Cost::default(),
+        }
+    }
+
+    /// Gives an outcome for each message, or one for a call that broke as a whole. `trace` goes on
+    /// its HTTP requests. Must run on the guest runtime.
+    pub async fn call(
+        &mut self,
+        messages: &[Arc<Message>],
+        trace: &[Header],
+    ) -> Result<Each<Outcome<Output>>, Outcome<Output>> {
+        // Short calls are seldom interrupted, so they take turns here.
+        let share = &self.handler.share;
+        if self.slice != share.slice() {
+            if share.is_contended() || self.calls_in_slice > BUSY_CALLS {
+                share.next_turn().await;
+            }
+            (self.slice, self.calls_in_slice) = (share.slice(), 0);
+        }
+        self.calls_in_slice += 1;
+        loop {
+            let kept = self.kept.0.lock().take();
+            let may_be_leak = self.handler.settings.reuse && kept.is_some();
+            match self.call_once(kept, messages, trace).await {
+                // The memory may have gone to earlier messages, so only a fresh instance can tell.
+                Err(Outcome::Failed(failure)) if failure.cause == Cause::Memory && may_be_leak => {}
+                outcomes => return outcomes,
+            }
+        }
+    }
+
+    async fn call_once(
+        &mut self,
+        kept: Option<Box<Instance>>,
+        messages: &[Arc<Message>],
+        trace: &[Header],
+    ) -> Result<Each<Outcome<Output>>, Outcome<Output>> {
+        if kept.is_none() {
+            self.calls.detach();
+        }
+        let Self { handler, calls, backoff, cost, .. } = self;
+        let (limits, _ending) = (handler.settings.limits, Ending(calls));
+        let mut instance = match kept {
+            Some(instance) => instance,
+            None => {
+                let fate = if handler.settings.reuse { Fate::Reused(None) } else { backoff.next() };
+                cost.new_instances += 1;
+                Box::pin(new_instance(calls, fate, &self.kept)).await.map_err(Outcome::HostFault)?
+            }
+        };
+        let (_running, began) = (handler.share.begin_call(), Instant::now());
+        instance.store.data_mut().began = began;
+        calls.begin_call(trace);
+        let limit = limits.timeout.0 + TIMEOUT_GRACE;
+        let result = calls.watchdog.watch(limit, pin!(instance.call(handler, messages))).await;
+        let state = instance.store.data();
+        // A guest can print only through WASI.
+        if state.has_used_wasi() {
+            calls.transcript.end_call();
+        }
+        cost.fuel =
+            cost.fuel.max(limits.fuel.saturating_sub(instance.store.get_fuel().unwrap_or(0)));
+        cost.time = cost.time.max(calls.watchdog.total(began).min(limits.timeout.0));
+        cost.memory_bytes = cost.memory_bytes.max(state.limiter.used);
+        let result = result.unwrap_or_else(|ended| match ended {
+            Ended::TimedOut => Err(Trap::Interrupt.into()),
+            Ended::Aborted(fault) => Err(fault.into()),
+        });
+        let outcomes = match result {
+            Ok(results) => Ok(results.into_iter().map(|result| state.conclude(result)).collect()),
+            Err(error) => Err(failure::explain(&error, state)
+                .map_or_else(Outcome::HostFault, |failure| state.failed(failure))),
+        };
+        if outcomes.is_ok() && !calls.claim.has_reserve() && instance.reset() {
+            *self.kept.0.lock() = Some(instance);
+            // Checked afterwards, so that a call which joins the line just now evicts it itself.
+            if handler.budget.has_waiters() {
+                self.kept.evict();
+            }
+        } else {
+            backoff.dropped(&instance);
+        }
+        outcomes
+    }
+
+    /// Counts large outputs against the budget for as long as any of their payloads is held.
+    pub fn charge_for(&self, writes: &mut [Write]) {
+        struct Charged<T>(bytes::Bytes, T);
+        impl<T> AsRef<[u8]> for Charged<T> {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        let bytes = writes.iter().map(Write::weight).sum();
+        if bytes >= LARGE_OUTPUTS {
+            let charge = Arc::new(self.handler.budget.charge());
+            // They exist already, and storing them is the quickest way to free them.
+            charge.add(bytes).ok();
+            for Write { payload, .. } in writes {
+                *payload =
+                    bytes::Bytes::from_owner(Charged(std::mem::take(payload), charge.clone()));
+            }
+        }
+    }
+}
+
+async fn new_instance(
+    calls: &Arc<Calls>,
+    fate: Fate,
+    kept: &Arc<Kept>,
+) -> Result<Box<Instance>, HostFault> {
+    let instance = Box::new(Instance::new(calls, fate).await?);
+    instance.footprint.charge.offer_for_eviction(Arc::downgrade(kept) as Weak<dyn Idle>);
+    Ok(instance)
+}
+
+impl Idle for Kept {
+    fn evict(&self) {
+        let instance = self.0.lock().take();
+        drop(instance);
+    }
+}
+
+impl Backoff {
+    const MAX_INSTANCES: u32 = 255;
+
+    fn next(&mut self) -> Fate {
+        match self.left.checked_sub(1) {
+            Some(left) => {
+                self.left = left;
+                Fate::Dropped
+            }
+            None => Fate::Undecided,
+        }
+    }
+
+    fn dropped(&mut self, instance: &Instance) {
+        if matches!(instance.fate, Fate::Dropped) {
+            return;
+        }
+        if instance.calls_served >= WORTHWHILE_CALLS {
+            self.instances = 0;
+        }
+        self.left = self.instances;
+        self.instances = (2 * self.instances + 1).min(Self::MAX_INSTANCES);
+    }
+}
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.claim.end_call();
+    }
+}
