@@ -1,0 +1,58 @@
+//! One budget for all pipelines. A shortage makes calls wait, and is never a message's failure.
+
+use crate::support::*;
+
+fn pipelines(count: usize, settings: &str) -> String {
+    (0..count).map(|number| pipeline(&format!("p{number}"), settings)).collect()
+}
+
+#[test]
+fn handlers_that_together_want_far_more_than_the_budget_take_turns() {
+    let settings = "limits = { memory = \"32MiB\", timeout = \"1s\" }\nretry.max_attempts = 1";
+    let config = format!("memory_budget = \"128MiB\"\n{STREAMS}{}", pipelines(4, settings));
+    let rig = Rig::with_config(Version::Newest, &config);
+    rig.run().stop();
+    for number in 0..4 {
+        rig.nats.publish_numbered(&format!("in.p{number}"), "leak 12; sleep 40; leak 12; echo", 16);
+    }
+    let host = rig.run();
+    rig.nats.wait_for_count("OUT", 64);
+    for number in 0..4 {
+        assert_eq!(rig.nats.wait_until_settled("IN", &format!("p{number}")), 16);
+    }
+    // With no budget the calls take 1,500 MiB.
+    let status = std::fs::read_to_string(format!("/proc/{}/status", host.id())).unwrap();
+    let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+    assert!(peak.parse::<u64>().unwrap() < 250 << 10, "{peak} KiB");
+    assert_has(host.log(), "calls are waiting for memory");
+}
+
+#[test]
+fn hundreds_of_wide_pipelines_run() {
+    let config = STREAMS.to_owned() + &pipelines(300, "concurrency = 128\nretry.max_attempts = 1");
+    let rig = Rig::with_config(Version::Newest, &config);
+    let _host = rig.run();
+    rig.nats.publish_all((0..300).map(|number| (format!("in.p{number}"), b"echo".into())));
+    rig.nats.wait_for_count("OUT", 300);
+}
+
+#[test]
+fn large_outputs_count_until_they_are_dropped() {
+    let mut sandbox = Sandbox::new("");
+    let outputs = sandbox.outputs("output out.a 1000000 20");
+    let charged = || sandbox.guests.budget.usage().0 / 1_000_000;
+    assert_eq!(charged(), 20);
+    drop(outputs);
+    assert_eq!(charged(), 0);
+}
+
+#[test]
+fn a_budget_with_no_room_for_one_call_is_refused_with_one_that_has() {
+    let config = |budget| format!("memory_budget = \"{budget}\"\n{STREAMS}{}", pipelines(1, ""));
+    let rig = Rig::with_config(Version::Newest, &config("128MiB"));
+    rig.caddis("check").fails(2, &["memory_budget", "pipeline `p0`", "write \"256MiB\" or more"]);
+    rig.write("config.toml", config("256MiB"));
+    let _host = rig.run();
+    rig.nats.publish("in.p0", "leak 120; echo");
+    rig.nats.wait_for_count("OUT", 1);
+}

@@ -1,0 +1,134 @@
+//! After a reset, nothing of one call can be seen by the next.
+
+use std::collections::HashSet;
+
+use caddis::model::{Cause, Outcome};
+
+use crate::support::*;
+
+/// The guest of `resets.wat`, with text in place of some of its marks.
+fn prober(changes: &[(&str, &str)]) -> Sandbox {
+    let text = include_str!("resets.wat").to_owned();
+    let text =
+        changes.iter().fold(text, |text, (mark, new)| text.replace(&format!(";; {mark}"), new));
+    let project = Project::new("");
+    project.write("h.wasm", component_around(&text));
+    Sandbox::new(&format!("handler = {:?}", project.path("h.wasm")))
+}
+
+/// What the guest saw or how it failed, with the fuel and the memory that it used.
+type Seen = (Result<(Vec<u8>, u64), Cause>, usize);
+
+/// Also says how many instances the call made.
+fn look(sandbox: &mut Sandbox, commands: &str) -> (Seen, u32) {
+    let (outcome, cost) = (sandbox.run(commands), sandbox.take_cost());
+    let report = match outcome {
+        Outcome::Outputs(writes) => Ok((writes[0].payload.to_vec(), cost.fuel)),
+        Outcome::Failed(failure) => Err(failure.cause),
+        other => panic!("{other:?}"),
+    };
+    ((report, cost.memory_bytes), cost.new_instances)
+}
+
+#[test]
+fn each_kind_of_state_is_put_back_or_costs_the_instance() {
+    let (original, grants) = (prober(&[]), Sandbox::grants());
+    for (spoil, then, is_reset) in [
+        ("w1w~", "", true),
+        ("z0", "", true),
+        ("f~", "", true),
+        ("g1", "", true),
+        ("w1s0w~s0f1", "", true),
+        ("r0i0", "", true),
+        ("m1", "", false),
+        ("m1", "p0", false),
+        ("h0", "h0", false),
+        ("l0", "l0", false),
+        ("w1g1t0", "", false),
+    ] {
+        let (new, _) = look(&mut original.sibling(&grants), then);
+        assert_eq!(new.0.is_ok(), then != "p0");
+        let mut sandbox = original.sibling(&grants);
+        _ = look(&mut sandbox, spoil);
+        assert_eq!(look(&mut sandbox, then), (new, u32::from(!is_reset)), "{spoil}");
+    }
+}
+
+#[test]
+fn a_component_with_state_that_cannot_be_put_back_gets_new_instances() {
+    let own_resource = [
+        ("BESIDE", "(type $own (resource (rep i32))) (core func $new (canon resource.new $own))"),
+        ("IMPORTS", r#"(import "host" "new" (func $new (param i32) (result i32)))"#),
+        ("EXPORTS", r#"(export "new" (func $new))"#),
+        ("COMMAND", "(call $see32 (call $new (i32.const 0)))"),
+    ];
+    let composed = "(component $c (core module $m) (core instance (instantiate $m))) (instance (instantiate $c))";
+    let posing = r#"(core module $m (func (export "f"))) (core instance $m (instantiate $m))
+        (func $f (canon lift (core func $m "f"))) (export "caddis-restore" (func $f))"#;
+    let one = "(i32.const 0) (i32.const 0) (i32.const 1)";
+    let drop_data = format!("(memory.init $passive {one}) (data.drop $passive)");
+    let drop_elements = format!("(table.init $table $elements {one}) (elem.drop $elements)");
+    for changes in [
+        &[("COMMAND", "(table.set $table (i32.const 0) (ref.func $start))")][..],
+        &[("COMMAND", "(table.fill $table (i32.const 0) (ref.func $start) (i32.const 1))")],
+        &[("COMMAND", "(drop (table.grow $table (ref.null func) (i32.const 1)))")],
+        &[("COMMAND", &drop_data)],
+        &[("COMMAND", &drop_elements)],
+        &[("BESIDE", composed)],
+        &[("BESIDE", posing)],
+        &own_resource,
+    ] {
+        let mut sandbox = prober(changes);
+        let first = look(&mut sandbox, "g1");
+        assert!(first.0.0.is_ok(), "{changes:?}");
+        assert_eq!(look(&mut sandbox, "g1"), first, "{changes:?}");
+    }
+}
+
+#[test]
+fn random_numbers_never_repeat_even_if_they_are_taken_at_the_start() {
+    let seeding = [("START", "(global.set $seen (call $insecure))")];
+    for (changes, commands, instances) in [(&[][..], "r0", 1), (&[], "i0", 1), (&seeding, "", 20)] {
+        let mut sandbox = prober(changes);
+        let (seen, made): (HashSet<_>, Vec<_>) = (0..20)
+            .map(|_| look(&mut sandbox, commands))
+            .map(|(seen, made)| (seen.0.unwrap(), made))
+            .unzip();
+        assert_eq!((seen.len(), made.iter().sum::<u32>()), (20, instances), "{commands}");
+    }
+}
+
+#[test]
+fn a_reset_instance_behaves_as_a_new_one_after_any_calls() {
+    let (original, grants) = (prober(&[]), Sandbox::grants());
+    // Side by side, so that calls which spin do change threads.
+    side_by_side(0..4, |seed| {
+        let (mut random, mut sandbox) = (fastrand::Rng::with_seed(seed), original.sibling(&grants));
+        let (calls, mut instances) = (400, 0);
+        for call in 0..calls {
+            let command = |random: &mut fastrand::Rng| {
+                let verbs = match random.u8(..100) {
+                    0 => "mphlt",
+                    1..4 => "fs",
+                    _ => "wwwwgz",
+                };
+                [random.choice(verbs.chars().collect::<Vec<_>>()).unwrap(), random.char('!'..='~')]
+            };
+            let commands: String = (0..random.u8(..4)).flat_map(|_| command(&mut random)).collect();
+            let (seen, made) = look(&mut sandbox, &commands);
+            let (new, _) = look(&mut original.sibling(&grants), &commands);
+            assert_eq!(seen, new, "seed {seed}, call {call}: {commands}");
+            instances += made;
+        }
+        assert!(instances < calls / 10, "seed {seed}: {instances} instances");
+    });
+}
+
+#[test]
+fn a_rust_handler_needs_one_instance_for_small_and_large_messages() {
+    let mut sandbox = Sandbox::new("");
+    for padding in [0, 10_000, 300_000, 0] {
+        assert_eq!(sandbox.echo(&format!("log hello; echo #{}", "x".repeat(padding)))["calls"], 1);
+    }
+    assert_eq!(sandbox.take_cost().new_instances, 1);
+}
