@@ -17,7 +17,8 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
         "handler = {handler:?}\nretry.max_attempts = 1\nconfig.greeting = \"Hi\"\nallow.kv = [\"counts\"]\n{}[buckets.counts]",
         mock.grant()
     );
-    let rig = Rig::new(&settings);
+    let admin = Port::reserve();
+    let rig = Rig::new(&format!("{settings}\n[admin]\nlisten = \"127.0.0.1:{}\"", admin.number));
     let host = rig.spawn("run");
     wait_up_to(Duration::from_secs(300), "it to compile", || {
         host.log().contains("INFO running").then_some(())
@@ -26,9 +27,15 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
         rig.caddis_with_input("publish in.p -H X-Who:me", order.to_string().as_bytes()).succeeded();
         rig.nats.wait_until_settled("IN", "p");
     };
+    // The libraries lean on their compilers' own names, and only this shows that those still hold.
+    send(json!({ "do": "none" }));
+    let fuel = wait_for("the call's fuel", || {
+        rig.status("p")["hosts"][0]["usage"]["fuel"]["most"].as_f64().filter(|fuel| *fuel > 0.0)
+    });
+    assert!(fuel < 400_000.0, "a first call that does next to nothing takes {fuel} fuel");
     for word in [
-        "none", "many", "count", "count", "echo", "speak", "random", "random", "retry", "reject",
-        "throw", "conflict",
+        "many", "count", "count", "echo", "speak", "random", "random", "retry", "reject", "throw",
+        "conflict",
     ] {
         send(json!({ "do": word }));
     }
@@ -71,12 +78,6 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
     assert_has(&rig.whole(&letters[2])["guest_output"], "src/handler.");
 
     more(&rig);
-
-    // The libraries lean on their compilers' own names, and only this shows that those still hold.
-    let call =
-        rig.caddis_with_input(&format!("invoke {} --json", handler.display()), br#"{"do":"none"}"#);
-    let fuel = call.json()[0]["fuel"].as_u64().unwrap();
-    assert!(fuel < 250_000, "a first call that does next to nothing takes {fuel} fuel");
 
     rig.nats.publish(
         "in.p",
