@@ -48,6 +48,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("start", footprint::start),
     ("link", start::few_pipelines),
     ("pipelines", start::many_pipelines),
+    ("chain", start::a_long_chain),
     ("http", scaling::waiting_on_http),
     ("neighbour", scaling::beside_spinners),
     ("commands", commands::for_authors),

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use serde_json::json;
+
 use crate::stage::{Spread, order, rounds, table};
 use crate::support::*;
 
@@ -20,23 +22,48 @@ const COLUMNS: [&str; 11] = [
     "Scrape",
 ];
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Source {
+    Shared,
+    /// Each pipeline has a stream of its own, and may publish to the next one's.
+    Chained,
+}
+
 pub fn few_pipelines() {
-    compare(&[(1, Duration::ZERO), (20, Duration::ZERO), (1, SLOW_LINK), (20, SLOW_LINK)]);
+    compare(&[(1, Source::Shared), (20, Source::Shared)]);
 }
 
 pub fn many_pipelines() {
-    compare(&[(300, Duration::ZERO), (300, SLOW_LINK)]);
+    compare(&[(300, Source::Shared)]);
 }
 
-fn compare(cases: &[(usize, Duration)]) {
+pub fn a_long_chain() {
+    compare(&[(300, Source::Chained)]);
+}
+
+fn compare(cases: &[(usize, Source)]) {
     table("Median seconds. A start ends when every pipeline has acked a message", &COLUMNS);
-    for &(count, round_trip) in cases {
-        let laps: Vec<_> = (0..rounds()).map(|_| lap(count, round_trip)).collect();
-        let medians = (0..laps[0].len())
-            .map(|step| format!("{:.2}", Spread::of(laps.iter().map(|lap| lap[step])).median()));
-        let medians = medians.collect::<Vec<_>>().join(" | ");
-        println!("| {count} | {} ms | {medians} |", round_trip.as_millis());
+    for &(count, source) in cases {
+        for round_trip in [Duration::ZERO, SLOW_LINK] {
+            let laps: Vec<_> = (0..rounds()).map(|_| lap(count, source, round_trip)).collect();
+            let medians = (0..laps[0].len()).map(|step| {
+                format!("{:.2}", Spread::of(laps.iter().map(|lap| lap[step])).median())
+            });
+            let medians = medians.collect::<Vec<_>>().join(" | ");
+            let chained = if source == Source::Chained { ", in a chain of streams" } else { "" };
+            println!("| {count}{chained} | {} ms | {medians} |", round_trip.as_millis());
+        }
     }
+}
+
+/// Pipeline `pN` reads `in.pN`.
+fn pipeline_on(source: Source, number: usize) -> String {
+    let (name, handler) = (format!("p{number}"), format!("handler = {:?}", guest("totals")));
+    if source == Source::Shared {
+        return pipeline(&name, &handler);
+    }
+    let grants = format!("allow.publish = [\"out.>\", \"in.p{}\"]", number + 1);
+    pipeline(&name, &format!("{handler}\nstream = \"IN{number}\"\n{grants}"))
 }
 
 fn timed<T>(times: &mut Vec<f64>, work: impl FnOnce() -> T) -> T {
@@ -47,21 +74,29 @@ fn timed<T>(times: &mut Vec<f64>, work: impl FnOnce() -> T) -> T {
 }
 
 /// The times of the columns, on a new server.
-fn lap(count: usize, round_trip: Duration) -> Vec<f64> {
+fn lap(count: usize, source: Source, round_trip: Duration) -> Vec<f64> {
     let (server, admin) = (Server::start(Version::Newest, ""), Port::reserve());
     let (nats, road) = (Client::connect(&server.url()), Delay::to(server.port.number, round_trip));
-    let handler = format!("handler = {:?}", guest("totals"));
-    let pipelines: String = (0..count).map(|it| pipeline(&format!("p{it}"), &handler)).collect();
-    let config = format!("admin.listen = \"127.0.0.1:{}\"\n{STREAMS}{pipelines}", admin.number);
+    let pipelines: String = (0..count).map(|number| pipeline_on(source, number)).collect();
+    let top = format!("admin.listen = \"127.0.0.1:{}\"", admin.number);
+    let config = format!("{top}\nstreams.OUT.subjects = [\"out.>\"]\n{pipelines}");
     let url = if round_trip.is_zero() { server.url() } else { road.url.clone() };
     let project = Project::at(&url, &config);
     // Compiles the handler.
     project.caddis("check --offline").succeeded();
-    nats.create_stream(serde_json::json!({ "name": "IN", "subjects": ["in.>"] }));
+    // These exist already, so that messages can wait for the first start.
+    match source {
+        Source::Shared => nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"] })),
+        Source::Chained => (0..=count).for_each(|it| {
+            nats.create_stream(
+                json!({ "name": format!("IN{it}"), "subjects": [format!("in.p{it}")] }),
+            )
+        }),
+    }
 
     let start = |times: &mut Vec<f64>| {
         nats.publish_all((0..count).map(|it| (format!("in.p{it}"), order(it, 0))));
-        let mut acks = nats.subscribe("$JS.ACK.IN.>");
+        let mut acks = nats.subscribe("$JS.ACK.>");
         timed(times, || {
             let host = project.spawn("run");
             // The others are probes, and renewals of a deadline.

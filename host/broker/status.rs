@@ -87,6 +87,15 @@ impl Broker {
     }
 
     pub async fn call_roll(&self, namespace: &Namespace) -> Result<Roll, Blocker> {
+        self.call_roll_until(namespace, |_, _| false).await
+    }
+
+    /// Waits for no more answers after one that `is_enough`.
+    pub async fn call_roll_until(
+        &self,
+        namespace: &Namespace,
+        is_enough: impl Fn(&str, &HostStatus) -> bool,
+    ) -> Result<Roll, Blocker> {
         let own_domain = self.domain().await?;
         let mut notices = self.notices();
         let reply = reply_subject(namespace);
@@ -102,7 +111,7 @@ impl Broker {
                 break;
             }
             let Ok((pipeline, Reply { status, domain, is_domain_secret })) =
-                serde_json::from_slice(&answer.payload)
+                serde_json::from_slice::<(String, _)>(&answer.payload)
             else {
                 tracing::warn!(
                     "a host's answer is unreadable; it may run a newer version of Caddis"
@@ -110,7 +119,13 @@ impl Broker {
                 continue;
             };
             match domain.filter(|domain| own_domain.is_some_and(|own| own != domain)) {
-                None => roll.hosts.entry(pipeline).or_default().push(status),
+                None => {
+                    let is_last = is_enough(&pipeline, &status);
+                    roll.hosts.entry(pipeline).or_default().push(status);
+                    if is_last {
+                        break;
+                    }
+                }
                 Some(_) if is_domain_secret => {
                     roll.elsewhere.insert(pipeline, Mask::HIDDEN.into());
                 }

@@ -1,6 +1,7 @@
 //! How a config's streams and pipelines feed each other.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::OnceLock;
 
 use crate::config::{Config, Mode, Pipeline};
 use crate::model::subject;
@@ -19,6 +20,8 @@ pub struct Topology<'a> {
     config: &'a Config,
     /// Where a published message can arrive, and under which filter.
     targets: Vec<(Node<'a>, &'a str)>,
+    /// By a pipeline, those that can read its outputs.
+    readers: OnceLock<BTreeMap<&'a str, Vec<&'a str>>>,
 }
 
 impl<'a> Topology<'a> {
@@ -34,7 +37,7 @@ impl<'a> Topology<'a> {
         for core in config.pipelines.values().filter(|pipeline| pipeline.mode == Mode::Core) {
             targets.extend(core.subjects.iter().map(|filter| (Node::Subject(filter), &**filter)));
         }
-        Self { config, targets }
+        Self { config, targets, readers: OnceLock::new() }
     }
 
     /// From what each pipeline reads to the pipeline, and from there to where its outputs go.
@@ -50,12 +53,11 @@ impl<'a> Topology<'a> {
 
     /// The pipelines on the shortest way by which a pipeline's outputs can come back to it.
     pub fn way_back(&self, start: &'a str) -> Option<Vec<&'a str>> {
-        let pipelines = &self.config.pipelines;
+        let readers = self.readers.get_or_init(|| self.find_readers());
         let (mut ways, mut seen) = (VecDeque::from([vec![start]]), BTreeSet::new());
         while let Some(way) = ways.pop_front() {
-            let arrivals = self.arrivals(pipelines.get(*way.last()?)?);
-            for (name, _) in pipelines.iter().filter(|(_, reader)| reads_any(reader, &arrivals)) {
-                if &**name == start {
+            for &name in readers.get(way.last()?)? {
+                if name == start {
                     return Some(way);
                 }
                 if seen.insert(name) {
@@ -64,6 +66,16 @@ impl<'a> Topology<'a> {
             }
         }
         None
+    }
+
+    fn find_readers(&self) -> BTreeMap<&'a str, Vec<&'a str>> {
+        let pipelines = &self.config.pipelines;
+        let readers_of = |writer| {
+            let arrivals = self.arrivals(writer);
+            let readers = pipelines.iter().filter(|(_, reader)| reads_any(reader, &arrivals));
+            readers.map(|(name, _)| &**name).collect()
+        };
+        pipelines.iter().map(|(name, writer)| (&**name, readers_of(writer))).collect()
     }
 
     /// Where a pipeline's outputs can arrive, and the subjects that they can have there.

@@ -27,7 +27,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_nats::jetstream::ErrorCode;
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
@@ -181,7 +181,10 @@ impl Visit<'_> {
             return (problems, blockers);
         }
         let pipelines = self.config.pipelines.iter();
-        let each = join_all(pipelines.map(|(name, it)| self.prepare(name, it, Pass::Start))).await;
+        let each = join_all(pipelines.map(|(name, it)| self.prepare(name, it, Pass::Start)));
+        // New streams have outdated the account's figures, and new consumers will need its limits.
+        let account = OptionFuture::from(self.config.provision.then(|| self.account()));
+        let (each, _) = tokio::join!(each, account);
         // A pipeline that is blocked must still get its consumer.
         let ended = self.make_durables(&mut problems).await;
         problems.extend(ended.err());

@@ -36,9 +36,10 @@ pub fn declared_replicas(config: &Config) -> u64 {
 
 /// Every stream, or those that the pipeline called `user` touches.
 pub fn specs(config: &Config, user: Option<&str>, source_replicas: u64) -> Vec<StreamSpec> {
-    let users = || {
-        config.pipelines.iter().filter(move |(name, _)| user.is_none_or(|user| user == &***name))
-    };
+    let users =
+        config.pipelines.iter().filter(|(name, _)| user.is_none_or(|user| user == &***name));
+    let users: Vec<_> = users.collect();
+    let users = || users.iter();
     let mut specs = Vec::new();
     for (name, stream) in &config.streams {
         if user.is_none()
