@@ -51,6 +51,8 @@ const PRINTED_ALIKE = skipping(/0|-?[1-9]\d{0,14}|-?(?:[1-9]\d{0,6}|0(?!\.0{6}))
 const HELD_BY_DOUBLE = skipping(/-?[\d.]{1,15}(?:[eE][-+]?\d\d?)?/);
 /** Past this many in a document only values are kept, or a table of `1.0` would use all fuel. */
 const MAX_SPELLINGS = 10_000;
+/** To write a long string, the engine sets aside many times its size. */
+const MAX_PRINTED_LENGTH = 30_000;
 const NUMBER = /[-\d][-+.\deE]*/y;
 
 /**
@@ -72,6 +74,7 @@ export function parse(text) {
  * @param {string} text
  */
 function printsAlike(value, text) {
+  if (text.length > MAX_PRINTED_LENGTH) return false;
   const afterKey = text[text.indexOf('":') + 2];
   try {
     return afterKey !== " " && JSON.stringify(value) === text.trimEnd();
