@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::link::{ANSWER_WITHIN, SharedConnection};
 use super::provision::OutputStream;
 use super::resources::{ConsumerInfo, StreamInfo, StreamState, limit};
-use super::{Broker, Lookup, silence};
+use super::{Broker, silence};
 use crate::config::Connection;
 use crate::model::{Blocker, BlockerKind, Route, SizeLimits, StreamLimit, Write};
 
@@ -158,7 +158,12 @@ impl Broker {
     }
 
     pub async fn stream(&self, name: &str) -> Result<Option<StreamInfo>, Blocker> {
-        self.call(&format!("STREAM.INFO.{name}"), &Value::Null).await
+        let info = self.call(&format!("STREAM.INFO.{name}"), &Value::Null).await?;
+        Ok(info.map(|info: StreamInfo| {
+            let is_far = self.is_far(&info);
+            self.0.has_far_streams.fetch_or(is_far, Relaxed);
+            StreamInfo { is_far, ..info }
+        }))
     }
 
     /// As far as the consumers that it has read show.
@@ -199,7 +204,9 @@ impl Broker {
         what: &str,
         bytes: impl Fn(&StreamState) -> u64,
     ) -> Result<(), Blocker> {
-        let is_too_long = |info: StreamInfo| bytes(&info.state) > self.max_payload() as u64 / 8 * 7;
+        let is_too_long = |info: StreamInfo| {
+            info.is_far && bytes(&info.state) > self.max_payload() as u64 / 8 * 7
+        };
         if self.may_be_beyond_leaf() && self.stream(stream).await?.is_some_and(is_too_long) {
             return Err(BlockerKind::Conflict.because(format!(
                 "stream {stream} has too many {what} to list within max_payload, as a leaf link demands; \
@@ -264,28 +271,6 @@ impl Broker {
             })
         });
         SizeLimits { max_payload: self.max_payload(), streams: limits.collect() }
-    }
-
-    /// Returns false if the message was gone already.
-    pub async fn delete_message(&self, stream: &str, sequence: u64) -> Result<bool, Blocker> {
-        let refusal = self
-            .call_raw::<IgnoredAny>(
-                &format!("STREAM.MSG.DELETE.{stream}"),
-                &json!({ "seq": sequence, "no_erase": true }),
-            )
-            .await?;
-        // Versions differ in how they say that, so look.
-        match refusal {
-            Err(error)
-                if self.stored_position(stream, Lookup::Sequence(sequence)).await?.is_some() =>
-            {
-                Err(BlockerKind::Conflict.because(format!(
-                    "cannot delete message {sequence} of stream {stream}: {}",
-                    error.description
-                )))
-            }
-            answer => Ok(answer.is_ok()),
-        }
     }
 
     /// Deletes the messages that match, or those of them with a sequence below `before`.

@@ -7,6 +7,7 @@ mod api_queue;
 mod claims;
 mod comparison;
 mod control;
+mod delete;
 mod kv;
 pub mod link;
 mod mapping;
@@ -30,8 +31,8 @@ pub use claims::{Claims, FirstWrite};
 pub use kv::{Buckets, Unwritten};
 pub use link::{ConnectError, Notice, Subscription, Writer};
 pub use pull::PipelineLink;
-pub use read::{Lookup, StoredMessage};
-pub use resources::{ConsumerInfo, StreamInfo};
+pub use read::{Lookup, Need, Scan, StoredMessage};
+pub use resources::{ClusterInfo, ConsumerInfo, StreamInfo};
 pub use status::Roll;
 pub use write::PendingWrite;
 
@@ -49,6 +50,8 @@ struct Shared {
     api_queue: api_queue::ApiQueue<Result<bytes::Bytes, Blocker>>,
     /// Whether JetStream has ever spoken of a cluster.
     is_clustered: AtomicBool,
+    /// Whether it has spoken of a stream that may lie beyond a leaf link.
+    has_far_streams: AtomicBool,
     domain: OnceCell<Option<String>>,
     reads: read::Reads,
 }
@@ -63,6 +66,7 @@ impl Broker {
             pool,
             api_queue: Default::default(),
             is_clustered: AtomicBool::new(false),
+            has_far_streams: AtomicBool::new(false),
             domain: OnceCell::new(),
             reads: read::Reads::default(),
         })))

@@ -81,9 +81,20 @@ pub struct StreamInfo {
     pub created: Timestamp,
     pub state: StreamState,
     pub cluster: Option<ClusterInfo>,
+    /// The server's time when it answered.
+    #[serde(default)]
+    pub ts: Timestamp,
+    /// Whether a leaf link may lie between it and this process.
+    #[serde(skip)]
+    pub is_far: bool,
 }
 
 impl StreamInfo {
+    /// Without one, any replica answers for it, however far behind.
+    pub fn has_leader(&self) -> bool {
+        self.cluster.as_ref().is_none_or(|cluster| !cluster.leader.is_empty())
+    }
+
     pub fn snapshot(&self, max_payload: usize, share: Share) -> StreamSnapshot {
         let Self { config, state, .. } = self;
         let keeps_acked = config.retention == Retention::Limits;
@@ -105,6 +116,7 @@ impl StreamInfo {
             max_age: (config.max_age > 0).then(|| duration(config.max_age)),
             is_evicting: config.discard == Discard::Old && is_at_limit,
             deletes_from_middle: config.deletes_from_middle().is_some(),
+            max_reread: super::read::max_reread(self, max_payload),
         }
     }
 }
@@ -215,6 +227,7 @@ pub struct ConsumerInfo {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct ClusterInfo {
+    pub name: String,
     pub leader: String,
 }
 

@@ -1,7 +1,7 @@
 //! Writes to standard output, and fails where `println!` would panic.
 
 use std::fmt::Display;
-use std::io::{self, Write as _};
+use std::io::{self, BufWriter, IsTerminal as _, Stdout, Write};
 
 use comfy_table::{Table, presets};
 use serde::Serialize;
@@ -13,16 +13,31 @@ pub fn line(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
 
-/// One object on one line. JSON leaves some characters as they are that a terminal acts on.
+/// One object on one line.
 pub fn json(value: &impl Serialize) -> io::Result<()> {
-    let mut safe = String::new();
-    for c in serde_json::to_string(value)?.chars() {
-        match text::is_active(c) {
-            true => safe.push_str(&format!("\\u{:04x}", u32::from(c))),
-            false => safe.push(c),
+    write_json(&mut io::stdout(), value)
+}
+
+/// For output of any length. A terminal gets each line at once, and anything else large blocks.
+pub fn bulk() -> BufWriter<Stdout> {
+    BufWriter::with_capacity(if io::stdout().is_terminal() { 0 } else { 64 << 10 }, io::stdout())
+}
+
+/// JSON leaves some characters as they are that a terminal acts on.
+pub fn write_json(writer: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    let mut json = serde_json::to_string(value)?;
+    if !json.is_ascii() || json.contains('\x7f') {
+        let mut safe = String::new();
+        for c in json.chars() {
+            match text::is_active(c) {
+                true => safe.push_str(&format!("\\u{:04x}", u32::from(c))),
+                false => safe.push(c),
+            }
         }
+        json = safe;
     }
-    line(safe)
+    json.push('\n');
+    writer.write_all(json.as_bytes())
 }
 
 /// Aligns the columns. Cells may hold any text.

@@ -72,6 +72,7 @@ pub struct Bucket {
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub struct DeadLetters {
     pub max_bytes: Option<Size>,
+    pub max_replay_bytes: Option<Size>,
     pub max_age: Option<Period>,
     #[serde(default, deserialize_with = "some_between::<_, 1, 5>")]
     #[schemars(range(min = 1, max = 5))]

@@ -1,23 +1,16 @@
 //! Version 1 of the stored format. What a released version wrote must always stay readable.
 
-use std::str::FromStr;
-
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use bytes::Bytes;
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::DeadLetter;
-use crate::config::Name;
 use crate::model::headers::{self, MESSAGE_ID};
-use crate::model::{Header, Id, IdBuilder, Namespace, Position, Route, Write};
+use crate::model::{Header, Id, IdBuilder, Namespace, Route, Write};
 
-const VERSION: &str = "1";
+pub(super) const VERSION: &str = "1";
 /// Parts stay small even on a broker that takes far larger messages.
 const MAX_PART_BYTES: usize = 512 << 10;
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Unreadable(String);
 
 /// A field that is stored in parts when the letter would be too large with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +41,7 @@ pub(super) struct Envelope {
 }
 
 impl Bulky {
-    const IN_HEADERS: [Self; 8] = [
+    pub(super) const IN_HEADERS: [Self; 8] = [
         Self::Subject,
         Self::Code,
         Self::Reason,
@@ -59,7 +52,7 @@ impl Bulky {
         Self::Headers,
     ];
 
-    fn header(self) -> &'static str {
+    pub(super) fn header(self) -> &'static str {
         match self {
             Self::Subject => "Caddis-Subject",
             Self::Code => "Caddis-Code",
@@ -73,7 +66,7 @@ impl Bulky {
         }
     }
 
-    fn parts_header(self) -> String {
+    pub(super) fn parts_header(self) -> String {
         format!("{}-Parts", self.header())
     }
 
@@ -92,40 +85,35 @@ impl Bulky {
         }
     }
 
-    pub fn set(self, letter: &mut DeadLetter, bytes: Bytes) {
-        let text = || String::from_utf8_lossy(&bytes).into_owned();
+    pub fn set(self, letter: &mut DeadLetter, bytes: Vec<u8>) {
+        let text = |bytes| {
+            String::from_utf8(bytes)
+                .unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into())
+        };
         match self {
-            Self::Subject => letter.subject = bytes,
-            Self::Code => letter.code = text(),
-            Self::Reason => letter.reason = text(),
-            Self::Backtrace => letter.backtrace = text(),
-            Self::GuestOutput => letter.guest_output = text(),
+            Self::Subject => letter.subject = bytes.into(),
+            Self::Code => letter.code = text(bytes),
+            Self::Reason => letter.reason = text(bytes),
+            Self::Backtrace => letter.backtrace = text(bytes),
+            Self::GuestOutput => letter.guest_output = text(bytes),
             Self::History => letter.history = serde_json::from_slice(&bytes).unwrap_or_default(),
             Self::StoredOutputs => {
                 let parse = |digits| str::from_utf8(digits).ok()?.parse().ok();
                 letter.stored_outputs = bytes.chunks(32).filter_map(parse).collect();
             }
-            Self::Headers => letter.header_block = bytes,
-            Self::Payload => letter.payload = bytes,
+            Self::Headers => letter.header_block = bytes.into(),
+            Self::Payload => letter.payload = bytes.into(),
         }
     }
 
     fn encode(self, bytes: &[u8]) -> String {
         if self == Self::Headers { BASE64_STANDARD.encode(bytes) } else { escape(bytes) }
     }
-
-    fn decode(self, value: &str) -> Result<Bytes, Unreadable> {
-        if self == Self::Headers {
-            BASE64_STANDARD.decode(value).map(Bytes::from).map_err(|_| invalid(self.header()))
-        } else {
-            Ok(percent_decode_str(value).collect())
-        }
-    }
 }
 
 impl Parts {
     /// Reads `<id>.<hash> <count>`. The key goes into subjects, so it may hold nothing else.
-    fn parse(field: Bulky, reference: &str) -> Option<(Id, Self)> {
+    pub(super) fn parse(field: Bulky, reference: &str) -> Option<(Id, Self)> {
         let (key, count) = reference.split_once(' ')?;
         let (id, hash) = key.split_once('.')?;
         let (id, hash): (Id, Id) = (id.parse().ok()?, hash.parse().ok()?);
@@ -139,6 +127,9 @@ impl Parts {
 
     /// The ids of the parts that a letter or a replay refers to, even if the rest is unreadable.
     pub fn named_in(header_block: &[u8]) -> Vec<Id> {
+        if memchr::memmem::find(header_block, b"-Parts:").is_none() {
+            return Vec::new();
+        }
         let headers = headers::parse(header_block).unwrap_or_default();
         Self::references(&headers).map(|(id, _)| id).collect()
     }
@@ -168,10 +159,6 @@ fn escape(bytes: &[u8]) -> String {
         value.replace_range(..1, "%20");
     }
     value
-}
-
-fn invalid(header: &str) -> Unreadable {
-    Unreadable(format!("its header {header} is missing or invalid"))
 }
 
 impl DeadLetter {
@@ -268,76 +255,5 @@ impl DeadLetter {
         }
         writes.push(stored(envelope.subject, headers, payload));
         writes
-    }
-
-    /// The letter, with empty fields where parts are still to be fetched.
-    pub(crate) fn decode(
-        header_block: &[u8],
-        payload: Bytes,
-    ) -> Result<(Self, Vec<Parts>), Unreadable> {
-        fn field<T: FromStr>(headers: &[Header], name: &str) -> Result<T, Unreadable> {
-            let value = headers::find(headers, name)
-                .map(|value| percent_decode_str(value).decode_utf8_lossy());
-            value.and_then(|value| value.parse().ok()).ok_or_else(|| invalid(name))
-        }
-        let headers =
-            &headers::parse(header_block).map_err(|problem| Unreadable(problem.into()))?;
-        match headers::find(headers, "Caddis-Version") {
-            Some(VERSION) => {}
-            Some(other) => {
-                return Err(Unreadable(format!(
-                    "it has format version {other}; upgrade Caddis to read it"
-                )));
-            }
-            None => return Err(Unreadable("Caddis did not write it".into())),
-        }
-        let position = || {
-            Ok(Position {
-                stream: field::<String>(headers, "Caddis-Stream")?.into(),
-                sequence: field(headers, "Caddis-Sequence")?,
-                stored_at_ns: field(headers, "Caddis-Stored-At-Ns")?,
-            })
-        };
-        let mut letter = Self {
-            key: field::<Id>(headers, MESSAGE_ID)?.to_string(),
-            parts: None,
-            history: Vec::new(),
-            stored_outputs: Vec::new(),
-            pipeline: Name::try_from(field::<String>(headers, "Caddis-Pipeline")?)
-                .map_err(|_| invalid("Caddis-Pipeline"))?
-                .to_string(),
-            cause: field(headers, "Caddis-Cause")?,
-            attempts: field(headers, "Caddis-Attempts")?,
-            replays: field(headers, "Caddis-Replays")?,
-            failed_at: field(headers, "Caddis-Failed-At")?,
-            handler_digest: field(headers, "Caddis-Handler")?,
-            id: field(headers, "Caddis-Id")?,
-            position: headers::find(headers, "Caddis-Stream").map(|_| position()).transpose()?,
-            payload,
-            code: String::new(),
-            reason: String::new(),
-            backtrace: String::new(),
-            guest_output: String::new(),
-            subject: Bytes::new(),
-            header_block: Bytes::new(),
-        };
-        for field in Bulky::IN_HEADERS {
-            field.set(
-                &mut letter,
-                field.decode(headers::find(headers, field.header()).unwrap_or_default())?,
-            );
-        }
-        let mut parts = Vec::new();
-        for field in Bulky::IN_HEADERS.into_iter().chain([Bulky::Payload]) {
-            let name = field.parts_header();
-            let Some(reference) = headers::find(headers, &name) else { continue };
-            let (id, found) = Parts::parse(field, reference).ok_or_else(|| invalid(&name))?;
-            // Parts are freed by this id, so a letter has only one.
-            if *letter.parts.get_or_insert(id) != id {
-                return Err(invalid(&name));
-            }
-            parts.push(found);
-        }
-        Ok((letter, parts))
     }
 }

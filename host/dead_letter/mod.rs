@@ -1,5 +1,6 @@
 //! Dead letters and their stored format, which `docs/dead-letters.md` describes. There is no I/O here.
 
+mod decode;
 mod format;
 mod replay;
 #[cfg(test)]
@@ -10,8 +11,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use jiff::Timestamp;
 
-pub use format::Unreadable;
-pub(crate) use format::{Bulky, Parts};
+pub use decode::{Detail, Unreadable};
+pub(crate) use format::Parts;
 pub use replay::{Ending, Report};
 
 use crate::model::{Failure, Id, IdBuilder, Message, PastFailure, Position};
@@ -107,7 +108,8 @@ impl DeadLetter {
     pub fn weight(&self) -> usize {
         let texts = [&self.reason, &self.backtrace, &self.guest_output].map(String::len);
         let bytes = [&self.subject, &self.header_block, &self.payload].map(Bytes::len);
-        texts.iter().chain(&bytes).sum::<usize>() + size_of_val(&*self.stored_outputs)
+        let lists = size_of_val(&*self.stored_outputs) + size_of_val(&*self.history);
+        size_of::<Self>() + texts.iter().chain(&bytes).sum::<usize>() + lists
     }
 
     pub fn subject_text(&self) -> String {

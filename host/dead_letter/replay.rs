@@ -61,9 +61,9 @@ impl DeadLetter {
     }
 
     /// The mark with which a drop uses up that id.
-    pub fn encode_drop(&self, sequence: u64, namespace: &Namespace) -> Write {
+    pub fn encode_drop(&self, sequence: u64, subject: &str) -> Write {
         let id = Header::new(MESSAGE_ID, self.claim_id(sequence).to_string());
-        Write::new(namespace.drop_subject(), vec![id], Default::default(), Route::Stored)
+        Write::new(subject.into(), vec![id], Default::default(), Route::Stored)
     }
 
     /// The writes that queue the letter at this sequence, in order: any parts, then the replay.

@@ -57,7 +57,7 @@ fn block_of(write: &Write) -> String {
 fn read_back(writes: &[Write]) -> DeadLetter {
     let last = writes.last().unwrap();
     let (mut letter, parts) =
-        DeadLetter::decode(block_of(last).as_bytes(), last.payload.clone()).unwrap();
+        DeadLetter::decode(block_of(last).as_bytes(), &last.payload, Detail::Whole).unwrap();
     for Parts { field, key, count } in parts {
         let part = |index| {
             writes.iter().find(|w| w.subject == format!("caddis.parts.{key}.{index}")).unwrap()
@@ -91,7 +91,9 @@ fn fuzz_a_letter_that_reads_is_replayed_unchanged_in_valid_writes() {
     let samples =
         sample_letters().map(|letter| block_of(letter.encode(&namespace, 4_096).last().unwrap()));
     fuzz::bytes(&samples, |block| {
-        let Ok((letter, parts)) = DeadLetter::decode(block, "x".into()) else { return };
+        let Ok((letter, parts)) = DeadLetter::decode(block, &"x".into(), Detail::Whole) else {
+            return;
+        };
         for Parts { key, .. } in parts {
             let subject = namespace.parts_subject(&format!("{key}.0"));
             assert_eq!(subject::validate(&subject), Ok(()));
@@ -116,7 +118,7 @@ fn fuzz_a_replay_that_fails_again_is_a_readable_letter_with_a_bounded_history() 
     let samples = sample_letters()
         .map(|letter| block_of(letter.encode_replay(5, "run", &namespace, 4_096).last().unwrap()));
     fuzz::bytes(&samples, |block| {
-        let Ok((letter, _)) = DeadLetter::decode(block, "x".into()) else { return };
+        let Ok((letter, _)) = DeadLetter::decode(block, &"x".into(), Detail::Whole) else { return };
         let message = letter.clone().into_replayed(&delivered(block, "x".into()));
         let failure = Failure::new(Cause::Trap, "", "again");
         let again = DeadLetter::new("p", "c", "digest", &message, &failure, Timestamp::UNIX_EPOCH);

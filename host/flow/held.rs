@@ -202,6 +202,8 @@ pub struct Held {
     pub budget: Budget,
     /// Memory that outputs and dead letters take.
     pub write_bytes: usize,
+    /// A heavier message stays whole, since its stream could not supply it again.
+    pub max_reread: Option<usize>,
     /// In the order in which they began to wait for room.
     pub unfetched: std::collections::VecDeque<Slot>,
     entries: SlotMap<Slot, Entry>,
@@ -218,6 +220,7 @@ impl Held {
         Self {
             budget,
             write_bytes: 0,
+            max_reread: None,
             unfetched: Default::default(),
             entries: SlotMap::with_key(),
             by_sequence: FxHashMap::default(),
@@ -343,6 +346,13 @@ impl Held {
 
     /// When bytes run short, keeps only the position of a message that has to wait.
     pub fn drop_payload(&mut self, slot: Slot) {
+        if self.max_reread.is_none_or(|most| self.get(slot).is_some_and(|it| it.bytes <= most)) {
+            self.drop_any_payload(slot);
+        }
+    }
+
+    /// The same for a message of any weight, whose fetch may then block the pipeline and say why.
+    pub fn drop_any_payload(&mut self, slot: Slot) {
         let is_short = self.inputs.bytes > self.budget.total.bytes / 4;
         let can_fetch = |entry: &&mut Entry| {
             entry.key.source == Source::Stream

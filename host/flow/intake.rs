@@ -169,7 +169,7 @@ impl Flow {
             && self.pull_size(Amount::default(), 0).is_none();
         if is_stuck {
             for slot in self.held.select(|it| it.state() == State::Queued && !it.is_stub()) {
-                self.held.drop_payload(slot);
+                self.held.drop_any_payload(slot);
             }
             // Last copies cannot be read again, nor run out of turn. Unfinished ones become dead letters.
             if self.pull_size(Amount::default(), 0).is_none() {

@@ -156,7 +156,8 @@ pub enum Lookup {
     /// Gives [`Found::Done`] or [`Found::Conflict`]. No value deletes the key.
     Write(ControlKey, Option<Bytes>, KvExpect),
     /// The whole message that this stub, replay or advisory stands for, or [`Found::Nothing`].
-    Fetch(Source, Arc<Message>),
+    /// With the weight that a stub had when it was whole.
+    Fetch(Source, Arc<Message>, usize),
     /// Whether the source's stream still has this message: [`Found::Done`] or [`Found::Nothing`].
     Exists(Claimant),
     /// Gives [`Found::Gaps`].

@@ -130,7 +130,7 @@ impl Flow {
         {
             let is_waiting = |entry: &&Entry| entry.state() == State::Unfetched;
             let Some(entry) = self.held.get(slot).filter(is_waiting) else { continue };
-            let lookup = Lookup::Fetch(entry.key.source, entry.message.clone());
+            let lookup = Lookup::Fetch(entry.key.source, entry.message.clone(), entry.whole_bytes);
             self.held.set_bytes(slot, entry.message.weight() + entry.whole_bytes);
             self.look_up(slot, lookup);
         }

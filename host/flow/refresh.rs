@@ -120,6 +120,9 @@ impl Flow {
             self.sizes = snapshot.sizes;
             self.port.push(Output::Sizes(self.sizes.clone()));
         }
+        if let Some(stream) = &snapshot.stream {
+            self.held.max_reread = stream.max_reread;
+        }
         self.upkeep.is_in_domain =
             snapshot.domain.as_ref().is_some_and(|domain| !domain.is_empty());
         self.routes.follow(snapshot.domain, snapshot.outputs, &self.settings);

@@ -8,33 +8,28 @@ mod sweep;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use tokio::sync::Semaphore;
 
+pub use drop::Reserved;
 pub use replay::Queued;
 pub use sweep::Sweeper;
 
-use crate::broker::{Broker, Lookup, StoredMessage};
-use crate::dead_letter::{Bulky, DeadLetter, Parts, Unreadable};
+use crate::broker::{Broker, Lookup, Need, Scan, StoredMessage};
+pub use crate::dead_letter::Detail;
+use crate::dead_letter::{DeadLetter, Parts, Unreadable};
 use crate::model::{Blocker, BlockerKind, Namespace, Refusal};
 
-/// The most that may be on its way from the broker, or read and not yet used. A server cuts off a
-/// client for which it holds 64 MiB, and its answers are a third larger than the messages in them.
-pub const MAX_BYTES_AHEAD: usize = 32 << 20;
-/// For the whole process, since the redrives of a host share a connection, as do its console's jobs.
-static ON_THE_WAY: Semaphore = Semaphore::const_new(MAX_BYTES_AHEAD);
+/// The most letters to replay or drop together, and the weight at which a batch is full.
+pub const MAX_BATCH: usize = 2_048;
+pub const MAX_BATCH_BYTES: usize = 4 << 20;
+const WRITES_AT_ONCE: usize = 512;
+
+/// With its sequence. Several are always in the order of their sequences.
+pub type Letter = (u64, DeadLetter);
 
 #[derive(Clone, Copy)]
 pub struct Store<'a> {
     pub broker: &'a Broker,
     pub namespace: &'a Namespace,
-}
-
-/// How much of a large letter to fetch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Detail {
-    /// Enough to list and filter it.
-    Summary,
-    Whole,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -47,7 +42,7 @@ pub enum ReadError {
     PartsGone(u64),
 }
 
-impl Store<'_> {
+impl<'a> Store<'a> {
     /// The number of dead letters of each pipeline.
     pub async fn counts(&self) -> Result<BTreeMap<String, u64>, Blocker> {
         let (stream, prefix) =
@@ -76,58 +71,49 @@ impl Store<'_> {
         sequence: u64,
         detail: Detail,
     ) -> Result<Option<DeadLetter>, ReadError> {
-        match self.letter(Lookup::Sequence(sequence)).await? {
-            Some(stored) => self.read(stored, detail).await,
+        let need = Need { is_head: detail == Detail::Summary, ..Need::WHOLE };
+        let stream = self.namespace.dead_letter_stream();
+        match self.fetch(&stream, Lookup::Sequence(sequence), need).await? {
+            Some(stored) => self.read(&stored, detail).await,
             None => Ok(None),
         }
     }
 
-    async fn has(&self, sequence: u64) -> Result<bool, Blocker> {
-        Ok(self.letter(Lookup::Sequence(sequence)).await?.is_some())
-    }
-
-    /// The first letter at or after a sequence, of one pipeline or of any, still to be read.
-    pub async fn next(
-        &self,
-        from: u64,
-        pipeline: Option<&str>,
-    ) -> Result<Option<StoredMessage>, Blocker> {
-        self.letter(Lookup::Next {
-            filter: &self.namespace.dead_letter_subject(pipeline.unwrap_or("*")),
-            from,
-        })
-        .await
+    /// Goes through the letters of one pipeline or of any, which are still to be read.
+    pub fn scan(&self, pipeline: Option<&str>, range: (u64, u64), detail: Detail) -> Scan<'a> {
+        let filter = self.namespace.dead_letter_subject(pipeline.unwrap_or("*"));
+        let stream = self.namespace.dead_letter_stream();
+        self.broker.scan(&stream, &filter, range, detail == Detail::Summary)
     }
 
     /// `None` if it has been replayed or dropped since it was fetched, and its parts with it.
     pub async fn read(
         &self,
-        stored: StoredMessage,
+        stored: &StoredMessage,
         detail: Detail,
     ) -> Result<Option<DeadLetter>, ReadError> {
-        match self.open(stored.sequence, &stored.header_block, stored.payload, detail).await {
-            Err(ReadError::PartsGone(sequence)) if !self.has(sequence).await? => Ok(None),
+        // The rare steps are in boxes, so that the usual future is small.
+        match self.open(stored.sequence, &stored.header_block, &stored.payload, detail).await {
+            Err(ReadError::PartsGone(at)) if Box::pin(self.existing(&[at])).await?.is_empty() => {
+                Ok(None)
+            }
             result => result.map(Some),
         }
     }
 
-    /// How many reads may be under way. A message's size is known only once it has come, so each
-    /// counts as the largest that the broker takes.
-    pub fn reads_at_once(&self) -> usize {
-        (MAX_BYTES_AHEAD / self.broker.max_payload().max(1)).max(1)
-    }
-
-    async fn letter(&self, lookup: Lookup<'_>) -> Result<Option<StoredMessage>, Blocker> {
-        self.fetch(&self.namespace.dead_letter_stream(), lookup).await
+    async fn existing(&self, sequences: &[u64]) -> Result<Vec<u64>, Blocker> {
+        absent_if_missing(
+            self.broker.existing(&self.namespace.dead_letter_stream(), sequences).await,
+        )
     }
 
     async fn fetch(
         &self,
         stream: &str,
         lookup: Lookup<'_>,
+        need: Need,
     ) -> Result<Option<StoredMessage>, Blocker> {
-        let _room = ON_THE_WAY.acquire_many((MAX_BYTES_AHEAD / self.reads_at_once()) as u32).await;
-        absent_if_missing(self.broker.stored_message(stream, lookup).await)
+        absent_if_missing(self.broker.read_in_turn(stream, lookup, need).await)
     }
 
     async fn part(&self, subject: &str) -> Result<Option<StoredMessage>, Blocker> {
@@ -142,23 +128,14 @@ impl Store<'_> {
         &self,
         sequence: u64,
         header_block: &[u8],
-        payload: Bytes,
+        payload: &Bytes,
         detail: Detail,
     ) -> Result<DeadLetter, ReadError> {
-        let (mut letter, parts) = DeadLetter::decode(header_block, payload)
+        let (mut letter, parts) = DeadLetter::decode(header_block, payload, detail)
             .map_err(|problem| ReadError::Unreadable(sequence, problem))?;
         for parts in parts {
-            if detail == Detail::Whole
-                || matches!(
-                    parts.field,
-                    Bulky::Subject | Bulky::Code | Bulky::Reason | Bulky::History
-                )
-            {
-                parts.field.set(
-                    &mut letter,
-                    self.join(&parts).await?.ok_or(ReadError::PartsGone(sequence))?.into(),
-                );
-            }
+            let content = Box::pin(self.join(&parts)).await?;
+            parts.field.set(&mut letter, content.ok_or(ReadError::PartsGone(sequence))?);
         }
         Ok(letter)
     }
@@ -185,9 +162,9 @@ fn refused(refusal: Refusal) -> Blocker {
 }
 
 /// A stream that does not exist yet holds nothing.
-fn absent_if_missing<T>(result: Result<Option<T>, Blocker>) -> Result<Option<T>, Blocker> {
+pub fn absent_if_missing<T: Default>(result: Result<T, Blocker>) -> Result<T, Blocker> {
     match result {
-        Err(blocker) if blocker.kind == BlockerKind::Missing => Ok(None),
+        Err(blocker) if blocker.kind == BlockerKind::Missing => Ok(T::default()),
         result => result,
     }
 }

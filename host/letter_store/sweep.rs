@@ -4,20 +4,25 @@
 //! letter expires, and when a host or a command dies between two writes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
 use super::Store;
-use crate::broker::{Broker, Lookup};
+use crate::broker::Broker;
 use crate::dead_letter::{Parts, parts_grace};
-use crate::model::{Blocker, BlockerKind, Id, Share};
+use crate::model::{Blocker, Id, Share, clock};
+
+/// As long as the replay queue remembers an id.
+const CLAIMS_LAST: Duration = Duration::from_secs(600);
 
 /// What the sweeps so far have learnt, so that each letter is read once.
 #[derive(Default)]
 pub struct Sweeper {
     /// When the stream of parts was made, and its last sequence, at the sweep before.
     mark: Option<(Timestamp, u64)>,
+    /// A time, and the replay queue's last sequence then.
+    queue_mark: Option<(Instant, u64)>,
     letters: Owners,
     replays: Owners,
 }
@@ -49,8 +54,8 @@ impl Sweeper {
         let Some((_, mark)) = before.filter(|(created, _)| *created == stream.created) else {
             return Ok(0);
         };
-        // A drop that was killed leaves its marks. They do no harm, so the sweep goes on.
-        if let Err(blocker) = store.forget_marks().await {
+        // They do no harm, so the sweep goes on.
+        if let Err(blocker) = self.forget_claims(store).await {
             tracing::debug!("the marks of drops stay in the replay queue: {blocker}");
         }
         let prefix = namespace.parts_subject("");
@@ -72,6 +77,26 @@ impl Sweeper {
         }
         Ok(swept)
     }
+
+    /// Purges the marks and intents that drops and replays have left behind.
+    async fn forget_claims(
+        &mut self,
+        Store { broker, namespace }: Store<'_>,
+    ) -> Result<(), Blocker> {
+        if self.queue_mark.is_some_and(|(at, _)| clock::now() < at + CLAIMS_LAST) {
+            return Ok(());
+        }
+        let queue = namespace.replay_stream();
+        let last = broker.led_stream(&queue).await?.state.last_seq;
+        if let Some((_, old)) = self.queue_mark.replace((clock::now(), last))
+            && (1..=last).contains(&old)
+        {
+            for subject in [namespace.drop_subject("*"), namespace.intent_subject()] {
+                broker.purge(&queue, &subject, Some(old + 1)).await?;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Owners {
@@ -86,12 +111,7 @@ impl Owners {
             return Ok(());
         }
         // A cluster may say for a moment that a stream does not exist, so that proves nothing here.
-        let stream = broker.stream(name).await?;
-        let stream =
-            stream.ok_or_else(|| BlockerKind::Broker.because(format!("{name} is gone")))?;
-        if stream.cluster.is_some_and(|cluster| cluster.leader.is_empty()) {
-            return Err(BlockerKind::Broker.because(format!("{name} has no leader")));
-        }
+        let stream = broker.led_stream(name).await?;
         let state = stream.state;
         if stream.created != self.stream_created || state.last_seq < self.read_to {
             *self = Self { stream_created: stream.created, ..Self::default() };
@@ -99,18 +119,17 @@ impl Owners {
         self.sequences.retain(|_, sequence| *sequence >= state.first_seq);
         let removed = state.last_seq.saturating_sub(state.messages);
         if removed != self.removed {
-            for (id, sequence) in self.sequences.clone() {
-                if broker.stored_message(name, Lookup::Sequence(sequence)).await?.is_none() {
-                    self.sequences.remove(&id);
-                }
-            }
+            let known: BTreeSet<u64> = self.sequences.values().copied().collect();
+            let stored = broker.existing(name, &Vec::from_iter(known)).await?;
+            self.sequences.retain(|_, sequence| stored.binary_search(sequence).is_ok());
             self.removed = removed;
         }
         orphans.retain(|id| !self.sequences.contains_key(id));
-        // The state may be from a node that has fallen behind. Only the leader answers these reads.
-        while !orphans.is_empty() {
-            let lookup = Lookup::Next { filter: ">", from: self.read_to + 1 };
-            let Some(stored) = broker.stored_message(name, lookup).await? else { break };
+        // Past the last sequence that it was told, since a letter may have become a replay since.
+        let mut scan = broker.scan(name, ">", (self.read_to + 1, u64::MAX), true);
+        while !orphans.is_empty()
+            && let Some(stored) = scan.next().await?
+        {
             for id in Parts::named_in(&stored.header_block) {
                 self.sequences.insert(id, stored.sequence);
                 orphans.remove(&id);

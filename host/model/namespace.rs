@@ -71,8 +71,13 @@ impl Namespace {
     }
 
     /// For the marks of drops, in the replay queue. No pipeline has such a name, so none reads them.
-    pub fn drop_subject(&self) -> String {
-        self.replay_subject("~drop", "v1")
+    pub fn drop_subject(&self, drop: &str) -> String {
+        self.replay_subject("~drop", drop)
+    }
+
+    /// For the intents of replays, likewise.
+    pub fn intent_subject(&self) -> String {
+        self.replay_subject("~intent", "v1")
     }
 
     /// Where hosts say how the replays of one command ended.

@@ -83,6 +83,8 @@ pub struct StreamSnapshot {
     pub is_evicting: bool,
     /// Whether its settings delete messages other than the oldest.
     pub deletes_from_middle: bool,
+    /// The weight of the largest message that can be read from it again without cutting a leaf link.
+    pub max_reread: Option<usize>,
 }
 
 /// How much of a stream a pipeline reads.

@@ -85,7 +85,6 @@ impl Survey {
     }
 
     pub async fn ask(&mut self, broker: &Broker) -> Result<(), Blocker> {
-        self.is_beyond_leaf = broker.may_be_beyond_leaf();
         let config = self.config.clone();
         let provisioner = Provisioner::new(broker.clone(), config.clone());
         let visit = &provisioner.visit();
@@ -98,6 +97,7 @@ impl Survey {
             join_all(filters.iter().map(|filter| visit.stream_names(filter)))
         );
         let preview = preview?;
+        self.is_beyond_leaf = broker.may_be_beyond_leaf();
         for Shortage { is_full, problem } in self.allowed(visit.shortages(&preview).await)? {
             self.add(if is_full { Level::Error } else { Level::Warning }, problem);
         }

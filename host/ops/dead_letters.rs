@@ -1,28 +1,24 @@
 //! Finds the dead letters that an operator asks for, and groups them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use futures_util::TryStreamExt as _;
-use futures_util::stream::FuturesOrdered;
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
-use crate::broker::StoredMessage;
+use crate::broker::Scan;
 use crate::config::Period;
 use crate::dead_letter::DeadLetter;
-use crate::letter_store::{Detail, MAX_BYTES_AHEAD, ReadError, Store};
+use crate::letter_store::{Detail, Letter, ReadError, Store, absent_if_missing};
 use crate::model::text::Line;
-use crate::model::{Blocker, Cause, clock, subject};
+use crate::model::{Blocker, Cause, subject};
 
-/// The most letters that are read ahead.
-const MAX_AT_ONCE: u64 = 32;
-/// A letter that was read longer ago is read again, since it may be gone by now.
-const FRESH_FOR: Duration = Duration::from_secs(10);
+/// After this many bytes of payloads with no match, a listing reads headers alone until the next.
+const MAX_WASTED_BYTES: usize = 4 << 20;
+const PROGRESS_EVERY: u64 = 16;
 /// A handler chooses its codes, and may never repeat one.
 const MAX_GROUPS: usize = 1_000;
 
@@ -72,7 +68,7 @@ pub struct Facets<'a> {
 }
 
 impl<'a> Facets<'a> {
-    pub fn of(letter: &'a DeadLetter, subject: &'a str) -> Self {
+    fn of(letter: &'a DeadLetter, subject: &'a str) -> Self {
         let DeadLetter { pipeline, cause, code, failed_at, .. } = letter;
         Self { pipeline, cause, code, subject, failed_at: *failed_at }
     }
@@ -93,6 +89,16 @@ pub fn parse_time(written: &str) -> Result<Timestamp, &'static str> {
 }
 
 impl Selection {
+    /// Whether it has a filter that the broker cannot apply.
+    fn is_narrow(&self) -> bool {
+        let times = self.since.or(self.until);
+        self.cause.is_some() || self.code.is_some() || self.subject.is_some() || times.is_some()
+    }
+
+    fn has(&self, letter: &DeadLetter) -> bool {
+        self.matches(Facets::of(letter, &String::from_utf8_lossy(&letter.subject)))
+    }
+
     pub fn matches(&self, letter: Facets<'_>) -> bool {
         self.pipeline.as_ref().is_none_or(|pipeline| *pipeline == letter.pipeline)
             && self.cause.is_none_or(|cause| cause.name() == letter.cause)
@@ -119,22 +125,19 @@ impl Examples {
 
 /// Goes through a selection, oldest first, in constant memory. It ends at what was there when it
 /// began, so it never meets the letters that its own replays cause.
-#[derive(Clone)]
 pub struct Listing<'a> {
     pub store: Store<'a>,
     selection: Selection,
-    fetched: VecDeque<StoredMessage>,
-    fetched_at: Instant,
-    at_once: u64,
-    /// How far it may read ahead.
-    pub most_at_once: u64,
-    found: u64,
-    /// The first and the last sequence to look at, and the next one to fetch.
+    /// The first and the last sequence to look at. It may be narrowed before the first letter is read.
     pub range: (u64, u64),
-    pub position: u64,
+    /// The last sequence that it has looked at.
+    reached: u64,
+    scan: Option<Scan<'a>>,
+    wasted_bytes: usize,
+    found: u64,
     /// Letters that could not be read, and were reported.
     pub unreadable: Examples,
-    /// Is told each sequence that is read, whether or not it matches.
+    /// Is told how far it has read, from time to time.
     pub on_progress: Arc<dyn Fn(u64) + Send + Sync>,
 }
 
@@ -142,52 +145,55 @@ impl<'a> Listing<'a> {
     pub async fn new(store: Store<'a>, mut selection: Selection) -> Result<Self, Blocker> {
         selection.sequences.sort_unstable();
         selection.sequences.dedup();
-        let range = store.range().await?;
-        Ok(Self {
+        Ok(Self::within(store, selection, store.range().await?))
+    }
+
+    /// The same selection from its start.
+    pub fn again(&self) -> Self {
+        Self::within(self.store, self.selection.clone(), self.range)
+    }
+
+    fn within(store: Store<'a>, selection: Selection, range: (u64, u64)) -> Self {
+        Self {
             store,
             selection,
-            fetched: VecDeque::new(),
-            fetched_at: clock::now(),
-            at_once: 1,
-            most_at_once: MAX_AT_ONCE,
-            on_progress: Arc::new(|_| ()),
-            found: 0,
             range,
-            position: range.0,
+            reached: 0,
+            scan: None,
+            wasted_bytes: 0,
+            found: 0,
             unreadable: Examples::default(),
-        })
+            on_progress: Arc::new(|_| ()),
+        }
     }
 
     /// A letter that cannot be read is reported and passed over, so that it hides no others.
-    pub async fn next(&mut self, detail: Detail) -> Result<Option<(u64, DeadLetter)>, Blocker> {
+    pub async fn next(&mut self, detail: Detail) -> Result<Option<Letter>, Blocker> {
         while self.selection.limit.is_none_or(|limit| self.found < limit)
-            && let Some(stored) = self.next_stored().await?
+            && self.reached < self.range.1
         {
-            let sequence = stored.sequence;
-            (self.on_progress)(sequence);
-            let letter = match self.store.read(stored.clone(), Detail::Summary).await {
-                Ok(Some(letter))
-                    if !self.selection.matches(Facets::of(&letter, &letter.subject_text())) =>
-                {
-                    continue;
-                }
-                Ok(Some(letter)) if letter.parts.is_some() && detail == Detail::Whole => {
-                    self.store.read(stored, detail).await
-                }
-                letter => letter,
+            let read = match self.selection.sequences.is_empty() {
+                true => self.next_scanned(detail).await,
+                false => Box::pin(self.next_named(detail)).await,
             };
-            match letter {
+            if self.reached.is_multiple_of(PROGRESS_EVERY) {
+                (self.on_progress)(self.reached);
+            }
+            match read {
                 Ok(None) => {}
                 Ok(Some(letter)) => {
                     self.found += 1;
-                    return Ok(Some((sequence, letter)));
+                    return Ok(Some((self.reached, letter)));
                 }
                 Err(ReadError::Broker(blocker)) => return Err(blocker),
                 Err(error) => {
                     tracing::warn!("{}", Line(&error.to_string()));
-                    self.unreadable.add(sequence);
+                    self.unreadable.add(self.reached);
                 }
             }
+        }
+        if let Some(scan) = &mut self.scan {
+            Box::pin(scan.close()).await;
         }
         Ok(None)
     }
@@ -195,68 +201,52 @@ impl<'a> Listing<'a> {
     /// Has the letter that was just returned read again.
     pub fn put_back(&mut self, sequence: u64) {
         self.found -= 1;
-        self.rewind(sequence);
+        self.reached = sequence - 1;
+        self.scan = None;
     }
 
-    fn rewind(&mut self, sequence: u64) {
-        self.fetched.clear();
-        self.position = sequence;
-        self.at_once = 1;
-    }
-
-    async fn next_stored(&mut self) -> Result<Option<StoredMessage>, Blocker> {
-        if let Some(next) = self.fetched.front()
-            && clock::now() > self.fetched_at + FRESH_FOR
-        {
-            self.rewind(next.sequence);
-        }
-        while self.fetched.is_empty() && self.position <= self.range.1 {
-            self.fetch().await?;
-        }
-        Ok(self.fetched.pop_front())
-    }
-
-    /// Asks for the next letter from each of several sequences at once. Where letters are dense
-    /// each answer is another letter, and it asks for more; where they are sparse, for fewer.
-    async fn fetch(&mut self) -> Result<(), Blocker> {
-        let Selection { sequences, pipeline, .. } = &self.selection;
-        let starts: Vec<u64> = match sequences.is_empty() {
-            true => (self.position..).take(self.at_once as usize).collect(),
-            false => sequences[sequences.partition_point(|sequence| *sequence < self.position)..]
-                .iter()
-                .copied()
-                .take(1)
-                .collect(),
-        };
-        self.fetched_at = clock::now();
-        let (mut starts, mut asked) = (starts.into_iter(), FuturesOrdered::new());
-        let (mut answers, mut bytes) = (Vec::new(), 0);
-        loop {
-            while asked.len() < self.store.reads_at_once()
-                && bytes < MAX_BYTES_AHEAD
-                && let Some(from) = starts.next()
-            {
-                asked.push_back(self.store.next(from, pipeline.as_deref()));
-            }
-            let Some(answer) = asked.try_next().await? else { break };
-            bytes += answer.as_ref().map_or(0, |it| it.header_block.len() + it.payload.len());
-            answers.push(answer);
-        }
-        let reached = answers.last().and_then(|last| Some(last.as_ref()?.sequence));
-        let mut letters: Vec<StoredMessage> = answers
-            .into_iter()
-            .flatten()
-            .filter(|stored| stored.sequence <= self.range.1)
-            .collect();
-        letters.sort_by_key(|stored| stored.sequence);
-        letters.dedup_by_key(|stored| stored.sequence);
-        letters.retain(|stored| {
-            sequences.is_empty() || sequences.binary_search(&stored.sequence).is_ok()
+    /// Looks at one more letter, and returns it if it matches.
+    async fn next_scanned(&mut self, detail: Detail) -> Result<Option<DeadLetter>, ReadError> {
+        let Self { store, selection, range, reached, .. } = self;
+        let scan = self.scan.get_or_insert_with(|| {
+            store.scan(selection.pipeline.as_deref(), (range.0.max(*reached + 1), range.1), detail)
         });
-        self.at_once = (2 * letters.len() as u64).min(self.most_at_once).max(1);
-        self.position = reached.unwrap_or(self.range.1) + 1;
-        self.fetched.extend(letters);
-        Ok(())
+        let Some(stored) = absent_if_missing(scan.next().await)? else {
+            *reached = range.1;
+            return Ok(None);
+        };
+        *reached = stored.sequence;
+        let first_look =
+            if selection.is_narrow() || scan.is_head() { Detail::Summary } else { detail };
+        let Some(letter) = store.read(&stored, first_look).await? else { return Ok(None) };
+        if !selection.has(&letter) {
+            self.wasted_bytes += stored.payload.len().saturating_sub(stored.header_block.len());
+            if self.wasted_bytes > MAX_WASTED_BYTES && !scan.is_head() {
+                scan.restart(stored.sequence + 1, true);
+            }
+            return Ok(None);
+        }
+        self.wasted_bytes = 0;
+        if first_look == detail {
+            Ok(Some(letter))
+        } else if scan.is_head() {
+            scan.restart(stored.sequence, false);
+            *reached -= 1;
+            Ok(None)
+        } else {
+            store.read(&stored, detail).await
+        }
+    }
+
+    async fn next_named(&mut self, detail: Detail) -> Result<Option<DeadLetter>, ReadError> {
+        let named = &self.selection.sequences;
+        let next = named.get(named.partition_point(|it| *it <= self.reached));
+        let Some(&sequence) = next.filter(|it| **it <= self.range.1) else {
+            self.reached = self.range.1;
+            return Ok(None);
+        };
+        self.reached = sequence;
+        Ok(self.store.get(sequence, detail).await?.filter(|letter| self.selection.has(letter)))
     }
 }
 

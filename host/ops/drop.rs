@@ -1,15 +1,11 @@
 //! Drops a selection of dead letters, and saves them first if asked to.
 
-use futures_util::StreamExt as _;
-use futures_util::stream::FuturesUnordered;
-
+use super::batches::Batches;
 use super::dead_letters::Listing;
 use super::export::Archive;
 use super::replay::Run;
-use crate::letter_store::{Detail, MAX_BYTES_AHEAD};
+use crate::letter_store::{Detail, Letter};
 use crate::model::Blocker;
-
-const MAX_BATCH: usize = 256;
 
 impl Run {
     /// With an archive, a letter is deleted only once it is on the disk.
@@ -22,43 +18,26 @@ impl Run {
         let store = listing.store;
         store.broker.refuse_twin(store.namespace).await?;
         let detail = if archive.is_some() { Detail::Whole } else { Detail::Summary };
-        // Reserved letters cannot be replayed for a while, so a drop that fails at once takes few.
-        let mut size = 1;
-        loop {
-            let (mut batch, mut bytes) = (Vec::new(), 0);
-            while batch.len() < size
-                && bytes < MAX_BYTES_AHEAD
-                && let Some(next) = self.stop.run_until_cancelled(listing.next(detail)).await
-                && let Some((sequence, letter)) = next?
-            {
-                bytes += letter.weight();
-                batch.push((sequence, letter));
-            }
-            if batch.is_empty() {
-                self.passed_over += listing.unreadable.count;
-                return Ok(());
-            }
-            size = MAX_BATCH.min(2 * size);
-            let count = batch.len();
-            let reserved = store.reserve(batch).await?;
-            self.taken += (count - reserved.len()) as u64;
-            if let Some(archive) = &mut archive {
-                archive.save(&reserved)?;
-            }
-            let mut drops = FuturesUnordered::new();
-            for (sequence, letter) in reserved {
-                drops.push(async move { (store.drop(sequence, &letter).await, letter.pipeline) });
-            }
-            let mut failure = None;
-            while let Some((result, pipeline)) = drops.next().await {
-                match result {
-                    Ok(true) => *self.done.entry(pipeline).or_default() += 1,
-                    Ok(false) => self.taken += 1,
-                    Err(blocker) => failure = Some(blocker),
+        let (mut batches, reading) = Batches::of(listing, detail, None, self.stop.clone());
+        let work = async {
+            while let Some(batch) = batches.next().await? {
+                let (reserved, before) = (store.reserve(&batch).await?, self.total());
+                if let Some(archive) = &mut archive {
+                    archive.save(&reserved.letters)?;
                 }
+                let tell = |(_, letter): &Letter| self.count(&letter.pipeline);
+                let result = store.drop(reserved, tell).await;
+                progress(self.total());
+                result?;
+                self.taken += batch.len() as u64 - (self.total() - before);
             }
-            progress(self.total());
-            failure.map_or(Ok(()), Err)?;
+            Ok::<_, Blocker>(())
+        };
+        tokio::select! {
+            result = work => result?,
+            never = reading => match never {},
         }
+        self.passed_over += listing.unreadable.count;
+        Ok(())
     }
 }

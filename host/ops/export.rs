@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::dead_letter::DeadLetter;
+use crate::letter_store::Letter;
 use crate::model::{Blocker, BlockerKind, Header, PastFailure, Position, headers};
 
 #[derive(Serialize)]
@@ -113,7 +114,7 @@ impl Archive {
     }
 
     /// Returns once the letters are on the disk. If that fails, the file holds none of them.
-    pub(super) fn save(&mut self, letters: &[(u64, DeadLetter)]) -> Result<(), Blocker> {
+    pub(super) fn save(&mut self, letters: &[&Letter]) -> Result<(), Blocker> {
         let saved = self.file.metadata().and_then(|before| {
             self.append(letters).inspect_err(|_| _ = self.file.set_len(before.len()))
         });
@@ -122,8 +123,8 @@ impl Archive {
         })
     }
 
-    fn append(&self, letters: &[(u64, DeadLetter)]) -> io::Result<()> {
-        let mut writer = BufWriter::new(&self.file);
+    fn append(&self, letters: &[&Letter]) -> io::Result<()> {
+        let mut writer = BufWriter::with_capacity(256 << 10, &self.file);
         for (sequence, letter) in letters {
             serde_json::to_writer(&mut writer, &whole(*sequence, letter))?;
             writer.write_all(b"\n")?;

@@ -100,8 +100,8 @@ impl Index {
         }
 
         let mut listing = Listing::new(store, Selection::default()).await?;
-        listing.position = listing.position.max(self.0.lock().read_to + 1);
         self.0.lock().range = listing.range;
+        listing.range.0 = listing.range.0.max(self.0.lock().read_to + 1);
         while !self.0.lock().is_full() {
             let next = listing.next(Detail::Summary).await?;
             let mut known = self.0.lock();

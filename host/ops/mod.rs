@@ -1,5 +1,6 @@
 //! What operators ask and do, apart from how it is shown.
 
+mod batches;
 pub mod check;
 pub mod dead_letters;
 mod drop;

@@ -12,7 +12,7 @@ use tokio::sync::OnceCell;
 use super::dead_letters::{Listing, Selection};
 use crate::config::Redrive;
 use crate::dead_letter::DeadLetter;
-use crate::letter_store::{Detail, Queued, ReadError, Store};
+use crate::letter_store::{Detail, Letter, MAX_BATCH, MAX_BATCH_BYTES, Queued, ReadError, Store};
 use crate::model::{Blocker, text};
 
 /// With this many letters to come back to, a round goes no further until one of them has left.
@@ -64,7 +64,7 @@ async fn replay_due(
             .await?;
     // A place past the end is from a stream that has been made again.
     if *place <= listing.range.1 + 1 {
-        listing.position = listing.position.max(*place);
+        listing.range.0 = listing.range.0.max(*place);
     }
     let failed_by = Timestamp::now()
         .checked_sub(redrive.initial_delay.0.saturating_mul(1 << round))
@@ -79,47 +79,62 @@ async fn replay_due(
     let (mut replayed, probed) = (0, OnceCell::new());
     // A try may take seconds, so the first letter that is still held up ends these, and goes last.
     while let Some(&sequence) = put_off.front() {
-        match replay(store, sequence, is_chosen, &probed).await? {
-            Queued::Reserved | Queued::BehindAnother => {
-                put_off.rotate_left(1);
-                break;
-            }
-            Queued::Now(_) => replayed += 1,
-            Queued::Taken => {}
+        let letter = match store.get(sequence, Detail::Whole).await {
+            Err(ReadError::Broker(blocker)) => return Err(blocker),
+            // Another host may have been quicker, or the stream may have been made again.
+            read => read.ok().flatten().filter(is_chosen),
+        };
+        let letters = Vec::from_iter(letter.map(|letter| (sequence, letter)));
+        let (count, held_up) = replay(store, &letters, &probed).await?;
+        if !held_up.is_empty() {
+            put_off.rotate_left(1);
+            break;
         }
+        replayed += count;
         put_off.pop_front();
     }
-    while let Some((sequence, letter)) = listing.next(Detail::Summary).await? {
-        if letter.failed_at > failed_by || put_off.len() >= MAX_PUT_OFF {
-            *place = sequence;
+    loop {
+        let (mut chosen, mut bytes) = (Vec::new(), 0);
+        let (next_place, is_done) = loop {
+            let Some((sequence, letter)) = listing.next(Detail::Whole).await? else {
+                break (listing.range.1 + 1, true);
+            };
+            if letter.failed_at > failed_by || put_off.len() >= MAX_PUT_OFF {
+                break (sequence, true);
+            }
+            if is_chosen(&letter) {
+                bytes += letter.weight();
+                chosen.push((sequence, letter));
+            }
+            if chosen.len() == MAX_BATCH || bytes >= MAX_BATCH_BYTES {
+                break (sequence + 1, false);
+            }
+        };
+        let (count, held_up) = replay(store, &chosen, &probed).await?;
+        replayed += count;
+        put_off.extend(held_up);
+        *place = next_place;
+        if is_done {
             return Ok(replayed);
         }
-        if is_chosen(&letter) {
-            match replay(store, sequence, is_chosen, &probed).await? {
-                Queued::Reserved | Queued::BehindAnother => put_off.push_back(sequence),
-                Queued::Now(_) => replayed += 1,
-                Queued::Taken => {}
-            }
-        }
-        *place = sequence + 1;
     }
-    *place = listing.range.1 + 1;
-    Ok(replayed)
 }
 
+/// Returns how many it has queued, and those that are held up.
 async fn replay(
     store: Store<'_>,
-    sequence: u64,
-    is_chosen: impl Fn(&DeadLetter) -> bool,
+    letters: &[Letter],
     probed: &OnceCell<()>,
-) -> Result<Queued, Blocker> {
-    match store.get(sequence, Detail::Whole).await {
-        Ok(Some(letter)) if is_chosen(&letter) => {
-            probed.get_or_try_init(|| store.broker.refuse_twin(store.namespace)).await?;
-            store.replay(sequence, &letter, "redrive", false).await
-        }
-        Err(ReadError::Broker(blocker)) => Err(blocker),
-        // Another host was quicker, it is damaged, or the stream has been made again.
-        Ok(_) | Err(_) => Ok(Queued::Taken),
+) -> Result<(u64, Vec<u64>), Blocker> {
+    let (mut count, mut held_up) = (0, Vec::new());
+    let tell = |(sequence, _): &Letter, queued| match queued {
+        Queued::Now(_) => count += 1,
+        Queued::Reserved | Queued::BehindAnother => held_up.push(*sequence),
+        Queued::Taken => {}
+    };
+    if !letters.is_empty() {
+        probed.get_or_try_init(|| store.broker.refuse_twin(store.namespace)).await?;
+        store.replay(letters, "redrive", false, tell).await?;
     }
+    Ok((count, held_up))
 }

@@ -3,18 +3,14 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use futures_util::{StreamExt as _, TryStreamExt as _, stream};
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use super::batches::Batches;
 use super::dead_letters::Listing;
 use super::throttle::Throttle;
 use crate::config::Rate;
-use crate::dead_letter::DeadLetter;
-use crate::letter_store::{Detail, MAX_BYTES_AHEAD, Queued, Store};
+use crate::letter_store::{Detail, Letter, Queued, Store};
 use crate::model::{Blocker, BlockerKind, Id, State};
-
-const AT_ONCE: usize = 32;
 
 pub enum Deed {
     Replay { rate: Option<Rate>, payload: Option<Bytes> },
@@ -63,6 +59,13 @@ impl Run {
         self.done.values().sum()
     }
 
+    pub(super) fn count(&mut self, pipeline: &str) {
+        match self.done.get_mut(pipeline) {
+            Some(count) => *count += 1,
+            None => _ = self.done.insert(pipeline.into(), 1),
+        }
+    }
+
     /// `progress` is told how many are done, from time to time.
     pub async fn carry_out(
         &mut self,
@@ -83,70 +86,53 @@ impl Run {
         payload: &Option<Bytes>,
         mut progress: impl FnMut(u64),
     ) -> Result<(), Blocker> {
-        let (store, id, stop) = (listing.store, &self.id.to_string(), &self.stop.clone());
+        let (store, id, is_corrected) = (listing.store, self.id.to_string(), payload.is_some());
         store.broker.refuse_twin(store.namespace).await?;
-        let (throttle, memory) = (rate.map(Throttle::new), &Semaphore::new(MAX_BYTES_AHEAD));
-        if let Some(throttle) = &throttle {
-            listing.most_at_once = listing.most_at_once.min(throttle.in_a_second);
-        }
-        let source = (&mut *listing, throttle);
-        let letters = stream::try_unfold(source, |(listing, mut throttle)| async move {
-            let next = stop.run_until_cancelled(async {
-                match &mut throttle {
-                    Some(throttle) => throttle.next(listing).await,
-                    None => listing.next(Detail::Whole).await,
+        let (mut batches, reading) =
+            Batches::of(listing, Detail::Whole, rate.map(Throttle::new), self.stop.clone());
+        let work = async {
+            while let Some(mut batch) = batches.next().await? {
+                for (sequence, _) in batch.extract_if(.., |(_, letter)| letter.subject.is_empty()) {
+                    self.pass_over(sequence, "it holds no message");
                 }
-            });
-            let Some((sequence, letter)) = next.await.transpose()?.flatten() else {
-                return Ok(None);
-            };
-            let room = memory.acquire_many(letter.weight().min(MAX_BYTES_AHEAD) as u32).await;
-            let replay = async move {
-                let _room = room;
-                replay_one(store, sequence, letter, id, payload).await
-            };
-            Ok::<_, Blocker>(Some((replay, (listing, throttle))))
-        });
-        {
-            let mut replays = letters.try_buffered(AT_ONCE).boxed();
-            while let Some((pipeline, queued)) = replays.try_next().await? {
-                match queued {
-                    Some(Queued::Now(at)) => {
-                        let (first, last) = self.queued.entry(pipeline.clone()).or_insert((at, at));
-                        (*first, *last) = (at.min(*first), at.max(*last));
-                        *self.done.entry(pipeline).or_default() += 1;
-                    }
-                    Some(_) => self.taken += 1,
-                    None => self.passed_over += 1,
+                if let Some(payload) = payload {
+                    batch.iter_mut().for_each(|(_, letter)| letter.payload = payload.clone());
                 }
+                let tell = |letter: &Letter, queued| self.note(letter, queued, is_corrected);
+                let result = store.replay(&batch, &id, is_corrected, tell).await;
                 progress(self.total());
+                result?;
             }
+            Ok::<_, Blocker>(())
+        };
+        tokio::select! {
+            result = work => result?,
+            never = reading => match never {},
         }
         self.passed_over += listing.unreadable.count;
         Ok(())
     }
-}
 
-/// Returns the letter's pipeline, and `None` if the letter was passed over.
-async fn replay_one(
-    store: Store<'_>,
-    sequence: u64,
-    mut letter: DeadLetter,
-    run: &str,
-    payload: &Option<Bytes>,
-) -> Result<(String, Option<Queued>), Blocker> {
-    letter.payload = payload.clone().unwrap_or(letter.payload);
-    let why = match letter.subject.is_empty() {
-        true => "it holds no message",
-        false => match store.replay(sequence, &letter, run, payload.is_some()).await? {
+    fn note(&mut self, (sequence, letter): &Letter, queued: Queued, is_corrected: bool) {
+        let why = match queued {
+            Queued::Now(at) => {
+                let (first, last) = self.queued.entry(letter.pipeline.clone()).or_insert((at, at));
+                *first = at.min(*first);
+                *last = at.max(*last);
+                return self.count(&letter.pipeline);
+            }
+            Queued::Taken if is_corrected => "another replay or a drop took it first",
+            Queued::Taken => return self.taken += 1,
             Queued::BehindAnother => "another replay of it is waiting already",
             Queued::Reserved => "a drop of it was cut short; drop it, or wait ten minutes",
-            Queued::Taken if payload.is_some() => "another replay or a drop took it first",
-            queued => return Ok((letter.pipeline, Some(queued))),
-        },
-    };
-    tracing::warn!("dead letter {sequence} is not replayed: {why}");
-    Ok((letter.pipeline, None))
+        };
+        self.pass_over(*sequence, why);
+    }
+
+    fn pass_over(&mut self, sequence: u64, why: &str) {
+        tracing::warn!("dead letter {sequence} is not replayed: {why}");
+        self.passed_over += 1;
+    }
 }
 
 /// Why a pipeline takes no replays now.

@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Throttle {
     pace: Pace,
-    pub in_a_second: u64,
+    in_a_second: u64,
     /// How many more replays each pipeline's queue has room for.
     room: BTreeMap<String, u64>,
 }

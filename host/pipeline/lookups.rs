@@ -18,7 +18,7 @@ use tokio::time::{Sleep, sleep};
 use super::PipelineSpec;
 use super::monitor::Monitor;
 use crate::broker::provision::Pass;
-use crate::broker::{self, Advisory, Broker, Buckets, Claims, FirstWrite, StoredMessage};
+use crate::broker::{self, Advisory, Broker, Buckets, Claims, FirstWrite, Need, StoredMessage};
 use crate::flow::{Claimant, ControlKey, Found, Input, Lookup, LookupId, Mark};
 use crate::letter_store::Store;
 use crate::model::{Blocker, BlockerKind, Cause, Failure, Message, Source};
@@ -162,9 +162,11 @@ impl Context {
                     Err(Some(blocker)) => Err(control_is_down(blocker)),
                 }
             }
-            Lookup::Fetch(Source::Advisory, advisory) => self.given_up(&advisory).await,
-            Lookup::Fetch(Source::Replay, replay) => self.store().take_up(&replay).await.map(found),
-            Lookup::Fetch(_, stub) => self.whole(&stub).await,
+            Lookup::Fetch(Source::Advisory, advisory, _) => self.given_up(&advisory).await,
+            Lookup::Fetch(Source::Replay, replay, _) => {
+                self.store().take_up(&replay).await.map(found)
+            }
+            Lookup::Fetch(_, stub, bytes) => self.whole(&stub, bytes).await,
             Lookup::Exists(claimant) => self.exists(claimant).await,
             Lookup::Gaps(sequences) => {
                 let stream = self.broker().stream_with_gaps(self.stream()).await?;
@@ -217,13 +219,10 @@ impl Context {
         )
     }
 
-    async fn stored(&self, stream: &str, sequence: u64) -> Result<Option<StoredMessage>, Blocker> {
-        self.broker().stored_message(stream, broker::Lookup::Sequence(sequence)).await
-    }
-
-    async fn whole(&self, stub: &Message) -> Result<Found, Blocker> {
+    async fn whole(&self, stub: &Message, at_most: usize) -> Result<Found, Blocker> {
         let sequence = stub.position.as_ref().map_or(0, |position| position.sequence);
-        let stored = self.stored(self.stream(), sequence).await?;
+        let (lookup, need) = (broker::Lookup::Sequence(sequence), Need { at_most, ..Need::WHOLE });
+        let stored = self.broker().read(self.stream(), lookup, need).await?;
         let whole = stored.map(|stored| stored.into_message(self.stream(), stub.attempt));
         // In a stream that was made again, the sequence is another message's.
         Ok(found(whole.filter(|whole| whole.id == stub.id)))
@@ -236,6 +235,13 @@ impl Context {
             match self.broker().stored_position(stream, broker::Lookup::Sequence(sequence)).await {
                 Ok(position) => {
                     position.is_some_and(|it| source == Source::Replay || it.id() == id)
+                }
+                // It may be too large to read. If the list of gaps is too, it counts as there.
+                Err(blocker) if blocker.kind == BlockerKind::Conflict => {
+                    match self.broker().existing(stream, &[sequence]).await {
+                        Err(blocker) if blocker.kind == BlockerKind::Conflict => true,
+                        existing => !existing?.is_empty(),
+                    }
                 }
                 Err(blocker) if blocker.kind == BlockerKind::Denied => {
                     if !self.has_warned.swap(true, Relaxed) {
@@ -276,7 +282,9 @@ impl Context {
         let reason =
             format!("the broker gave up on message {sequence} after {deliveries} deliveries");
         // In a stream that was made again, the sequence is another message's.
-        match self.stored(self.stream(), sequence).await?.filter(|it| it.stored_at <= timestamp) {
+        let stored =
+            self.broker().stored_message(self.stream(), broker::Lookup::Sequence(sequence));
+        match stored.await?.filter(|it| it.stored_at <= timestamp) {
             Some(stored) => flawed(stored.into_message(self.stream(), deliveries), "", reason),
             None => {
                 let nothing = StoredMessage {

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use crate::broker::provision::skips_on_purge;
 use crate::broker::{Broker, ConsumerInfo, Lookup, StreamInfo};
-use crate::model::Blocker;
+use crate::model::{Blocker, Share};
 
 /// Each message that is counted in the stream costs a request, and so does each that was delivered.
 const MOST_DELIVERED: u64 = 32;
@@ -88,7 +88,9 @@ async fn count(
     let vanished = seen.saturating_sub(delivered + now.backlog + removed);
     // That misses what came since the last look, so where it is cheap, count what is still stored.
     let is_cheap = delivered == 0 || removed > 0 && delivered <= MOST_DELIVERED;
-    if !is_cheap || consumer.config.deliver_policy == "last_per_subject" {
+    // Beyond a leaf link, a work queue's messages may be too large to read.
+    let is_readable = stream.snapshot(broker.max_payload(), Share::Part).max_reread.is_none();
+    if !is_cheap || !is_readable || consumer.config.deliver_policy == "last_per_subject" {
         return Ok(vanished);
     }
     let mut stored = 0;

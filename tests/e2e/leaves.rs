@@ -307,6 +307,106 @@ fn a_scrape_of_a_work_queue_gives_the_age_only_where_that_is_safe() {
     });
 }
 
+/// Enough to fill a quarter of the budget, after which a message that waits gives up its payload.
+const LARGE_MESSAGES: usize = 22;
+
+#[test]
+fn a_work_queues_large_messages_wait_for_a_retry_without_cutting_the_link() {
+    side_by_side([(false, 900_000), (true, (1 << 20) - 100)], |(allow_direct, size)| {
+        let sites = Sites::start(Version::Newest);
+        sites.at_hub.create_stream(json!({
+            "name": "IN", "subjects": ["in.>"], "retention": "workqueue", "allow_direct": allow_direct
+        }));
+        let settings = "subjects = []\nallow.publish = []\norder.key = \"subject\"\n\
+                        retry.initial_delay = \"1s\"\nconfig.script = \"retry-until 2\"";
+        let config = format!("nats.domain = \"hub\"\n{}", pipeline("p", settings));
+        let leaf = Project::at(&sites.leaf.url(), &config);
+        for key in 0..LARGE_MESSAGES {
+            sites.at_hub.publish(&format!("in.{key}"), vec![b'x'; size]);
+        }
+        let diff = format!("diff p {}", guest("unruly").display());
+        let mut host = leaf.run();
+        wait_until("the queue to empty", || {
+            sites.assert_link_was_never_cut();
+            sites.at_hub.count("IN") == 0
+        });
+        host.stop();
+
+        // Nothing tells how large the message that `diff` asks for is.
+        sites.at_hub.publish("in.a", vec![b'x'; size]);
+        leaf.caddis(&diff)
+            .fails(1, &["would cut a leaf link", "--allow-direct --max-msg-size=1044376"]);
+        sites.assert_link_was_never_cut();
+        sites.at_hub.api("STREAM.PURGE.IN", json!({}));
+        sites.at_hub.edit_stream("IN", "allow_direct", json!(true));
+        sites.at_hub.edit_stream("IN", "max_msg_size", json!(1_044_376));
+        (0..2).for_each(|_| sites.at_hub.publish("in.a", vec![b'x'; 1_000_000]));
+        leaf.caddis(&diff).succeeded();
+        sites.assert_link_was_never_cut();
+    });
+}
+
+#[test]
+fn a_message_at_max_payload_is_read_from_a_stream_that_allows_direct_get() {
+    let sites = Sites::start(Version::Newest);
+    let payload = vec![b'x'; (1 << 20) - 100];
+    // The second is as version 0.1.0 could fill it.
+    for name in ["IN", "CADDIS_DLQ"] {
+        let metadata = json!({ "caddis.namespace": "caddis" });
+        sites
+            .at_hub
+            .create_stream(json!({ "name": name, "allow_direct": true, "metadata": metadata }));
+        sites.at_hub.publish(name, payload.clone());
+        let mut settings = Connection::to(&sites.leaf.url()).unwrap();
+        settings.api_prefix = "$JS.hub.API".into();
+        let broker = RUNTIME.block_on(Broker::connect(&settings)).unwrap();
+        let read = RUNTIME.block_on(broker.stored_message(name, Lookup::Sequence(1)));
+        sites.assert_link_was_never_cut();
+        assert!(read.unwrap().unwrap().payload == payload);
+    }
+}
+
+#[test]
+fn a_leaf_that_extends_the_hubs_domain_is_recognised() {
+    let link = Port::reserve();
+    let accounts = "accounts { SYS { users: [{ user: sys, password: sys }] }\n\
+                    APP { jetstream: enabled, users: [{ user: app, password: app }] } }\n\
+                    system_account: SYS\nno_auth_user: app";
+    let listen = format!("leafnodes {{ listen: 127.0.0.1:{} }}", link.number);
+    // Only the first node listens for the leaf.
+    let routes = [Port::reserve(), Port::reserve()];
+    let hub: Vec<Server> = (routes.iter().zip([&*listen, ""]))
+        .map(|(route, links)| {
+            let all = routes.each_ref().map(Port::url);
+            let cluster = format!(
+                "cluster {{ name: hub, listen: 127.0.0.1:{}, routes: {all:?} }}",
+                route.number
+            );
+            Server::start(Version::Newest, &format!("{cluster}\n{accounts}\n{links}"))
+        })
+        .collect();
+    let remote = |user: &str| {
+        let account = user.to_uppercase();
+        format!("{{ url: \"nats://{user}:{user}@127.0.0.1:{}\", account: {account} }}", link.number)
+    };
+    let settings = format!(
+        "jetstream {{ store_dir: STORE, extension_hint: will_extend }}\n{accounts}\n\
+         leafnodes {{ remotes: [{}, {}] }}",
+        remote("sys"),
+        remote("app")
+    );
+    let leaf = Server::start(Version::Newest, &settings);
+    let (at_hub, payload) = (Client::connect(&hub[0].url()), vec![b'x'; 900_000]);
+    at_hub.create_stream(json!({ "name": "IN", "placement": { "cluster": "hub" } }));
+    at_hub.publish("IN", payload.clone());
+    Client::connect(&leaf.url()).stream("IN");
+
+    let broker = RUNTIME.block_on(Broker::connect(&Connection::to(&leaf.url()).unwrap())).unwrap();
+    let read = RUNTIME.block_on(broker.stored_message("IN", Lookup::Sequence(1)));
+    assert_lacks(leaf.process().log(), "Maximum Message Payload");
+    assert!(read.unwrap().unwrap().payload == payload);
+}
+
 #[test]
 fn check_lists_the_raw_reads_on_a_server_without_jetstream() {
     let sites = Sites::start(Version::Newest);

@@ -37,6 +37,7 @@ const MAX_ADDRESSES_OF_A_NAME: usize = 16;
 #[serde(default)]
 pub struct ServerInfo {
     pub server_id: String,
+    pub server_name: String,
     pub version: String,
     pub jetstream: bool,
     pub domain: String,

@@ -134,9 +134,9 @@ impl Visit<'_> {
             } else if let Some(most) = quota.per_stream
                 && limit(spec.config.max_bytes).is_some_and(|size| size as u64 > most)
             {
-                let (what, table) = (&spec.what, &spec.table);
+                let (what, key, table) = (&spec.what, spec.size_key, &spec.table);
                 planned.refuse(format!(
-                    "{what} is larger than the account allows one stream to be; set `max_bytes = {most}` or less under {table}"
+                    "{what} is larger than the account allows one stream to be; set `{key} = {most}` or less under {table}"
                 ));
             }
         }
@@ -226,11 +226,13 @@ fn refuse_for_room(
     };
     let mut fixes = vec![format!("raise the {owner}'s limit")];
     let specs = || streams.iter().map(|planned| &planned.spec);
-    let mut tables: Vec<&str> =
-        specs().filter(|spec| spec.states("max_bytes")).map(|spec| &*spec.table).collect();
-    tables.dedup();
-    if room > 0 && !tables.is_empty() {
-        fixes.push(format!("lower `max_bytes` under {}", tables.join(" or ")));
+    for key in ["max_bytes", "max_replay_bytes"] {
+        let sized = specs().filter(|spec| spec.size_key == key && spec.states("max_bytes"));
+        let mut tables: Vec<&str> = sized.map(|spec| &*spec.table).collect();
+        tables.dedup();
+        if room > 0 && !tables.is_empty() {
+            fixes.push(format!("lower `{key}` under {}", tables.join(" or ")));
+        }
     }
     if has_none {
         let place = |spec: &StreamSpec| match spec.states("storage") {
@@ -270,7 +272,7 @@ fn give_size(planned: &mut Planned, bytes: u64) {
     };
     let choice = match &*spec.table {
         "" => String::new(),
-        table => format!("; `max_bytes` under {table} chooses another size"),
+        table => format!("; `{}` under {table} chooses another size", spec.size_key),
     };
     planned.changes.push(format!(
         "the account requires a size, so it holds {} and then {when_full}{choice}",

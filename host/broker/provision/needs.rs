@@ -13,7 +13,7 @@ use crate::broker::StreamInfo;
 use crate::broker::advisories::{stream_deleted_subject, terminated_subject};
 use crate::broker::kv::{bucket_stream, write_subject};
 use crate::broker::pull::{ack_subjects, pull_call};
-use crate::broker::read::raw_read_calls;
+use crate::broker::read::reader_calls;
 use crate::broker::resources::ConsumerConfig;
 use crate::config::{Config, ConfigError, Connection, Mode, Pipeline, Retention};
 use crate::model::subject;
@@ -71,10 +71,11 @@ impl Needs {
             }
         }
         namespace.own_streams().iter().for_each(|stream| needs.read_large(stream, true));
+        namespace.own_streams().iter().for_each(|it| needs.call(&format!("STREAM.PURGE.{it}")));
+        reader_calls(&namespace.dead_letter_stream()).iter().for_each(|call| needs.call(call));
         needs.call(&format!("STREAM.MSG.DELETE.{}", namespace.dead_letter_stream()));
-        needs.call(&format!("STREAM.PURGE.{}", namespace.parts_stream()));
-        needs.call(&format!("STREAM.PURGE.{}", namespace.replay_stream()));
-        needs.publish([namespace.drop_subject()]);
+        needs.call(&format!("STREAM.MSG.DELETE.{}", namespace.replay_stream()));
+        needs.publish([namespace.drop_subject("*"), namespace.intent_subject()]);
         needs.bucket(&namespace.control_bucket());
 
         for (name, pipeline) in &config.pipelines {
@@ -171,8 +172,12 @@ impl Gathering {
     /// `is_direct` is whether the stream is known to allow direct get.
     fn read_large(&mut self, stream: &str, is_direct: bool) {
         self.read(stream);
+        self.call(&format!("STREAM.INFO.{stream}"));
         if self.reads_raw {
-            raw_read_calls(stream, is_direct).iter().for_each(|call| self.call(call));
+            self.call(&format!("DIRECT.GET.{stream}"));
+        }
+        if self.reads_raw && !is_direct {
+            reader_calls(stream).iter().for_each(|call| self.call(call));
         }
     }
 

@@ -18,9 +18,10 @@ pub struct StreamSpec {
     pub config: StreamConfig,
     /// The keys that the file sets or Caddis depends on. The others have their defaults.
     pub stated: Vec<&'static str>,
-    /// What the file calls it, and its age limit.
+    /// What the file calls it, and its limits.
     pub what: String,
     pub age_key: &'static str,
+    pub size_key: &'static str,
     /// The table of the file that has its settings. Empty if none has.
     pub table: String,
     /// The largest size that it gets where the account requires one.
@@ -91,7 +92,15 @@ impl StreamSpec {
             ..StreamConfig::default()
         };
         let (stated, table) = (vec!["subjects"], String::new());
-        Self { config, stated, what, age_key: "max_age", table, largest_default: u64::MAX }
+        Self {
+            config,
+            stated,
+            what,
+            age_key: "max_age",
+            size_key: "max_bytes",
+            table,
+            largest_default: u64::MAX,
+        }
     }
 
     pub fn states(&self, key: &str) -> bool {
@@ -231,6 +240,9 @@ impl StreamSpec {
             (letters.config.num_replicas, nanoseconds(DEAD_LETTER_WINDOW));
         replays.state("retention", Some(Retention::Workqueue), |c| &mut c.retention);
         replays.state("discard", Some(Discard::New), |c| &mut c.discard);
+        replays.table = "[dlq]".into();
+        replays.size_key = "max_replay_bytes";
+        replays.state_limits(None, None, dlq.max_replay_bytes);
         [letters, parts, replays]
     }
 }

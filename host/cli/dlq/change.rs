@@ -216,7 +216,7 @@ async fn agree<'a>(
     if args.yes && !args.dry_run && !is_paced && !io::stderr().is_terminal() {
         return Ok(Some(Agreed { listing, count: 0 }));
     }
-    let (mut counting, mut counts) = (listing.clone(), BTreeMap::<String, u64>::new());
+    let (mut counting, mut counts) = (listing.again(), BTreeMap::<String, u64>::new());
     let bar = follow(&mut counting);
     while let Some((_, letter)) = counting.next(Detail::Summary).await? {
         *counts.entry(letter.pipeline).or_default() += 1;

@@ -1,5 +1,7 @@
 //! `caddis dlq export`
 
+use std::io::Write as _;
+
 use anyhow::ensure;
 
 use super::Letters;
@@ -26,12 +28,14 @@ pub struct Args {
 
 pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
     let (mut listing, mut count) = (args.choice.select(letters).await?, 0);
+    let mut out = output::bulk();
     while let Some((sequence, letter)) = listing.next(Detail::Whole).await? {
         count += 1;
         if !args.dry_run {
-            output::json(&whole(sequence, &letter))?;
+            output::write_json(&mut out, &whole(sequence, &letter))?;
         }
     }
+    out.flush()?;
     if args.dry_run && args.json {
         output::json(&serde_json::json!({ "selected": count }))?;
     } else if args.dry_run {

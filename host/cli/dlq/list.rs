@@ -1,5 +1,7 @@
 //! `caddis dlq list`
 
+use std::io::{self, IsTerminal as _, Write as _};
+
 use super::filters::Filters;
 use super::{Letters, follow};
 use crate::cli::output;
@@ -38,9 +40,12 @@ pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
         ["SEQ", "FAILED", "PIPELINE", "CAUSE", "CODE", "ATTEMPTS", "SUBJECT", "REASON"];
     let mut listing = letters.select(args.filters.into()).await?;
     let (mut rows, bar) = (Vec::new(), follow(&mut listing));
+    let mut out = output::bulk();
+    let is_shown = io::stdout().is_terminal();
     while let Some((sequence, letter)) = listing.next(Detail::Summary).await? {
         if args.json {
-            bar.suspend(|| output::json(&Brief::new(sequence, &letter)))?;
+            let mut write = || output::write_json(&mut out, &Brief::new(sequence, &letter));
+            if is_shown { bar.suspend(write) } else { write() }?;
             continue;
         }
         if rows.len() == ROWS_IN_A_TABLE {
@@ -49,6 +54,7 @@ pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
         rows.push(row(sequence, &letter));
     }
     drop(bar);
+    out.flush()?;
     if !rows.is_empty() {
         output::table(&HEADER, rows)?;
     } else if !args.json {

@@ -53,6 +53,9 @@ pub struct Broker {
     pub is_paused: bool,
     /// Whether the input stream has a size limit, and is at it.
     pub is_evicting: bool,
+    /// What it says can be read again, and the heaviest message that was.
+    pub max_reread: Option<usize>,
+    pub heaviest_reread: usize,
     /// As 2.10 does after a purge of some subjects.
     pub keeps_purged_pending: bool,
     pub share: Share,
@@ -88,6 +91,8 @@ impl Broker {
             parts: BTreeMap::new(),
             is_paused: false,
             is_evicting: false,
+            max_reread: None,
+            heaviest_reread: 0,
             keeps_purged_pending: false,
             share: Share::All,
             undelivered: 0,

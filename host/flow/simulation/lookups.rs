@@ -24,7 +24,7 @@ impl Broker {
                 self.control.get(&key).cloned().map_or(Found::Nothing, Found::Value)
             }
             Lookup::Write(key, value, expect) => self.write(key, value.map(Vec::from), expect),
-            Lookup::Fetch(source, stub) => self.fetch(source, &stub),
+            Lookup::Fetch(source, stub, _) => self.fetch(source, &stub),
             Lookup::Exists(Claimant { source, sequence, .. }) => {
                 match self.streams[source as usize].contains_key(&sequence) {
                     true => Found::Done,
@@ -84,6 +84,7 @@ impl Broker {
                 has_limits: true,
                 gaps: Some(next - first_sequence - stream.len() as u64),
                 is_evicting: self.is_evicting,
+                max_reread: self.max_reread,
                 ..Default::default()
             }),
             is_paused: self.is_paused,
@@ -118,6 +119,7 @@ impl Broker {
     fn fetch(&mut self, source: Source, stub: &Message) -> Found {
         let (index, sequence) = (self.ids[&stub.id], stub.position.as_ref().unwrap().sequence);
         let message = self.message(index, sequence, stub.attempt);
+        self.heaviest_reread = self.heaviest_reread.max(message.weight());
         Found::Message(Box::new(match source {
             Source::Advisory => message.with_flaw(Failure::new(Cause::MaxDeliveries, "", "")),
             Source::Replay => {

@@ -6,6 +6,7 @@ mod reach;
 mod redrive;
 mod results;
 mod rivals;
+mod scanning;
 mod selecting;
 
 use caddis::broker::Broker;

@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use caddis::broker::Broker;
-use caddis::dead_letter::DeadLetter;
-use caddis::letter_store::{Detail, Queued, Store, Sweeper};
+use caddis::letter_store::{Detail, Letter, Queued, Reserved, Store, Sweeper};
 use caddis::model::Namespace;
 use serde_json::json;
 
@@ -17,7 +16,7 @@ struct Scene {
     rig: Rig,
     broker: Broker,
     namespace: Namespace,
-    letter: DeadLetter,
+    letters: [Letter; 1],
 }
 
 impl Scene {
@@ -30,29 +29,56 @@ impl Scene {
         let (broker, namespace) = (connect(&rig.server.url()), Namespace::default());
         let store = Store { broker: &broker, namespace: &namespace };
         let letter = RUNTIME.block_on(store.get(1, Detail::Whole)).unwrap().unwrap();
-        Self { rig, broker, namespace, letter }
+        Self { rig, broker, namespace, letters: [(1, letter)] }
     }
 
     fn store(&self) -> Store<'_> {
         Store { broker: &self.broker, namespace: &self.namespace }
     }
 
-    fn reserve(&self) {
-        let reserved = RUNTIME.block_on(self.store().reserve(vec![(1, self.letter.clone())]));
-        assert_eq!(reserved.unwrap().len(), 1);
+    fn reserve(&self) -> Reserved<'_> {
+        let reserved = RUNTIME.block_on(self.store().reserve(&self.letters)).unwrap();
+        assert_eq!(reserved.letters.len(), 1);
+        reserved
     }
 
-    fn with_a_full_queue(&self, act: impl FnOnce()) {
+    /// Whether the drop counts the letter as its own.
+    fn drop(&self, reserved: Reserved<'_>) -> bool {
+        let mut is_dropped = false;
+        RUNTIME.block_on(self.store().drop(reserved, |_| is_dropped = true)).unwrap();
+        is_dropped
+    }
+
+    fn replay(&self, broker: &Broker) -> Queued {
+        let (store, mut fate) = (Store { broker, ..self.store() }, None);
+        let tell = |_: &Letter, queued| fate = Some(queued);
+        RUNTIME.block_on(store.replay(&self.letters, "rival", false, tell)).unwrap();
+        fate.unwrap()
+    }
+
+    fn with_a_full_queue<T>(&self, act: impl FnOnce() -> T) -> T {
         self.rig.nats.edit_stream("CADDIS_REPLAY", "max_bytes", json!(1));
-        act();
+        let result = act();
         self.rig.nats.edit_stream("CADDIS_REPLAY", "max_bytes", json!(-1));
+        result
+    }
+
+    fn replays(&self) -> usize {
+        let filter = json!({ "subjects_filter": "caddis.replay.p.*" });
+        let info = self.rig.nats.api("STREAM.INFO.CADDIS_REPLAY", filter);
+        info["state"]["subjects"].as_object().map_or(0, serde_json::Map::len)
+    }
+
+    /// As a replay stores it before it looks for its letter.
+    fn store_intent(&self) {
+        self.rig.nats.publish("caddis.replay.~intent.v1", "");
     }
 
     /// The one write with which a rival claims the letter. Returns whether the queue took it.
     fn queue(&self) -> bool {
-        let writes = self.letter.encode_replay(1, "rival", &self.namespace, 8192);
+        let writes = self.letters[0].1.encode_replay(1, "rival", &self.namespace, 8192);
         RUNTIME.block_on(self.broker.store(writes.last().unwrap()));
-        self.rig.nats.count("CADDIS_REPLAY") == 1
+        self.replays() == 1
     }
 
     /// A proxy, and a test of whether lines that begin like these have passed it, in this order.
@@ -75,17 +101,16 @@ fn a_replay_that_loses_leaves_the_parts_to_the_winner() {
     scene.reserve();
     let (proxy, is_waiting) = scene.watch(&[
         "PUB $JS.API.STREAM.MSG.GET.CADDIS_REPLAY ",
-        "PUB $JS.API.STREAM.MSG.GET.CADDIS_DLQ ",
+        "PUB $JS.API.STREAM.INFO.CADDIS_DLQ ",
     ]);
     let broker = connect(&proxy.url);
-    let (store, letter) = (Store { broker: &broker, ..scene.store() }, &scene.letter);
     std::thread::scope(|scope| {
-        let loser = scope.spawn(|| RUNTIME.block_on(store.replay(1, letter, "loser", false)));
+        let loser = scope.spawn(|| scene.replay(&broker));
         wait_until("it to wait for the drop", is_waiting);
         scene.rig.nats.edit_stream("CADDIS_REPLAY", "duplicate_window", json!(100_000_000));
         wait_until("the mark to lapse", || scene.queue());
         RUNTIME.block_on(scene.store().delete(1)).unwrap();
-        assert_eq!(loser.join().unwrap().unwrap(), Queued::Taken);
+        assert_eq!(loser.join().unwrap(), Queued::Taken);
     });
     assert_eq!(scene.rig.nats.count("CADDIS_DLQ_PARTS"), 1);
 }
@@ -116,26 +141,57 @@ fn a_sweep_looks_for_owners_past_the_end_that_it_was_told() {
 fn a_letter_that_was_dropped_without_a_mark_is_not_replayed() {
     let scene = Scene::new();
     scene.with_a_full_queue(|| drop(scene.rig.caddis("dlq drop 1 --yes").succeeded()));
-    let queued = RUNTIME.block_on(scene.store().replay(1, &scene.letter, "late", false));
-    assert_eq!((queued.unwrap(), scene.rig.nats.count("CADDIS_REPLAY")), (Queued::Taken, 0));
-}
-
-#[test]
-fn a_drop_stores_its_mark_once_there_is_room() {
-    let scene = Scene::new();
-    scene.with_a_full_queue(|| scene.reserve());
-    assert!(RUNTIME.block_on(scene.store().drop(1, &scene.letter)).unwrap());
-    assert!(!scene.queue());
+    let queued = scene.replay(&scene.broker);
+    assert_eq!((queued, scene.rig.nats.count("CADDIS_REPLAY")), (Queued::Taken, 0));
 }
 
 #[test]
 fn a_drop_that_loses_leaves_the_parts_to_the_replay() {
-    let scene = Scene::new();
-    scene.with_a_full_queue(|| scene.reserve());
-    assert!(scene.queue());
-    // The second time, the letter is gone already.
-    for _ in 0..2 {
-        assert!(!RUNTIME.block_on(scene.store().drop(1, &scene.letter)).unwrap());
+    for is_handled in [false, true] {
+        let scene = Scene::new();
+        let reserved = scene.with_a_full_queue(|| scene.reserve());
+        assert!(scene.queue());
+        if is_handled {
+            scene.rig.nats.api("STREAM.PURGE.CADDIS_REPLAY", json!({}));
+        }
+        assert!(!scene.drop(reserved));
         assert_eq!(scene.rig.nats.count("CADDIS_DLQ_PARTS"), 1);
+    }
+}
+
+#[test]
+fn a_drop_with_no_mark_waits_for_a_replay_that_has_seen_the_letter() {
+    const LOOKS: &str = "PUB $JS.API.STREAM.INFO.CADDIS_DLQ ";
+    let scene = Scene::new();
+    let reserved = scene.with_a_full_queue(|| scene.reserve());
+    let (proxy, has_looked) = scene.watch(&["PUB caddis.replay.~intent.", LOOKS]);
+    let broker = connect(&proxy.url);
+    // The answer that the letter is there is held until the letter is gone.
+    proxy.stall_senders_of(Some(LOOKS));
+    std::thread::scope(|scope| {
+        let replay = scope.spawn(|| scene.replay(&broker));
+        wait_until("the replay to look", has_looked);
+        assert_eq!(scene.rig.nats.count("CADDIS_DLQ"), 1);
+        let drop = scope.spawn(|| scene.drop(reserved));
+        wait_until("the letter to go", || scene.rig.nats.count("CADDIS_DLQ") == 0);
+        assert!(!drop.is_finished());
+        proxy.stall_senders_of(None);
+        assert!(matches!(replay.join().unwrap(), Queued::Now(_)));
+        assert!(!drop.join().unwrap());
+    });
+    assert_eq!((scene.replays(), scene.rig.nats.count("CADDIS_DLQ_PARTS")), (1, 1));
+}
+
+#[test]
+fn a_mark_outlasts_a_restart_for_as_long_as_a_replay_may_come() {
+    for is_deleted in [false, true] {
+        let mut scene = Scene::new();
+        scene.store_intent();
+        let reserved = scene.reserve();
+        assert!(!is_deleted || scene.drop(reserved));
+        scene.rig.server.stop();
+        scene.rig.server.resume();
+        scene.broker = connect(&scene.rig.server.url());
+        assert!(!scene.queue());
     }
 }

@@ -99,13 +99,18 @@ fn killing_a_replay_and_its_host_loses_and_doubles_nothing() {
     let mut rivals = [(); 2].map(|()| rig.spawn("dlq replay --all --yes"));
     rivals.iter_mut().for_each(|rival| assert_eq!(rival.exit_code(), Some(0), "{}", rival.log()));
     // The output stream would hide a second run, so count the queue.
-    assert_eq!((rig.nats.count("CADDIS_REPLAY"), rig.nats.count("CADDIS_DLQ")), (LETTERS, 0));
+    let queued = || {
+        let filter = json!({ "subjects_filter": "caddis.replay.p.*" });
+        let info = rig.nats.api("STREAM.INFO.CADDIS_REPLAY", filter);
+        info["state"]["subjects"].as_object().map_or(0, serde_json::Map::len)
+    };
+    assert_eq!((queued(), rig.nats.count("CADDIS_DLQ")), (LETTERS, 0));
 
     let mut host = run_mended(&rig, "ack_wait = \"2s\"\nrate_per_host = \"300/s\"");
     wait_until("some to be handled", || rig.nats.count("OUT") >= 50);
     host.kill();
     let _host = run_mended(&rig, "ack_wait = \"2s\"");
-    wait_until("the queue to empty", || rig.nats.count("CADDIS_REPLAY") == 0);
+    wait_until("the queue to empty", || queued() == 0);
     let outputs = rig.nats.echoes(LETTERS);
     let payloads: BTreeSet<_> = outputs.iter().map(|echo| echo["payload"].to_string()).collect();
     assert_eq!((outputs.len(), payloads.len()), (LETTERS, LETTERS));
@@ -199,6 +204,27 @@ fn a_pace_is_not_lost_while_no_host_runs() {
 
     let _host = run_mended(&rig, "");
     assert_has(rig.caddis("dlq replay --all --yes --rate 10/s --wait").text(), "20 succeeded");
+}
+
+#[test]
+fn a_full_queue_is_named_and_its_advice_works() {
+    let rig = with_letters(Version::Newest, 50);
+    let restart_with = |size: &str| {
+        rig.write("config.toml", format!("dlq.max_replay_bytes = {size:?}\n{}", config_of_p("")));
+        rig.run().stop();
+    };
+    restart_with("10kB");
+    let advice = ["stream CADDIS_REPLAY", "is full", "`max_replay_bytes` under [dlq]"];
+    let outcome = rig.caddis("dlq replay --all --yes");
+    outcome.fails(1, &advice);
+    let queued = rig.nats.count("CADDIS_REPLAY");
+    assert_has(outcome.all(), &format!("replayed {queued} dead letters, then stopped"));
+    assert_eq!(queued + rig.nats.count("CADDIS_DLQ"), 50);
+
+    rig.caddis("pause p").succeeded();
+    restart_with("1MB");
+    rig.caddis("dlq replay --all --yes").succeeded();
+    assert_eq!((rig.nats.count("CADDIS_REPLAY"), rig.nats.count("CADDIS_DLQ")), (50, 0));
 }
 
 #[test]

@@ -14,7 +14,7 @@ fn a_letter_that_cannot_be_redriven_yet_holds_up_no_other_and_has_its_turn() {
     let store = Store { broker: &broker, namespace: &Namespace::default() };
     // As a drop leaves it that is killed.
     let letter = RUNTIME.block_on(store.get(1, Detail::Whole)).unwrap().unwrap();
-    RUNTIME.block_on(store.reserve(vec![(1, letter)])).unwrap();
+    RUNTIME.block_on(store.reserve(&[(1, letter)])).unwrap();
 
     let redrive = "redrive = { rounds = 1, initial_delay = \"1s\", causes = [\"reject\"] }";
     let _host = run_mended(&rig, redrive);

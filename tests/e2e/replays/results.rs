@@ -13,7 +13,7 @@ fn a_replay_that_fails_again_is_no_success_although_its_new_letter_is_gone() {
     rig.write("config.toml", config_of_p(script));
     let _host = rig.run();
     let mut replay = rig.spawn("dlq replay --all --yes --wait --json");
-    wait_until("all to be queued", || rig.nats.stream("CADDIS_REPLAY")["state"]["last_seq"] == 4);
+    wait_until("all to be queued", || rig.nats.stream("CADDIS_DLQ")["state"]["first_seq"] == 5);
     wait_until("one to fail again", || {
         rig.nats.stream("CADDIS_DLQ")["state"]["last_seq"].as_u64() > Some(4)
     });
@@ -41,7 +41,7 @@ fn a_replay_that_someone_deletes_has_no_result() {
     rig.write("config.toml", config_of_p("config.script = \"retry 60000\""));
     let _host = rig.run();
     let mut replay = rig.spawn("dlq replay --all --yes --wait");
-    wait_until("both to be queued", || rig.nats.count("CADDIS_REPLAY") == 2);
+    wait_until("both to be queued", || rig.nats.count("CADDIS_DLQ") == 0);
     rig.nats.api("STREAM.PURGE.CADDIS_REPLAY", json!(null));
     assert_eq!(replay.exit_code(), Some(1));
     assert_has(replay.log(), "0 succeeded, 0 failed again, 2 with no result");

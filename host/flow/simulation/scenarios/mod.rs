@@ -96,6 +96,17 @@ fn a_key_that_fills_max_ack_pending_is_named() -> Outcome {
 }
 
 #[test]
+fn a_message_that_cannot_be_read_again_waits_whole() -> Outcome {
+    let mut world = World::new(0, world::parse(ORDERED).unwrap(), 1, BUDGET);
+    world.broker.max_reread = Some(MAX_PAYLOAD / 2);
+    world.run_for(SECOND)?;
+    (0..100).for_each(|_| _ = world.publish(Kind::Flaky, 7, 0, false));
+    world.drain()?;
+    assert!((1..=MAX_PAYLOAD / 2).contains(&world.broker.heaviest_reread));
+    Ok(())
+}
+
+#[test]
 fn acks_that_cannot_be_sent_stay_within_the_budget() -> Outcome {
     let mut world = world(0, 1, "");
     world.longest_latency = Duration::ZERO;
