@@ -1,6 +1,7 @@
 //! What a sandbox is handed to reach the world with. The sandbox checks grants before it calls.
 
 use std::fmt;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -59,7 +60,14 @@ pub enum Reach {
     Anywhere,
 }
 
-#[derive(Clone, Debug)]
+/// The host's memory, as a body that is being read asks for it.
+#[async_trait]
+pub trait Room: Send + Sync {
+    /// Waits until this many more bytes may be kept.
+    async fn make(&self, bytes: usize);
+}
+
+#[derive(Clone)]
 pub struct HttpRequest {
     pub method: String,
     pub url: Url,
@@ -67,6 +75,7 @@ pub struct HttpRequest {
     pub body: Bytes,
     pub reach: Reach,
     pub max_response_bytes: usize,
+    pub room: Option<Arc<dyn Room>>,
 }
 
 /// The method and the URL, which may hold a secret.

@@ -25,7 +25,7 @@ mod write;
 pub use answer::{Answer, Keeper, Refusal, Scope, WriterEvent};
 pub use blocker::{Blocker, BlockerKind};
 pub use capability::{
-    CapabilityError, Http, HttpRequest, HttpResponse, KeyValue, KvEntry, KvExpect, Reach,
+    CapabilityError, Http, HttpRequest, HttpResponse, KeyValue, KvEntry, KvExpect, Reach, Room,
 };
 pub use delivery::{AckCommand, AckHandle, Amount, Delivery, MessageKey, Settlement, Source};
 pub use fence::Fence;

@@ -23,7 +23,7 @@ use tokio_util::either::Either;
 use tower::ServiceExt as _;
 
 use super::address::CheckedResolver;
-use crate::model::{Header, HttpResponse};
+use crate::model::{Header, HttpResponse, Room};
 
 pub type AnyError = Box<dyn Error + Send + Sync>;
 pub type Outgoing = Request<Full<Bytes>>;
@@ -80,6 +80,7 @@ impl Connection {
         &mut self,
         request: Outgoing,
         most: usize,
+        room: Option<&dyn Room>,
     ) -> Result<HttpResponse, Failure> {
         let answer = self.sender.try_send_request(request);
         let mut reading = pin!(async {
@@ -93,6 +94,9 @@ impl Connection {
                 let chunk = frame.into_data().unwrap_or_default();
                 if body.len() + chunk.len() > most {
                     return Err(Failure::TooLarge);
+                }
+                if let Some(room) = room {
+                    room.make(chunk.len()).await;
                 }
                 body.extend_from_slice(&chunk);
             }

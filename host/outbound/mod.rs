@@ -82,7 +82,7 @@ impl Sender {
 
     async fn exchange(
         &self,
-        HttpRequest { url, reach, max_response_bytes, .. }: &HttpRequest,
+        HttpRequest { url, reach, max_response_bytes, room, .. }: &HttpRequest,
         mut outgoing: Outgoing,
         may_use_pool: bool,
     ) -> Result<HttpResponse, Failure> {
@@ -102,7 +102,7 @@ impl Sender {
                 None => Box::pin(open()).await,
             };
             let mut connection = connection.map_err(Failure::Other)?;
-            match connection.exchange(outgoing, *max_response_bytes).await {
+            match connection.exchange(outgoing, *max_response_bytes, room.as_deref()).await {
                 Ok(response) => {
                     pool.put(origin, connection);
                     return Ok(response);

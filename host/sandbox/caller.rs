@@ -21,8 +21,6 @@ const TIMEOUT_GRACE: Duration = Duration::from_millis(50);
 const BUSY_CALLS: u32 = 4;
 /// A snapshot pays for itself within this many calls.
 const WORTHWHILE_CALLS: u32 = 8;
-/// Fewer bytes of outputs are left to the pipeline's own window.
-const LARGE_OUTPUTS: usize = 128 << 10;
 
 /// Runs one call at a time.
 pub struct Sandbox {
@@ -101,6 +99,7 @@ impl Sandbox {
             self.calls.detach();
         }
         let Self { handler, calls, backoff, cost, .. } = self;
+        calls.claim.begin_call();
         let (limits, _ending) = (handler.settings.limits, Ending(calls));
         let mut instance = match kept {
             Some(instance) => instance,
@@ -154,10 +153,7 @@ impl Sandbox {
             }
         }
         let bytes = writes.iter().map(Write::weight).sum();
-        if bytes >= LARGE_OUTPUTS {
-            let charge = Arc::new(self.handler.budget.charge());
-            // They exist already, and storing them is the quickest way to free them.
-            charge.add(bytes).ok();
+        if let Some(charge) = self.handler.budget.charge_if_large(bytes).map(Arc::new) {
             for Write { payload, .. } in writes {
                 *payload =
                     bytes::Bytes::from_owner(Charged(std::mem::take(payload), charge.clone()));

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 
+use super::bodies::Bodies;
 use super::budget::{Charge, Claim, Need};
 use super::transcript::Transcript;
 use super::watchdog::Watchdog;
@@ -102,6 +102,7 @@ impl Calls {
         value: Option<Vec<u8>>,
         expect: KvExpect,
     ) -> Result<u64, CapabilityError> {
+        let _charge = self.handler.budget.charge_if_large(value.as_ref().map_or(0, Vec::len));
         let write = self.grants.kv.write(bucket, key, value.map(Bytes::from), expect);
         self.kv(bucket, key, self.fenced(write)).await
     }
@@ -151,6 +152,7 @@ impl Calls {
         written_url: &str,
         mut headers: Vec<Header>,
         body: Bytes,
+        bodies: &Arc<Bodies>,
     ) -> Result<HttpResponse, CapabilityError> {
         let (url, reach) = self.reach(written_url)?;
         crate::model::headers::add_trace(&mut headers, &self.spent.lock().trace);
@@ -163,15 +165,22 @@ impl Calls {
             ));
         }
         spend(&mut self.spent.lock().http_calls, MAX_HTTP_CALLS, "HTTP requests")?;
-        let request =
-            HttpRequest { method, url, headers, body, reach, max_response_bytes: MAX_BODY_BYTES };
+        let request = HttpRequest {
+            method,
+            url,
+            headers,
+            body,
+            reach,
+            max_response_bytes: MAX_BODY_BYTES,
+            room: Some(bodies.clone()),
+        };
         let limit = self.handler.settings.limits.http_timeout;
-        match self.fenced(timeout(limit.0, self.grants.http.send(request))).await {
-            Ok(Err(CapabilityError::Denied(why))) => {
+        match self.fenced(bodies.within(limit.0, self.grants.http.send(request))).await {
+            Some(Err(CapabilityError::Denied(why))) => {
                 Err(self.deny(&format!("{why}, so"), "http", &origin()))
             }
-            Ok(result) => result,
-            Err(_) => Err(CapabilityError::Unavailable(format!(
+            Some(result) => result,
+            None => Err(CapabilityError::Unavailable(format!(
                 "{} did not answer within {limit}",
                 origin()
             ))),

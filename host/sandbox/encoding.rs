@@ -6,7 +6,7 @@ use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
 use super::calls::MAX_BODY_BYTES;
-use crate::model::{CapabilityError, Header, HttpResponse};
+use crate::model::{CapabilityError, Header, HttpResponse, Room};
 
 /// A proxy may compress what a service has compressed already. More is never meant.
 const MAX_LAYERS: usize = 3;
@@ -24,7 +24,10 @@ enum Coding {
 }
 
 /// Gives the response as if it had been sent plain. One with an unknown coding stays as it is.
-pub async fn decode(mut response: HttpResponse) -> Result<HttpResponse, CapabilityError> {
+pub async fn decode(
+    mut response: HttpResponse,
+    room: &dyn Room,
+) -> Result<HttpResponse, CapabilityError> {
     // A range is cut from the encoded bytes, so it does not decode alone.
     let is_whole = !response.body.is_empty() && response.status != 206;
     let Some(codings) = codings(&response.headers).filter(|_| is_whole) else {
@@ -32,7 +35,7 @@ pub async fn decode(mut response: HttpResponse) -> Result<HttpResponse, Capabili
     };
     let mut plain: Option<Vec<u8>> = None;
     for coding in codings.into_iter().rev() {
-        match undo(coding, plain.as_ref().unwrap_or(&response.body)).await {
+        match undo(coding, plain.as_ref().unwrap_or(&response.body), room).await {
             Ok(body) if body.len() > MAX_BODY_BYTES => {
                 let most = bytesize::ByteSize(MAX_BODY_BYTES as u64);
                 let problem = format!("the answer is larger than {most} once it is decompressed");
@@ -71,12 +74,14 @@ fn codings(headers: &[Header]) -> Option<Vec<Coding>> {
 }
 
 /// Stops soon after the limit.
-async fn undo(coding: Coding, encoded: &[u8]) -> io::Result<Vec<u8>> {
+async fn undo(coding: Coding, encoded: &[u8], room: &dyn Room) -> io::Result<Vec<u8>> {
     let (mut rest, mut plain) = (Cursor::new(encoded), Vec::new());
     loop {
         let mut decoder = decoder(coding, &mut rest)?;
         loop {
             let read = decoder.by_ref().take(STEP_BYTES).read_to_end(&mut plain)?;
+            // The decoder keeps as much again, as its window.
+            room.make(2 * read).await;
             tokio::task::yield_now().await;
             if plain.len() > MAX_BODY_BYTES {
                 return Ok(plain);

@@ -3,6 +3,7 @@
 use tracing::Level;
 
 use super::bindings::{config, headers_in, headers_out, http, kv, log, types};
+use super::bodies::Bodies;
 use super::encoding;
 use super::state::State;
 use crate::model::KvExpect;
@@ -72,9 +73,14 @@ impl kv::Host for State {
 impl http::Host for State {
     async fn send(&mut self, request: http::Request) -> Result<http::Response, http::Error> {
         let http::Request { method, url, headers, body } = request;
-        let sending = self.calls.spawn_request(|calls| async move {
-            encoding::decode(calls.http(method, &url, headers_out(headers), body.into()).await?)
-                .await
+        let bodies = &Bodies::new(&self.calls);
+        bodies.count(body.len());
+        let sending = self.calls.spawn_request(|calls| {
+            let bodies = bodies.clone();
+            async move {
+                let response = calls.http(method, &url, headers_out(headers), body.into(), &bodies);
+                encoding::decode(response.await?, &*bodies).await
+            }
         });
         let response = sending.await?;
         Ok(http::Response {

@@ -34,8 +34,7 @@ impl Footprint {
         let due = faults.map_or(usize::MAX, bytes).min(self.uncharged.load(Relaxed));
         if due > 0 {
             self.uncharged.fetch_sub(due, Relaxed);
-            // An overdraft stops calls by itself.
-            self.charge.add(due).ok();
+            self.charge.add(due);
         }
     }
 }

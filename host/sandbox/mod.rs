@@ -1,6 +1,7 @@
 //! Runs components under limits. The only code that names wasmtime.
 
 mod bindings;
+mod bodies;
 mod budget;
 mod cache;
 mod caller;

@@ -174,7 +174,7 @@ impl WasiHttpView for State {
         let handles = self.table.iter_mut().count();
         if handles > *charged {
             let more = handles - std::mem::replace(charged, handles);
-            self.footprint.charge.add(more * 2 * MAX_FIELDS_BYTES).ok();
+            self.footprint.charge.add(more * 2 * MAX_FIELDS_BYTES);
         }
         WasiHttpCtxView { ctx, table: &mut self.table, hooks: &mut self.hooks }
     }

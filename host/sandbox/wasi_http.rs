@@ -12,10 +12,11 @@ use wasmtime_wasi_http::p2::bindings::http::types::{
 };
 use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpHooks, WasiHttpView as _};
 
+use super::bodies::Bodies;
 use super::calls::{Calls, MAX_BODY_BYTES};
 use super::encoding;
 use super::state::State;
-use crate::model::{CapabilityError, Header};
+use crate::model::{CapabilityError, Header, Room as _};
 
 /// Requests that one instance may have under way; more wait for their turn.
 const MAX_IN_FLIGHT: usize = 8;
@@ -105,7 +106,7 @@ impl WasiHttpHooks for Hooks {
 }
 
 async fn send(
-    calls: &Calls,
+    calls: &Arc<Calls>,
     bounds: Bounds,
     request: http::Request<WasiBody>,
 ) -> Result<http::Response<WasiBody>, Error> {
@@ -114,9 +115,11 @@ async fn send(
     calls.reach(&url).map_err(wasi_error)?;
     let _turn = bounds.in_flight.acquire().await;
     // One buffer, since a frame for each of a guest's writes would take far more than their bytes.
-    let mut body = Vec::new();
+    let (mut body, bodies) = (Vec::new(), Bodies::new(calls));
     while let Some(frame) = frames.frame().await {
-        body.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        let chunk = frame?.into_data().unwrap_or_default();
+        bodies.make(chunk.len()).await;
+        body.extend_from_slice(&chunk);
         if body.len() > MAX_BODY_BYTES {
             return Err(Error::HttpRequestBodySize(None));
         }
@@ -125,20 +128,20 @@ async fn send(
     let headers = headers
         .map(|(name, value)| Header::new(name.as_str(), String::from_utf8_lossy(value.as_bytes())));
     let mut answer = calls
-        .http(head.method.to_string(), &url, headers.collect(), body.into())
+        .http(head.method.to_string(), &url, headers.collect(), body.into(), &bodies)
         .await
         .map_err(wasi_error)?;
     // A client that names encodings decodes them itself, and may check the bytes as they were sent.
     if !head.headers.contains_key(http::header::ACCEPT_ENCODING) {
-        answer = encoding::decode(answer).await.map_err(wasi_error)?;
+        answer = encoding::decode(answer, &*bodies).await.map_err(wasi_error)?;
     }
 
     let size = u32::try_from(answer.body.len()).unwrap_or(u32::MAX);
     let unread = bounds.unread.try_acquire_many_owned(size);
     let unread = unread.map_err(|_| Error::HttpResponseBodySize(Some(size.into())))?;
     let body = Full::new(Bytes::from(answer.body)).map_err(move |never| {
-        // The closure lives as long as the body, and so does the permit in it.
-        let _unread = &unread;
+        // The closure lives as long as the body, and so do the permit and the charge in it.
+        let _held = (&unread, &bodies);
         Error::from(never)
     });
     let mut response = http::Response::builder().status(answer.status);

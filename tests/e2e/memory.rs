@@ -6,6 +6,12 @@ fn pipelines(count: usize, settings: &str) -> String {
     (0..count).map(|number| pipeline(&format!("p{number}"), settings)).collect()
 }
 
+fn peak_mebibytes(host: &Process) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", host.id())).unwrap();
+    let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+    peak.parse::<u64>().unwrap() >> 10
+}
+
 #[test]
 fn handlers_that_together_want_far_more_than_the_budget_take_turns() {
     let settings = "limits = { memory = \"32MiB\", timeout = \"1s\" }\nretry.max_attempts = 1";
@@ -21,10 +27,25 @@ fn handlers_that_together_want_far_more_than_the_budget_take_turns() {
         assert_eq!(rig.nats.wait_until_settled("IN", &format!("p{number}")), 16);
     }
     // With no budget the calls take 1,500 MiB.
-    let status = std::fs::read_to_string(format!("/proc/{}/status", host.id())).unwrap();
-    let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-    assert!(peak.parse::<u64>().unwrap() < 250 << 10, "{peak} KiB");
+    assert!(peak_mebibytes(&host) < 250, "{} MiB", peak_mebibytes(&host));
     assert_has(host.log(), "calls are waiting for memory");
+}
+
+#[test]
+fn large_answers_are_read_only_as_there_is_room_for_them() {
+    let mock = Mock::start();
+    let settings = "limits.memory = \"32MiB\"\nretry.max_attempts = 1\nconcurrency = 40\n";
+    let config = config_of_p(&(settings.to_owned() + &mock.grant()));
+    let rig = Rig::with_config(Version::Newest, &format!("memory_budget = \"128MiB\"\n{config}"));
+    rig.run().stop();
+    rig.nats.publish_numbered("in.p", &format!("http {}/huge", mock.origin()), 40);
+    let host = rig.run();
+    for letter in rig.dead_letters(40) {
+        assert_has(&letter["reason"], "is larger than 16.0 MiB");
+    }
+    assert_eq!(mock.calls(), 40);
+    // With no budget the answers take 640 MiB.
+    assert!(peak_mebibytes(&host) < 300, "{} MiB", peak_mebibytes(&host));
 }
 
 #[test]

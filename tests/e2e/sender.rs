@@ -42,6 +42,7 @@ fn send(
         body: "".into(),
         reach,
         max_response_bytes: 99,
+        room: None,
     };
     RUNTIME.block_on(sender.send(request))
 }

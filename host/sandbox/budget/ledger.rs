@@ -112,12 +112,6 @@ impl Ledger {
         }
     }
 
-    /// Says whether the whole budget still covers it.
-    pub fn overdraw(&mut self, bytes: usize) -> bool {
-        self.used.bytes += bytes;
-        self.used.bytes <= self.most.bytes
-    }
-
     pub fn free(&mut self, charge: u64, freed: Need) {
         self.idle.remove(&charge);
         self.used.bytes -= freed.bytes;

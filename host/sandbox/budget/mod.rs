@@ -31,6 +31,11 @@ pub use ledger::{MAX_SLOTS_OF_ONE, Need};
 /// How long the call with the reserve waits for outputs to be stored, or other calls to end.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+const LARGE_BYTES: usize = 64 << 10;
+/// The ticket of a call that has not yet asked for memory, and of one that has ended.
+const NO_TICKET: u64 = 0;
+const ENDED: u64 = u64::MAX;
+
 /// Holds an instance that is between calls.
 pub trait Idle: Send + Sync {
     fn evict(&self);
@@ -59,7 +64,7 @@ pub struct Charge {
 /// The standing of one call at a time.
 pub struct Claim {
     pub budget: Arc<Budget>,
-    /// Given when the call first asks for memory; zero until then.
+    /// Given when the call first asks for memory.
     ticket: AtomicU64,
 }
 
@@ -123,6 +128,11 @@ impl Budget {
         Charge { budget: self.clone(), number, bytes, slots }
     }
 
+    /// For bytes that exist already. Few are left to what an instance or a pipeline is charged anyway.
+    pub(super) fn charge_if_large(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
+        (bytes >= LARGE_BYTES).then(|| self.charge()).inspect(|charge| charge.add(bytes))
+    }
+
     fn update<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
         let (result, woken) = {
             let mut ledger = self.ledger.lock();
@@ -155,11 +165,10 @@ impl Budget {
 }
 
 impl Charge {
-    /// For memory that is in use already. It fails if not even the reserve covers it.
-    pub fn add(&self, bytes: usize) -> Result<(), HostFault> {
+    /// For memory that is in use already. An overdraft stops calls by itself.
+    pub fn add(&self, bytes: usize) {
         self.bytes.fetch_add(bytes, Relaxed);
-        let fits = self.budget.update(|ledger| ledger.overdraw(bytes));
-        if fits { Ok(()) } else { Err(self.budget.shortage()) }
+        self.budget.update(|ledger| ledger.used.bytes += bytes);
     }
 
     /// Says where the instance that this pays for is kept between calls.
@@ -177,7 +186,11 @@ impl Drop for Charge {
 
 impl Claim {
     pub fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, ticket: AtomicU64::new(0) }
+        Self { budget, ticket: AtomicU64::new(NO_TICKET) }
+    }
+
+    pub fn begin_call(&self) {
+        self.ticket.store(NO_TICKET, Relaxed);
     }
 
     /// Waits for room, and adds it to the charge. With nothing needed, it waits out an overdraft.
@@ -187,7 +200,7 @@ impl Claim {
             return Err(budget.shortage());
         }
         let number = budget.numbers.fetch_add(1, Relaxed);
-        let ticket = self.ticket.compare_exchange(0, number, Relaxed, Relaxed).err();
+        let ticket = self.ticket.compare_exchange(NO_TICKET, number, Relaxed, Relaxed).err();
         let in_line = InLine(budget, Place { ticket: ticket.unwrap_or(number), number });
         if self.ask(&in_line, need, Answer::WaitWithReserve).await == Answer::WaitWithReserve {
             let asking = self.ask(&in_line, need, Answer::Granted);
@@ -203,7 +216,12 @@ impl Claim {
         poll_fn(|context| {
             let (mut evicted, mut may_evict) = (0, true);
             loop {
-                match budget.update(|ledger| ledger.ask(place, need, context.waker(), may_evict)) {
+                // A request may outlive its call for a moment, and must not take the reserve then.
+                let ask = |ledger: &mut Ledger| match self.ticket.load(Relaxed) {
+                    ticket if ticket == ENDED || ticket != place.ticket => Answer::Wait,
+                    _ => ledger.ask(place, need, context.waker(), may_evict),
+                };
+                match budget.update(ask) {
                     Answer::Evict => may_evict = budget.evict_after(&mut evicted),
                     answer if answer == Answer::Granted || answer == enough => {
                         return Poll::Ready(answer);
@@ -227,13 +245,12 @@ impl Claim {
     /// Whether this call's instance must go when the call ends, to free the reserve.
     pub fn has_reserve(&self) -> bool {
         let ticket = self.ticket.load(Relaxed);
-        ticket != 0 && self.budget.ledger.lock().holder == Some(ticket)
+        ticket != NO_TICKET && self.budget.ledger.lock().holder == Some(ticket)
     }
 
     pub fn end_call(&self) {
-        let ticket = self.ticket.load(Relaxed);
-        if ticket != 0 {
-            self.ticket.store(0, Relaxed);
+        let ticket = self.ticket.swap(ENDED, Relaxed);
+        if ticket != NO_TICKET {
             self.budget.update(|ledger| ledger.end_call(ticket));
         }
     }

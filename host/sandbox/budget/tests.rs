@@ -72,13 +72,12 @@ async fn idle_instances_go_before_the_reserve_is_touched_and_no_more_than_needed
 async fn an_overdraft_stops_all_calls_but_one_until_it_ends() {
     let (budget, stopped) = (budget(), Need::default());
     let outputs = budget.charge();
-    outputs.add(900).unwrap();
+    outputs.add(900);
     assert!(at_once(&budget, stopped).0.has_reserve());
     let (second, charge) = (Claim::new(budget.clone()), budget.charge());
     let mut waiting = pin!(second.take(&charge, stopped));
     assert!(futures_util::poll!(&mut waiting).is_pending());
     assert_eq!(budget.usage(), (900, 1));
-    assert!(outputs.add(201).is_err());
     drop(outputs);
     waiting.await.unwrap();
 }
@@ -89,4 +88,13 @@ async fn a_call_that_can_never_fit_is_the_hosts_fault() {
     let (claim, charge) = at_once(&budget, bytes(1_000));
     let fault = claim.take(&charge, bytes(101)).now_or_never().unwrap().unwrap_err();
     assert!(fault.0.contains("raise `memory_budget`"), "{fault}");
+}
+
+#[tokio::test]
+async fn a_request_that_outlives_its_call_cannot_keep_the_reserve() {
+    let budget = budget();
+    let (claim, charge) = at_once(&budget, bytes(700));
+    claim.end_call();
+    assert!(claim.take(&charge, bytes(100)).now_or_never().is_none());
+    assert!(at_once(&budget, bytes(100)).0.has_reserve());
 }
