@@ -72,9 +72,12 @@ fn unavailable(blocker: Blocker) -> CapabilityError {
 
 /// A deleted or expired key leaves a marker.
 pub fn is_marker(message: &StoredMessage) -> bool {
-    let headers = headers::parse(&message.header_block).unwrap_or_default();
-    matches!(headers::find(&headers, headers::KV_OPERATION), Some("DEL" | "PURGE"))
-        || headers::find(&headers, headers::MARKER_REASON).is_some()
+    marks_deletion(&headers::parse(&message.header_block).unwrap_or_default())
+}
+
+pub(super) fn marks_deletion(headers: &[Header]) -> bool {
+    matches!(headers::find(headers, headers::KV_OPERATION), Some("DEL" | "PURGE"))
+        || headers::find(headers, headers::MARKER_REASON).is_some()
 }
 
 impl Buckets {
@@ -207,7 +210,8 @@ impl Buckets {
 #[async_trait]
 impl KeyValue for Buckets {
     async fn get(&self, bucket: &str, key: &str) -> Result<Option<KvEntry>, CapabilityError> {
-        self.entry(bucket, key).await.map_err(unavailable)
+        let (broker, from_leader) = (&self.broker, self.entry(bucket, key));
+        broker.0.key_reads.read(broker, bucket, key, from_leader).await.map_err(unavailable)
     }
 
     async fn write(

@@ -8,6 +8,7 @@ mod claims;
 mod comparison;
 mod control;
 mod delete;
+mod key_reads;
 mod kv;
 pub mod link;
 mod mapping;
@@ -52,6 +53,7 @@ struct Shared {
     is_clustered: AtomicBool,
     /// Whether it has spoken of a stream that may lie beyond a leaf link.
     has_far_streams: AtomicBool,
+    key_reads: key_reads::KeyReads,
     domain: OnceCell<Option<String>>,
     reads: read::Reads,
 }
@@ -67,6 +69,7 @@ impl Broker {
             api_queue: Default::default(),
             is_clustered: AtomicBool::new(false),
             has_far_streams: AtomicBool::new(false),
+            key_reads: Default::default(),
             domain: OnceCell::new(),
             reads: read::Reads::default(),
         })))

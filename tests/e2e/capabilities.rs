@@ -35,6 +35,58 @@ fn every_kv_call_follows_revisions() {
     }
 }
 
+/// Runs a script, and returns the result of each of its `count` commands.
+fn results(rig: &Rig, script: &str, count: usize) -> Vec<Value> {
+    let before = rig.nats.count("OUT");
+    rig.nats.publish("in.p", script);
+    rig.nats.echoes(before + count)[before..].iter().map(|echo| echo["result"].clone()).collect()
+}
+
+#[test]
+fn a_key_is_read_by_direct_get_but_never_from_a_mirror_that_is_behind() {
+    for version in Version::BOTH {
+        let rig = Rig::with_config(version, &format!("{STREAMS}{}", pipeline("p", BUCKET)));
+        let _host = rig.run();
+        let mut gets = rig.nats.subscribe("$JS.API.DIRECT.GET.KV_b.$KV.b.k");
+        assert_eq!(results(&rig, "kv-put b k old; kv-get b k", 2)[1], json!(["old", 1]));
+        gets.next();
+        drop(gets);
+
+        // Its `k` is a copy of `old`, so it never follows the real one, and it has no other key.
+        results(&rig, "kv-put b old old", 1);
+        let transforms = json!([{ "src": "$KV.b.old", "dest": "$KV.b.k" }]);
+        rig.nats.create_stream(json!({
+            "name": "COPY", "allow_direct": true, "mirror_direct": true,
+            "mirror": { "name": "KV_b", "subject_transforms": transforms },
+        }));
+        rig.nats.wait_for_count("COPY", 1);
+        wait_until("the mirror to answer", || {
+            let get = rig.nats.0.request("$JS.API.DIRECT.GET.KV_b.$KV.b.k", "".into());
+            let headers = RUNTIME.block_on(get).unwrap().headers.unwrap();
+            headers.get("Nats-Stream").unwrap().as_str() == "COPY"
+        });
+        results(&rig, "kv-put b k new; kv-put b other 1", 2);
+        for (key, expected) in [("k", json!(["new", 3])), ("other", json!(["1", 4]))] {
+            let script = vec![format!("kv-get b {key}"); 30].join(";");
+            assert_eq!(results(&rig, &script, 30), vec![expected; 30]);
+        }
+    }
+}
+
+#[test]
+fn a_key_is_read_where_direct_get_is_denied_or_turned_off() {
+    let denying = "authorization { users: [{ user: u, password: p, \
+                   permissions: { publish: { deny: \"$JS.API.DIRECT.>\" } } }] }\nno_auth_user: u";
+    for settings in [denying, ""] {
+        let rig = Rig::on(Server::start(Version::Newest, settings), &config_of_p(BUCKET));
+        let host = rig.run();
+        assert_eq!(results(&rig, "kv-put b k v; kv-get b k", 2)[1], json!(["v", 1]));
+        rig.nats.edit_stream("KV_b", "allow_direct", false.into());
+        assert_eq!(results(&rig, "mark; kv-get b k", 1), [json!(["v", 1])]);
+        assert_eq!(host.marks().len(), 1, "the call had to run again");
+    }
+}
+
 #[test]
 fn two_hosts_that_count_by_compare_and_set_lose_no_increment() {
     let rig = Rig::new(&format!("concurrency = 3\n{BUCKET}"));

@@ -11,6 +11,7 @@ use super::permissions::USER_INFO;
 use super::stream::{self, StreamSpec};
 use crate::broker::StreamInfo;
 use crate::broker::advisories::{stream_deleted_subject, terminated_subject};
+use crate::broker::key_reads::direct_get_call;
 use crate::broker::kv::{bucket_stream, write_subject};
 use crate::broker::pull::{ack_subjects, pull_call};
 use crate::broker::read::reader_calls;
@@ -87,6 +88,7 @@ impl Needs {
             ]);
             for bucket in &allow.kv {
                 needs.bucket(bucket);
+                needs.call(&direct_get_call(bucket, ">"));
                 needs.read_large(&bucket_stream(bucket), true);
             }
             pipeline.dedupe.iter().for_each(|_| needs.bucket(&namespace.dedupe_bucket(name)));
