@@ -43,9 +43,9 @@ impl Scene {
     }
 
     /// Whether the drop counts the letter as its own.
-    fn drop(&self, reserved: Reserved<'_>) -> bool {
-        let mut is_dropped = false;
-        RUNTIME.block_on(self.store().drop(reserved, |_| is_dropped = true)).unwrap();
+    fn drop(&self, broker: &Broker, reserved: Reserved<'_>) -> bool {
+        let (store, mut is_dropped) = (Store { broker, ..self.store() }, false);
+        RUNTIME.block_on(store.drop(reserved, |_| is_dropped = true)).unwrap();
         is_dropped
     }
 
@@ -154,7 +154,7 @@ fn a_drop_that_loses_leaves_the_parts_to_the_replay() {
         if is_handled {
             scene.rig.nats.api("STREAM.PURGE.CADDIS_REPLAY", json!({}));
         }
-        assert!(!scene.drop(reserved));
+        assert!(!scene.drop(&scene.broker, reserved));
         assert_eq!(scene.rig.nats.count("CADDIS_DLQ_PARTS"), 1);
     }
 }
@@ -166,15 +166,17 @@ fn a_drop_with_no_mark_waits_for_a_replay_that_has_seen_the_letter() {
     let reserved = scene.with_a_full_queue(|| scene.reserve());
     let (proxy, has_looked) = scene.watch(&["PUB caddis.replay.~intent.", LOOKS]);
     let broker = connect(&proxy.url);
+    let (drops_proxy, is_waiting) = scene.watch(&["PUB $JS.API.STREAM.INFO.CADDIS_REPLAY "]);
+    let drops_broker = connect(&drops_proxy.url);
     // The answer that the letter is there is held until the letter is gone.
     proxy.stall_senders_of(Some(LOOKS));
     std::thread::scope(|scope| {
         let replay = scope.spawn(|| scene.replay(&broker));
         wait_until("the replay to look", has_looked);
         assert_eq!(scene.rig.nats.count("CADDIS_DLQ"), 1);
-        let drop = scope.spawn(|| scene.drop(reserved));
-        wait_until("the letter to go", || scene.rig.nats.count("CADDIS_DLQ") == 0);
-        assert!(!drop.is_finished());
+        let drop = scope.spawn(|| scene.drop(&drops_broker, reserved));
+        wait_until("the drop to wait or end", || is_waiting() || drop.is_finished());
+        assert!(!drop.is_finished() && scene.rig.nats.count("CADDIS_DLQ") == 0);
         proxy.stall_senders_of(None);
         assert!(matches!(replay.join().unwrap(), Queued::Now(_)));
         assert!(!drop.join().unwrap());
@@ -188,7 +190,7 @@ fn a_mark_outlasts_a_restart_for_as_long_as_a_replay_may_come() {
         let mut scene = Scene::new();
         scene.store_intent();
         let reserved = scene.reserve();
-        assert!(!is_deleted || scene.drop(reserved));
+        assert!(!is_deleted || scene.drop(&scene.broker, reserved));
         scene.rig.server.stop();
         scene.rig.server.resume();
         scene.broker = connect(&scene.rig.server.url());
