@@ -222,7 +222,7 @@ impl Inboxes {
         LinkEvent::Delivered {
             slot: PullSlot { source: Source::Core, index: 0 },
             bytes: message.weight(),
-            delivery: Delivery { key, message, ack: None },
+            delivery: Delivery { key, message: Arc::new(message), ack: None },
         }
     }
 
@@ -255,7 +255,7 @@ impl Inbox {
             bytes: raw.subject.len() + raw.reply.len() + raw.header_block.len() + raw.payload.len(),
             delivery: Delivery {
                 key: MessageKey { source: slot.source, sequence, stored_at_ns },
-                message: raw.decode(Some(position), count),
+                message: Arc::new(raw.decode(Some(position), count)),
                 ack: Some(AckHandle::new(raw.reply, count, number)),
             },
         })

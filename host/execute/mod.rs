@@ -8,7 +8,7 @@ use std::sync::Arc;
 use smallvec::smallvec;
 
 use crate::config::{Config, ConfigError, GuestConfig, Mistake};
-use crate::model::{Cause, Cost, Message, Outcome, SizeLimits};
+use crate::model::{Cause, Cost, Message, Outcome, Outcomes, SizeLimits};
 use crate::sandbox::{Compiler, Grants, GuestRuntime, Handler, Sandbox, Settings};
 use crate::telemetry::Tracer;
 use outputs::OutputRules;
@@ -98,8 +98,8 @@ impl Runner {
     ///
     /// There are fewer outcomes than messages if the halves' outputs grow too large to keep, or
     /// once a message has timed out.
-    pub async fn run(&mut self, messages: &[Arc<Message>], sizes: &SizeLimits) -> Vec<Outcome> {
-        let (mut outcomes, mut bytes) = (Vec::with_capacity(messages.len()), 0);
+    pub async fn run(&mut self, messages: &[Arc<Message>], sizes: &SizeLimits) -> Outcomes {
+        let (mut outcomes, mut bytes) = (Outcomes::with_capacity(messages.len()), 0);
         let (mut next, mut later) = (Some(messages), Vec::new());
         let pipeline = &self.plan.handler.settings.pipeline;
         let spans = self.tracer.as_ref().map_or(Vec::new(), |it| it.attempts(pipeline, messages));

@@ -152,7 +152,7 @@ impl Flow {
         {
             self.deletions.gaps_asked_at = Some(now);
             let sequences = consumer.floor.saturating_add(1)..=consumer.reached;
-            self.port.look_up(Asker::Gaps(consumer.clone()), Lookup::Gaps(sequences));
+            self.port.look_up(Asker::Gaps(consumer.clone().into()), Lookup::Gaps(sequences));
         }
     }
 

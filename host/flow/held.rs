@@ -234,7 +234,7 @@ impl Held {
     pub fn insert(
         &mut self,
         key: MessageKey,
-        message: Message,
+        message: Arc<Message>,
         ack: Option<AckHandle>,
         now: Instant,
     ) -> Slot {
@@ -243,7 +243,7 @@ impl Held {
         self.tally[key.source as usize][Kind::Moving as usize] += amount;
         let slot = self.entries.insert(Entry {
             key,
-            message: Arc::new(message),
+            message,
             ack,
             renewed_at: now,
             custody: Custody::Broker,

@@ -14,7 +14,7 @@ use crate::config::Pipeline;
 use crate::dead_letter::Report;
 use crate::model::{
     AckCommand, AckPrefix, Amount, Blocker, ConsumerName, ConsumerSnapshot, Failure, Id, KvEntry,
-    KvExpect, LinkEvent, Mask, Message, MessageKey, Namespace, Outcome, Probe, Pull, SizeLimits,
+    KvExpect, LinkEvent, Mask, Message, MessageKey, Namespace, Outcomes, Probe, Pull, SizeLimits,
     Snapshot, Source, State, Undelivered, Write, WriteId, WriterEvent,
 };
 
@@ -48,7 +48,7 @@ pub enum Input {
     Tick,
     Link(LinkEvent),
     /// Messages beyond the outcomes were never started.
-    Returned(Call, Vec<Outcome>),
+    Returned(Call, Outcomes),
     Writer(WriterEvent),
     /// Every [`Output::Lookup`] gets exactly one of these.
     Found(LookupId, Result<Found, Blocker>),
@@ -265,7 +265,7 @@ pub(super) enum Asker {
     Record,
     Route(String),
     Audit(Slot),
-    Gaps(ConsumerSnapshot),
+    Gaps(Box<ConsumerSnapshot>),
     Leaving,
     Renewal(Slot),
 }

@@ -16,7 +16,7 @@ use super::writes::leave_out;
 use super::{Call, Event, Flow, Found, Lookup, Output, Verdict};
 use crate::dead_letter::{DeadLetter, Parts};
 use crate::model::{
-    Blocker, BlockerKind, Cause, Delivery, Failure, Outcome, Settlement, Source, Write,
+    Blocker, BlockerKind, Cause, Delivery, Failure, Outcome, Outcomes, Settlement, Source, Write,
 };
 
 const DELAY_IN_A_DRAIN: Duration = Duration::from_millis(250);
@@ -199,7 +199,7 @@ impl Flow {
         self.dispatcher.make_calls(&mut self.held, policy, &mut self.port);
     }
 
-    pub(super) fn on_return(&mut self, call: Call, outcomes: Vec<Outcome>) {
+    pub(super) fn on_return(&mut self, call: Call, outcomes: Outcomes) {
         self.dispatcher.returned(&call);
         let (mut outcomes, mut has_succeeded) = (outcomes.into_iter(), false);
         // Without the call's reference, a retry need not copy its message.

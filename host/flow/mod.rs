@@ -174,7 +174,7 @@ impl Flow {
             }
             Asker::Record => self.on_record_answer(found),
             Asker::Route(subject) => self.on_route(&subject, found),
-            Asker::Gaps(consumer) => self.on_gaps(consumer, found),
+            Asker::Gaps(consumer) => self.on_gaps(*consumer, found),
             Asker::Audit(slot) => self.on_audit(slot, found),
             Asker::Leaving => self.shard.phase = shard::Phase::Stopped,
             Asker::Renewal(slot) => self.on_renewal(slot),

@@ -57,7 +57,8 @@ impl Keeper {
 
     /// Any domain will do where the host does not know its own.
     pub fn is_in(&self, domain: Option<&str>) -> bool {
-        domain.is_none_or(|domain| *self.domain == *domain.as_bytes())
+        // Most have no domain, and `memcmp` is slow on the dangling pointer of an empty text.
+        domain.is_none_or(|domain| self.domain.iter().copied().eq(domain.bytes()))
     }
 
     /// For a write that no other stream has confirmed.

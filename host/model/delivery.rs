@@ -1,6 +1,7 @@
 //! A message in the host's hands, and the ways to give it up.
 
 use std::ops::{Add, AddAssign, SubAssign};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -79,7 +80,7 @@ impl Source {
 #[derive(Debug)]
 pub struct Delivery {
     pub key: MessageKey,
-    pub message: Message,
+    pub message: Arc<Message>,
     /// `None` for a core message.
     pub ack: Option<AckHandle>,
 }

@@ -84,6 +84,9 @@ pub fn weight(headers: &[Header]) -> usize {
 /// Reads a block in its order. A status on the first line is ignored.
 pub fn parse(block: &[u8]) -> Result<Vec<Header>, &'static str> {
     let mut headers: Vec<Header> = Vec::new();
+    if block.is_empty() {
+        return Ok(headers);
+    }
     let mut lines = str::from_utf8(block).map_err(|_| "the headers are not UTF-8")?.lines();
     if lines.next().is_some_and(|l| !l.starts_with(VERSION_LINE)) {
         return Err("the headers do not begin with NATS/1.0");

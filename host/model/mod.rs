@@ -33,7 +33,7 @@ pub use headers::Header;
 pub use id::{Id, IdBuilder};
 pub use message::{Flaw, Message, Output, PastFailure, Position, Replayed};
 pub use namespace::Namespace;
-pub use outcome::{Cause, Cost, Failure, HostFault, Outcome};
+pub use outcome::{Cause, Cost, Failure, HostFault, Outcome, Outcomes};
 pub use probe::{AckPrefix, Probe};
 pub use pull::{LinkEvent, Pull, PullSlot, PullStatus};
 pub use seal::Seal;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::Serialize;
+use smallvec::SmallVec;
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
 use super::{Id, Write};
@@ -16,6 +17,9 @@ pub enum Outcome<O = Write> {
     Unavailable(Box<Failure>),
     HostFault(HostFault),
 }
+
+/// One for each message of a call, which most often has only one.
+pub type Outcomes = SmallVec<[Outcome; 1]>;
 
 impl<O> Outcome<O> {
     /// Turns its outputs into others, or into a failure.

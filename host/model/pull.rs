@@ -45,7 +45,6 @@ pub enum PullStatus {
 }
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "nearly all are deliveries, which a box would slow")]
 pub enum LinkEvent {
     Opened {
         max_payload: usize,

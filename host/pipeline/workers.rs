@@ -11,20 +11,21 @@ use std::sync::Arc;
 
 use futures_util::FutureExt as _;
 use parking_lot::Mutex;
+use smallvec::smallvec;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::PipelineSpec;
 use crate::execute::{Plan, Runner};
 use crate::flow::Call;
-use crate::model::{Fence, HostFault, Outcome, SizeLimits, clock};
+use crate::model::{Fence, HostFault, Outcome, Outcomes, SizeLimits, clock};
 use crate::sandbox::Grants;
 
 /// The driver hears of finished calls at the latest when they hold this many messages.
 const REPORT_EVERY: usize = 256;
 
 /// A call that was handed back without running has no outcomes.
-pub type Returned = (Call, Vec<Outcome>);
+pub type Returned = (Call, Outcomes);
 
 pub struct Workers {
     /// Calls start, and reach outside their sandboxes, only while it is open.
@@ -64,7 +65,7 @@ enum Next {
 
 impl Queue {
     fn hand_back(&mut self) {
-        self.returned.extend(self.calls.drain(..).map(|call| (call, Vec::new())));
+        self.returned.extend(self.calls.drain(..).map(|call| (call, Outcomes::new())));
     }
 
     fn can_start(&self) -> bool {
@@ -239,7 +240,7 @@ async fn work(shared: Arc<Shared>, mut spec: PipelineSpec) {
             );
         }
         let bug = |_| {
-            vec![Outcome::HostFault(HostFault(
+            smallvec![Outcome::HostFault(HostFault(
                 "a bug in the host ended a call; please report it".into(),
             ))]
         };

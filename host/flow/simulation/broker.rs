@@ -18,7 +18,6 @@ pub const MAX_PAYLOAD: usize = 4_000;
 pub const PARTS_GRACE: Duration = Duration::from_secs(10);
 
 /// What the broker has to say.
-#[expect(clippy::large_enum_variant, reason = "nearly all are deliveries")]
 pub enum Sent {
     To(Peer, LinkEvent),
     ToAll(Announcement),
@@ -135,7 +134,7 @@ impl Broker {
         let reply_to = is_request.then(|| format!("out.{index}.1.stray"));
         let message = Message { position: None, reply_to, ..self.message(index, 0, 1) };
         let (slot, bytes) = (PullSlot { source: Source::Core, index: 0 }, message.weight());
-        let delivery = Delivery { key, message, ack: None };
+        let delivery = Delivery { key, message: message.into(), ack: None };
         self.sent.push(Sent::To(peer, LinkEvent::Delivered { slot, bytes, delivery }));
     }
 
@@ -201,7 +200,7 @@ impl Broker {
         }
         let delivery = Delivery {
             key: MessageKey { source, sequence, stored_at_ns: sequence },
-            message,
+            message: message.into(),
             ack: Some(AckHandle::new(subject.as_bytes(), deliveries, number)),
         };
         self.sent

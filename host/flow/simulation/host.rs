@@ -214,7 +214,7 @@ impl World {
         for call in std::mem::take(&mut host.queued) {
             self.schedule(
                 Duration::from_micros(1),
-                Due::Input(index, process, Input::Returned(call, Vec::new())),
+                Due::Input(index, process, Input::Returned(call, Default::default())),
             );
         }
     }
@@ -265,7 +265,7 @@ impl World {
         if outcomes.iter().any(Outcome::is_outage) {
             self.recall(index);
         }
-        self.input(index, Input::Returned(call, outcomes));
+        self.input(index, Input::Returned(call, outcomes.into()));
     }
 
     fn outcome(&mut self, message: &Message) -> Outcome {

@@ -105,7 +105,7 @@ impl Sandbox {
             .spawn(async move { (runner.run(&messages, &SizeLimits::default()).await, runner) });
         let (outcomes, runner) = RUNTIME.block_on(call).unwrap();
         self.runner = Some(runner);
-        outcomes
+        outcomes.into_vec()
     }
 
     pub fn run(&mut self, script: &str) -> Outcome {
