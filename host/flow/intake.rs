@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::held::{Custody, Entry, Kind, State};
-use super::shard::{Drain, Listening, Phase, Stage};
+use super::shard::{Drain, Listening, Order, Phase, Stage};
 use super::{Budget, Change, Depth, Event, Flow, Output};
 use crate::model::{Amount, Delivery, LinkEvent, PullSlot, PullStatus, Source};
 
@@ -208,7 +208,11 @@ impl Flow {
             budget
                 .pull(outages.lookahead().saturating_sub(untried + asked.messages), inputs + asked)
         } else {
-            self.dispatcher.window.demand(capacity, &self.held, asked)
+            let queued = match &self.shard.order {
+                Order::ByKey(queues) => queues.soon_called(&self.held, capacity),
+                Order::Any | Order::Strict => 0,
+            };
+            self.dispatcher.window.demand(capacity, &self.held, queued, asked)
         }
     }
 

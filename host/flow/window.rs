@@ -78,11 +78,18 @@ impl Window {
     }
 
     /// The next pull, given what earlier pulls may still bring. It is at most half of the depth, so
-    /// that two pulls overlap, and at least a quarter, so that pulls are few.
-    pub fn demand(&self, call_capacity: usize, held: &Held, asked: Amount) -> Option<Amount> {
+    /// that two pulls overlap, and at least a quarter, so that pulls are few. `queued` more messages
+    /// are about to have their key's turn.
+    pub fn demand(
+        &self,
+        call_capacity: usize,
+        held: &Held,
+        queued: usize,
+        asked: Amount,
+    ) -> Option<Amount> {
         let ahead = (self.recent as usize).min(Self::MAX_AHEAD.max(call_capacity));
         let messages = (call_capacity + ahead)
-            .saturating_sub(held.unfinished() + asked.messages)
+            .saturating_sub(held.unfinished() + queued + asked.messages)
             .min(call_capacity + ahead / 2);
         let pull = held.budget.pull(messages, held.inputs() + asked)?;
         (pull.messages >= ahead.min(held.budget.total.messages) / 4).then_some(pull)
