@@ -90,9 +90,8 @@ impl Message {
         header_block: Bytes,
         payload: Bytes,
     ) -> Self {
-        let decoded = str::from_utf8(subject)
-            .map_err(|_| "the subject is not UTF-8")
-            .and_then(|_| headers::parse(&header_block));
+        let text = str::from_utf8(subject).map_err(|_| "the subject is not UTF-8");
+        let decoded = text.and_then(|_| headers::parse(&header_block));
         let flaw = decoded.as_ref().err().map(|reason| {
             Box::new(Flaw {
                 failure: Failure::new(Cause::Malformed, "", *reason),
@@ -101,7 +100,7 @@ impl Message {
         });
         let mut message = Self {
             id: position.as_ref().map_or_else(Id::random, Position::id),
-            subject: String::from_utf8_lossy(subject).into_owned(),
+            subject: text.map_or_else(|_| String::from_utf8_lossy(subject).into(), String::from),
             headers: decoded.unwrap_or_default(),
             header_block,
             payload,

@@ -161,12 +161,13 @@ impl Shared {
             // The flow decides what runs in an outage, and the queue must not stampede first.
             let is_outage = outcomes.iter().any(Outcome::is_outage);
             queue.returned_bytes += outcomes.iter().map(Outcome::weight).sum::<usize>();
+            let was_due = queue.returned_messages >= REPORT_EVERY;
             queue.returned_messages += outcomes.len();
             queue.returned.push((call, outcomes));
             if is_outage {
                 queue.hand_back();
             }
-            if !queue.can_start() || queue.returned_messages >= REPORT_EVERY {
+            if !queue.can_start() || queue.returned_messages >= REPORT_EVERY && !was_due {
                 self.has_returns.notify_one();
             }
         }
@@ -229,8 +230,9 @@ async fn work(shared: Arc<Shared>, mut spec: PipelineSpec) {
         };
         let metered = spec.pipeline.meters.as_ref().map(|meters| (meters, clock::now()));
         let outcomes = {
-            let running = pin!(AssertUnwindSafe(runner.run(&call.messages, &sizes)).catch_unwind());
-            shared.without_delaying_others(running).await
+            // Pinned first, since it is large and each wrapper would copy it.
+            let running = pin!(runner.run(&call.messages, &sizes));
+            shared.without_delaying_others(pin!(AssertUnwindSafe(running).catch_unwind())).await
         };
         if let Some((meters, began)) = metered {
             meters.time(
