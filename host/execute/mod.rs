@@ -88,6 +88,11 @@ impl Runner {
         Self { sandbox: Sandbox::new(plan.handler.clone(), grants), plan, tracer }
     }
 
+    /// Waits for the turn that a call would otherwise begin by waiting for.
+    pub async fn take_turn(&mut self) {
+        self.sandbox.take_turn().await;
+    }
+
     /// What calls have used since this was last asked.
     pub fn take_cost(&mut self) -> Cost {
         std::mem::take(&mut self.sandbox.cost)

@@ -2,6 +2,7 @@
 //!
 //! Both sides work in bulk and wake each other rarely. One worker runs calls back to back; only
 //! when it has to wait, or its time slice ends, does it call on another and report what is done.
+//! Calls that never wait are left to one worker for each thread, whose instances stay in its cache.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -51,6 +52,8 @@ struct Queue {
     sizes: Arc<SizeLimits>,
     spec: PipelineSpec,
     workers: usize,
+    /// Workers with a call that has not yet had to wait.
+    computing: usize,
 }
 
 /// What a worker does next.
@@ -71,6 +74,10 @@ impl Queue {
     fn can_start(&self) -> bool {
         !self.calls.is_empty() && self.returned_bytes < self.room
     }
+
+    fn wants_a_worker(&self) -> bool {
+        self.can_start() && self.computing < self.spec.services.guests.threads
+    }
 }
 
 impl Workers {
@@ -88,6 +95,7 @@ impl Workers {
             sizes: Arc::default(),
             spec: spec.clone(),
             workers: 0,
+            computing: 0,
         };
         let shared = Arc::new(Shared {
             fence: fence.clone(),
@@ -155,8 +163,14 @@ impl Workers {
 
 impl Shared {
     /// Hands in a result and takes the next call.
-    fn exchange(&self, result: Option<Returned>, plan: &Arc<Plan>) -> Next {
+    fn exchange(
+        &self,
+        result: Option<Returned>,
+        is_computing: &mut bool,
+        plan: &Arc<Plan>,
+    ) -> Next {
         let queue = &mut *self.queue.lock();
+        queue.computing -= usize::from(std::mem::take(is_computing));
         if let Some((call, outcomes)) = result {
             // The flow decides what runs in an outage, and the queue must not stampede first.
             let is_outage = outcomes.iter().any(Outcome::is_outage);
@@ -184,17 +198,27 @@ impl Shared {
             queue.hand_back();
             self.has_returns.notify_one();
         }
-        let call = if queue.can_start() { queue.calls.pop_front() } else { None };
+        let call = if queue.wants_a_worker() { queue.calls.pop_front() } else { None };
+        *is_computing = call.is_some();
+        queue.computing += usize::from(*is_computing);
+        if call.is_none() && !queue.returned.is_empty() {
+            self.has_returns.notify_one();
+        }
         call.map_or(Next::Wait, |call| Next::Run(call, queue.sizes.clone()))
     }
 
     /// Runs a future, and lets nothing wait on it whenever it has to wait itself.
-    async fn without_delaying_others<T>(&self, mut future: Pin<&mut impl Future<Output = T>>) -> T {
+    async fn without_delaying_others<T>(
+        &self,
+        mut future: Pin<&mut impl Future<Output = T>>,
+        is_computing: &mut bool,
+    ) -> T {
         poll_fn(|context| {
             let poll = future.as_mut().poll(context);
             if poll.is_pending() {
-                let queue = self.queue.lock();
-                if queue.can_start() {
+                let mut queue = self.queue.lock();
+                queue.computing -= usize::from(std::mem::take(is_computing));
+                if queue.wants_a_worker() {
                     self.has_work.notify_last();
                 }
                 if !queue.returned.is_empty() {
@@ -212,11 +236,11 @@ async fn work(shared: Arc<Shared>, mut spec: PipelineSpec) {
         let grants = Grants { fence: shared.fence.clone(), ..services.grants.clone() };
         Runner::new(plan.clone(), grants, Some(services.tracer.clone()))
     };
-    let (mut runner, mut result) = (runner_for(&spec), None);
+    let (mut runner, mut result, mut is_computing) = (runner_for(&spec), None, false);
     loop {
         // Made first, so that it hears of a reload that comes right after the exchange.
         let woken = shared.has_work.notified();
-        let (call, sizes) = match shared.exchange(result.take(), &spec.plan) {
+        let (call, sizes) = match shared.exchange(result.take(), &mut is_computing, &spec.plan) {
             Next::Run(call, sizes) => (call, sizes),
             Next::Wait => {
                 woken.await;
@@ -228,11 +252,14 @@ async fn work(shared: Arc<Shared>, mut spec: PipelineSpec) {
             }
             Next::Leave => return,
         };
+        // A worker that only waits for its turn still counts as computing.
+        shared.without_delaying_others(pin!(runner.take_turn()), &mut false).await;
         let metered = spec.pipeline.meters.as_ref().map(|meters| (meters, clock::now()));
         let outcomes = {
             // Pinned first, since it is large and each wrapper would copy it.
             let running = pin!(runner.run(&call.messages, &sizes));
-            shared.without_delaying_others(pin!(AssertUnwindSafe(running).catch_unwind())).await
+            let running = pin!(AssertUnwindSafe(running).catch_unwind());
+            shared.without_delaying_others(running, &mut is_computing).await
         };
         if let Some((meters, began)) = metered {
             meters.time(

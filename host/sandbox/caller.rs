@@ -62,14 +62,8 @@ impl Sandbox {
         }
     }
 
-    /// Gives an outcome for each message, or one for a call that broke as a whole. `trace` goes on
-    /// its HTTP requests. Must run on the guest runtime.
-    pub async fn call(
-        &mut self,
-        messages: &[Arc<Message>],
-        trace: &[Header],
-    ) -> Result<Each<Outcome<Output>>, Outcome<Output>> {
-        // Short calls are seldom interrupted, so they take turns here.
+    /// Short calls are seldom interrupted, so they take turns between calls.
+    pub async fn take_turn(&mut self) {
         let share = &self.handler.share;
         if self.slice != share.slice() {
             if share.is_contended() || self.calls_in_slice > BUSY_CALLS {
@@ -77,6 +71,16 @@ impl Sandbox {
             }
             (self.slice, self.calls_in_slice) = (share.slice(), 0);
         }
+    }
+
+    /// Gives an outcome for each message, or one for a call that broke as a whole. `trace` goes on
+    /// its HTTP requests. Must run on the guest runtime.
+    pub async fn call(
+        &mut self,
+        messages: &[Arc<Message>],
+        trace: &[Header],
+    ) -> Result<Each<Outcome<Output>>, Outcome<Output>> {
+        self.take_turn().await;
         self.calls_in_slice += 1;
         loop {
             let kept = self.kept.0.lock().take();

@@ -32,7 +32,7 @@ pub struct GuestRuntime {
     http: Background,
     clock: Arc<Clock>,
     clock_thread: Thread,
-    threads: usize,
+    pub threads: usize,
     pub budget: Arc<Budget>,
     library: Mutex<Option<Arc<Library>>>,
 }

@@ -17,11 +17,13 @@ use crate::sandbox::raw;
 
 /// Written pages beyond this much are discarded after each call, and not copied.
 const MAX_KEPT_BYTES: usize = 4 << 20;
-/// A page fault costs about as much as comparing this many pages.
+/// A page fault costs about as much as copying this many pages.
 const FAULT_COST: usize = 16;
 /// A page that is written again within this many calls of being dropped is one that every call
 /// writes and puts back itself, such as with a reference count.
 const SOON: usize = 4;
+/// Copying is cheaper than comparing, so only one reset in this many looks for idle pages.
+const COMPARE_EVERY: usize = 8;
 const BUSY_PATIENCE: usize = 8_192;
 
 static PAGEMAP: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/self/pagemap").ok());
@@ -36,12 +38,14 @@ pub struct Pages {
     /// Every private page, by offset.
     kept: Vec<Page>,
     /// The offsets that were dropped last, and how many calls ago.
-    dropped: (Vec<usize>, usize),
+    dropped: Vec<usize>,
+    calls_since_drop: usize,
 }
 
 struct Page {
     offset: usize,
-    first: Box<[u8]>,
+    /// `None` for zeros.
+    first: Option<Box<[u8]>>,
     kind: Kind,
     /// Calls in a row that left it as it was.
     idle_calls: usize,
@@ -68,44 +72,25 @@ impl Pages {
             let mut pinned: Vec<Page> = offsets.iter().map(copy).collect();
             let mut is_sound = discard_each(memory, offsets).is_ok();
             let faults = raw::thread_faults();
-            pinned.retain(|page| memory[page.offset..][..size] != *page.first);
+            pinned.retain(|page| !page.is_as_first(memory));
             is_sound &= raw::thread_faults() != faults && discard_each(memory, offsets).is_ok();
-            for page in &pinned {
-                memory[page.offset..][..size].copy_from_slice(&page.first);
-            }
+            pinned.iter().for_each(|page| page.put_back(memory, size));
             kept.append(&mut pinned);
             if !is_sound || kept.len() * size > MAX_KEPT_BYTES {
                 return None;
             }
         }
-        Some(Self { kept, dropped: Default::default() })
+        Some(Self { kept, dropped: Vec::new(), calls_since_drop: 0 })
     }
 
     pub fn restore(&mut self, memory: &mut [u8], has_faulted: bool) -> io::Result<()> {
-        let (mut idle_pages, mut longest_idle) = (0, 0);
-        for page in &mut self.kept {
-            let now = &mut memory[page.offset..][..page.first.len()];
-            if *now != *page.first {
-                now.copy_from_slice(&page.first);
-                page.idle_calls = 0;
-            } else if page.kind != Kind::Pinned {
-                page.idle_calls += 1;
-                idle_pages += 1;
-                let credit = if page.kind == Kind::Busy { BUSY_PATIENCE } else { 0 };
-                longest_idle = longest_idle.max(page.idle_calls.saturating_sub(credit));
-            }
+        self.calls_since_drop += 1;
+        if self.calls_since_drop.is_multiple_of(COMPARE_EVERY) {
+            self.drop_idle(memory)?;
         }
-        self.dropped.1 += 1;
-        if has_faulted {
-            self.take_in_new(memory)?;
-        }
-        // Idle pages go once comparing them has cost what finding them again would.
-        let search_cost = 64 + memory.len() / (8 * page_size());
-        let patience = FAULT_COST + search_cost / idle_pages.max(1);
-        if longest_idle > patience {
-            self.drop_idle(memory, patience / 2)?;
-        }
-        Ok(())
+        let size = page_size();
+        self.kept.iter().for_each(|page| page.put_back(memory, size));
+        if has_faulted { self.take_in_new(memory) } else { Ok(()) }
     }
 
     fn take_in_new(&mut self, memory: &mut [u8]) -> io::Result<()> {
@@ -117,33 +102,62 @@ impl Pages {
         discard_each(memory, &new)?;
         let room = (MAX_KEPT_BYTES / size).saturating_sub(self.kept.len());
         for &offset in new.iter().take(room) {
-            let (dropped, calls_ago) = &self.dropped;
-            let is_busy = *calls_ago <= SOON && dropped.binary_search(&offset).is_ok();
+            let is_busy =
+                self.calls_since_drop <= SOON && self.dropped.binary_search(&offset).is_ok();
             let now = &mut memory[offset..][..size];
             let page = Page::new(offset, now, if is_busy { Kind::Busy } else { Kind::Plain });
             // Written now, so that the next call has no fault and needs no search.
-            now.copy_from_slice(std::hint::black_box(&page.first));
+            now[0] = std::hint::black_box(now[0]);
             self.kept.push(page);
         }
         self.kept.sort_by_key(|page| page.offset);
         Ok(())
     }
 
-    fn drop_idle(&mut self, memory: &mut [u8], patience: usize) -> io::Result<()> {
-        let is_idle = |page: &mut Page| match page.kind {
-            Kind::Plain => page.idle_calls > patience,
-            Kind::Busy => page.idle_calls > patience + BUSY_PATIENCE,
-            Kind::Pinned => false,
+    /// Idle pages go once copying them has cost what finding them again would.
+    fn drop_idle(&mut self, memory: &mut [u8]) -> io::Result<()> {
+        let mut idle_pages = 0;
+        for page in self.kept.iter_mut().filter(|page| page.kind != Kind::Pinned) {
+            let is_idle = page.is_as_first(memory);
+            page.idle_calls = if is_idle { page.idle_calls + COMPARE_EVERY } else { 0 };
+            idle_pages += usize::from(is_idle && page.kind == Kind::Plain);
+        }
+        let search_cost = 64 + memory.len() / (8 * page_size());
+        let patience = FAULT_COST + search_cost / idle_pages.max(1);
+        let is_idle = |page: &Page, calls: usize| {
+            page.idle_calls > calls + if page.kind == Kind::Busy { BUSY_PATIENCE } else { 0 }
         };
-        self.dropped = (self.kept.extract_if(.., is_idle).map(|page| page.offset).collect(), 0);
-        discard_each(memory, &self.dropped.0)
+        if !self.kept.iter().any(|page| is_idle(page, patience)) {
+            return Ok(());
+        }
+        let idle = self.kept.extract_if(.., |page| is_idle(page, patience / 2));
+        (self.dropped, self.calls_since_drop) = (idle.map(|page| page.offset).collect(), 0);
+        discard_each(memory, &self.dropped)
     }
 }
 
 impl Page {
-    fn new(offset: usize, first: &[u8], kind: Kind) -> Self {
-        Self { offset, first: first.into(), kind, idle_calls: 0 }
+    fn new(offset: usize, now: &[u8], kind: Kind) -> Self {
+        Self { offset, first: (!is_zero(now)).then(|| now.into()), kind, idle_calls: 0 }
     }
+
+    fn is_as_first(&self, memory: &[u8]) -> bool {
+        let now = &memory[self.offset..][..page_size()];
+        self.first.as_ref().map_or_else(|| is_zero(now), |first| **first == *now)
+    }
+
+    fn put_back(&self, memory: &mut [u8], size: usize) {
+        let now = &mut memory[self.offset..][..size];
+        match &self.first {
+            Some(first) => now.copy_from_slice(first),
+            None => now.fill(0),
+        }
+    }
+}
+
+fn is_zero(page: &[u8]) -> bool {
+    static ZEROS: [u8; 4 << 10] = [0; _];
+    page.chunks(ZEROS.len()).all(|bytes| bytes == ZEROS)
 }
 
 fn discard_each(memory: &mut [u8], offsets: &[usize]) -> io::Result<()> {
