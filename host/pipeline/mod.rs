@@ -8,6 +8,7 @@ mod metrics;
 mod monitor;
 mod report;
 mod skips;
+mod vigil;
 mod workers;
 
 use std::sync::Arc;

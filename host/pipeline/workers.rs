@@ -17,6 +17,7 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::PipelineSpec;
+use super::vigil::Vigil;
 use crate::execute::{Plan, Runner};
 use crate::flow::Call;
 use crate::model::{Fence, HostFault, Outcome, Outcomes, SizeLimits, clock};
@@ -33,6 +34,7 @@ pub struct Workers {
     pub fence: Fence,
     shared: Arc<Shared>,
     tasks: Vec<AbortOnDropHandle<()>>,
+    vigil: Vigil,
 }
 
 struct Shared {
@@ -103,7 +105,7 @@ impl Workers {
             has_work: Notify::new(),
             has_returns: Notify::new(),
         });
-        let mut workers = Self { fence, tasks: Vec::new(), shared };
+        let mut workers = Self { fence, tasks: Vec::new(), shared, vigil: Vigil::default() };
         workers.reload(spec);
         workers
     }
@@ -135,13 +137,16 @@ impl Workers {
         self.shared.queue.lock().sizes = sizes;
     }
 
-    pub fn submit(&self, calls: &mut Vec<Call>, room_for_outputs: usize) {
+    pub fn submit(&mut self, calls: &mut Vec<Call>, room_for_outputs: usize) {
         let mut queue = self.shared.queue.lock();
         let could_start = queue.can_start();
         queue.room = room_for_outputs;
         queue.calls.extend(calls.drain(..));
         if queue.can_start() && !could_start {
             self.shared.has_work.notify_last();
+            if queue.calls.len() == 1 && queue.computing == 0 {
+                self.vigil.begin();
+            }
         }
     }
 
@@ -152,7 +157,8 @@ impl Workers {
     }
 
     /// Waits until calls have come back. It may be cancelled at any point.
-    pub async fn receive(&self, returned: &mut Vec<Returned>) {
+    pub async fn receive(&mut self, returned: &mut Vec<Returned>) {
+        self.vigil.keep(|| !self.shared.queue.lock().returned.is_empty()).await;
         self.shared.has_returns.notified().await;
         let mut queue = self.shared.queue.lock();
         returned.append(&mut queue.returned);
