@@ -139,7 +139,9 @@ impl Stage {
         message: impl Fn(usize) -> (String, Vec<u8>),
     ) -> Self {
         let rig = Rig::with_config(Version::Newest, "");
-        rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"], "deny_delete": true }));
+        rig.nats.create_stream(json!({
+            "name": "IN", "subjects": ["in.>"], "deny_delete": true, "deny_purge": true,
+        }));
         RUNTIME.block_on(async {
             let jetstream = async_nats::jetstream::new(rig.nats.0.clone());
             let mut pending = std::collections::VecDeque::new();

@@ -5,6 +5,9 @@ use crate::broker::resources::{StreamConfig, limit};
 use crate::config::{Ack, Discard, Pipeline};
 use crate::model::{Blocker, BlockerKind};
 
+/// What keeps people from deleting a message while earlier ones stay. A purge can name a subject.
+pub(super) const NO_DELETIONS: [&str; 2] = ["deny_delete", "deny_purge"];
+
 impl StreamConfig {
     /// The setting by which the stream deletes a message while it keeps earlier ones, if it has one.
     pub fn deletes_from_middle(&self) -> Option<&'static str> {
@@ -36,11 +39,13 @@ pub fn check_source(name: &str, pipeline: &Pipeline, source: &StreamInfo) -> Res
             );
             refuse("ack", &why)
         }
-        None if pipeline.ack == Ack::All && !source.config.is_on("deny_delete") => {
+        None if pipeline.ack == Ack::All
+            && !NO_DELETIONS.iter().all(|it| source.config.is_on(it)) =>
+        {
             let why = format!(
-                "anyone may delete a message from its middle, and under ack = \"all\" the broker then takes the \
-                 earlier ones as acked. Forbid that for good with `nats stream edit {} --deny-delete`, or remove \
-                 `ack`; if the consumer exists, `caddis check` then says how to replace it",
+                "anyone may delete or purge messages from its middle, and under ack = \"all\" the broker then takes \
+                 the earlier ones as acked. Forbid that for good with `nats stream edit {} --deny-delete --deny-purge`, \
+                 or remove `ack`; if the consumer exists, `caddis check` then says how to replace it",
                 pipeline.stream
             );
             refuse("ack", &why)

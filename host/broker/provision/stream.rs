@@ -122,8 +122,13 @@ impl StreamSpec {
         {
             self.config.rest.insert("allow_direct".into(), true.into());
         }
-        if config.consumers().any(|(_, it)| it.ack == Ack::All && *it.stream == self.config.name) {
-            self.config.rest.insert("deny_delete".into(), true.into());
+        // The broker allows no rollups without purges, and `ack = "all"` is refused on those anyway.
+        if config.consumers().any(|(_, it)| it.ack == Ack::All && *it.stream == self.config.name)
+            && !self.config.is_on("allow_rollup_hdrs")
+        {
+            self.config
+                .rest
+                .extend(super::source::NO_DELETIONS.map(|flag| (flag.into(), true.into())));
         }
         if !self.states("storage") {
             self.config.storage = config.storage;

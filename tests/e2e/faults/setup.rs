@@ -75,12 +75,15 @@ impl Setup {
 
     /// The faults of the shortest run. A longer one repeats them.
     pub fn cycle(self) -> Vec<Fault> {
-        match self.faults {
+        let mut cycle = match self.faults {
             All if self.nodes == 1 => [Fault::CLEAN, Fault::HARD].concat(),
             All => [Fault::CLEAN, Fault::HARD, &[Fault::ChangeLeaders]].concat(),
             Clean => Fault::CLEAN.to_vec(),
             Leaders => vec![Fault::ChangeLeaders; 5],
-        }
+        };
+        // Its stream denies purges.
+        cycle.retain(|fault| self.pattern != AckAll || *fault != Fault::PurgeInputs);
+        cycle
     }
 
     pub fn pattern_setting(self) -> String {

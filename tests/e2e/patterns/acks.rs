@@ -64,9 +64,12 @@ fn ack_all_is_refused_on_a_stream_that_deletes_from_its_middle() {
         }
         assert_eq!(rig.nats.stream("IN")["state"]["consumer_count"], 0);
     }
-    replace_stream(json!({}));
-    for command in ["check", "run"] {
-        rig.caddis(command).fails(2, &["pipelines.p.ack", "`nats stream edit IN --deny-delete`"]);
+    for half in ["deny_delete", "deny_purge"] {
+        replace_stream(json!({ half: true }));
+        for command in ["check", "run"] {
+            let fix = "`nats stream edit IN --deny-delete --deny-purge`";
+            rig.caddis(command).fails(2, &["pipelines.p.ack", fix]);
+        }
     }
     for harmless in [
         json!({ "max_msgs": 10, "max_bytes": 10_000, "max_age": 600_000_000_000_u64 }),
@@ -74,6 +77,7 @@ fn ack_all_is_refused_on_a_stream_that_deletes_from_its_middle() {
     ] {
         replace_stream(harmless);
         rig.nats.edit_stream("IN", "deny_delete", json!(true));
+        rig.nats.edit_stream("IN", "deny_purge", json!(true));
         rig.caddis("check").succeeded();
     }
 }
@@ -85,6 +89,7 @@ fn nobody_can_delete_from_the_middle_of_a_stream_that_was_made_for_ack_all() {
     for (stream, subject) in [("IN", "in.p"), ("OUT", "out.x")] {
         rig.nats.publish(subject, "ok");
         rig.nats.try_api(&format!("STREAM.MSG.DELETE.{stream}"), json!({ "seq": 1 }));
+        rig.nats.try_api(&format!("STREAM.PURGE.{stream}"), json!({ "filter": subject }));
     }
     assert_eq!((rig.nats.count("IN"), rig.nats.count("OUT")), (1, 0));
 }
@@ -123,7 +128,9 @@ fn the_advice_for_leaving_ack_all_loses_and_repeats_nothing() {
     for version in Version::BOTH {
         let settings = "ack = \"all\"\nretry.initial_delay = \"5m\"";
         let rig = Rig::with_config(version, &on_foreign_stream(settings));
-        rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"], "deny_delete": true }));
+        rig.nats.create_stream(json!({
+            "name": "IN", "subjects": ["in.>"], "deny_delete": true, "deny_purge": true,
+        }));
         let mut host = rig.run();
         rig.nats.publish("in.p", "echo");
         rig.nats.wait_until_settled("IN", "p");

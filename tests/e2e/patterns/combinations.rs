@@ -51,7 +51,9 @@ fn each_pair_works_or_is_refused() {
     assert_eq!(refused, REFUSED.split_whitespace().map(String::from).collect());
 
     let rig = Rig::with_config(Version::Oldest, &config);
-    rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"], "deny_delete": true }));
+    rig.nats.create_stream(json!({
+        "name": "IN", "subjects": ["in.>"], "deny_delete": true, "deny_purge": true,
+    }));
     for name in working.iter().filter(|name| name.starts_with("adopt")) {
         rig.nats.put_consumer("IN", json!({ "durable_name": name, "ack_policy": "explicit", "filter_subject": format!("in.{name}") }));
     }

@@ -79,8 +79,9 @@ fn a_new_consumer_starts_where_the_advice_says() {
 fn replacing_the_consumer_of_an_interest_stream_leaves_nothing_behind() {
     let rig = with_history(Version::Oldest, "interest");
     rig.write("config.toml", config("interest", "ack = \"all\""));
-    both_refuse(&rig, "--deny-delete");
+    both_refuse(&rig, "--deny-delete --deny-purge");
     rig.nats.edit_stream("IN", "deny_delete", json!(true));
+    rig.nats.edit_stream("IN", "deny_purge", json!(true));
     let advice = both_refuse(&rig, "that cannot change");
     let settings = format!("ack = \"all\"\nconsumer = \"next\"\n{}", quoted(&advice, "start = "));
     rig.write("config.toml", config("interest", &settings));
