@@ -5,13 +5,15 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::connection::{AnyError, Connection};
 
 /// A connection whose request has found another gets this much longer to open, for the next one.
 const SPARE_OPENS_WITHIN: Duration = Duration::from_secs(10);
+/// No request's limit counts those, so the whole host has only this many. Others are given up.
+static SPARES_OPENING: Semaphore = Semaphore::const_new(32);
 
 #[derive(Clone)]
 pub struct Pool(Arc<Mutex<State>>);
@@ -53,8 +55,10 @@ impl Pool {
         tokio::select! {
             biased;
             Ok(connection) = freed => {
+                let Ok(permit) = SPARES_OPENING.try_acquire() else { return Ok(connection) };
                 let (pool, origin) = (self.clone(), origin.to_owned());
                 tokio::spawn(async move {
+                    let _permit = permit;
                     if let Ok(Ok(spare)) = timeout(SPARE_OPENS_WITHIN, opening).await {
                         pool.put(&origin, spare);
                     }
