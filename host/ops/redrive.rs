@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
@@ -77,14 +78,20 @@ async fn replay_due(
             && redrive.causes.iter().any(|cause| cause.name() == letter.cause)
     };
     let (mut replayed, probed) = (0, OnceCell::new());
+    let read_whole = |sequence: u64| async move {
+        match store.get(sequence, Detail::Whole).await {
+            Err(ReadError::Broker(blocker)) => Err(blocker),
+            Err(error) => {
+                tracing::warn!(pipeline, "{}", text::Line(&error.to_string()));
+                Ok(None)
+            }
+            // Another host may have been quicker, or the stream may have been made again.
+            Ok(letter) => Ok(letter.filter(is_chosen).map(|letter| (sequence, letter))),
+        }
+    };
     // A try may take seconds, so the first letter that is still held up ends these, and goes last.
     while let Some(&sequence) = put_off.front() {
-        let letter = match store.get(sequence, Detail::Whole).await {
-            Err(ReadError::Broker(blocker)) => return Err(blocker),
-            // Another host may have been quicker, or the stream may have been made again.
-            read => read.ok().flatten().filter(is_chosen),
-        };
-        let letters = Vec::from_iter(letter.map(|letter| (sequence, letter)));
+        let letters = Vec::from_iter(read_whole(sequence).await?);
         let (count, held_up) = replay(store, &letters, &probed).await?;
         if !held_up.is_empty() {
             put_off.rotate_left(1);
@@ -94,25 +101,34 @@ async fn replay_due(
         put_off.pop_front();
     }
     loop {
-        let (mut chosen, mut bytes) = (Vec::new(), 0);
+        let mut chosen = Vec::new();
         let (next_place, is_done) = loop {
-            let Some((sequence, letter)) = listing.next(Detail::Whole).await? else {
+            let Some((sequence, letter)) = listing.next(Detail::Summary).await? else {
                 break (listing.range.1 + 1, true);
             };
             if letter.failed_at > failed_by || put_off.len() >= MAX_PUT_OFF {
                 break (sequence, true);
             }
             if is_chosen(&letter) {
-                bytes += letter.weight();
-                chosen.push((sequence, letter));
+                chosen.push(sequence);
             }
-            if chosen.len() == MAX_BATCH || bytes >= MAX_BATCH_BYTES {
+            if chosen.len() == MAX_BATCH {
                 break (sequence + 1, false);
             }
         };
-        let (count, held_up) = replay(store, &chosen, &probed).await?;
-        replayed += count;
-        put_off.extend(held_up);
+        let mut letters = Vec::new();
+        for wave in chosen.chunks(store.broker.reads_at_once()) {
+            let read = try_join_all(wave.iter().copied().map(read_whole)).await?;
+            letters.extend(read.into_iter().flatten());
+            let bytes: usize = letters.iter().map(|(_, letter)| letter.weight()).sum();
+            if bytes >= MAX_BATCH_BYTES || wave.last() == chosen.last() {
+                let (count, held_up) = replay(store, &letters, &probed).await?;
+                replayed += count;
+                put_off.extend(held_up);
+                *place = wave.last().map_or(*place, |last| last + 1);
+                letters.clear();
+            }
+        }
         *place = next_place;
         if is_done {
             return Ok(replayed);
