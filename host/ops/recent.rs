@@ -13,8 +13,6 @@ use crate::model::{Blocker, BlockerKind};
 /// What reads may bring at once, if no message is larger than those seen so far. A slow link must
 /// carry it before they time out.
 const LIKELY_BYTES_AT_ONCE: usize = 1 << 20;
-/// And if each is as large as can be. A server drops a client for which it holds 64 MiB.
-const MOST_BYTES_AT_ONCE: usize = 32 << 20;
 /// Of the messages that the search came across, which then need no second read.
 const MAX_KEPT_BYTES: usize = 16 << 20;
 /// About what a message takes beside its own bytes.
@@ -101,8 +99,7 @@ impl<'a> Recent<'a> {
     }
 
     fn reads_at_once(&self) -> usize {
-        let most = MOST_BYTES_AT_ONCE / self.broker.max_payload().max(OVERHEAD);
-        (LIKELY_BYTES_AT_ONCE / self.largest).min(most).clamp(1, 64)
+        (LIKELY_BYTES_AT_ONCE / self.largest).clamp(1, self.broker.reads_at_once())
     }
 
     fn searches_at_once(&self) -> usize {

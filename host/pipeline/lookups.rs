@@ -173,9 +173,7 @@ impl Context {
                 let gaps = stream.into_iter().flat_map(|stream| stream.state.deleted);
                 Ok(Found::Gaps(gaps.filter(|gap| sequences.contains(gap)).take(MAX_GAPS).collect()))
             }
-            Lookup::Claim { key, claimant, replacing } => {
-                self.claims.finish(self.claims.start_claim(key, claimant, replacing)).await
-            }
+            Lookup::Claim { .. } => unreachable!("`start` puts every claim in line"),
             Lookup::Mark { key, claimant, mark } => {
                 self.claims.mark(key, claimant, mark).await.map(done)
             }

@@ -200,9 +200,7 @@ impl Monitor {
         if config.rest.contains_key("mirror") {
             return Ok(Share::Part);
         }
-        let is_fed =
-            ["sources", "subject_transform"].iter().any(|key| config.rest.contains_key(*key));
-        if consumer.reads_all(if is_fed { &[] } else { &config.subjects }) {
+        if consumer.reads_all(if config.is_fed() { &[] } else { &config.subjects }) {
             return Ok(Share::All);
         }
         // Where acks remove messages, another pipeline's leave before anyone sees them.

@@ -9,6 +9,11 @@ use crate::model::{Blocker, BlockerKind};
 pub(super) const NO_DELETIONS: [&str; 2] = ["deny_delete", "deny_purge"];
 
 impl StreamConfig {
+    /// Whether it may store subjects other than its own.
+    pub fn is_fed(&self) -> bool {
+        ["mirror", "sources", "subject_transform"].iter().any(|key| self.rest.contains_key(*key))
+    }
+
     /// The setting by which the stream deletes a message while it keeps earlier ones, if it has one.
     pub fn deletes_from_middle(&self) -> Option<&'static str> {
         // Schedules and delete markers turn on the flags after them, so the cause comes first.

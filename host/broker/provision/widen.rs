@@ -23,8 +23,6 @@ pub fn is_exposed(filters: usize, stream: &StreamConfig, version: &str) -> bool 
 /// Whether the wider filters would match no other subject of the stream. If it gains one later, hosts
 /// ack those messages unseen, which on a work queue would delete another's jobs.
 pub fn is_possible(filters: &[impl AsRef<str>], stream: &StreamConfig) -> bool {
-    let is_fed =
-        ["mirror", "sources", "subject_transform"].iter().any(|key| stream.rest.contains_key(*key));
     let wide: Vec<String> = filters.iter().map(|filter| subject::widen(filter.as_ref())).collect();
     let is_exact = |(at, filter): (usize, &String)| {
         let mut matched = stream.subjects.iter().filter_map(|it| subject::intersection(it, filter));
@@ -32,7 +30,9 @@ pub fn is_possible(filters: &[impl AsRef<str>], stream: &StreamConfig) -> bool {
             && matched.all(|matched| subject::covers(filters[at].as_ref(), &matched))
             && !subject::any_overlap(&[filter], &wide[..at])
     };
-    !is_fed && stream.retention != Retention::Workqueue && wide.iter().enumerate().all(is_exact)
+    !stream.is_fed()
+        && stream.retention != Retention::Workqueue
+        && wide.iter().enumerate().all(is_exact)
 }
 
 impl ConsumerConfig {

@@ -189,9 +189,8 @@ impl Broker {
 }
 
 fn matches_all(filter: &str, StreamInfo { config, .. }: &StreamInfo) -> bool {
-    let is_fed =
-        ["mirror", "sources", "subject_transform"].iter().any(|key| config.rest.contains_key(*key));
-    filter == ">" || !is_fed && config.subjects.iter().all(|it| subject::covers(filter, it))
+    filter == ">"
+        || !config.is_fed() && config.subjects.iter().all(|it| subject::covers(filter, it))
 }
 
 /// `None` for the status that says that there is no such message.
