@@ -80,13 +80,6 @@ impl OutputRules {
                     about(&write.subject, &format!("can never be stored: {problem}")),
                 ));
             }
-            if let Some(stream) = sizes.dropped_by(&write) {
-                let problem = format!(
-                    "would be lost, since no consumer of interest stream {stream} reads it; create one, or \
-                     grant that subject under `publish_core` alone"
-                );
-                return Err(fail("no-consumer", about(&write.subject, &problem)));
-            }
             if !trace.is_empty() {
                 let own = write.headers.len();
                 add_trace(&mut write.headers, trace);

@@ -87,14 +87,20 @@ impl Outbox {
 
     pub fn send(&mut self, slot: Slot, write: Write, port: &mut Port) -> WriteId {
         let write = Arc::new(write);
+        let id = self.add(slot, write.clone(), port);
+        port.push(Output::Write(id, write));
+        id
+    }
+
+    /// Sends nothing, for a write that is to be refused at once.
+    pub fn add(&mut self, slot: Slot, write: Arc<Write>, port: &mut Port) -> WriteId {
         let key = self.pending.insert(Pending {
             slot,
-            write: write.clone(),
+            write,
             serial: port.serial(),
             progress: Progress::Sent(port.now),
             was_refused: false,
         });
-        port.push(Output::Write(key.data().as_ffi(), write));
         key.data().as_ffi()
     }
 
@@ -173,6 +179,10 @@ impl Outbox {
             pending.serial = port.serial();
             port.push(Output::Write(id, pending.write.clone()));
         }
+    }
+
+    pub fn refused(&self, matches: impl Fn(&Write) -> bool) -> Vec<WriteId> {
+        self.select(|it| it.progress == Progress::Refused && matches(&it.write))
     }
 
     pub fn in_flight(&self, matches: impl Fn(&Write) -> bool) -> Vec<WriteId> {

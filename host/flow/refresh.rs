@@ -118,6 +118,7 @@ impl Flow {
         }
         if self.sizes != snapshot.sizes {
             self.sizes = snapshot.sizes;
+            self.routes.learn_readers(&self.sizes);
             self.port.push(Output::Sizes(self.sizes.clone()));
         }
         if let Some(stream) = &snapshot.stream {

@@ -13,8 +13,8 @@ use super::steps::{Step, Steps};
 use super::verdict::Blame;
 use super::{Event, Flow, Found, Lookup, Output, Settings};
 use crate::model::{
-    Answer, Blocker, BlockerKind, Cause, Failure, Id, Keeper, Refusal, Route, Write, WriteId,
-    WriterEvent, subject,
+    Answer, Blocker, BlockerKind, Cause, Failure, Id, Keeper, Refusal, Route, SizeLimits, Write,
+    WriteId, WriterEvent, subject,
 };
 
 const LETTER_WAITS_FOR: Duration = Duration::from_millis(500);
@@ -83,6 +83,8 @@ pub struct Routes {
     filters: Vec<String>,
     /// Subjects outside those on which a stream has confirmed a write.
     confirmed: BTreeSet<String>,
+    /// The filters of every consumer that was seen on an interest stream behind the grants.
+    once_read: Vec<String>,
     /// Writes that found no stream, by the subject that is being looked up.
     in_question: BTreeMap<String, Vec<(WriteId, Blocker)>>,
     /// The host's own, where that is known.
@@ -109,6 +111,16 @@ impl Routes {
                 && !subject::any_covers(&self.filters, filter)
             {
                 self.filters.push(filter.clone());
+            }
+        }
+    }
+
+    pub fn learn_readers(&mut self, sizes: &SizeLimits) {
+        for filter in sizes.streams.iter().filter_map(|it| it.read.as_ref()).flatten() {
+            if self.once_read.len() < Self::MAX_REMEMBERED
+                && !subject::any_covers(&self.once_read, filter)
+            {
+                self.once_read.push(filter.clone());
             }
         }
     }
@@ -168,6 +180,7 @@ impl Flow {
         if !self.upkeep.allows_dead_letters() && self.hold_letter(slot) {
             return;
         }
+        self.refuse_never_read(slot);
         let Some(entry) = self.held.set_state(slot, State::Writing) else { return };
         let one_by_one = self.shard.keeps_order || matches!(entry.fate, Fate::DeadLetter(..));
         let writes = &mut entry.writes;
@@ -186,7 +199,53 @@ impl Flow {
         let round = writes.unsent.as_slice().iter().take(if one_by_one { 1 } else { usize::MAX });
         writes.unconfirmed = round.take_while(|write| write.route == route).count();
         let round = writes.unsent.by_ref().take(writes.unconfirmed);
-        writes.sent = round.map(|write| self.outbox.send(slot, write, &mut self.port)).collect();
+        let mut unread = Vec::new();
+        let sent = round.map(|write| {
+            if self.sizes.dropped_by(&write).is_none() {
+                return self.outbox.send(slot, write, &mut self.port);
+            }
+            let id = self.outbox.add(slot, write.into(), &mut self.port);
+            unread.push(id);
+            id
+        });
+        writes.sent = sent.collect();
+        self.await_reader(unread);
+    }
+
+    /// An output that its interest stream would drop is the message's own fault, unless its subject
+    /// once had a consumer.
+    fn refuse_never_read(&mut self, slot: Slot) {
+        if self.sizes.streams.is_empty() || self.is_dead_letter(slot) {
+            return;
+        }
+        let Some(entry) = self.held.get(slot) else { return };
+        let reason = entry.writes.unsent.as_slice().iter().find_map(|write| {
+            let reason = self.why_dropped(write)?;
+            (!subject::any_covers(&self.routes.once_read, &write.subject)).then_some(reason)
+        });
+        if let Some(reason) = reason
+            && let Some(Entry { writes, .. }) = self.held.get_mut(slot)
+        {
+            writes.refusal.get_or_insert(Failure::new(Cause::Output, "no-consumer", reason).into());
+        }
+    }
+
+    /// Stalls writes that must not be sent, since their stream would confirm them and keep nothing.
+    fn await_reader(&mut self, unread: Vec<WriteId>) {
+        for id in unread {
+            if let Some(why) = self.outbox.get(id).and_then(|(_, write)| self.why_dropped(write)) {
+                self.stall(id, BlockerKind::Missing.because(why));
+            }
+        }
+    }
+
+    fn why_dropped(&self, write: &Write) -> Option<String> {
+        let stream = self.sizes.dropped_by(write)?;
+        Some(format!(
+            "the output on `{}` would be lost, since no consumer of interest stream {stream} reads it; \
+             create one, or grant that subject under `publish_core` alone",
+            self.show(write)
+        ))
     }
 
     /// Returns whether the message has a dead letter, which now waits.
@@ -226,7 +285,10 @@ impl Flow {
                 self.send_writes(slot);
             }
         }
+        let unread = self.outbox.refused(|write| self.sizes.dropped_by(write).is_some());
+        unread.iter().for_each(|id| self.outbox.set_aside(*id));
         self.outbox.resend(&mut self.port);
+        self.await_reader(unread);
     }
 
     pub(super) fn on_writer(&mut self, event: WriterEvent) {

@@ -67,6 +67,8 @@ pub struct Broker {
     pub denies_acks: bool,
     /// The one subject that the pipeline reads, while its consumers deliver all.
     pub stated_filter: Option<&'static str>,
+    /// The consumers' filters, if outputs go to an interest stream.
+    pub output_readers: Option<Vec<String>>,
     pub sent: Vec<Sent>,
     pub random: fastrand::Rng,
     pub now: Duration,
@@ -100,6 +102,7 @@ impl Broker {
             has_twin: false,
             denies_acks: false,
             stated_filter: None,
+            output_readers: None,
             sent: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             now: Duration::ZERO,

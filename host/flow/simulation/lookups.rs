@@ -89,9 +89,19 @@ impl Broker {
             }),
             is_paused: self.is_paused,
             domain: Some(self.domain.into()),
-            sizes: Arc::new(SizeLimits { max_payload: MAX_PAYLOAD, streams: Vec::new() }),
+            sizes: Arc::new(SizeLimits { max_payload: MAX_PAYLOAD, streams: self.output_limits() }),
             ..Default::default()
         }
+    }
+
+    fn output_limits(&self) -> Vec<StreamLimit> {
+        Vec::from_iter(self.output_readers.clone().map(|read| StreamLimit {
+            stream: "OUT".into(),
+            subjects: vec!["out.*.*".into()],
+            max_message_bytes: None,
+            max_bytes: None,
+            read: Some(read),
+        }))
     }
 
     fn write(&mut self, key: ControlKey, value: Option<Vec<u8>>, expect: KvExpect) -> Found {

@@ -15,6 +15,25 @@ fn a_full_stream_stops_pulls_and_reruns_nothing() -> Outcome {
 }
 
 #[test]
+fn an_output_whose_reader_is_gone_waits_for_another_and_spends_no_attempt() -> Outcome {
+    for settings in ["", ORDERED] {
+        let mut world = world(0, 1, settings);
+        for readers in ["out.*.*", "out.other.*"] {
+            world.broker.output_readers = Some(vec![readers.into()]);
+            world.run_for(60 * SECOND)?;
+        }
+        world.send(Kind::Healthy, 3);
+        world.run_for(600 * SECOND)?;
+        assert_eq!(world.blocker().unwrap().0, BlockerKind::Missing);
+        assert!(!world.items().iter().any(Item::has_outputs));
+        world.broker.output_readers = Some(vec!["out.*.*".into()]);
+        world.drain()?;
+        assert_eq!(world.calls(), [1; 3]);
+    }
+    Ok(())
+}
+
+#[test]
 fn an_hour_of_outage_costs_a_few_probes_and_no_attempt() -> Outcome {
     let mut world = world(0, 1, "");
     world.send(Kind::Healthy, 600);
