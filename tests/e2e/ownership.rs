@@ -191,6 +191,34 @@ fn no_output_goes_to_an_interest_stream_that_would_keep_nothing() {
 }
 
 #[test]
+fn an_interest_stream_that_another_copies_counts_as_read() {
+    let copies = [
+        json!({ "name": "COPY", "sources": [{ "name": "OUT" }] }),
+        json!({ "name": "COPY", "mirror": { "name": "OUT" } }),
+    ];
+    side_by_side(copies, |copy| {
+        let config = format!("streams.IN.subjects = [\"in.>\"]{}", pipeline("p", ""));
+        let rig = Rig::with_config(Version::Oldest, &config);
+        rig.nats.create_stream(
+            json!({ "name": "OUT", "subjects": ["out.>"], "retention": "interest" }),
+        );
+        rig.caddis("check").fails(2, &["interest stream OUT has no consumer"]);
+        rig.nats.create_stream(copy);
+        rig.caddis("check").succeeded();
+        // What comes before the server has made the copy's consumer is dropped.
+        wait_until("the copying to begin", || {
+            rig.nats.publish("out.early", "");
+            rig.nats.count("COPY") > 0
+        });
+        let _host = rig.run();
+        rig.nats.publish("in.p", "forward out.late");
+        wait_until("the copy of the output", || {
+            rig.nats.read("COPY").iter().any(|it| it.subject.as_str() == "out.late")
+        });
+    });
+}
+
+#[test]
 fn a_wider_filter_is_refused_where_the_server_has_looked_ahead() {
     for version in Version::BOTH {
         let rig = Rig::with_config(version, &config("", ""));

@@ -149,7 +149,7 @@ impl Broker {
         if has_reserved
             && account.tiers.is_empty()
             && !self.is_single_server()
-            && let Some(streams) = unless_denied(self.list("STREAM.LIST").await)?
+            && let Some(streams) = self.all_streams().await?
         {
             account.count_replicas(&streams);
         }
@@ -162,6 +162,11 @@ impl Broker {
         stream: &str,
     ) -> Result<Option<Arc<[ConsumerInfo]>>, Blocker> {
         Ok(unless_denied(self.list(&format!("CONSUMER.LIST.{stream}")).await)?.map(Arc::from))
+    }
+
+    /// `None` for a user who may not ask.
+    pub(super) async fn all_streams(&self) -> Result<Option<Vec<StreamInfo>>, Blocker> {
+        unless_denied(self.list("STREAM.LIST").await)
     }
 
     async fn list<T: DeserializeOwned>(&self, call: &str) -> Result<Vec<T>, Blocker> {

@@ -3,15 +3,19 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use serde_json::Value;
 
 use super::Visit;
 use super::source::check_confirms;
+use super::widen::is_before;
 use crate::broker::StreamInfo;
 use crate::config::{Pipeline, Retention};
 use crate::model::{Blocker, BlockerKind, subject};
 
 /// A list of consumers is costly, and every pipeline that writes to the stream wants it.
 const LIST_LASTS: Duration = Duration::from_secs(5);
+/// The first nats-server known to list the consumer through which one stream copies another.
+const LISTS_COPIERS: [u64; 3] = [2, 15, 0];
 
 pub struct OutputStream {
     pub info: StreamInfo,
@@ -27,6 +31,7 @@ pub struct Interest {
     read: Option<Vec<String>>,
     /// `None` after a denial, which would only repeat.
     until: Option<Instant>,
+    may_list_streams: bool,
 }
 
 impl Visit<'_> {
@@ -50,14 +55,16 @@ impl Visit<'_> {
         if stream.config.retention != Retention::Interest {
             return Ok(None);
         }
-        let known = self.host.interests.lock().get(name).cloned().filter(|known| {
+        let known = self.host.interests.lock().get(name).cloned();
+        let mut may_list_streams = known.as_ref().is_none_or(|known| known.may_list_streams);
+        let known = known.filter(|known| {
             known.consumers == consumers && known.until.is_none_or(|until| Instant::now() < until)
         });
         if let Some(known) = known {
             return Ok(known.read);
         }
         let listed = self.consumers_of(name).await?;
-        let read = match &listed {
+        let mut read = match &listed {
             // A cluster leaves out a consumer that has no leader.
             Some(listed) if (listed.len() as u64) < consumers => None,
             // Filters apply to the subject that is stored.
@@ -74,10 +81,29 @@ impl Visit<'_> {
             }
         };
         let until = (listed.is_some() || read.is_some()).then(|| Instant::now() + LIST_LASTS);
-        let interest = Interest { consumers, read: read.clone(), until };
+        if let Some(filters) = &read
+            && may_list_streams
+            && is_before(&self.broker.version(), LISTS_COPIERS)
+            && !stream.config.subjects.iter().all(|it| subject::any_covers(filters, it))
+        {
+            let streams = self.broker.all_streams().await?;
+            may_list_streams = streams.is_some();
+            if streams.iter().flatten().any(|other| copies(other, name)) {
+                read = None;
+            }
+        }
+        let interest = Interest { consumers, read: read.clone(), until, may_list_streams };
         self.host.interests.lock().insert(name.clone(), interest);
         Ok(read)
     }
+}
+
+/// Whether the stream sources or mirrors `origin`, and not a namesake in another domain or account.
+fn copies(StreamInfo { config, .. }: &StreamInfo, origin: &str) -> bool {
+    let sources = config.rest.get("sources").and_then(Value::as_array).into_iter().flatten();
+    sources
+        .chain(config.rest.get("mirror"))
+        .any(|it| it["name"] == origin && it["external"].is_null())
 }
 
 /// Refuses a stream that can confirm no output of the pipeline called `name`, and a grant of which

@@ -12,8 +12,11 @@ use crate::model::subject;
 const PURGES_SAFELY: [u64; 3] = [2, 15, 1];
 
 pub fn skips_on_purge(version: &str) -> bool {
-    let numbers = version.split(['.', '-']).map_while(|number| number.parse::<u64>().ok());
-    numbers.lt(PURGES_SAFELY)
+    is_before(version, PURGES_SAFELY)
+}
+
+pub(super) fn is_before(version: &str, other: [u64; 3]) -> bool {
+    version.split(['.', '-']).map_while(|number| number.parse::<u64>().ok()).lt(other)
 }
 
 pub fn is_exposed(filters: usize, stream: &StreamConfig, version: &str) -> bool {
