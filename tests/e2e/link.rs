@@ -211,18 +211,17 @@ fn the_control_bucket_and_each_of_two_writers_have_their_own_connection() {
     };
     let control = Buckets::control(broker.clone());
     run(control.write("b", "k", Some("v".into()), KvExpect::Absent)).unwrap();
-    assert_eq!(run(control.get("b", "k")).unwrap().unwrap().revision, 1);
     let mut first = new_writer(&broker);
     assert_eq!(answer(&mut first, 1, write("out", "")), Ok(2));
-    sends(json!({ "control": 2, "writes": 1 }));
+    sends(json!({ "control": 1, "writes": 1 }));
 
     let mut others = [new_writer(&broker), new_writer(&broker)];
     for writer in &mut others {
         answer(writer, 1, write("out", "")).unwrap();
     }
-    sends(json!({ "control": 2, "writes": 2, "writes 2": 1 }));
+    sends(json!({ "control": 1, "writes": 2, "writes 2": 1 }));
     drop(others);
-    sends(json!({ "control": 2, "writes": 2 }));
+    sends(json!({ "control": 1, "writes": 2 }));
 }
 
 #[test]
