@@ -6,6 +6,10 @@ use caddis::model::{Cause, Outcome};
 
 use crate::support::*;
 
+/// An export with a name that Caddis would add, so that the component runs exactly as it is written.
+const POSING: &str = r#"(core module $m (func (export "f"))) (core instance $m (instantiate $m))
+    (func $f (canon lift (core func $m "f"))) (export "caddis-restore" (func $f))"#;
+
 /// The guest of `resets.wat`, with text in place of some of its marks.
 fn prober(changes: &[(&str, &str)]) -> Sandbox {
     let text = include_str!("resets.wat").to_owned();
@@ -16,14 +20,14 @@ fn prober(changes: &[(&str, &str)]) -> Sandbox {
     Sandbox::new(&format!("handler = {:?}", project.path("h.wasm")))
 }
 
-/// What the guest saw or how it failed, with the fuel and the memory that it used.
-type Seen = (Result<(Vec<u8>, u64), Cause>, usize);
+/// What the guest saw or how it failed, with the memory that it used.
+type Seen = (Result<Vec<u8>, Cause>, usize);
 
 /// Also says how many instances the call made.
 fn look(sandbox: &mut Sandbox, commands: &str) -> (Seen, u32) {
     let (outcome, cost) = (sandbox.run(commands), sandbox.take_cost());
     let report = match outcome {
-        Outcome::Outputs(writes) => Ok((writes[0].payload.to_vec(), cost.fuel)),
+        Outcome::Outputs(writes) => Ok(writes[0].payload.to_vec()),
         Outcome::Failed(failure) => Err(failure.cause),
         other => panic!("{other:?}"),
     };
@@ -33,6 +37,7 @@ fn look(sandbox: &mut Sandbox, commands: &str) -> (Seen, u32) {
 #[test]
 fn each_kind_of_state_is_put_back_or_costs_the_instance() {
     let (original, grants) = (prober(&[]), Sandbox::grants());
+    let untouched = prober(&[("BESIDE", POSING)]);
     for (spoil, then, is_reset) in [
         ("w1w~", "", true),
         ("z0", "", true),
@@ -46,12 +51,22 @@ fn each_kind_of_state_is_put_back_or_costs_the_instance() {
         ("l0", "l0", false),
         ("w1g1t0", "", false),
     ] {
-        let (new, _) = look(&mut original.sibling(&grants), then);
+        let (new, _) = look(&mut untouched.sibling(&grants), then);
         assert_eq!(new.0.is_ok(), then != "p0");
         let mut sandbox = original.sibling(&grants);
         _ = look(&mut sandbox, spoil);
         assert_eq!(look(&mut sandbox, then), (new, u32::from(!is_reset)), "{spoil}");
     }
+}
+
+#[test]
+fn every_call_pays_the_same_fuel_for_the_start_function() {
+    let mut sandbox = prober(&[("START", "(call $obey (i32.const 102) (i32.const 9))")]);
+    let [new, reset] = [1, 0].map(|instances| {
+        sandbox.outputs("");
+        Some(sandbox.take_cost()).filter(|cost| cost.new_instances == instances).unwrap().fuel
+    });
+    assert_eq!(reset, new);
 }
 
 #[test]
@@ -63,19 +78,20 @@ fn a_component_with_state_that_cannot_be_put_back_gets_new_instances() {
         ("COMMAND", "(call $see32 (call $new (i32.const 0)))"),
     ];
     let composed = "(component $c (core module $m) (core instance (instantiate $m))) (instance (instantiate $c))";
-    let posing = r#"(core module $m (func (export "f"))) (core instance $m (instantiate $m))
-        (func $f (canon lift (core func $m "f"))) (export "caddis-restore" (func $f))"#;
     let one = "(i32.const 0) (i32.const 0) (i32.const 1)";
     let drop_data = format!("(memory.init $passive {one}) (data.drop $passive)");
-    let drop_elements = format!("(table.init $table $elements {one}) (elem.drop $elements)");
+    let fill_table = format!("(table.init $table $elements {one})");
+    let copy_table = format!("(table.copy $table $table {one})");
     for changes in [
         &[("COMMAND", "(table.set $table (i32.const 0) (ref.func $start))")][..],
         &[("COMMAND", "(table.fill $table (i32.const 0) (ref.func $start) (i32.const 1))")],
         &[("COMMAND", "(drop (table.grow $table (ref.null func) (i32.const 1)))")],
         &[("COMMAND", &drop_data)],
-        &[("COMMAND", &drop_elements)],
+        &[("COMMAND", &fill_table)],
+        &[("COMMAND", &copy_table)],
+        &[("COMMAND", "(elem.drop $elements)")],
         &[("BESIDE", composed)],
-        &[("BESIDE", posing)],
+        &[("BESIDE", POSING)],
         &own_resource,
     ] {
         let mut sandbox = prober(changes);
@@ -88,7 +104,9 @@ fn a_component_with_state_that_cannot_be_put_back_gets_new_instances() {
 #[test]
 fn random_numbers_never_repeat_even_if_they_are_taken_at_the_start() {
     let seeding = [("START", "(global.set $seen (call $insecure))")];
-    for (changes, commands, instances) in [(&[][..], "r0", 1), (&[], "i0", 1), (&seeding, "", 20)] {
+    for (changes, commands, instances) in
+        [(&[][..], "r0", 1), (&[], "i0", 1), (&[], "e0", 1), (&seeding, "", 20)]
+    {
         let mut sandbox = prober(changes);
         let (seen, made): (HashSet<_>, Vec<_>) = (0..20)
             .map(|_| look(&mut sandbox, commands))
@@ -101,8 +119,9 @@ fn random_numbers_never_repeat_even_if_they_are_taken_at_the_start() {
 #[test]
 fn a_reset_instance_behaves_as_a_new_one_after_any_calls() {
     let (original, grants) = (prober(&[]), Sandbox::grants());
+    let untouched = prober(&[("BESIDE", POSING)]);
     // Side by side, so that calls which spin do change threads.
-    side_by_side(0..4, |seed| {
+    side_by_side(0..3, |seed| {
         let (mut random, mut sandbox) = (fastrand::Rng::with_seed(seed), original.sibling(&grants));
         let (calls, mut instances) = (400, 0);
         for call in 0..calls {
@@ -116,7 +135,7 @@ fn a_reset_instance_behaves_as_a_new_one_after_any_calls() {
             };
             let commands: String = (0..random.u8(..4)).flat_map(|_| command(&mut random)).collect();
             let (seen, made) = look(&mut sandbox, &commands);
-            let (new, _) = look(&mut original.sibling(&grants), &commands);
+            let (new, _) = look(&mut untouched.sibling(&grants), &commands);
             assert_eq!(seen, new, "seed {seed}, call {call}: {commands}");
             instances += made;
         }

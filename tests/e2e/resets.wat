@@ -10,6 +10,12 @@
 (import "wasi:random/random@0.2.0" (instance $random (export "get-random-u64" (func (result u64)))))
 (import "wasi:random/insecure@0.2.0" (instance $insecure
   (export "get-insecure-random-u64" (func (result u64)))))
+(import "wasi:random/insecure-seed@0.2.0" (instance $seeds
+  (export "insecure-seed" (func (result (tuple u64 u64))))))
+(core module $scratch (memory (export "memory") 1)
+  (func (export "read") (result i64) (i64.load (i32.const 0))))
+(core instance $scratch (instantiate $scratch))
+(core func $seed (canon lower (func $seeds "insecure-seed") (memory (core memory $scratch "memory"))))
 (core func $open (canon lower (func $clock "subscribe-duration")))
 (core func $close (canon resource.drop $pollable))
 (core func $random (canon lower (func $random "get-random-u64")))
@@ -32,6 +38,8 @@
   (import "host" "close" (func $close (param i32)))
   (import "host" "random" (func $random (result i64)))
   (import "host" "insecure" (func $insecure (result i64)))
+  (import "host" "seed" (func $seed (param i32)))
+  (import "scratch" "read" (func $read (result i64)))
   (import "first" "next" (func $first (result i32)))
   (import "second" "next" (func $second (result i32)))
   ;; IMPORTS
@@ -124,6 +132,10 @@
     ;; r, i: report a secure or an insecure random number.
     (if (i32.eq (local.get $command) (i32.const 114)) (then (call $see (call $random))))
     (if (i32.eq (local.get $command) (i32.const 105)) (then (call $see (call $insecure))))
+    ;; e: reports the seed that hash tables are given.
+    (if (i32.eq (local.get $command) (i32.const 101)) (then
+      (call $seed (i32.const 0))
+      (call $see (call $read))))
     ;; t: traps.
     (if (i32.eq (local.get $command) (i32.const 116)) (then unreachable))
     ;; COMMAND
@@ -151,10 +163,12 @@
     (i32.const 200)))
 
 (core instance $core (instantiate $code
+  (with "scratch" (instance $scratch))
   (with "first" (instance $first))
   (with "second" (instance $second))
   (with "host" (instance
     (export "open" (func $open)) (export "close" (func $close))
     (export "random" (func $random)) (export "insecure" (func $insecure))
+    (export "seed" (func $seed))
     ;; EXPORTS
   ))))
