@@ -65,11 +65,10 @@ impl Admin {
         let blocked = gauges("blocked", "1 while this kind of blocker stops the pipeline");
         let paused = gauges("paused", "1 while the pipeline is paused");
         let connected = gauges("broker_connected", "1 while this host has its broker");
-        let memory = [
-            gauges("memory_budget_bytes", "The part of memory_budget that is for calls"),
-            gauges("memory_charged_bytes", "How much of that part instances and calls have"),
-            gauges("memory_waiting_calls", "Calls that wait for memory"),
-        ];
+        let for_calls =
+            gauges("memory_for_calls_bytes", "The part of memory_budget that is for calls");
+        let charged = gauges("memory_charged_bytes", "How much of that part is taken");
+        let short = gauges("memory_waiting_calls", "Calls that wait for memory");
         let deleted = Family::<Labels, Counter>::default();
         registry.register(
             "deleted_messages",
@@ -83,10 +82,8 @@ impl Admin {
             roster.services.as_ref().filter(|services| services.broker.trouble().is_none());
         connected(&Labels::new(), flag(services.is_some()));
         if let Some(budget) = roster.services.as_ref().map(|services| &services.guests.budget) {
-            let (charged, waiting) = budget.usage();
-            for (gauge, value) in memory.iter().zip([budget.for_calls(), charged, waiting]) {
-                gauge(&Labels::new(), Some(value as f64));
-            }
+            for_calls(&Labels::new(), Some(budget.for_calls() as f64));
+            charged(&Labels::new(), Some(budget.charged() as f64));
         }
         let mut counts = self.counts.lock().await;
         if counts.as_ref().is_none_or(|counts| counts.taken_at.elapsed() >= COUNTS_LAST) {
@@ -111,6 +108,7 @@ impl Admin {
                 labels,
                 letters.map(|letters| letters.get(&pipeline.name).copied().unwrap_or(0) as f64),
             );
+            short(labels, Some(status.waiting_for_memory as f64));
             held(labels, Some(status.held as f64));
             paused(labels, flag(status.state == State::Paused));
             let blocker = if roster.services.is_none() {

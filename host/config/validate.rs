@@ -59,7 +59,7 @@ fn small_budget(config: &Config) -> Option<Mistake> {
         Mistake::new(
             &["memory_budget"],
             format!("{budget} has no room for one call of pipeline `{name}`, whose limits.memory is {limit}"),
-            format!("write \"{}MiB\" or more, or lower that limit", least.0 >> 20),
+            format!("write \"{}MiB\" or more; it must be 64 MiB more than 1.5 times that limit", least.0 >> 20),
         )
     })
 }

@@ -53,6 +53,7 @@ impl Plan {
             limits: pipeline.limits,
             concurrency: pipeline.concurrency,
             host_concurrency: config.pipelines.values().map(|each| each.concurrency).sum(),
+            host_pipelines: config.pipelines.len(),
             takes_batches: pipeline.batch.is_some(),
             is_rehearsal: matches!(purpose, Purpose::Rehearsal(_)),
             reuse: pipeline.reuses_instances(),
@@ -124,15 +125,13 @@ impl Runner {
             };
             for (message, outcome) in part.iter().zip(unchecked) {
                 let mut outcome = outcome.and_then(|outputs| {
-                    let mut writes = self.plan.outputs.check(
-                        message,
-                        outputs,
-                        trace(outcomes.len(), 1),
-                        sizes,
-                    )?;
-                    self.sandbox.charge_for(&mut writes);
-                    Ok(writes)
+                    self.plan.outputs.check(message, outputs, trace(outcomes.len(), 1), sizes)
                 });
+                if let Outcome::Outputs(writes) = &mut outcome
+                    && let Err(fault) = self.plan.handler.outputs.hold(writes)
+                {
+                    outcome = Outcome::HostFault(fault);
+                }
                 if let Outcome::Failed(failure) | Outcome::Unavailable(failure) = &mut outcome {
                     failure.handler_digest = Some(self.plan.handler.digest.clone());
                 }

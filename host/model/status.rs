@@ -40,6 +40,9 @@ pub struct HostStatus {
     pub settings_tag: Option<String>,
     /// Messages that this host holds now.
     pub held: usize,
+    /// Calls that wait for memory now.
+    #[serde(default)]
+    pub waiting_for_memory: usize,
     /// Messages that it has finished with since it started.
     pub settled: u64,
     /// Attempts that have failed since it started, whether retried or dead-lettered.

@@ -186,6 +186,12 @@ fn notes_on(hosts: &[HostStatus]) -> Vec<String> {
     if let shed @ 1.. = sum(hosts, |host| host.shed) {
         notes.push(format!("its hosts shed {} for want of room", text::count(shed, "message")));
     }
+    if let calls @ 1.. = sum(hosts, |host| host.waiting_for_memory as u64) {
+        notes.push(format!(
+            "{} waiting for memory; see `memory_budget`",
+            text::count(calls, "call")
+        ));
+    }
     notes.extend(deletions(hosts));
     if let Some(count @ 1..) = hosts.iter().map(|host| host.passed_over).max() {
         let count = text::count(count, "stored message");

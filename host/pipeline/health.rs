@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::skips::Skipped;
 use crate::model::text::{self, Line};
 use crate::model::{Blocker, BlockerKind, HostStatus, Seal, State, Undelivered};
+use crate::sandbox::Waits;
 
 /// A lasting blocker is logged again this often.
 const REMINDER: Duration = Duration::from_secs(60);
@@ -34,6 +35,7 @@ struct Inner {
     is_announced: bool,
     digest: Option<String>,
     seal: Option<Arc<Seal>>,
+    waits: Option<Arc<Waits>>,
     held: usize,
     tally: Tally,
     reload_error: Option<String>,
@@ -53,6 +55,7 @@ impl Health {
             is_announced: false,
             digest: None,
             seal: None,
+            waits: None,
             held: 0,
             tally: Tally::default(),
             reload_error: None,
@@ -63,6 +66,10 @@ impl Health {
             shed: 0,
         };
         Self { pipeline: pipeline.into(), inner: Mutex::new(inner) }
+    }
+
+    pub(super) fn watch(&self, waits: Arc<Waits>) {
+        self.inner.lock().waits = Some(waits);
     }
 
     pub fn status(&self, host: &str) -> HostStatus {
@@ -79,6 +86,7 @@ impl Health {
             handler_digest: inner.digest.clone(),
             settings_tag: inner.seal.as_ref().map(|seal| seal.tag.clone()),
             held: inner.held,
+            waiting_for_memory: inner.waits.as_ref().map_or(0, |waits| waits.calls()),
             settled: inner.tally.settled,
             failed: inner.tally.failed,
             usage: None,

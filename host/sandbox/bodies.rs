@@ -21,13 +21,13 @@ pub struct Bodies {
     bytes: AtomicUsize,
     charge: OnceLock<Charge>,
     is_waiting: AtomicBool,
-    has_waited: AtomicBool,
+    waits: AtomicUsize,
 }
 
 impl Bodies {
     pub fn new(calls: &Arc<Calls>) -> Arc<Self> {
-        let (bytes, charge, is_waiting, has_waited) = Default::default();
-        Arc::new(Self { calls: calls.clone(), bytes, charge, is_waiting, has_waited })
+        let (bytes, charge, is_waiting, waits) = Default::default();
+        Arc::new(Self { calls: calls.clone(), bytes, charge, is_waiting, waits })
     }
 
     fn charge(&self) -> &Charge {
@@ -40,7 +40,7 @@ impl Bodies {
         ((before + more) / STEP_BYTES - before / STEP_BYTES) * STEP_BYTES
     }
 
-    /// For a body that the guest has handed over whole.
+    /// For a body that exists already.
     pub fn count(&self, bytes: usize) {
         let due = self.due(bytes);
         if due > 0 {
@@ -48,13 +48,17 @@ impl Bodies {
         }
     }
 
+    pub fn has_waited(&self) -> bool {
+        self.waits.load(Relaxed) > 0
+    }
+
     /// Runs an exchange under a time limit, which starts again after a wait for memory.
     pub async fn within<T>(&self, limit: Duration, exchange: impl Future<Output = T>) -> Option<T> {
         let mut exchange = pin!(exchange);
         loop {
+            let waits = self.waits.load(Relaxed);
             match timeout(limit, exchange.as_mut()).await {
-                Err(_) if self.has_waited.swap(false, Relaxed) || self.is_waiting.load(Relaxed) => {
-                }
+                Err(_) if self.waits.load(Relaxed) > waits || self.is_waiting.load(Relaxed) => {}
                 result => return result.ok(),
             }
         }
@@ -75,7 +79,7 @@ impl Room for Bodies {
                 self.is_waiting.store(true, Relaxed);
                 let result = taking.await;
                 self.is_waiting.store(false, Relaxed);
-                self.has_waited.store(true, Relaxed);
+                self.waits.fetch_add(1, Relaxed);
                 result
             }
         };

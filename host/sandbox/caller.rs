@@ -12,7 +12,7 @@ use super::calls::Calls;
 use super::instance::{Each, Fate, Instance};
 use super::watchdog::Ended;
 use super::{Grants, Handler, failure};
-use crate::model::{Cause, Cost, Header, HostFault, Message, Outcome, Output, Write};
+use crate::model::{Cause, Cost, Header, HostFault, Message, Outcome, Output};
 
 /// A running guest is stopped at its next slice, with a backtrace. One that waits is dropped this
 /// much later.
@@ -146,23 +146,6 @@ impl Sandbox {
             backoff.dropped(&instance);
         }
         outcomes
-    }
-
-    /// Counts large outputs against the budget for as long as any of their payloads is held.
-    pub fn charge_for(&self, writes: &mut [Write]) {
-        struct Charged<T>(bytes::Bytes, T);
-        impl<T> AsRef<[u8]> for Charged<T> {
-            fn as_ref(&self) -> &[u8] {
-                &self.0
-            }
-        }
-        let bytes = writes.iter().map(Write::weight).sum();
-        if let Some(charge) = self.handler.budget.charge_if_large(bytes).map(Arc::new) {
-            for Write { payload, .. } in writes {
-                *payload =
-                    bytes::Bytes::from_owner(Charged(std::mem::take(payload), charge.clone()));
-            }
-        }
     }
 }
 

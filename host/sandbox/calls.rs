@@ -50,7 +50,7 @@ impl Calls {
     pub fn new(handler: Arc<Handler>, grants: Grants) -> Arc<Self> {
         let transcript = Transcript::new(handler.clone());
         let (watchdog, spent) = Default::default();
-        let claim = Claim::new(handler.budget.clone());
+        let claim = Claim::new(handler.budget.clone(), handler.waits.clone());
         Arc::new(Self { handler, transcript, watchdog, claim, grants, spent })
     }
 
@@ -178,6 +178,10 @@ impl Calls {
         match self.fenced(bodies.within(limit.0, self.grants.http.send(request))).await {
             Some(Err(CapabilityError::Denied(why))) => {
                 Err(self.deny(&format!("{why}, so"), "http", &origin()))
+            }
+            Some(Err(CapabilityError::Unavailable(why))) if bodies.has_waited() => {
+                let fault = format!("an answer broke off while it waited for memory: {why}");
+                self.watchdog.abort(HostFault(fault)).await
             }
             Some(result) => result,
             None => Err(CapabilityError::Unavailable(format!(

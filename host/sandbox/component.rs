@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::budget::Budget;
+use super::budget::{Budget, Outputs, Reservation, Waits};
 use super::code::{Code, Entry, Refusal};
-use super::instance::MAX_CROSSING_BYTES;
 use super::limiter::OVERHEAD_BYTES;
 use super::schedule::Share;
 use super::transcript::{LogLine, LogRate};
 use super::{Compiler, GuestRuntime, Layout};
-use crate::config::{Allow, GuestConfig, Limits};
+use crate::config::{Allow, GuestConfig, Limits, Size};
 use crate::model::{Fence, Http, KeyValue};
 
 /// How one pipeline runs its handler.
@@ -22,6 +21,7 @@ pub struct Settings {
     pub concurrency: usize,
     /// The sum over the host's pipelines.
     pub host_concurrency: usize,
+    pub host_pipelines: usize,
     pub reuse: bool,
     pub takes_batches: bool,
     /// For a call that someone is watching: its log is kept, and a backtrace has source lines.
@@ -49,6 +49,9 @@ pub struct Handler {
     pub(super) code: Arc<Code>,
     pub(super) entry: Entry,
     pub(super) budget: Arc<Budget>,
+    pub outputs: Arc<Outputs>,
+    pub waits: Arc<Waits>,
+    _reservation: Reservation,
     pub(super) share: Share,
     pub(super) log_rate: LogRate,
     /// Apart, so that a flood of the guest's own lines hides no denial.
@@ -85,10 +88,21 @@ impl Handler {
             );
         }
         let limit = usize::try_from(settings.limits.memory.0).unwrap_or(usize::MAX);
-        guests.budget.reserve_for(limit.saturating_add(OVERHEAD_BYTES + MAX_CROSSING_BYTES));
+        let (budget, call_bytes) = (&guests.budget, limit.saturating_add(OVERHEAD_BYTES));
+        if limit > budget.for_calls() && !settings.is_rehearsal {
+            tracing::warn!(
+                pipeline = &*settings.pipeline,
+                "limits.memory is more than the {} that this host has for calls, so a call that \
+                 needs it all will block the pipeline; lower it, or give the host more memory",
+                Size(budget.for_calls() as u64)
+            );
+        }
         let (log_rate, denial_rate, kept_log) = Default::default();
         Ok(Self {
             digest: code.digest.clone(),
+            outputs: Outputs::new(budget, settings.host_pipelines),
+            waits: Waits::new(settings.pipeline.clone()),
+            _reservation: budget.reserve(call_bytes),
             settings,
             code,
             entry,

@@ -32,6 +32,8 @@ impl config::Host for State {
 impl kv::Host for State {
     async fn get(&mut self, bucket: String, key: String) -> Result<Option<kv::Entry>, kv::Error> {
         let entry = self.calls.kv_get(&bucket, &key).await?;
+        let bytes = entry.as_ref().map_or(0, |entry| entry.value.len());
+        self.last_answer.insert(Bodies::new(&self.calls)).count(bytes);
         Ok(entry.map(|entry| kv::Entry { value: entry.value, revision: entry.revision }))
     }
 
@@ -73,7 +75,7 @@ impl kv::Host for State {
 impl http::Host for State {
     async fn send(&mut self, request: http::Request) -> Result<http::Response, http::Error> {
         let http::Request { method, url, headers, body } = request;
-        let bodies = &Bodies::new(&self.calls);
+        let bodies = self.last_answer.insert(Bodies::new(&self.calls));
         bodies.count(body.len());
         let sending = self.calls.spawn_request(|calls| {
             let bodies = bodies.clone();

@@ -18,7 +18,7 @@ use super::state::{MAX_HANDLES, Returned, State};
 use crate::model::{HostFault, Message};
 
 /// The most data in one crossing from guest to host, unless the message itself is near that.
-pub const MAX_CROSSING_BYTES: usize = 32 << 20;
+const MAX_CROSSING_BYTES: usize = 32 << 20;
 /// What making an instance takes before any of its pages is counted.
 const FIRST_BYTES: usize = 64 << 10;
 /// A reused instance is replaced once it has grown by this much, or by a quarter of its limit.
@@ -118,6 +118,7 @@ impl Instance {
     pub fn reset(&mut self) -> bool {
         let state = self.store.data_mut();
         let size = state.limiter.used;
+        state.last_answer = None;
         match &mut self.fate {
             Fate::Dropped | Fate::Undecided => false,
             Fate::Reused(first_size) => {

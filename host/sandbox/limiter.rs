@@ -85,11 +85,12 @@ impl Limiter {
             return Ok(false);
         }
         if let Some((calls, footprint)) = &self.payer {
-            let is_shared = self.is_starting && total <= MAX_SHARED_BYTES;
-            if is_shared {
-                footprint.uncharged.fetch_add(bytes, Relaxed);
-            } else if bytes > 0 {
-                calls.wait_for_memory(&footprint.charge, Need { bytes, slots: 0 }).await?;
+            let unshared =
+                total.saturating_sub(if self.is_starting { MAX_SHARED_BYTES } else { 0 });
+            let need = Need { bytes: unshared.min(bytes), slots: 0 };
+            footprint.uncharged.fetch_add(bytes - need.bytes, Relaxed);
+            if need.bytes > 0 {
+                calls.wait_for_memory(&footprint.charge, need).await?;
             }
         }
         self.used = total;

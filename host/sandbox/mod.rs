@@ -25,7 +25,7 @@ mod transcript;
 mod wasi_http;
 mod watchdog;
 
-pub use budget::Budget;
+pub use budget::{Budget, Waits};
 pub use caller::Sandbox;
 pub use compile::{COMPILE_COMMAND, Compiler, compile_from_stdin};
 pub use component::{Grants, Handler, LoadError, Settings};

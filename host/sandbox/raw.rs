@@ -78,6 +78,14 @@ pub fn thread_faults() -> Option<u64> {
     None
 }
 
+pub fn disable_huge_pages() {
+    // SAFETY: it takes integers, and changes only the size of the pages that back memory.
+    #[cfg(target_os = "linux")]
+    unsafe {
+        libc::prctl(libc::PR_SET_THP_DISABLE, 1_usize, 0_usize, 0_usize, 0_usize)
+    };
+}
+
 pub fn physical_pages() -> Option<usize> {
     // SAFETY: it takes and returns an integer.
     usize::try_from(unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) }).ok()

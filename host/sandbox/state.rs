@@ -10,6 +10,7 @@ use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
 
 use super::Settings;
 use super::bindings::types;
+use super::bodies::Bodies;
 use super::budget::Need;
 use super::calls::Calls;
 use super::failure::{CODE_BYTES, REASON_BYTES};
@@ -35,6 +36,8 @@ pub struct State {
     /// Made on first use too, with the most handles that have been charged for.
     http: Option<(WasiHttpCtx, usize)>,
     pub hooks: Hooks,
+    /// Keeps the host's last answer charged, since copying it in may wait for memory.
+    pub last_answer: Option<Arc<Bodies>>,
     table: ResourceTable,
 }
 
@@ -47,6 +50,7 @@ impl State {
             hooks: Hooks::new(calls.clone()),
             began: Instant::now(),
             footprint: footprint.clone(),
+            last_answer: None,
             wasi: None,
             http: None,
             table: empty_table(),

@@ -26,9 +26,21 @@ fn handlers_that_together_want_far_more_than_the_budget_take_turns() {
     for number in 0..4 {
         assert_eq!(rig.nats.wait_until_settled("IN", &format!("p{number}")), 16);
     }
-    // With no budget the calls take 1,500 MiB.
+    // With no budget the calls take about 800 MiB.
     assert!(peak_mebibytes(&host) < 250, "{} MiB", peak_mebibytes(&host));
     assert_has(host.log(), "calls are waiting for memory");
+}
+
+#[test]
+fn a_light_pipeline_passes_a_greedy_one_whose_wait_shows_in_status() {
+    let config = format!("memory_budget = \"256MiB\"\n{}{}", config_of_p(""), pipeline("hog", ""));
+    let rig = Rig::with_config(Version::Newest, &config);
+    let _host = rig.run();
+    rig.nats.publish_numbered("in.hog", "reserve 60; sleep 600000", 16);
+    wait_until("the note", || rig.caddis("status").all().contains("15 calls waiting for memory"));
+    rig.nats.publish("in.p", "echo");
+    rig.nats.wait_for_count("OUT", 1);
+    assert_eq!(rig.status("hog")["hosts"][0]["failed"], 0);
 }
 
 #[test]
@@ -44,7 +56,7 @@ fn large_answers_are_read_only_as_there_is_room_for_them() {
         assert_has(&letter["reason"], "is larger than 16.0 MiB");
     }
     assert_eq!(mock.calls(), 40);
-    // With no budget the answers take 640 MiB.
+    // With no budget the answers take over 450 MiB.
     assert!(peak_mebibytes(&host) < 300, "{} MiB", peak_mebibytes(&host));
 }
 
@@ -58,13 +70,28 @@ fn hundreds_of_wide_pipelines_run() {
 }
 
 #[test]
-fn large_outputs_count_until_they_are_dropped() {
+fn outputs_beyond_a_pipelines_share_count_until_they_are_dropped() {
     let mut sandbox = Sandbox::new("");
-    let outputs = sandbox.outputs("output out.a 1000000 20");
-    let charged = || sandbox.guests.budget.usage().0 / 1_000_000;
-    assert_eq!(charged(), 20);
+    let outputs = [1, 2].map(|_| sandbox.outputs("output out.a 1048000 26"));
+    let charged = || sandbox.guests.budget.charged() >> 20;
+    assert!((19..=20).contains(&charged()), "{}", charged());
     drop(outputs);
     assert_eq!(charged(), 0);
+}
+
+#[test]
+fn a_pipeline_whose_large_outputs_are_stuck_does_not_starve_another() {
+    let hog = pipeline("hog", "allow.publish = [\"gone.>\"]");
+    let config = format!("memory_budget = \"384MiB\"\n{}{hog}", config_of_p(""));
+    let rig = Rig::with_config(Version::Newest, &config);
+    rig.run().stop();
+    rig.nats.publish_numbered("in.hog", "sleep 50; output gone.a 1000000 25", 32);
+    let host = rig.run();
+    rig.wait_until_blocked("hog", "missing");
+    // Each needs more than is left if the outputs of all sixteen calls are kept.
+    rig.nats.publish_numbered("in.p", "leak 30; echo", 8);
+    rig.nats.wait_for_count("OUT", 8);
+    assert_lacks(host.log(), "has no room for a call");
 }
 
 #[test]
@@ -73,7 +100,8 @@ fn a_budget_with_no_room_for_one_call_is_refused_with_one_that_has() {
     let rig = Rig::with_config(Version::Newest, &config("128MiB"));
     rig.caddis("check").fails(2, &["memory_budget", "pipeline `p0`", "write \"256MiB\" or more"]);
     rig.write("config.toml", config("256MiB"));
-    let _host = rig.run();
-    rig.nats.publish("in.p0", "leak 120; echo");
-    rig.nats.wait_for_count("OUT", 1);
+    let host = rig.run();
+    rig.nats.publish_numbered("in.p0", &format!("{}echo", "leak 10; sleep 5; ".repeat(12)), 6);
+    rig.nats.wait_for_count("OUT", 6);
+    assert_lacks(host.log(), "has no room for a call");
 }

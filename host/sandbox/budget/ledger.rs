@@ -1,6 +1,6 @@
 //! Who has how much of the budget for calls, and who is next.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Weak;
 use std::task::Waker;
 
@@ -9,6 +9,11 @@ use super::Idle;
 /// An instance with several memories or many tables takes up to this many of the pool's slots.
 pub const MAX_SLOTS_OF_ONE: usize = 4;
 
+/// What the reserve leaves to the other calls at least, or a small host would run one at a time.
+const LEAST_SHARED: usize = 16 << 20;
+/// How far down the line a call that fits is woken.
+const LOOK_AHEAD: usize = 64;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Need {
     pub bytes: usize,
@@ -16,10 +21,14 @@ pub struct Need {
 }
 
 /// A place in line: the call's ticket, and one of its requests.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
     pub ticket: u64,
     pub number: u64,
+    /// The number of the charge that it is for.
+    pub charge: u64,
+    /// That charge stays tiny, as most do.
+    pub is_small: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,31 +50,34 @@ pub struct Waiter {
 pub struct Ledger {
     pub most: Need,
     pub used: Need,
-    reserve: usize,
-    /// The ticket of the call that has the reserve, and what it has taken from it.
+    /// The most that one call of each loaded handler can take, and the number of its reservation.
+    pub reservations: BTreeSet<(usize, u64)>,
+    /// The ticket of the call that has the reserve, and what each of its charges has taken from it.
     pub holder: Option<u64>,
-    from_reserve: Need,
+    from_reserve: BTreeMap<u64, Need>,
     pub line: BTreeMap<Place, Waiter>,
     pub idle: BTreeMap<u64, Weak<dyn Idle>>,
 }
 
 impl Ledger {
     pub fn new(most: Need) -> Self {
-        let (used, from_reserve, line, idle) = Default::default();
-        Self { most, used, reserve: 0, holder: None, from_reserve, line, idle }
+        let (used, reservations, from_reserve, line, idle) = Default::default();
+        Self { most, used, reservations, holder: None, from_reserve, line, idle }
     }
 
-    /// At most half, or a small host would run one call at a time.
-    pub fn reserve_for(&mut self, bytes: usize) {
-        self.reserve = self.reserve.max(bytes.min(self.most.bytes / 2));
+    /// The bytes that are not the reserve.
+    pub fn shared(&self) -> usize {
+        let reserve = self.reservations.last().map_or(0, |(bytes, _)| *bytes);
+        self.most.bytes.saturating_sub(reserve).max(LEAST_SHARED.min(self.most.bytes / 8))
     }
 
-    fn shared_use(&self) -> usize {
-        self.used.bytes.saturating_sub(self.from_reserve.bytes)
+    fn shared_use(&self) -> Need {
+        let taken = self.from_reserve.values().fold(Need::default(), |all, one| all.plus(*one));
+        Need { bytes: self.used.bytes - taken.bytes, slots: self.used.slots - taken.slots }
     }
 
     pub fn is_overdrawn(&self) -> bool {
-        self.shared_use() > self.most.bytes - self.reserve
+        self.shared_use().bytes > self.shared()
     }
 
     fn fits(&self, place: Place, need: Need) -> bool {
@@ -77,13 +89,15 @@ impl Ledger {
         if need == Need::default() {
             return !self.is_overdrawn();
         }
-        // An eighth is left for what is charged without asking.
-        let shared = (self.most.bytes - self.reserve) / 8 * 7;
-        let shared_slots = self.most.slots - MAX_SLOTS_OF_ONE + self.from_reserve.slots;
+        // Large calls leave room for small ones, and those for what is charged without asking.
+        let sixteenths = if place.is_small { 15 } else { 13 };
+        // Bytes go to any call that they are enough for, and the last slots to the first in line.
+        let spare_slots =
+            MAX_SLOTS_OF_ONE * if need.slots == 0 || self.is_first(place) { 1 } else { 2 };
+        let after = self.shared_use().plus(need);
         fits_at_all
-            && self.is_first(place)
-            && self.shared_use() + need.bytes <= shared
-            && slots <= shared_slots
+            && after.bytes <= self.shared() / 16 * sixteenths
+            && after.slots + spare_slots <= self.most.slots
     }
 
     fn is_first(&self, place: Place) -> bool {
@@ -100,7 +114,8 @@ impl Ledger {
             self.line.remove(&place);
             self.used = self.used.plus(need);
             if has_reserve {
-                self.from_reserve = self.from_reserve.plus(need);
+                let taken = self.from_reserve.entry(place.charge).or_default();
+                *taken = taken.plus(need);
             }
             return Answer::Granted;
         }
@@ -114,6 +129,7 @@ impl Ledger {
 
     pub fn free(&mut self, charge: u64, freed: Need) {
         self.idle.remove(&charge);
+        self.from_reserve.remove(&charge);
         self.used.bytes -= freed.bytes;
         self.used.slots -= freed.slots;
     }
@@ -124,12 +140,12 @@ impl Ledger {
         }
     }
 
-    /// The waiters that should ask again: the first, the reserve's holder, and after an overdraft
+    /// The waiters that should ask again: the first ones, the reserve's holder, and after an overdraft
     /// those that it alone stopped.
     pub fn who_can_go_on(&mut self, was_overdrawn: bool) -> Vec<Waker> {
-        let holder = self.holder.map(|ticket| Place { ticket, number: 0 });
+        let holder = self.holder.map(|ticket| Place { ticket, ..Place::default() });
         let of_holder = holder.and_then(|holder| self.line.range(holder..).next());
-        let others = if was_overdrawn && !self.is_overdrawn() { usize::MAX } else { 1 };
+        let others = if was_overdrawn && !self.is_overdrawn() { usize::MAX } else { LOOK_AHEAD };
         let candidates = of_holder.into_iter().chain(self.line.iter().take(others));
         let can_go_on = |&(&place, waiter): &(&Place, &Waiter)| {
             let has_other_ways = self.holder.is_none() || !waiter.has_evicted;

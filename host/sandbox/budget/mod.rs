@@ -9,28 +9,31 @@
 
 mod ledger;
 mod machine;
+mod outputs;
 #[cfg(test)]
 mod tests;
+mod waits;
 
 use std::future::poll_fn;
-use std::num::NonZero;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use parking_lot::Mutex;
 
 use crate::config::Size;
 use crate::model::HostFault;
 use ledger::{Answer, Ledger, Place};
 pub use ledger::{MAX_SLOTS_OF_ONE, Need};
+pub use outputs::Outputs;
+pub use waits::Waits;
 
 /// How long the call with the reserve waits for outputs to be stored, or other calls to end.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+const SMALL_CHARGE: usize = 2 << 20;
 const LARGE_BYTES: usize = 64 << 10;
 /// The ticket of a call that has not yet asked for memory, and of one that has ended.
 const NO_TICKET: u64 = 0;
@@ -50,7 +53,8 @@ pub struct Budget {
     has_waiters: AtomicBool,
     is_overdrawn: AtomicBool,
     numbers: AtomicU64,
-    warnings: DefaultDirectRateLimiter,
+    /// What outputs are charged, over all pipelines.
+    output_bytes: AtomicUsize,
 }
 
 /// Memory that counts against the budget until this is dropped.
@@ -63,18 +67,31 @@ pub struct Charge {
 
 /// The standing of one call at a time.
 pub struct Claim {
-    pub budget: Arc<Budget>,
+    budget: Arc<Budget>,
+    waits: Arc<Waits>,
     /// Given when the call first asks for memory.
     ticket: AtomicU64,
 }
+
+/// Keeps the reserve large enough for one handler, while it lives.
+pub struct Reservation(Arc<Budget>, (usize, u64));
 
 struct InLine<'a>(&'a Budget, Place);
 
 impl Budget {
     /// By default a quarter of the memory is left for compiled code, the compiler and the system.
     pub fn new(stated: Option<Size>) -> Self {
+        if machine::prefers_huge_pages() {
+            // A page fault is charged as one small page.
+            super::raw::disable_huge_pages();
+        }
         let stated = stated.map(|size| usize::try_from(size.0).unwrap_or(usize::MAX));
-        Self::of(stated.unwrap_or_else(|| machine::memory() / 4 * 3), machine::instances())
+        let memory = machine::memory();
+        if stated > Some(memory) {
+            let memory = Size(memory as u64);
+            tracing::warn!("memory_budget is more than the {memory} that this host has; lower it");
+        }
+        Self::of(stated.unwrap_or(memory / 4 * 3), machine::instances())
     }
 
     fn of(total: usize, slots: usize) -> Self {
@@ -85,7 +102,7 @@ impl Budget {
             has_waiters: AtomicBool::new(false),
             is_overdrawn: AtomicBool::new(false),
             numbers: AtomicU64::new(1),
-            warnings: RateLimiter::direct(Quota::per_minute(NonZero::<u32>::MIN)),
+            output_bytes: AtomicUsize::new(0),
         }
     }
 
@@ -104,15 +121,15 @@ impl Budget {
         self.ledger.lock().most.bytes
     }
 
-    /// The bytes that instances and calls are charged, and how many calls wait for more.
-    pub fn usage(&self) -> (usize, usize) {
-        let ledger = self.ledger.lock();
-        (ledger.used.bytes, ledger.line.len())
+    /// The bytes that instances and calls are charged.
+    pub fn charged(&self) -> usize {
+        self.ledger.lock().used.bytes
     }
 
-    /// Makes the reserve enough for a call that takes this much.
-    pub(super) fn reserve_for(&self, bytes: usize) {
-        self.update(|ledger| ledger.reserve_for(bytes));
+    pub(super) fn reserve(self: &Arc<Self>, bytes: usize) -> Reservation {
+        let key = (bytes, self.numbers.fetch_add(1, Relaxed));
+        self.update(|ledger| ledger.reservations.insert(key));
+        Reservation(self.clone(), key)
     }
 
     pub(super) fn has_waiters(&self) -> bool {
@@ -185,8 +202,8 @@ impl Drop for Charge {
 }
 
 impl Claim {
-    pub fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, ticket: AtomicU64::new(NO_TICKET) }
+    pub fn new(budget: Arc<Budget>, waits: Arc<Waits>) -> Self {
+        Self { budget, waits, ticket: AtomicU64::new(NO_TICKET) }
     }
 
     pub fn begin_call(&self) {
@@ -196,12 +213,21 @@ impl Claim {
     /// Waits for room, and adds it to the charge. With nothing needed, it waits out an overdraft.
     pub async fn take(&self, charge: &Charge, need: Need) -> Result<(), HostFault> {
         let budget = &*self.budget;
-        if charge.bytes.load(Relaxed).saturating_add(need.bytes) > budget.for_calls() {
+        let whole = charge.bytes.load(Relaxed).saturating_add(need.bytes);
+        if whole > budget.for_calls() {
             return Err(budget.shortage());
         }
         let number = budget.numbers.fetch_add(1, Relaxed);
         let ticket = self.ticket.compare_exchange(NO_TICKET, number, Relaxed, Relaxed).err();
-        let in_line = InLine(budget, Place { ticket: ticket.unwrap_or(number), number });
+        let in_line = InLine(
+            budget,
+            Place {
+                ticket: ticket.unwrap_or(number),
+                number,
+                charge: charge.number,
+                is_small: whole <= SMALL_CHARGE.min(budget.total / 64),
+            },
+        );
         if self.ask(&in_line, need, Answer::WaitWithReserve).await == Answer::WaitWithReserve {
             let asking = self.ask(&in_line, need, Answer::Granted);
             tokio::time::timeout(PATIENCE, asking).await.map_err(|_| budget.shortage())?;
@@ -213,6 +239,7 @@ impl Claim {
 
     /// Asks until the need is granted, or the answer is `enough`.
     async fn ask(&self, &InLine(budget, place): &InLine<'_>, need: Need, enough: Answer) -> Answer {
+        let mut waiting = None;
         poll_fn(|context| {
             let (mut evicted, mut may_evict) = (0, true);
             loop {
@@ -229,14 +256,7 @@ impl Claim {
                     _ => break,
                 }
             }
-            if budget.warnings.check().is_ok() {
-                tracing::warn!(
-                    "calls are waiting for memory: the host has a memory_budget of {}, and room for \
-                     {} instances; give it more, or lower `concurrency`",
-                    Size(budget.total as u64),
-                    budget.slots
-                );
-            }
+            waiting.get_or_insert_with(|| self.waits.begin(budget));
             Poll::Pending
         })
         .await
@@ -259,5 +279,11 @@ impl Claim {
 impl Drop for InLine<'_> {
     fn drop(&mut self) {
         self.0.update(|ledger| ledger.line.remove(&self.1));
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.0.update(|ledger| ledger.reservations.remove(&self.1));
     }
 }

@@ -5,12 +5,17 @@ use futures_util::future::join_all;
 use tokio::task::yield_now;
 
 use super::*;
+use crate::model::{Route, Write};
 
-/// 1,100 bytes for calls, of which 300 are the reserve, and 700 can be asked for by anyone.
+/// 1,100 bytes for calls, of which 300 are the reserve. Large calls can ask for 650, and small for 750.
 fn budget() -> Arc<Budget> {
     let budget = Arc::new(Budget::of(1_600, 12));
-    budget.reserve_for(300);
+    std::mem::forget(budget.reserve(300));
     budget
+}
+
+fn claim(budget: &Arc<Budget>) -> Claim {
+    Claim::new(budget.clone(), Waits::new("p".into()))
 }
 
 fn bytes(bytes: usize) -> Need {
@@ -18,7 +23,7 @@ fn bytes(bytes: usize) -> Need {
 }
 
 fn at_once(budget: &Arc<Budget>, need: Need) -> (Claim, Charge) {
-    let (claim, charge) = (Claim::new(budget.clone()), budget.charge());
+    let (claim, charge) = (claim(budget), budget.charge());
     claim.take(&charge, need).now_or_never().expect("no wait").unwrap();
     (claim, charge)
 }
@@ -36,7 +41,7 @@ async fn calls_that_all_want_their_whole_limit_all_finish_within_the_budget() {
         let calls = (0..40).map(|_| {
             let (budget, mut random) = (budget.clone(), random.fork());
             tokio::spawn(async move {
-                let (claim, charge) = (Claim::new(budget.clone()), budget.charge());
+                let (claim, charge) = (claim(&budget), budget.charge());
                 claim.take(&charge, Need { bytes: 10, slots: random.usize(1..=4) }).await.unwrap();
                 for _ in 0..random.usize(..10) {
                     claim.take(&charge, bytes(random.usize(..30))).await.unwrap();
@@ -50,7 +55,7 @@ async fn calls_that_all_want_their_whole_limit_all_finish_within_the_budget() {
         });
         let ended = tokio::time::timeout(Duration::from_secs(30), join_all(calls)).await;
         assert!(ended.expect("no deadlock").iter().all(Result::is_ok), "seed {seed}");
-        assert_eq!(budget.usage(), (0, 0));
+        assert_eq!(budget.charged(), 0);
     }
 }
 
@@ -74,10 +79,10 @@ async fn an_overdraft_stops_all_calls_but_one_until_it_ends() {
     let outputs = budget.charge();
     outputs.add(900);
     assert!(at_once(&budget, stopped).0.has_reserve());
-    let (second, charge) = (Claim::new(budget.clone()), budget.charge());
+    let (second, charge) = (claim(&budget), budget.charge());
     let mut waiting = pin!(second.take(&charge, stopped));
     assert!(futures_util::poll!(&mut waiting).is_pending());
-    assert_eq!(budget.usage(), (900, 1));
+    assert_eq!((budget.charged(), second.waits.calls()), (900, 1));
     drop(outputs);
     waiting.await.unwrap();
 }
@@ -93,8 +98,46 @@ async fn a_call_that_can_never_fit_is_the_hosts_fault() {
 #[tokio::test]
 async fn a_request_that_outlives_its_call_cannot_keep_the_reserve() {
     let budget = budget();
-    let (claim, charge) = at_once(&budget, bytes(700));
+    let (claim, charge) = at_once(&budget, bytes(650));
     claim.end_call();
     assert!(claim.take(&charge, bytes(100)).now_or_never().is_none());
     assert!(at_once(&budget, bytes(100)).0.has_reserve());
+}
+
+#[tokio::test]
+async fn a_small_call_passes_large_ones_that_wait() {
+    let budget = budget();
+    let (_first, _holder) = (at_once(&budget, bytes(650)), at_once(&budget, bytes(300)));
+    let (large, charge) = (claim(&budget), budget.charge());
+    let mut waiting = pin!(large.take(&charge, bytes(50)));
+    assert!(futures_util::poll!(&mut waiting).is_pending());
+    assert!(!at_once(&budget, Need { bytes: 20, slots: 1 }).0.has_reserve());
+}
+
+#[tokio::test]
+async fn what_the_holder_has_freed_does_not_hide_an_overdraft() {
+    let budget = budget();
+    let (_first, (holder, body)) = (at_once(&budget, bytes(650)), at_once(&budget, bytes(300)));
+    drop(body);
+    let written = budget.charge();
+    written.add(200);
+    assert!(holder.has_reserve() && budget.is_overdrawn());
+}
+
+#[test]
+fn outputs_beyond_a_share_are_refused_once_they_would_starve_other_pipelines() {
+    const MIB: usize = 1 << 20;
+    let budget = Arc::new(Budget::of(32 * MIB, 12));
+    let [hog, other] = [0, 1].map(|_| Outputs::new(&budget, 2));
+    let hold = |outputs: &Arc<Outputs>| {
+        let (subject, payload) = ("a".into(), vec![0; 5 * MIB].into());
+        let mut writes =
+            [Write { subject, headers: Vec::new(), stamp: None, payload, route: Route::Core }];
+        outputs.hold(&mut writes).map(|()| writes)
+    };
+    let held = [hold(&hog).unwrap(), hold(&hog).unwrap()];
+    assert!(hold(&hog).is_err() && hold(&other).is_ok());
+    assert_eq!(budget.charged() / MIB, 8);
+    drop(held);
+    assert!(budget.charged() == 0 && hold(&hog).is_ok());
 }
