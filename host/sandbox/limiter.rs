@@ -21,17 +21,22 @@ pub struct Footprint {
     pub charge: Charge,
     /// Bytes that the instance can write, and is not yet charged for.
     uncharged: AtomicUsize,
+    /// Bytes that it has been charged for as it grew, and has not yet written.
+    prepaid: AtomicUsize,
 }
 
 impl Footprint {
     pub fn new(charge: Charge) -> Self {
-        Self { charge, uncharged: OVERHEAD_BYTES.into() }
+        Self { charge, uncharged: OVERHEAD_BYTES.into(), prepaid: 0.into() }
     }
 
     /// Each fault may have taken a page. Where they are not counted, all are taken.
     pub fn count_faults(&self, faults: Option<u64>) {
         let bytes = |faults| (faults as usize).saturating_mul(rustix::param::page_size());
-        let due = faults.map_or(usize::MAX, bytes).min(self.uncharged.load(Relaxed));
+        let written = faults.map_or(usize::MAX, bytes);
+        let covered = written.min(self.prepaid.load(Relaxed));
+        self.prepaid.fetch_sub(covered, Relaxed);
+        let due = (written - covered).min(self.uncharged.load(Relaxed));
         if due > 0 {
             self.uncharged.fetch_sub(due, Relaxed);
             self.charge.add(due);
@@ -91,6 +96,7 @@ impl Limiter {
             footprint.uncharged.fetch_add(bytes - need.bytes, Relaxed);
             if need.bytes > 0 {
                 calls.wait_for_memory(&footprint.charge, need).await?;
+                footprint.prepaid.fetch_add(need.bytes, Relaxed);
             }
         }
         self.used = total;

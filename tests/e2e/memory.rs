@@ -36,7 +36,7 @@ fn a_light_pipeline_passes_a_greedy_one_whose_wait_shows_in_status() {
     let config = format!("memory_budget = \"256MiB\"\n{}{}", config_of_p(""), pipeline("hog", ""));
     let rig = Rig::with_config(Version::Newest, &config);
     let _host = rig.run();
-    rig.nats.publish_numbered("in.hog", "reserve 60; sleep 600000", 16);
+    rig.nats.publish_numbered("in.hog", &format!("{}sleep 600000", "leak 1; ".repeat(60)), 16);
     wait_until("the note", || rig.caddis("status").all().contains("15 calls waiting for memory"));
     rig.nats.publish("in.p", "echo");
     rig.nats.wait_for_count("OUT", 1);

@@ -33,7 +33,7 @@ pub use waits::Waits;
 /// How long the call with the reserve waits for outputs to be stored, or other calls to end.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-const SMALL_CHARGE: usize = 2 << 20;
+const SMALL_CHARGE: usize = 256 << 10;
 const LARGE_BYTES: usize = 64 << 10;
 /// The ticket of a call that has not yet asked for memory, and of one that has ended.
 const NO_TICKET: u64 = 0;
@@ -225,7 +225,8 @@ impl Claim {
                 ticket: ticket.unwrap_or(number),
                 number,
                 charge: charge.number,
-                is_small: whole <= SMALL_CHARGE.min(budget.total / 64),
+                // A pipeline whose calls wait already would fill the room for small ones with more.
+                is_small: whole <= SMALL_CHARGE.min(budget.total / 64) && self.waits.calls() == 0,
             },
         );
         if self.ask(&in_line, need, Answer::WaitWithReserve).await == Answer::WaitWithReserve {
