@@ -21,6 +21,7 @@ mod life_cycle;
 mod message;
 mod outbox;
 mod refresh;
+mod routes;
 mod shard;
 #[cfg(test)]
 mod simulation;
@@ -52,9 +53,9 @@ use held::Held;
 use io::{Asker, Port};
 use outbox::Outbox;
 use refresh::Refresher;
+use routes::Routes;
 use shard::Shard;
 use upkeep::Upkeep;
-use writes::Routes;
 
 pub struct Flow {
     settings: Settings,

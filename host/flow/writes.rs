@@ -1,6 +1,6 @@
 //! Stores a message's outputs or its dead letter, and judges each refusal.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,13 +8,14 @@ use smallvec::SmallVec;
 
 use super::held::{Custody, Entry, Fate, Slot, State, Wait};
 use super::io::Asker;
+use super::routes::Routes;
 use super::shard::Phase;
 use super::steps::{Step, Steps};
 use super::verdict::Blame;
-use super::{Event, Flow, Found, Lookup, Output, Settings};
+use super::{Event, Flow, Found, Lookup, Output};
 use crate::model::{
-    Answer, Blocker, BlockerKind, Cause, Failure, Id, Keeper, Refusal, Route, SizeLimits, Write,
-    WriteId, WriterEvent, subject,
+    Answer, Blocker, BlockerKind, Cause, Failure, Id, Keeper, Refusal, Route, Write, WriteId,
+    WriterEvent, subject,
 };
 
 const LETTER_WAITS_FOR: Duration = Duration::from_millis(500);
@@ -72,88 +73,6 @@ impl Writes {
         if stored(self.unsent.as_slice()) > 1 {
             let all = || Box::new((self.unsent.as_slice().to_vec(), now));
             self.with_parts.get_or_insert_with(all).1 = now;
-        }
-    }
-}
-
-/// Tells a stream that is away from a subject that no stream was ever meant to store.
-#[derive(Default)]
-pub struct Routes {
-    /// The subjects of every stream that was declared or seen.
-    filters: Vec<String>,
-    /// Subjects outside those on which a stream has confirmed a write.
-    confirmed: BTreeSet<String>,
-    /// The filters of every consumer that was seen on an interest stream behind the grants.
-    once_read: Vec<String>,
-    /// Writes that found no stream, by the subject that is being looked up.
-    in_question: BTreeMap<String, Vec<(WriteId, Blocker)>>,
-    /// The host's own, where that is known.
-    domain: Option<String>,
-    /// The names and subjects of its streams behind the grants, as last seen.
-    streams: Vec<(String, Vec<String>)>,
-    /// Writes that a stream has confirmed which is not theirs.
-    stored_elsewhere: BTreeMap<WriteId, Keeper>,
-}
-
-impl Routes {
-    const MAX_REMEMBERED: usize = 1_000;
-
-    pub fn new(settings: &Settings) -> Self {
-        let mut routes = Self::default();
-        routes.learn(&settings.declared_subjects, settings);
-        routes
-    }
-
-    pub fn learn(&mut self, stored: &[String], settings: &Settings) {
-        for filter in stored {
-            if self.filters.len() < Self::MAX_REMEMBERED
-                && subject::any_overlap(&[filter], &settings.pipeline.allow.publish)
-                && !subject::any_covers(&self.filters, filter)
-            {
-                self.filters.push(filter.clone());
-            }
-        }
-    }
-
-    pub fn learn_readers(&mut self, sizes: &SizeLimits) {
-        for filter in sizes.streams.iter().filter_map(|it| it.read.as_ref()).flatten() {
-            if self.once_read.len() < Self::MAX_REMEMBERED
-                && !subject::any_covers(&self.once_read, filter)
-            {
-                self.once_read.push(filter.clone());
-            }
-        }
-    }
-
-    pub fn follow(
-        &mut self,
-        domain: Option<String>,
-        streams: Option<Vec<(String, Vec<String>)>>,
-        settings: &Settings,
-    ) {
-        self.domain = domain;
-        if let Some(streams) = streams {
-            streams.iter().for_each(|(_, subjects)| self.learn(subjects, settings));
-            self.streams = streams;
-        }
-    }
-
-    /// An output may be meant for another domain, but only if the host's own has no stream for it.
-    fn expects(&self, keeper: &Keeper, subject: &str) -> bool {
-        if !keeper.is_in(self.domain.as_deref()) {
-            return !subject::any_covers(&self.filters, subject);
-        }
-        self.streams.iter().any(|(name, _)| keeper.is_named(name))
-            || !self.streams.iter().any(|(_, subjects)| subject::any_covers(subjects, subject))
-    }
-
-    fn knows(&self, subject: &str) -> bool {
-        subject::any_covers(&self.filters, subject) || self.confirmed.contains(subject)
-    }
-
-    fn confirm(&mut self, subject: &str) {
-        if self.confirmed.len() < Self::MAX_REMEMBERED && !self.knows(subject) {
-            self.confirmed.insert(subject.into());
         }
     }
 }
@@ -243,7 +162,7 @@ impl Flow {
         let stream = self.sizes.dropped_by(write)?;
         Some(format!(
             "the output on `{}` would be lost, since no consumer of interest stream {stream} reads it; \
-             create one, or grant that subject under `publish_core` alone",
+             create one and allow 15 seconds for hosts to see it, or grant that subject under `publish_core` alone",
             self.show(write)
         ))
     }
