@@ -108,7 +108,12 @@ impl Sandbox {
         let mut instance = match kept {
             Some(instance) => instance,
             None => {
-                let fate = if handler.settings.reuse { Fate::Reused(None) } else { backoff.next() };
+                let fate = match &handler.settings {
+                    settings if settings.reuse => Fate::Reused(None),
+                    // A rehearsal has a sandbox for each call, so a snapshot would never be used.
+                    settings if settings.is_rehearsal => Fate::Dropped,
+                    _ => backoff.next(),
+                };
                 cost.new_instances += 1;
                 Box::pin(new_instance(calls, fate, &self.kept)).await.map_err(Outcome::HostFault)?
             }
