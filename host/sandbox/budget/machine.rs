@@ -41,11 +41,6 @@ pub fn instances() -> usize {
     (mappings.saturating_sub(8_000) / 14).clamp(16, 8_192)
 }
 
-pub fn prefers_huge_pages() -> bool {
-    read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
-        .is_ok_and(|it| it.contains("[always]"))
-}
-
 fn number_in(file: &Path) -> Option<usize> {
     read_to_string(file).ok()?.trim().parse().ok()
 }

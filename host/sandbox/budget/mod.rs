@@ -81,10 +81,8 @@ struct InLine<'a>(&'a Budget, Place);
 impl Budget {
     /// By default a quarter of the memory is left for compiled code, the compiler and the system.
     pub fn new(stated: Option<Size>) -> Self {
-        if machine::prefers_huge_pages() {
-            // A page fault is charged as one small page.
-            super::raw::disable_huge_pages();
-        }
+        // A page fault is charged as one small page. Huge ones also cost the heap 15 MiB, for no speed.
+        super::raw::disable_huge_pages();
         let stated = stated.map(|size| usize::try_from(size.0).unwrap_or(usize::MAX));
         let memory = machine::memory();
         if stated > Some(memory) {
