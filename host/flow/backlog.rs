@@ -140,6 +140,8 @@ impl Backlog {
         let known = self.known_holes + std::mem::take(&mut self.hidden_holes).min(arrivals);
         let ahead = now.last_sequence.saturating_sub(now.passed);
         self.known_holes = known.saturating_sub(skipped).max(holes).min(ahead);
+        // A redelivery has hidden the passing of these, and must not count them again when it comes.
+        self.unmatched += known.saturating_sub(skipped).saturating_sub(ahead);
         (skipped + holes).saturating_sub(known)
     }
 
