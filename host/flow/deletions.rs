@@ -31,6 +31,8 @@ pub struct Deletions {
     is_audit_due: bool,
     /// When the broker was last asked which pending messages it has deleted.
     gaps_asked_at: Option<Instant>,
+    /// Under `ack = "all"`, the highest deletion that no snapshot has covered, and when the last came.
+    pub announced: Option<(u64, Instant)>,
 }
 
 impl Flow {
@@ -45,8 +47,8 @@ impl Flow {
                     self.note_gone(slot, true);
                 }
                 if self.shard.acks(Source::Stream).is_cumulative() {
-                    // A stream that deletes so blocks the pipeline, and no snapshot may follow.
-                    self.note_settled(sequence);
+                    let before = self.deletions.announced.map_or(0, |(highest, _)| highest);
+                    self.deletions.announced = Some((before.max(sequence), self.port.now));
                     self.refresher.request(Depth::Quick);
                 }
             }

@@ -99,6 +99,12 @@ impl Flow {
                 for source in Source::ALL {
                     self.shard.origin_mut(source).may_pull &= blocker.kind == BlockerKind::Broker;
                 }
+                // A stream that deletes from its middle blocks the pipeline, and gives no snapshot
+                // to say what a deletion has settled.
+                let is_refused = blocker.kind != BlockerKind::Broker;
+                if let Some((sequence, _)) = self.deletions.announced.take_if(|_| is_refused) {
+                    self.note_settled(sequence);
+                }
                 self.refresher.trouble = Some(blocker);
             }
         }
@@ -107,6 +113,7 @@ impl Flow {
     fn on_snapshot(&mut self, snapshot: Snapshot, asked_at: Instant) {
         let now = self.port.now;
         self.refresher.trouble = None;
+        self.deletions.announced.take_if(|(_, at)| *at <= asked_at);
         self.refresher.seen_at = Some(asked_at);
         self.shard.link.on_snapshot(asked_at);
         self.shard.link.forget_old_denial(self.settings.pipeline.ack_wait.0, now);
