@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::stage::{FRESH, Spread, Stage, Worker, cpu_time, peak_mebibytes, rounds, scaled, table};
+use crate::stage::{FRESH, Spread, Stage, Worker, cpu_time, rounds, scaled, table};
 use crate::support::*;
 
 pub fn memory() {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use memchr::{memchr, memmem};
 use serde_json::{Value, json};
 
-use crate::stage::{Stage, Worker, peak_mebibytes, table};
+use crate::stage::{Stage, Worker, table};
 use crate::support::*;
 
 const LARGE_BYTES: usize = 100_000;

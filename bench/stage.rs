@@ -262,13 +262,6 @@ pub fn cpu_time(process: u32) -> Duration {
     Duration::from_millis(10 * times.map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>())
 }
 
-/// `None` once the process has ended.
-pub fn peak_mebibytes(process: u32) -> Option<f64> {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let kibibytes = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
-    Some(kibibytes.parse::<f64>().ok()? / 1024.0)
-}
-
 /// Shown as the median, and the least and the most in brackets.
 pub struct Spread(Vec<f64>);
 

@@ -6,12 +6,6 @@ fn pipelines(count: usize, settings: &str) -> String {
     (0..count).map(|number| pipeline(&format!("p{number}"), settings)).collect()
 }
 
-fn peak_mebibytes(host: &Process) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", host.id())).unwrap();
-    let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-    peak.parse::<u64>().unwrap() >> 10
-}
-
 #[test]
 fn handlers_that_together_want_far_more_than_the_budget_take_turns() {
     let settings = "limits = { memory = \"32MiB\", timeout = \"1s\" }\nretry.max_attempts = 1";
@@ -27,7 +21,8 @@ fn handlers_that_together_want_far_more_than_the_budget_take_turns() {
         assert_eq!(rig.nats.wait_until_settled("IN", &format!("p{number}")), 16);
     }
     // With no budget the calls take about 800 MiB.
-    assert!(peak_mebibytes(&host) < 250, "{} MiB", peak_mebibytes(&host));
+    let peak = peak_mebibytes(host.id()).unwrap();
+    assert!(peak < 250.0, "{peak} MiB");
     assert_has(host.log(), "calls are waiting for memory");
 }
 
@@ -57,7 +52,8 @@ fn large_answers_are_read_only_as_there_is_room_for_them() {
     }
     assert_eq!(mock.calls(), 40);
     // With no budget the answers take over 450 MiB.
-    assert!(peak_mebibytes(&host) < 300, "{} MiB", peak_mebibytes(&host));
+    let peak = peak_mebibytes(host.id()).unwrap();
+    assert!(peak < 300.0, "{peak} MiB");
 }
 
 #[test]

@@ -31,7 +31,7 @@ pub use issuer::Issuer;
 pub use languages::build_handler;
 pub use mock::{Mock, PATIENT_RETRIES, serve};
 pub use operator::Deletion;
-pub use process::Process;
+pub use process::{Process, peak_mebibytes};
 pub use project::{Project, Rig, STREAMS, config_of_p, pipeline};
 pub use proxy::Proxy;
 pub use sandbox::Sandbox;
