@@ -20,11 +20,13 @@ pub mod batch {
     wit_bindgen::generate!({
         world: "batch-plugin",
         with: {
-            "caddis:handler/types@0.1.0": crate::bindings::caddis::handler::types,
-            "caddis:handler/log@0.1.0": crate::bindings::caddis::handler::log,
-            "caddis:handler/config@0.1.0": crate::bindings::caddis::handler::config,
-            "caddis:handler/kv@0.1.0": crate::bindings::caddis::handler::kv,
-            "caddis:handler/http@0.1.0": crate::bindings::caddis::handler::http,
+            "caddis:handler/types@0.1.1": crate::bindings::caddis::handler::types,
+            "caddis:handler/log@0.1.1": crate::bindings::caddis::handler::log,
+            "caddis:handler/config@0.1.1": crate::bindings::caddis::handler::config,
+            "caddis:handler/kv@0.1.1": crate::bindings::caddis::handler::kv,
+            "caddis:handler/http@0.1.1": crate::bindings::caddis::handler::http,
+            "caddis:handler/state@0.1.1": crate::bindings::caddis::handler::state,
+            "caddis:handler/timers@0.1.1": crate::bindings::caddis::handler::timers,
         },
         pub_export_macro: true,
         export_macro_name: "export_batch_plugin",

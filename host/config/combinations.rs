@@ -63,6 +63,16 @@ pub(super) fn mistakes(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<
                 &["dedupe"],
                 "mode = \"ephemeral\" shows every host each message, and `dedupe` would let only one run it",
             );
+            for (key, is_on) in
+                [("state", pipeline.state.is_some()), ("timers", pipeline.timers.is_some())]
+            {
+                if is_on {
+                    refuse(
+                        &[key],
+                        "mode = \"ephemeral\" shows every host each message, so each would apply it to the one store",
+                    );
+                }
+            }
             if !config.provision {
                 refuse(
                     &["mode"],

@@ -40,6 +40,8 @@ impl Pipeline {
                     Order::By(key) => format!("by {key}"),
                 }),
             ),
+            ("state", self.state.map(|state| state.to_string())),
+            ("timers", self.timers.map(|timers| timers.to_string())),
             ("dedupe", self.dedupe.as_ref().map(|d| format!("by {}, for {}", d.key, d.ttl))),
             ("batch", self.batch.map(|batch| format!("{}, or after {}", batch.size, batch.wait))),
             (
@@ -76,7 +78,14 @@ impl Pipeline {
         let is_own = |key| key == "handler" || key == "consumer" && self.mode == Mode::Ephemeral;
         let mut rows = self.describe(name);
         rows.retain(|(key, _)| !is_own(*key));
-        let all = (rows, self.limits, &self.allow, Vec::from_iter(config.entries()));
+        let all = (
+            rows,
+            self.limits,
+            self.state,
+            self.timers,
+            &self.allow,
+            Vec::from_iter(config.entries()),
+        );
         Seal::new(&Sha512::digest(format!("{all:?}")).into())
     }
 

@@ -15,6 +15,7 @@ mod private;
 mod reload;
 mod schema;
 mod setting;
+mod stores;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -38,6 +39,7 @@ pub use nats::Nats;
 pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate, Redrive};
 pub use pipeline::{Limits, Pipeline, Retry, Start};
 pub use setting::{GuestConfig, Setting};
+pub use stores::{StateSettings, TimerSettings};
 pub use stream::{Bucket, DeadLetters, Discard, Retention, Storage, Stream};
 pub use values::{Filter, Name, Period, Size, StreamName};
 

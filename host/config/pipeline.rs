@@ -9,10 +9,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 use toml::Value;
 
+use super::stores::{switch, switch_schema};
 use super::values::{ANY, between, causes_among};
 use super::{
     Ack, Allow, Batch, Dedupe, Filter, Key, Mode, Order, Period, Rate, Redrive, Setting, Size,
-    StreamName,
+    StateSettings, StreamName, TimerSettings,
 };
 use crate::model::{Cause, subject};
 
@@ -52,6 +53,14 @@ pub struct Pipeline {
     pub(super) instance: Instance,
     /// One message at a time, or one at a time for each key.
     pub order: Option<Order>,
+    /// Keeps a value for each order key, which each message changes exactly once.
+    #[serde(default, deserialize_with = "switch")]
+    #[schemars(schema_with = "switch_schema::<StateSettings>")]
+    pub state: Option<StateSettings>,
+    /// Lets the handler publish later, and set reminders.
+    #[serde(default, deserialize_with = "switch")]
+    #[schemars(schema_with = "switch_schema::<TimerSettings>")]
+    pub timers: Option<TimerSettings>,
     /// Runs only one message with each key.
     pub dedupe: Option<Dedupe>,
     /// Gives the handler several messages in a call.
@@ -114,10 +123,7 @@ impl Pipeline {
             !read.is_empty()
                 && read.iter().all(|it| it.split('.').nth(index).is_none() && !it.ends_with('>'))
         };
-        let order = match &self.order {
-            Some(Order::By(key)) => Some(("order", key)),
-            _ => None,
-        };
+        let order = self.order_key().map(|key| ("order", key));
         let dedupe = self.dedupe.as_ref().map(|dedupe| ("dedupe", &dedupe.key));
         let problem = |(setting, key): (&'static str, &Key)| {
             matches!(key, Key::Token(index) if is_too_short(*index)).then(|| {

@@ -119,6 +119,13 @@ fn a_mistake_shows_file_line_key_and_fix() {
         ("dedupe.key = \"subject:3\"\nsubjects = [\"in.a\"]", "pipelines.p.dedupe", "from 1"),
         ("order = \"subject\"", "pipelines.p.order", "{ key = \"subject\" }"),
         ("dedupe.key = \"json:id\"", "pipelines.p.dedupe.key", "json:/customer/id"),
+        ("state = true", "pipelines.p.state", "add a line such as `order = { key"),
+        ("state = true\norder = \"strict\"", "pipelines.p.state", "replace it with a key"),
+        ("state = \"yes\"", "pipelines.p.state", "true, false or a table"),
+        ("state.tll = \"1d\"", "pipelines.p.state.tll", "did you mean `ttl`?"),
+        ("state.max_value = \"9MiB\"", "pipelines.p.state.max_value", "\"8MiB\" or less"),
+        ("state.max_bytes = 100", "pipelines.p.state.max_bytes", "no room for one value"),
+        ("timers = true\nmode = \"ephemeral\"", "pipelines.p.timers", "remove `timers`"),
         ("rate_per_host = 100", "pipelines.p.rate_per_host", "\"100/s\""),
         ("rate_per_host = \"0/s\"", "pipelines.p.rate_per_host", "one a day or more"),
         ("[pipelines.q]", "pipelines.q", "add a line `handler = ...`"),
@@ -129,6 +136,21 @@ fn a_mistake_shows_file_line_key_and_fix() {
             assert!(shown.contains(part), "no {part:?} in:\n{shown}");
         }
     }
+}
+
+#[test]
+fn state_and_timers_are_switches_and_turning_one_restarts_the_pipeline() {
+    let keyed = |more: &str| {
+        parse(&format!("order.key = \"subject\"\n{more}")).unwrap().pipelines["p"].clone()
+    };
+    let (off, on) = (keyed("state = false\ntimers = false"), keyed("state = true"));
+    let (tuned, timed) = (keyed("state = { ttl = \"1d\" }"), keyed("timers = true"));
+    assert_eq!(on.state.unwrap().max_value, Size(262_144));
+    assert_eq!(tuned.state.unwrap().ttl, Some(Period::from_secs(86_400)));
+    assert_eq!([&off, &on, &timed].map(Pipeline::has_records), [false, true, true]);
+    assert!(!parse("timers = true").unwrap().pipelines["p"].has_records());
+    assert!(on.can_hot_swap(&tuned) && !on.can_hot_swap(&off) && !timed.can_hot_swap(&off));
+    parse("mode = \"ephemeral\"\nstate = false\ntimers = false").unwrap();
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::diagnostic::closest;
 use super::{
-    Config, Filter, Mistake, Mode, Name, Period, Pipeline, Retention, Size, Stream, combinations,
-    variables,
+    Config, Filter, Mistake, Mode, Name, Order, Period, Pipeline, Retention, Size, StateSettings,
+    Stream, combinations, variables,
 };
 use crate::model::subject;
 
@@ -28,6 +28,7 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
         check.ranges();
         check.source();
         check.keys();
+        check.state();
         check.neighbours();
         check.grants();
         found.extend(combinations::mistakes(config, name, pipeline));
@@ -247,6 +248,43 @@ impl PipelineCheck<'_> {
         for (setting, problem) in self.pipeline.keys_beyond(&stored) {
             self.at(setting, problem, "tokens count from 1");
         }
+    }
+
+    fn state(&mut self) {
+        let Some(state) = self.pipeline.state else { return };
+        let example = "order = { key = \"json:/account\" }";
+        match self.pipeline.order {
+            Some(Order::By(_)) => {}
+            Some(Order::Strict) => self.at(
+                "state",
+                "state is kept for each order key, and order = \"strict\" has none",
+                format!("replace it with a key, such as `{example}`"),
+            ),
+            None => self.at(
+                "state",
+                "state is kept for each order key, and this pipeline has none",
+                format!("add a line such as `{example}`"),
+            ),
+        }
+        if state.max_value > StateSettings::LARGEST_VALUE {
+            self.at(
+                "state.max_value",
+                format!("{} is over {}", state.max_value, StateSettings::LARGEST_VALUE),
+                "write \"8MiB\" or less, and spread a larger value over several keys",
+            );
+        }
+        if let Some(most) = state.max_bytes.filter(|most| *most < state.max_value) {
+            self.at(
+                "state.max_bytes",
+                format!("{most} has no room for one value of {}", state.max_value),
+                "write a size with its unit, such as \"1GiB\", or lower `max_value`",
+            );
+        }
+        self.found.extend(too_short(
+            &["pipelines", self.name, "state", "ttl"],
+            state.ttl,
+            SHORTEST_AGE,
+        ));
     }
 
     fn neighbours(&mut self) {

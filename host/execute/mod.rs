@@ -127,7 +127,7 @@ impl Runner {
                 let mut outcome = outcome.and_then(|outputs| {
                     self.plan.outputs.check(message, outputs, trace(outcomes.len(), 1), sizes)
                 });
-                if let Outcome::Outputs(writes) = &mut outcome
+                if let Outcome::Outputs(writes, _) = &mut outcome
                     && let Err(fault) = self.plan.handler.outputs.hold(writes)
                 {
                     outcome = Outcome::HostFault(fault);

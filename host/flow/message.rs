@@ -207,7 +207,7 @@ impl Flow {
         for slot in call.slots {
             let outcome = outcomes.next();
             if self.held.state(slot) == Some(State::Dispatched(call.number)) {
-                has_succeeded |= matches!(outcome, Some(Outcome::Outputs(_)));
+                has_succeeded |= matches!(outcome, Some(Outcome::Outputs(..)));
                 self.judge(slot, call.number, outcome);
             }
         }
@@ -229,7 +229,7 @@ impl Flow {
             self.dispatcher.window.message_finished();
         }
         let (blocker, asked) = match outcome {
-            Some(Outcome::Outputs(mut writes)) => {
+            Some(Outcome::Outputs(mut writes, _)) => {
                 if let Some(replayed) = &entry.message.replayed {
                     leave_out(&replayed.stored_outputs, &mut writes);
                 }

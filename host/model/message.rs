@@ -6,7 +6,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Failure, Header, Id, IdBuilder, headers};
+use super::{Cause, Failure, Header, Id, IdBuilder, KeyState, headers};
 
 /// Where JetStream keeps a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,6 +48,8 @@ pub struct Message {
     /// Present when the message cannot be shown to a handler.
     pub flaw: Option<Box<Flaw>>,
     pub replayed: Option<Arc<Replayed>>,
+    /// Set before a call, in a pipeline that keeps records.
+    pub state: Option<Box<KeyState>>,
 }
 
 /// What a message brings back from the dead-letter stream.
@@ -110,6 +112,7 @@ impl Message {
             replays: 0,
             flaw,
             replayed: None,
+            state: None,
         };
         // A handler that watches a bucket then sees an expired key as it sees a deleted one.
         if message.is_of_bucket()
@@ -166,6 +169,7 @@ impl Message {
             + self.header_block.len()
             + headers::weight(&self.headers)
             + self.payload.len()
+            + self.state.as_ref().map_or(0, |state| state.weight())
     }
 }
 

@@ -3,6 +3,7 @@
 mod answer;
 mod blocker;
 mod capability;
+mod changes;
 pub mod clock;
 pub mod concealed;
 mod delivery;
@@ -27,6 +28,7 @@ pub use blocker::{Blocker, BlockerKind};
 pub use capability::{
     CapabilityError, Http, HttpRequest, HttpResponse, KeyValue, KvEntry, KvExpect, Reach, Room,
 };
+pub use changes::{Changes, KeyState, Timer, TimerName};
 pub use delivery::{AckCommand, AckHandle, Amount, Delivery, MessageKey, Settlement, Source};
 pub use fence::Fence;
 pub use headers::Header;

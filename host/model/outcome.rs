@@ -6,12 +6,12 @@ use serde::Serialize;
 use smallvec::SmallVec;
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
-use super::{Id, Write};
+use super::{Changes, Id, Write};
 
 /// How a call ended for one message. By default its outputs are checked, and have their ids.
 #[derive(Clone, Debug)]
 pub enum Outcome<O = Write> {
-    Outputs(Vec<O>),
+    Outputs(Vec<O>, Option<Box<Changes>>),
     Failed(Box<Failure>),
     /// Something that the handler needs is down.
     Unavailable(Box<Failure>),
@@ -28,7 +28,8 @@ impl<O> Outcome<O> {
         check: impl FnOnce(Vec<O>) -> Result<Vec<P>, Box<Failure>>,
     ) -> Outcome<P> {
         match self {
-            Self::Outputs(outputs) => check(outputs).map_or_else(Outcome::Failed, Outcome::Outputs),
+            Self::Outputs(outputs, changes) => check(outputs)
+                .map_or_else(Outcome::Failed, |checked| Outcome::Outputs(checked, changes)),
             Self::Failed(failure) => Outcome::Failed(failure),
             Self::Unavailable(failure) => Outcome::Unavailable(failure),
             Self::HostFault(fault) => Outcome::HostFault(fault),
@@ -37,9 +38,11 @@ impl<O> Outcome<O> {
 }
 
 impl Outcome {
-    /// The memory that its outputs take.
+    /// The memory that its outputs and changes take.
     pub fn weight(&self) -> usize {
-        if let Self::Outputs(writes) = self { writes.iter().map(Write::weight).sum() } else { 0 }
+        let Self::Outputs(writes, changes) = self else { return 0 };
+        writes.iter().map(Write::weight).sum::<usize>()
+            + changes.as_ref().map_or(0, |changes| changes.weight())
     }
 
     pub fn is_outage(&self) -> bool {

@@ -63,7 +63,7 @@ impl Stage {
         let (outcome, cost, time) = calling.await.ok().flatten().ok_or_else(bug)?;
         let is_unavailable = outcome.is_outage();
         let (outputs, failure) = match outcome {
-            Outcome::Outputs(outputs) => (outputs, None),
+            Outcome::Outputs(outputs, _) => (outputs, None),
             Outcome::Failed(failure) | Outcome::Unavailable(failure) => {
                 (Vec::new(), Some(*failure))
             }

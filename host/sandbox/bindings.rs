@@ -9,7 +9,7 @@ wasmtime::component::bindgen!({
     exports: { default: async },
 });
 
-pub use self::caddis::handler::{config, http, kv, log, types};
+pub use self::caddis::handler::{config, http, kv, log, state, timers, types};
 
 pub mod batch {
     wasmtime::component::bindgen!({

@@ -13,8 +13,9 @@ use super::state::State;
 use super::{Compiler, Layout, raw};
 use crate::config::Size;
 
-const SINGLE: &str = "caddis:handler/handler@0.1.0";
-const BATCH: &str = "caddis:handler/batch-handler@0.1.0";
+// wasmtime matches names by semantic version, so these also find the exports of 0.1.0.
+const SINGLE: &str = "caddis:handler/handler@0.1.1";
+const BATCH: &str = "caddis:handler/batch-handler@0.1.1";
 pub const BUILD_HELP: &str = "build it with `cargo build --release --target wasm32-wasip2`";
 
 /// What is wrong with a file, and how to fix it.

@@ -2,7 +2,7 @@
 
 use tracing::Level;
 
-use super::bindings::{config, headers_in, headers_out, http, kv, log, types};
+use super::bindings::{config, headers_in, headers_out, http, kv, log, state, timers, types};
 use super::bodies::Bodies;
 use super::encoding;
 use super::state::State;
@@ -90,5 +90,33 @@ impl http::Host for State {
             headers: headers_in(response.headers),
             body: response.body,
         })
+    }
+}
+
+const NOT_KEPT: &str = "this host keeps no state and no timers";
+
+impl state::Host for State {
+    fn get(&mut self, _: String) -> Result<Option<Vec<u8>>, state::Error> {
+        Err(state::Error::Denied(NOT_KEPT.into()))
+    }
+
+    fn set(&mut self, _: String, _: Option<Vec<u8>>) -> Result<(), state::Error> {
+        Err(state::Error::Denied(NOT_KEPT.into()))
+    }
+}
+
+impl timers::Host for State {
+    fn set(
+        &mut self,
+        _: String,
+        _: types::Output,
+        _: u64,
+        _: Option<String>,
+    ) -> Result<(), timers::Error> {
+        Err(timers::Error::Denied(NOT_KEPT.into()))
+    }
+
+    fn cancel(&mut self, _: String, _: String) -> Result<(), timers::Error> {
+        Err(timers::Error::Denied(NOT_KEPT.into()))
     }
 }

@@ -111,7 +111,7 @@ impl State {
 
     pub fn conclude(&self, result: Returned) -> Outcome<Output> {
         match result {
-            Ok(outputs) => Outcome::Outputs(outputs.into_iter().map(Output::from).collect()),
+            Ok(outputs) => Outcome::Outputs(outputs.into_iter().map(Output::from).collect(), None),
             Err(types::Failure::Retry(problem)) => self.failed(self.stated(Cause::Retry, &problem)),
             Err(types::Failure::Reject(problem)) => {
                 self.failed(self.stated(Cause::Reject, &problem))

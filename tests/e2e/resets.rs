@@ -27,7 +27,7 @@ type Seen = (Result<Vec<u8>, Cause>, usize);
 fn look(sandbox: &mut Sandbox, commands: &str) -> (Seen, u32) {
     let (outcome, cost) = (sandbox.run(commands), sandbox.take_cost());
     let report = match outcome {
-        Outcome::Outputs(writes) => Ok(writes[0].payload.to_vec()),
+        Outcome::Outputs(writes, _) => Ok(writes[0].payload.to_vec()),
         Outcome::Failed(failure) => Err(failure.cause),
         other => panic!("{other:?}"),
     };

@@ -293,7 +293,7 @@ impl World {
                     let route = if is_reply { Route::Core } else { Route::Stored };
                     Write::new(subject, Vec::new(), payload, route)
                 };
-                return Outcome::Outputs((0..OUTPUTS).map(write).collect());
+                return Outcome::Outputs((0..OUTPUTS).map(write).collect(), None);
             }
         };
         item.failures += 1;

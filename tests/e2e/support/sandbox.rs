@@ -123,7 +123,7 @@ impl Sandbox {
     #[track_caller]
     pub fn outputs(&mut self, script: &str) -> Vec<Write> {
         match self.run(script) {
-            Outcome::Outputs(writes) => writes,
+            Outcome::Outputs(writes, _) => writes,
             other => panic!("`{script}` gave {other:?}"),
         }
     }

@@ -1,9 +1,9 @@
 // The component's entry point, which calls `handle` in handler.js.
 
-import * as config from "caddis:handler/config@0.1.0";
-import * as http from "caddis:handler/http@0.1.0";
-import * as kv from "caddis:handler/kv@0.1.0";
-import * as log from "caddis:handler/log@0.1.0";
+import * as config from "caddis:handler/config@0.1.1";
+import * as http from "caddis:handler/http@0.1.1";
+import * as kv from "caddis:handler/kv@0.1.1";
+import * as log from "caddis:handler/log@0.1.1";
 
 // This one must come before the handler.
 import "./building.js";

@@ -16,7 +16,7 @@ import { Message } from "./message.js";
  * @typedef {(at: number, size: number, align: number) => void} Dealloc
  */
 
-const EXPORT = "export_handler_0_1_0$handle";
+const EXPORT = "export_handler_0_1_1$handle";
 const FAILURES = ["retry", "unavailable", "reject"];
 const HEADER_WORDS = 4;
 const OUTPUT_WORDS = 9;

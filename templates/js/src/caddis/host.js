@@ -2,10 +2,10 @@
 
 /**
  * @typedef {object} Host
- * @property {typeof import("caddis:handler/config@0.1.0")} config
- * @property {typeof import("caddis:handler/log@0.1.0")} log
- * @property {typeof import("caddis:handler/kv@0.1.0")} kv
- * @property {typeof import("caddis:handler/http@0.1.0")} http
+ * @property {typeof import("caddis:handler/config@0.1.1")} config
+ * @property {typeof import("caddis:handler/log@0.1.1")} log
+ * @property {typeof import("caddis:handler/kv@0.1.1")} kv
+ * @property {typeof import("caddis:handler/http@0.1.1")} http
  */
 
 /** @type {Host | undefined} */

@@ -57,7 +57,7 @@ export function request(method, url, { body = "", json, headers, bearer } = {}) 
   return response;
 }
 
-/** @param {import("caddis:handler/http@0.1.0").Request} sent */
+/** @param {import("caddis:handler/http@0.1.1").Request} sent */
 function send(sent) {
   try {
     const { status, headers, body } = host().http.send(sent);

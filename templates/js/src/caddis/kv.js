@@ -5,7 +5,7 @@ import { expectString, fromJson, toBytes, toJson } from "./codec.js";
 import { Retry, Unavailable } from "./failure.js";
 import { host, hostError } from "./host.js";
 
-/** @import { Entry } from "caddis:handler/kv@0.1.0" */
+/** @import { Entry } from "caddis:handler/kv@0.1.1" */
 /** @import { Data } from "./codec.js" */
 
 /** Not `undefined`, so that a forgotten `return` in `modify` cannot delete a value. */

@@ -3,7 +3,7 @@
 import { host } from "./host.js";
 
 /**
- * @param {import("caddis:handler/log@0.1.0").Level} level
+ * @param {import("caddis:handler/log@0.1.1").Level} level
  * @returns {(text: string) => void}
  */
 const at = (level) => (text) => host().log.write(level, String(text));

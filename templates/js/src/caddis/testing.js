@@ -10,7 +10,7 @@ export class FakeHost {
   config = new Map();
   /** @type {{ level: string, text: string }[]} */
   logs = [];
-  /** @type {import("caddis:handler/http@0.1.0").Request[]} */
+  /** @type {import("caddis:handler/http@0.1.1").Request[]} */
   requests = [];
   /**
    * Each request takes the first of these. `null` stands for no answer.

@@ -1,17 +1,17 @@
 // The imports of wit/handler.wit, as jco presents them. A failed call throws an error whose
 // `payload` is `{ tag, val }`.
 
-declare module "caddis:handler/config@0.1.0" {
+declare module "caddis:handler/config@0.1.1" {
   export function get(key: string): string | undefined;
 }
 
-declare module "caddis:handler/log@0.1.0" {
+declare module "caddis:handler/log@0.1.1" {
   export type Level = "trace" | "debug" | "info" | "warn" | "error";
 
   export function write(level: Level, text: string): void;
 }
 
-declare module "caddis:handler/kv@0.1.0" {
+declare module "caddis:handler/kv@0.1.1" {
   export type Entry = { value: Uint8Array; revision: bigint };
 
   export function get(bucket: string, key: string): Entry | undefined;
@@ -22,7 +22,7 @@ declare module "caddis:handler/kv@0.1.0" {
   export { remove as delete };
 }
 
-declare module "caddis:handler/http@0.1.0" {
+declare module "caddis:handler/http@0.1.1" {
   type Content = { headers: { name: string; value: string }[]; body: Uint8Array };
   export type Request = Content & { method: string; url: string };
 

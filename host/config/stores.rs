@@ -1,0 +1,96 @@
+//! The settings `state` and `timers`, each of which is a switch or a table.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Error, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use super::{Key, Order, Period, Pipeline, Size};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct StateSettings {
+    /// How long a value lasts after it was set. By default for ever.
+    pub ttl: Option<Period>,
+    /// The largest value, up to 8 MiB.
+    pub max_value: Size,
+    /// The size of the stream that keeps all keys. By default it has no limit.
+    pub max_bytes: Option<Size>,
+}
+
+impl StateSettings {
+    pub const LARGEST_VALUE: Size = Size(8 << 20);
+}
+
+impl Default for StateSettings {
+    fn default() -> Self {
+        Self { ttl: None, max_value: Size(256 << 10), max_bytes: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct TimerSettings {
+    /// The size of the stream that keeps waiting timers.
+    pub max_bytes: Option<Size>,
+}
+
+impl Pipeline {
+    pub fn order_key(&self) -> Option<&Key> {
+        if let Some(Order::By(key)) = &self.order { Some(key) } else { None }
+    }
+
+    /// Whether each key has a record, for its value or for its named timers and reminders.
+    pub fn has_records(&self) -> bool {
+        self.state.is_some() || self.timers.is_some() && self.order_key().is_some()
+    }
+}
+
+impl fmt::Display for StateSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "values up to {}", self.max_value)?;
+        self.ttl.iter().try_for_each(|ttl| write!(f, ", for {ttl}"))?;
+        self.max_bytes.iter().try_for_each(|most| write!(f, ", {most} in all"))
+    }
+}
+
+impl fmt::Display for TimerSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("on")?;
+        self.max_bytes.iter().try_for_each(|most| write!(f, ", {most} in all"))
+    }
+}
+
+/// Reads `true` as the defaults, and `false` as nothing.
+pub(super) fn switch<'de, D, T>(from: D) -> Result<Option<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de> + Default,
+{
+    struct Switch<T>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de> + Default> Visitor<'de> for Switch<T> {
+        type Value = Option<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("true, false or a table, such as { max_bytes = \"1GiB\" }")
+        }
+
+        fn visit_bool<E: Error>(self, is_on: bool) -> Result<Self::Value, E> {
+            Ok(is_on.then(T::default))
+        }
+
+        fn visit_map<M: MapAccess<'de>>(self, table: M) -> Result<Self::Value, M::Error> {
+            T::deserialize(MapAccessDeserializer::new(table)).map(Some)
+        }
+    }
+
+    from.deserialize_any(Switch(PhantomData))
+}
+
+pub(super) fn switch_schema<T: JsonSchema>(generator: &mut SchemaGenerator) -> Schema {
+    json_schema!({ "anyOf": [{ "type": "boolean" }, generator.subschema_for::<T>()] })
+}
