@@ -20,5 +20,6 @@ pub mod outbound;
 pub mod pipeline;
 pub mod rehearse;
 pub mod sandbox;
+pub mod stored;
 pub mod telemetry;
 mod tls;

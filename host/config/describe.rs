@@ -40,6 +40,7 @@ impl Pipeline {
                     Order::By(key) => format!("by {key}"),
                 }),
             ),
+            ("partitions", self.partitions.map(|count| count.to_string())),
             ("state", self.state.map(|state| state.to_string())),
             ("timers", self.timers.map(|timers| timers.to_string())),
             ("dedupe", self.dedupe.as_ref().map(|d| format!("by {}, for {}", d.key, d.ttl))),

@@ -53,6 +53,10 @@ pub struct Pipeline {
     pub(super) instance: Instance,
     /// One message at a time, or one at a time for each key.
     pub order: Option<Order>,
+    /// Spreads the keys over hosts, in this many shares.
+    #[serde(default, deserialize_with = "super::partitions::count")]
+    #[schemars(range(min = 1, max = 256))]
+    pub partitions: Option<u16>,
     /// Keeps a value for each order key, which each message changes exactly once.
     #[serde(default, deserialize_with = "switch")]
     #[schemars(schema_with = "switch_schema::<StateSettings>")]

@@ -60,6 +60,7 @@ impl Pipeline {
             && (&self.stream, &self.consumer) == (&other.stream, &other.consumer)
             && (&self.subjects, &self.order) == (&other.subjects, &other.order)
             && dedupe_key(self) == dedupe_key(other)
+            && self.partitions == other.partitions
             && self.state.is_some() == other.state.is_some()
             && self.timers.is_some() == other.timers.is_some()
     }

@@ -32,6 +32,7 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
         check.neighbours();
         check.grants();
         found.extend(combinations::mistakes(config, name, pipeline));
+        found.extend(super::partitions::mistake(name, pipeline));
     }
     found
 }

@@ -122,11 +122,15 @@ impl Flow {
             _ if unchanged_for >= longest_absence.max(2 * ack_wait) => {
                 self.claim(slot, Some(holder.revision))
             }
-            Some(other) if other.sequence <= self.shard.floor(other.source) => {
+            // A partition's floor says nothing of a holder in another.
+            Some(other)
+                if other.sequence <= self.shard.floor(other.source)
+                    && !self.delivers_copies(other.source) =>
+            {
                 self.claim(slot, Some(holder.revision))
             }
             Some(other) => {
-                self.look_up(slot, Lookup::Exists(other));
+                self.look_up(slot, self.exists(other));
                 if let Some(claim) = self.claim_of(slot) {
                     claim.is_checking = true;
                 }

@@ -218,7 +218,8 @@ impl Flow {
                 let claimant =
                     Claimant { id: message.id, source: key.source, sequence: key.sequence };
                 self.deletions.auditing += 1;
-                self.port.look_up(Asker::Audit(slot), Lookup::Exists(claimant));
+                let lookup = self.exists(claimant);
+                self.port.look_up(Asker::Audit(slot), lookup);
             }
         }
     }

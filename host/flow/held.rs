@@ -13,6 +13,7 @@ use super::dedupe::Claim;
 use super::io::CallNumber;
 use super::shard::Place;
 use super::steps::{Step, Steps};
+use super::unpack::Wrapper;
 use super::verdict::Blame;
 use super::writes::Writes;
 use crate::dead_letter::{Ending, Report};
@@ -39,6 +40,8 @@ pub struct Entry {
     /// Its place in its key's queue, for as long as it holds up those behind it.
     pub place: Option<Box<Place>>,
     pub claim: Option<Box<Claim>>,
+    /// Present if it came as a copy.
+    pub wrapper: Option<Box<Wrapper>>,
     /// The deliveries that were no attempt, once the record of hand-backs has been read for it.
     pub refund: Option<i32>,
     /// Its waits since its last attempt, which make the next one longer.
@@ -252,6 +255,7 @@ impl Held {
             writes: Writes::default(),
             place: None,
             claim: None,
+            wrapper: None,
             refund: None,
             waits: 0,
             whole_bytes: self.budget.largest_message,

@@ -14,8 +14,8 @@ use crate::config::Pipeline;
 use crate::dead_letter::Report;
 use crate::model::{
     AckCommand, AckPrefix, Amount, Blocker, ConsumerName, ConsumerSnapshot, Failure, Id, KvEntry,
-    KvExpect, LinkEvent, Mask, Message, MessageKey, Namespace, Outcomes, Probe, Pull, SizeLimits,
-    Snapshot, Source, State, Undelivered, Write, WriteId, WriterEvent,
+    KvExpect, LinkEvent, Mask, Message, MessageKey, Namespace, Outcomes, Position, Probe, Pull,
+    SizeLimits, Snapshot, Source, State, Undelivered, Write, WriteId, WriterEvent,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +28,7 @@ pub struct Now {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub name: String,
+    pub role: Role,
     pub namespace: Namespace,
     pub pipeline: Pipeline,
     pub handler_digest: String,
@@ -40,6 +41,17 @@ pub struct Settings {
     pub parts_grace: Duration,
     /// What a pipeline may hold, unless its settings or large messages need more.
     pub budget: Amount,
+}
+
+/// A flow's share of its pipeline's work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Role {
+    /// All of it, in a pipeline with no partitions.
+    Whole,
+    /// It reads the pipeline's sources, and copies each message to its partition.
+    Copier,
+    /// It runs the copies in one partition, which are its [`Source::Stream`].
+    Partition(u16),
 }
 
 #[derive(Debug)]
@@ -158,6 +170,15 @@ pub enum Lookup {
     /// The whole message that this stub, replay or advisory stands for, or [`Found::Nothing`].
     /// With the weight that a stub had when it was whole.
     Fetch(Source, Arc<Message>, usize),
+    /// The message that the copy at this position carries, or [`Found::Nothing`].
+    FetchCopy {
+        position: Position,
+        attempt: u32,
+    },
+    /// Whether this stream still has the copy with this sequence: [`Found::Done`] or [`Found::Nothing`].
+    CopyExists(Arc<str>, u64),
+    /// Deletes a copy's parts, which match the filter, from this stream.
+    FreeCopy(Arc<str>, String),
     /// Whether the source's stream still has this message: [`Found::Done`] or [`Found::Nothing`].
     Exists(Claimant),
     /// Gives [`Found::Gaps`].

@@ -40,8 +40,12 @@ impl Flow {
         let is_redelivery = ack.as_ref().is_some_and(|ack| ack.deliveries > 1);
         let slot = self.held.insert(key, message, ack, now);
         let is_acked = self.shard.acks(key.source).admit(key, slot, is_redelivery);
+        let is_copy = self.delivers_copies(key.source);
         let Some(entry) = self.held.get_mut(slot) else { return };
         entry.steps = steps::at_admission(key.source);
+        if is_copy {
+            entry.steps.add(Step::Unpack);
+        }
         if key.source == Source::Replay {
             entry.whole_bytes = Parts::most_bytes(&entry.message.headers);
         }
@@ -64,17 +68,23 @@ impl Flow {
             // A lookup is a step until it has worked, so that a failed one is made again.
             if !matches!(
                 step,
-                Step::Fetch | Step::Claim | Step::Report | Step::Mark | Step::FreeParts
+                Step::Fetch
+                    | Step::Claim
+                    | Step::Report
+                    | Step::Mark
+                    | Step::FreeParts
+                    | Step::FreeCopy
             ) {
                 entry.steps.remove(step);
             }
             match step {
+                Step::Unpack => self.unpack(slot),
                 Step::Fetch => {
                     self.held.set_state(slot, State::Unfetched);
                     self.held.unfetched.push_back(slot);
                 }
                 Step::Plan
-                    if entry.message.is_delete_marker() && entry.key.source != Source::Replay =>
+                    if entry.message.is_delete_marker() && entry.message.replayed.is_none() =>
                 {
                     self.conclude(slot, Fate::Skipped, Vec::new())
                 }
@@ -103,6 +113,7 @@ impl Flow {
                         self.look_up(slot, Lookup::FreeParts(id));
                     }
                 }
+                Step::FreeCopy => self.free_copy(slot),
                 Step::Settle => self.settle(slot),
             }
             return;
@@ -122,6 +133,9 @@ impl Flow {
                 _ => self.proceed(slot),
             }
         }
+        self.shard
+            .keyless
+            .retain(|slot| self.held.get(*slot).is_some_and(|it| it.steps.has(Step::Plan)));
         while let Some(slot) = self.shard.next_turn() {
             self.proceed(slot);
         }
@@ -130,7 +144,7 @@ impl Flow {
         {
             let is_waiting = |entry: &&Entry| entry.state() == State::Unfetched;
             let Some(entry) = self.held.get(slot).filter(is_waiting) else { continue };
-            let lookup = Lookup::Fetch(entry.key.source, entry.message.clone(), entry.whole_bytes);
+            let lookup = entry.fetch();
             self.held.set_bytes(slot, entry.message.weight() + entry.whole_bytes);
             self.look_up(slot, lookup);
         }

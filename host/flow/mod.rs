@@ -27,6 +27,7 @@ mod shard;
 mod simulation;
 mod status;
 mod steps;
+mod unpack;
 mod upkeep;
 mod verdict;
 mod window;
@@ -38,7 +39,7 @@ use std::time::Instant;
 pub use dispatch::Pace;
 pub use io::{
     Announcement, Call, Change, Claimant, ControlKey, Depth, Event, Found, Holder, Input, Lookup,
-    LookupId, Mark, Now, Output, Settings, Status, Stop,
+    LookupId, Mark, Now, Output, Role, Settings, Status, Stop,
 };
 pub use upkeep::keep_alive_every;
 pub use verdict::{Backoff, Verdict};

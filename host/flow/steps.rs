@@ -8,6 +8,8 @@ use crate::model::Source;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u32)]
 pub enum Step {
+    /// Take the message out of its copy.
+    Unpack,
     /// Get the whole message that a stub, a replay or an advisory stands for.
     Fetch,
     /// Choose the steps up to the call, which takes the whole message.
@@ -28,15 +30,17 @@ pub enum Step {
     Mark,
     /// Delete the stored parts of a replay. This is before the ack, so that a crash leaks nothing.
     FreeParts,
+    /// Likewise, the parts of the copy that it came in.
+    FreeCopy,
     Settle,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Steps(u16);
+pub struct Steps(u32);
 
 impl Steps {
     pub fn of(steps: &[(Step, bool)]) -> Self {
-        Self(steps.iter().map(|(step, is_needed)| u16::from(*is_needed) << *step as u32).sum())
+        Self(steps.iter().map(|(step, is_needed)| u32::from(*is_needed) << *step as u32).sum())
     }
 
     pub fn next(self) -> Option<Step> {
@@ -73,11 +77,13 @@ pub fn before_call(settings: &Pipeline, entry: &Entry) -> Steps {
 
 pub fn after_verdict(entry: &Entry) -> Steps {
     let has_parts = entry.message.replayed.as_ref().is_some_and(|replay| replay.parts.is_some());
+    let came_in_parts = entry.wrapper.as_ref().is_some_and(|wrapper| wrapper.parts.is_some());
     Steps::of(&[
         (Step::Write, !entry.writes.is_empty()),
         (Step::Report, entry.report().is_some()),
         (Step::Mark, entry.claim.is_some() && !matches!(entry.fate, Fate::Skipped)),
         (Step::FreeParts, has_parts && !matches!(entry.fate, Fate::Retry(_))),
+        (Step::FreeCopy, came_in_parts && !matches!(entry.fate, Fate::Retry(_))),
         (Step::Settle, true),
     ])
 }

@@ -37,7 +37,7 @@ impl fmt::Display for Namespace {
 }
 
 impl Namespace {
-    const BRANCHES: [&str; 4] = ["dlq", "parts", "replay", "status"];
+    const BRANCHES: [&str; 5] = ["dlq", "parts", "queue", "replay", "status"];
 
     pub fn as_str(&self) -> &str {
         &self.0
@@ -101,6 +101,21 @@ impl Namespace {
 
     pub fn dedupe_bucket(&self, pipeline: &str) -> String {
         format!("{self}_dedupe_{pipeline}")
+    }
+
+    /// Holds the copies that wait for a pipeline's partitions.
+    pub fn queue_stream(&self, pipeline: &str) -> String {
+        format!("{}_QUEUE_{pipeline}", self.0.to_ascii_uppercase())
+    }
+
+    /// `partition` is its number from 0, or a wildcard.
+    pub fn queue_subject(&self, pipeline: &str, partition: impl fmt::Display) -> String {
+        format!("{self}.queue.{pipeline}.{partition}")
+    }
+
+    /// The consumer of one partition, on its pipeline's queue.
+    pub fn queue_consumer(partition: u16) -> String {
+        format!("partition-{partition}")
     }
 
     /// Captures an adopted consumer's advisories.

@@ -15,8 +15,8 @@ use futures_util::{FutureExt as _, StreamExt as _};
 use tokio::sync::Mutex;
 use tokio::time::{Sleep, sleep};
 
-use super::PipelineSpec;
 use super::monitor::Monitor;
+use super::{PipelineSpec, copies};
 use crate::broker::provision::Pass;
 use crate::broker::{self, Advisory, Broker, Buckets, Claims, FirstWrite, Need, StoredMessage};
 use crate::flow::{Claimant, ControlKey, Found, Input, Lookup, LookupId, Mark};
@@ -167,6 +167,16 @@ impl Context {
                 self.store().take_up(&replay).await.map(found)
             }
             Lookup::Fetch(_, stub, bytes) => self.whole(&stub, bytes).await,
+            Lookup::FetchCopy { position, attempt } => {
+                copies::fetch(self.broker(), &position, attempt).await.map(found)
+            }
+            Lookup::CopyExists(stream, sequence) => {
+                let is_gone = self.broker().existing(&stream, &[sequence]).await?.is_empty();
+                Ok(if is_gone { Found::Nothing } else { Found::Done })
+            }
+            Lookup::FreeCopy(stream, filter) => {
+                self.broker().purge(&stream, &filter, None).await.map(done)
+            }
             Lookup::Exists(claimant) => self.exists(claimant).await,
             Lookup::Gaps(sequences) => {
                 let stream = self.broker().stream_with_gaps(self.stream()).await?;

@@ -1,6 +1,7 @@
 //! Runs a pipeline's flow against the real world: the broker, the workers and the clock.
 
 mod announcements;
+mod copies;
 mod driver;
 mod health;
 mod lookups;
@@ -91,6 +92,7 @@ impl PipelineSpec {
         let share = self.services.guests.budget.for_messages() / config.pipelines.len().max(1);
         flow::Settings {
             name: self.pipeline.name.clone(),
+            role: flow::Role::Whole,
             namespace: config.namespace.clone(),
             pipeline: self.pipeline.settings.clone(),
             handler_digest: handler.digest.clone(),

@@ -58,6 +58,9 @@ impl Broker {
                 let stream = &self.streams[Source::Stream as usize];
                 Found::Gaps(sequences.filter(|sequence| !stream.contains_key(sequence)).collect())
             }
+            Lookup::FetchCopy { .. } | Lookup::CopyExists(..) | Lookup::FreeCopy(..) => {
+                unreachable!("no source delivers copies")
+            }
             Lookup::FreeParts(_) => Found::Done,
             Lookup::Route { subject, .. } => {
                 Found::Route { is_stored: !subject.ends_with("stray"), is_grant_stored: true }

@@ -76,6 +76,7 @@ impl World {
             most_in_calls: pipeline.concurrency * pipeline.batch_size(),
             settings: Settings {
                 name: "p".into(),
+                role: crate::flow::Role::Whole,
                 namespace: Namespace::default(),
                 pipeline,
                 handler_digest: String::new(),

@@ -1,0 +1,3 @@
+//! What Caddis keeps in streams of its own, each with a version. There is no I/O here.
+
+pub mod copy;
