@@ -100,7 +100,7 @@ pub(super) fn mistakes(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<
     if pipeline.needs_every_pending() && pipeline.max_ack_pending > MAX_PENDING_FOR_ONE_HOST {
         refuse(
             &["max_ack_pending"],
-            "with an order key or ack = \"all\", one host holds all that is pending, which may be 50,000",
+            "with an order key, `per_key` or ack = \"all\", one host holds all that is pending, which may be 50,000",
         );
     }
     if pipeline.batch.is_some_and(|batch| batch.size > pipeline.max_ack_pending) {
@@ -110,6 +110,7 @@ pub(super) fn mistakes(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<
     if let Some((key, why)) = pipeline.unfit_for(retention.unwrap_or_default()) {
         refuse(&[key], why);
     }
+    found.extend(super::per_key::mistake(name, pipeline));
     found
 }
 

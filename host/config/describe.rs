@@ -43,6 +43,7 @@ impl Pipeline {
             ("partitions", self.partitions.map(|count| count.to_string())),
             ("state", self.state.map(|state| state.to_string())),
             ("timers", self.timers.map(|timers| timers.to_string())),
+            ("per_key", self.describe_per_key()),
             ("dedupe", self.dedupe.as_ref().map(|d| format!("by {}, for {}", d.key, d.ttl))),
             ("batch", self.batch.map(|batch| format!("{}, or after {}", batch.size, batch.wait))),
             (

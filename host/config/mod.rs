@@ -11,6 +11,7 @@ mod environment;
 mod nats;
 mod partitions;
 mod patterns;
+mod per_key;
 mod pipeline;
 mod private;
 mod reload;
@@ -39,6 +40,7 @@ pub use diagnostic::{ConfigError, Mistake};
 pub use nats::Nats;
 pub use partitions::MAX_PARTITIONS;
 pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate, Redrive};
+pub use per_key::PerKey;
 pub use pipeline::{Limits, Pipeline, Retry, Start};
 pub use setting::{GuestConfig, Setting};
 pub use stores::{StateSettings, TimerSettings};
@@ -197,6 +199,10 @@ impl Config {
             }
             if pipeline.order == Some(Order::Strict) {
                 pipeline.max_ack_pending = 1;
+            }
+            let key_concurrency = pipeline.key_concurrency() as u64;
+            if let Some(per_key) = &mut pipeline.per_key {
+                per_key.concurrency = Some(key_concurrency);
             }
         }
         self

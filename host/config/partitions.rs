@@ -11,7 +11,7 @@ pub const MAX_PARTITIONS: u16 = 256;
 impl Pipeline {
     /// The key by which messages go to their partitions.
     pub fn partition_key(&self) -> Option<&Key> {
-        self.order_key()
+        self.key()
     }
 
     /// One partition's share. A host that owns them all must be able to hold what is pending.

@@ -65,6 +65,8 @@ pub struct Pipeline {
     #[serde(default, deserialize_with = "switch")]
     #[schemars(schema_with = "switch_schema::<TimerSettings>")]
     pub timers: Option<TimerSettings>,
+    /// Limits for each key, so that none delays the others.
+    pub per_key: Option<super::PerKey>,
     /// Runs only one message with each key.
     pub dedupe: Option<Dedupe>,
     /// Gives the handler several messages in a call.
@@ -107,7 +109,7 @@ impl Pipeline {
     /// Keeping order by key, or acking a prefix, is safe only for a host that holds every pending
     /// message of its consumer.
     pub fn needs_every_pending(&self) -> bool {
-        self.ack == Ack::All || matches!(self.order, Some(Order::By(_)))
+        self.ack == Ack::All || self.key().is_some()
     }
 
     /// Whether hosts must agree on one of them to be active.
@@ -127,7 +129,8 @@ impl Pipeline {
             !read.is_empty()
                 && read.iter().all(|it| it.split('.').nth(index).is_none() && !it.ends_with('>'))
         };
-        let order = self.order_key().map(|key| ("order", key));
+        let order =
+            self.key().map(|key| (if self.order.is_some() { "order" } else { "per_key" }, key));
         let dedupe = self.dedupe.as_ref().map(|dedupe| ("dedupe", &dedupe.key));
         let problem = |(setting, key): (&'static str, &Key)| {
             matches!(key, Key::Token(index) if is_too_short(*index)).then(|| {

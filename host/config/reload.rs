@@ -59,6 +59,7 @@ impl Pipeline {
         (self.mode, self.ack, self.start) == (other.mode, other.ack, other.start)
             && (&self.stream, &self.consumer) == (&other.stream, &other.consumer)
             && (&self.subjects, &self.order) == (&other.subjects, &other.order)
+            && (self.key(), self.per_key.is_some()) == (other.key(), other.per_key.is_some())
             && dedupe_key(self) == dedupe_key(other)
             && self.partitions == other.partitions
             && self.state.is_some() == other.state.is_some()
