@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::config::Allow;
-use crate::model::headers::{HOPS, add_trace};
+use crate::model::headers::{HOPS, add_trace, is_hosts};
 use crate::model::{
     Cause, Failure, Header, Id, IdBuilder, Message, Namespace, Output, Route, SizeLimits, Stamp,
     Write, subject,
@@ -113,14 +113,6 @@ impl OutputRules {
     fn show(&self, subject: &str) -> String {
         self.handler.settings.config.mask.head(subject, 300)
     }
-}
-
-/// Such headers steer the broker or other pipelines.
-fn is_hosts(name: &str) -> bool {
-    let begins = |prefix: &str| {
-        name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
-    };
-    begins("Nats-") || begins("Caddis-")
 }
 
 /// Ids that a rerun repeats, even if it returns the outputs in another order.

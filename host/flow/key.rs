@@ -9,17 +9,25 @@ use serde_json::value::RawValue;
 
 use crate::config::Key;
 use crate::model::{Id, IdBuilder, Message};
+use crate::stored::timer::Fired;
 
 /// The key's hash, which is stored, or `None` if the message has no such key or an empty one.
 pub fn hash(key: &Key, message: &Message) -> Option<Id> {
     match key {
-        Key::Id => Some(message.id),
-        _ => text(key, message).map(|text| IdBuilder::default().bytes(&*text).finish()),
+        Key::Id if !message.subject.is_empty() => Some(message.id),
+        _ => text(key, message).map(|text| hash_text(key, &text)),
     }
+}
+
+/// The hash of the messages whose key is this text.
+pub fn hash_text(key: &Key, text: &str) -> Id {
+    let id = (*key == Key::Id).then(|| text.parse().ok()).flatten();
+    id.unwrap_or_else(|| IdBuilder::default().bytes(text).finish())
 }
 
 pub fn text<'a>(key: &Key, message: &'a Message) -> Option<Cow<'a, str>> {
     let text: Cow<'_, str> = match key {
+        _ if let Some(timer) = Fired::of(message) => timer.key()?.into(),
         Key::Id => message.id.to_string().into(),
         Key::Subject => message.subject.as_str().into(),
         Key::Token(index) => message.subject.split('.').nth(*index)?.into(),

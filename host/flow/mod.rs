@@ -16,7 +16,7 @@ mod hand_back;
 mod held;
 mod intake;
 mod io;
-mod key;
+pub mod key;
 mod life_cycle;
 mod message;
 mod outbox;

@@ -70,11 +70,14 @@ pub enum Source {
     Replay,
     /// An adopted consumer gave up on a message, and the delivery is the broker's note of that.
     Advisory,
+    /// A timer that has fired.
+    Timer,
     Core,
 }
 
 impl Source {
-    pub const ALL: [Self; 4] = [Self::Stream, Self::Replay, Self::Advisory, Self::Core];
+    pub const ALL: [Self; 5] =
+        [Self::Stream, Self::Replay, Self::Advisory, Self::Timer, Self::Core];
 }
 
 #[derive(Debug)]

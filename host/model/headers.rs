@@ -1,6 +1,6 @@
 //! NATS headers: what is valid, and how a block of them reads.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// The largest block that JetStream stores.
 pub const MAX_BLOCK_BYTES: usize = 65_535;
@@ -21,7 +21,7 @@ const VERSION_LINE: &str = "NATS/1.0";
 /// Not part of a value at either of its ends.
 const BLANK: [char; 2] = [' ', '\t'];
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Header {
     pub name: String,
     pub value: String,
@@ -52,6 +52,14 @@ pub fn find<'a>(headers: &'a [Header], name: &str) -> Option<&'a str> {
         .map(|header| header.value.as_str())
 }
 
+/// Such headers steer the broker or other pipelines.
+pub fn is_hosts(name: &str) -> bool {
+    let begins = |prefix: &str| {
+        name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
+    };
+    begins("Nats-") || begins("Caddis-")
+}
+
 /// Adds a trace's context, unless the guest has set its own, and likewise its baggage.
 pub fn add_trace(headers: &mut Vec<Header>, trace: &[Header]) {
     let Some(first) = trace.first() else { return };
@@ -61,6 +69,12 @@ pub fn add_trace(headers: &mut Vec<Header>, trace: &[Header]) {
             headers.push(header.clone());
         }
     }
+}
+
+/// These headers as they are on the wire.
+pub fn block(headers: &[Header]) -> bytes::Bytes {
+    let lines = headers.iter().flat_map(|header| [&header.name, ": ", &header.value, "\r\n"]);
+    String::from_iter([VERSION_LINE, "\r\n"].into_iter().chain(lines).chain(["\r\n"])).into()
 }
 
 /// The size of these headers on the wire.

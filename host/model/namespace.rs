@@ -37,7 +37,7 @@ impl fmt::Display for Namespace {
 }
 
 impl Namespace {
-    const BRANCHES: [&str; 5] = ["dlq", "parts", "queue", "replay", "status"];
+    const BRANCHES: &[&str] = &["dlq", "parts", "queue", "replay", "state", "status", "timers"];
 
     pub fn as_str(&self) -> &str {
         &self.0
@@ -118,6 +118,23 @@ impl Namespace {
         format!("partition-{partition}")
     }
 
+    /// Holds the records of a pipeline's keys.
+    pub fn state_stream(&self, pipeline: &str) -> String {
+        format!("{}_STATE_{pipeline}", self.0.to_ascii_uppercase())
+    }
+
+    pub fn state_subject(&self, pipeline: &str, rest: &str) -> String {
+        format!("{self}.state.{pipeline}.{rest}")
+    }
+
+    pub fn timer_stream(&self, pipeline: &str) -> String {
+        format!("{}_TIMERS_{pipeline}", self.0.to_ascii_uppercase())
+    }
+
+    pub fn timer_subject(&self, pipeline: &str, rest: &str) -> String {
+        format!("{self}.timers.{pipeline}.{rest}")
+    }
+
     /// Captures an adopted consumer's advisories.
     pub fn advisory_stream(&self, pipeline: &str) -> String {
         format!("{}_ADVISORIES_{pipeline}", self.0.to_ascii_uppercase())
@@ -129,6 +146,6 @@ impl Namespace {
 
     /// Filters for every subject that the product keeps to itself.
     pub fn own_subjects(&self) -> Vec<String> {
-        Self::BRANCHES.map(|branch| format!("{self}.{branch}.>")).into()
+        Self::BRANCHES.iter().map(|branch| format!("{self}.{branch}.>")).collect()
     }
 }

@@ -20,6 +20,9 @@ pub struct Snapshot {
     pub outputs: Option<Vec<(String, Vec<String>)>>,
     /// The host's JetStream domain, where that is known. Empty for none.
     pub domain: Option<String>,
+    /// Where the timer stream has a size limit, at which it would evict: the bytes that it may still
+    /// take. An eighth of the limit is kept back, for timers that are firing or on their way.
+    pub timer_room: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -1,6 +1,7 @@
 //! Messages on their way to the broker.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::text::{self, Line};
 use super::{Cause, Failure, Header, Id, IdBuilder, headers, subject};
@@ -8,8 +9,8 @@ use super::{Cause, Failure, Header, Id, IdBuilder, headers, subject};
 /// Names a write in every try, so that a late confirmation still counts.
 pub type WriteId = u64;
 
-/// An output, a dead letter or a part of one.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// An output, a dead letter or a part of one. Records store it field by field.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Write {
     pub subject: String,
     pub headers: Vec<Header>,
@@ -20,13 +21,13 @@ pub struct Write {
 }
 
 /// The headers that the host adds to an output.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub id: Id,
     pub hops: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Route {
     /// A stream must confirm it.
     Stored,

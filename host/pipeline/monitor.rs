@@ -107,6 +107,7 @@ impl Monitor {
             is_paused,
             sizes: self.sizes.clone(),
             outputs,
+            timer_room: None,
             domain: services.broker.domain().await?.map(String::from),
         };
         self.consumer = sources.consumer.clone();
