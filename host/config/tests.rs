@@ -122,7 +122,7 @@ fn a_mistake_shows_file_line_key_and_fix() {
         ("state = true", "pipelines.p.state", "add a line such as `order = { key"),
         ("state = true\norder = \"strict\"", "pipelines.p.state", "replace it with a key"),
         ("state = \"yes\"", "pipelines.p.state", "true, false or a table"),
-        ("state.tll = \"1d\"", "pipelines.p.state.tll", "did you mean `ttl`?"),
+        ("state.max_valu = 1", "pipelines.p.state.max_valu", "did you mean `max_value`?"),
         ("state.max_value = \"9MiB\"", "pipelines.p.state.max_value", "\"8MiB\" or less"),
         ("state.max_bytes = 100", "pipelines.p.state.max_bytes", "no room for one value"),
         ("timers = true\nmode = \"ephemeral\"", "pipelines.p.timers", "remove `timers`"),

@@ -120,6 +120,7 @@ impl Daemon {
                 kv: Arc::new(Buckets::bulk(broker.clone())),
                 http: loader.http.clone(),
                 fence: Default::default(),
+                clock: None,
             },
             observer: self.observer,
             tracer: self.tracer,

@@ -1,24 +1,20 @@
 //! Messages in, outcomes out, with no broker.
 
-mod outputs;
-
 use std::path::Path;
 use std::sync::Arc;
 
 use smallvec::smallvec;
 
 use crate::config::{Config, ConfigError, GuestConfig, Mistake};
-use crate::model::{Cause, Cost, Message, Outcome, Outcomes, SizeLimits};
-use crate::sandbox::{Compiler, Grants, GuestRuntime, Handler, Sandbox, Settings};
+use crate::model::{Cause, Cost, IdBuilder, Message, Outcome, Outcomes, SizeLimits};
+use crate::sandbox::{Compiler, Grants, GuestRuntime, Handler, OutputRules, Sandbox, Settings};
 use crate::telemetry::Tracer;
-use outputs::OutputRules;
 
 const MAX_KEPT_BYTES: usize = 8 << 20;
 
 /// A pipeline's immutable settings and compiled handler.
 pub struct Plan {
     pub handler: Arc<Handler>,
-    outputs: OutputRules,
 }
 
 /// Why a handler is loaded.
@@ -34,8 +30,8 @@ impl Plan {
     pub fn behaves_like(&self, other: &Self) -> bool {
         let (own, theirs) = (&self.handler.settings, &other.handler.settings);
         self.handler.digest == other.handler.digest
-            && (&own.config, &own.allow, own.limits)
-                == (&theirs.config, &theirs.allow, theirs.limits)
+            && (&own.config, &own.allow, own.limits, own.max_value)
+                == (&theirs.config, &theirs.allow, theirs.limits, theirs.max_value)
     }
 
     /// `secrets` is the pipeline's `config` table, from [`Config::guest_config`].
@@ -48,6 +44,8 @@ impl Plan {
         guests: &GuestRuntime,
     ) -> Result<Self, ConfigError> {
         let pipeline = config.pipeline(name)?;
+        let mut reserved = config.namespace.own_subjects();
+        reserved.extend(config.inbox_prefix().ok().map(|prefix| format!("{prefix}.>")));
         let settings = Settings {
             pipeline: name.into(),
             limits: pipeline.limits,
@@ -59,6 +57,11 @@ impl Plan {
             reuse: pipeline.reuses_instances(),
             config: secrets,
             allow: pipeline.allow.clone(),
+            reserved,
+            ids: IdBuilder::default().bytes(config.namespace.as_str()).bytes(name),
+            order_key: pipeline.order_key().cloned(),
+            max_value: pipeline.state.map(|state| state.max_value),
+            has_timers: pipeline.timers.is_some(),
         };
         let handler = if let Purpose::Rehearsal(Some(file)) = purpose {
             let loaded = Handler::load(file, settings, compiler, guests).await;
@@ -69,11 +72,7 @@ impl Plan {
             let key = ["pipelines", name, "handler"];
             loaded.map_err(|error| config.explain(Mistake::new(&key, &error, error.help)))
         };
-        let (handler, inbox_prefix) = (Arc::new(handler?), config.inbox_prefix().ok());
-        Ok(Self {
-            outputs: OutputRules::new(handler.clone(), &config.namespace, inbox_prefix),
-            handler,
-        })
+        Ok(Self { handler: Arc::new(handler?) })
     }
 }
 
@@ -104,7 +103,7 @@ impl Runner {
     ///
     /// There are fewer outcomes than messages if the halves' outputs grow too large to keep, or
     /// once a message has timed out.
-    pub async fn run(&mut self, messages: &[Arc<Message>], sizes: &SizeLimits) -> Outcomes {
+    pub async fn run(&mut self, messages: &[Arc<Message>], sizes: &Arc<SizeLimits>) -> Outcomes {
         let (mut outcomes, mut bytes) = (Outcomes::with_capacity(messages.len()), 0);
         let (mut next, mut later) = (Some(messages), Vec::new());
         let pipeline = &self.plan.handler.settings.pipeline;
@@ -113,24 +112,27 @@ impl Runner {
             let trace = |index: usize, count| {
                 spans.get(index).map(|it| it.headers(count)).unwrap_or_default()
             };
-            let unchecked = match self.sandbox.call(part, trace(outcomes.len(), part.len())).await {
-                Ok(unchecked) => unchecked,
-                Err(Outcome::Failed(_)) if part.len() > 1 => {
-                    let (first, second) = part.split_at(part.len() / 2);
-                    later.push(second);
-                    next = Some(first);
-                    continue;
-                }
-                Err(outcome) => smallvec![outcome; part.len()],
-            };
+            let unchecked =
+                match self.sandbox.call(part, trace(outcomes.len(), part.len()), sizes).await {
+                    Ok(unchecked) => unchecked,
+                    Err(Outcome::Failed(_)) if part.len() > 1 => {
+                        let (first, second) = part.split_at(part.len() / 2);
+                        later.push(second);
+                        next = Some(first);
+                        continue;
+                    }
+                    Err(outcome) => smallvec![outcome; part.len()],
+                };
             for (message, outcome) in part.iter().zip(unchecked) {
-                let mut outcome = outcome.and_then(|outputs| {
-                    self.plan.outputs.check(message, outputs, trace(outcomes.len(), 1), sizes)
-                });
-                if let Outcome::Outputs(writes, _) = &mut outcome
-                    && let Err(fault) = self.plan.handler.outputs.hold(writes)
-                {
-                    outcome = Outcome::HostFault(fault);
+                let (handler, trace) = (&self.plan.handler, trace(outcomes.len(), 1));
+                let rules = OutputRules { settings: &handler.settings, input: message, sizes };
+                let mut outcome = outcome.and_then(|outputs| rules.check(outputs, trace));
+                if let Outcome::Outputs(writes, changes) = &mut outcome {
+                    let timers = changes.as_mut().map_or(&mut [][..], |it| &mut it.timers);
+                    rules.add_trace_to_timers(timers, trace);
+                    if let Err(fault) = handler.outputs.hold(writes, timers) {
+                        outcome = Outcome::HostFault(fault);
+                    }
                 }
                 if let Outcome::Failed(failure) | Outcome::Unavailable(failure) = &mut outcome {
                     failure.handler_digest = Some(self.plan.handler.digest.clone());

@@ -48,8 +48,8 @@ impl Stage {
         buckets: Arc<Snapshot>,
         http: Arc<dyn Http>,
     ) -> Result<Performance, HostFault> {
-        let (kv, sizes) = (Arc::new(Overlay::new(buckets)), self.sizes.clone());
-        let grants = Grants { kv: kv.clone(), http, fence: Fence::default() };
+        let (kv, sizes) = (Arc::new(Overlay::new(buckets)), Arc::new(self.sizes.clone()));
+        let grants = Grants { kv: kv.clone(), http, fence: Fence::default(), clock: None };
         let mut runner = Runner::new(self.plan.clone(), grants, None);
         let calling = self.guests.spawn(async move {
             let began = Instant::now();

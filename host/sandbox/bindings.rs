@@ -1,5 +1,6 @@
 //! The generated glue for `wit/handler.wit`, and conversions to and from the model.
 
+use super::outputs::Breach;
 use crate::model;
 
 wasmtime::component::bindgen!({
@@ -56,3 +57,19 @@ impl From<model::CapabilityError> for http::Error {
         }
     }
 }
+
+macro_rules! from_breach {
+    ($($error:ty),*) => {$(
+        impl From<Breach> for $error {
+            fn from((code, text): Breach) -> Self {
+                match code {
+                    "denied" => Self::Denied(text),
+                    "invalid" | "too-large" => Self::Invalid(text),
+                    _ => Self::Other(text),
+                }
+            }
+        }
+    )*};
+}
+
+from_breach!(state::Error, timers::Error);

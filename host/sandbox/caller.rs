@@ -9,10 +9,11 @@ use wasmtime::Trap;
 
 use super::budget::Idle;
 use super::calls::Calls;
+use super::drafts::Drafts;
 use super::instance::{Each, Fate, Instance};
 use super::watchdog::Ended;
 use super::{Grants, Handler, failure};
-use crate::model::{Cause, Cost, Header, HostFault, Message, Outcome, Output};
+use crate::model::{Cause, Cost, Failure, Header, HostFault, Message, Outcome, Output, SizeLimits};
 
 /// A running guest is stopped at its next slice, with a backtrace. One that waits is dropped this
 /// much later.
@@ -79,13 +80,14 @@ impl Sandbox {
         &mut self,
         messages: &[Arc<Message>],
         trace: &[Header],
+        sizes: &Arc<SizeLimits>,
     ) -> Result<Each<Outcome<Output>>, Outcome<Output>> {
         self.take_turn().await;
         self.calls_in_slice += 1;
         loop {
             let kept = self.kept.0.lock().take();
             let may_be_leak = self.handler.settings.reuse && kept.is_some();
-            match self.call_once(kept, messages, trace).await {
+            match self.call_once(kept, messages, trace, sizes).await {
                 // The memory may have gone to earlier messages, so only a fresh instance can tell.
                 Err(Outcome::Failed(failure)) if failure.cause == Cause::Memory && may_be_leak => {}
                 outcomes => return outcomes,
@@ -98,6 +100,7 @@ impl Sandbox {
         kept: Option<Box<Instance>>,
         messages: &[Arc<Message>],
         trace: &[Header],
+        sizes: &Arc<SizeLimits>,
     ) -> Result<Each<Outcome<Output>>, Outcome<Output>> {
         if kept.is_none() {
             self.calls.detach();
@@ -122,7 +125,9 @@ impl Sandbox {
         instance.store.data_mut().began = began;
         calls.begin_call(trace);
         let limit = limits.timeout.0 + TIMEOUT_GRACE;
-        let result = calls.watchdog.watch(limit, pin!(instance.call(handler, messages))).await;
+        let result =
+            calls.watchdog.watch(limit, pin!(instance.call(handler, messages, sizes))).await;
+        let drafts = instance.store.data_mut().drafts.take();
         let state = instance.store.data();
         // A guest can print only through WASI.
         if state.has_used_wasi() {
@@ -137,7 +142,16 @@ impl Sandbox {
             Ended::Aborted(fault) => Err(fault.into()),
         });
         let outcomes = match result {
-            Ok(results) => Ok(results.into_iter().map(|result| state.conclude(result)).collect()),
+            // The caller halves the batch, so nobody reads this failure.
+            Ok(_) if drafts.as_ref().is_some_and(Drafts::is_crowded) => {
+                Err(Outcome::Failed(Box::new(Failure::new(Cause::Output, "", "a crowded batch"))))
+            }
+            Ok(results) => {
+                let mut changes = drafts.map(Drafts::finish);
+                let conclude =
+                    |result| state.conclude(result, changes.as_mut().and_then(|it| it.next()?));
+                Ok(results.into_iter().map(conclude).collect())
+            }
             Err(error) => Err(failure::explain(&error, state)
                 .map_or_else(Outcome::HostFault, |failure| state.failed(failure))),
         };

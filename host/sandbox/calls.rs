@@ -7,6 +7,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use url::Url;
@@ -64,6 +65,10 @@ impl Calls {
 
     pub fn begin_call(&self, trace: &[Header]) {
         *self.spent.lock() = Spent { trace: trace.to_vec(), ..Spent::default() };
+    }
+
+    pub fn clock(&self) -> Option<Timestamp> {
+        self.grants.clock
     }
 
     /// The call's time stands still meanwhile.

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::budget::{Budget, Outputs, Reservation, Waits};
@@ -11,8 +12,8 @@ use super::limiter::OVERHEAD_BYTES;
 use super::schedule::Share;
 use super::transcript::{LogLine, LogRate};
 use super::{Compiler, GuestRuntime, Layout};
-use crate::config::{Allow, GuestConfig, Limits, Size};
-use crate::model::{Fence, Http, KeyValue};
+use crate::config::{Allow, GuestConfig, Key, Limits, Size};
+use crate::model::{Fence, Http, IdBuilder, KeyValue};
 
 /// How one pipeline runs its handler.
 pub struct Settings {
@@ -28,6 +29,14 @@ pub struct Settings {
     pub is_rehearsal: bool,
     pub config: GuestConfig,
     pub allow: Allow,
+    /// Subjects that no grant reaches.
+    pub reserved: Vec<String>,
+    /// Has taken in the namespace and the pipeline.
+    pub ids: IdBuilder,
+    pub order_key: Option<Key>,
+    /// `None` for a pipeline without state.
+    pub max_value: Option<Size>,
+    pub has_timers: bool,
 }
 
 /// What a handler reaches the world through, as far as `allow` lets it.
@@ -37,6 +46,8 @@ pub struct Grants {
     pub http: Arc<dyn Http>,
     /// While it is closed, an HTTP request or a bucket write ends the call as a host fault.
     pub fence: Fence,
+    /// A time at which the wall clock stands still.
+    pub clock: Option<Timestamp>,
 }
 
 /// A compiled and linked component, ready to be called. The alignment keeps its reference count,

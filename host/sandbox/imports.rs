@@ -4,7 +4,9 @@ use tracing::Level;
 
 use super::bindings::{config, headers_in, headers_out, http, kv, log, state, timers, types};
 use super::bodies::Bodies;
+use super::drafts::{Drafts, unknown_id};
 use super::encoding;
+use super::outputs::Breach;
 use super::state::State;
 use crate::model::KvExpect;
 
@@ -93,30 +95,60 @@ impl http::Host for State {
     }
 }
 
-const NOT_KEPT: &str = "this host keeps no state and no timers";
+impl State {
+    /// Works on the call's drafts, if the pipeline has this setting. A denial is also logged.
+    fn draft<T>(
+        &mut self,
+        (setting, is_on): (&str, bool),
+        id: &str,
+        work: impl FnOnce(&mut Drafts) -> Result<T, Breach>,
+    ) -> Result<T, Breach> {
+        let result = match &mut self.drafts {
+            _ if !is_on => {
+                let table = format!("[pipelines.{}]", self.settings().pipeline);
+                Err((
+                    "denied",
+                    format!(
+                        "`{setting}` is off; to turn it on, add under {table}: {setting} = true"
+                    ),
+                ))
+            }
+            Some(drafts) => work(drafts),
+            None => Err(unknown_id(&self.calls, id)),
+        };
+        if let Err(("denied", denial)) = &result {
+            self.calls.transcript.deny(denial);
+        }
+        result
+    }
+}
 
 impl state::Host for State {
-    fn get(&mut self, _: String) -> Result<Option<Vec<u8>>, state::Error> {
-        Err(state::Error::Denied(NOT_KEPT.into()))
+    fn get(&mut self, id: String) -> Result<Option<Vec<u8>>, state::Error> {
+        let setting = ("state", self.settings().max_value.is_some());
+        Ok(self.draft(setting, &id, |drafts| drafts.get(&id))?)
     }
 
-    fn set(&mut self, _: String, _: Option<Vec<u8>>) -> Result<(), state::Error> {
-        Err(state::Error::Denied(NOT_KEPT.into()))
+    fn set(&mut self, id: String, value: Option<Vec<u8>>) -> Result<(), state::Error> {
+        let setting = ("state", self.settings().max_value.is_some());
+        Ok(self.draft(setting, &id, |drafts| drafts.set(&id, value))?)
     }
 }
 
 impl timers::Host for State {
     fn set(
         &mut self,
-        _: String,
-        _: types::Output,
-        _: u64,
-        _: Option<String>,
+        id: String,
+        output: types::Output,
+        due_ms: u64,
+        name: Option<String>,
     ) -> Result<(), timers::Error> {
-        Err(timers::Error::Denied(NOT_KEPT.into()))
+        let setting = ("timers", self.settings().has_timers);
+        Ok(self.draft(setting, &id, |drafts| drafts.set_timer(&id, output.into(), due_ms, name))?)
     }
 
-    fn cancel(&mut self, _: String, _: String) -> Result<(), timers::Error> {
-        Err(timers::Error::Denied(NOT_KEPT.into()))
+    fn cancel(&mut self, id: String, name: String) -> Result<(), timers::Error> {
+        let setting = ("timers", self.settings().has_timers);
+        Ok(self.draft(setting, &id, |drafts| drafts.cancel(&id, name))?)
     }
 }

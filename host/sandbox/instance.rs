@@ -11,11 +11,12 @@ use wasmtime::component::TypedFunc;
 use super::Handler;
 use super::budget::Need;
 use super::calls::Calls;
+use super::drafts::Drafts;
 use super::input::Input;
 use super::limiter::Footprint;
 use super::reset::{Snapshot, new_faults};
 use super::state::{MAX_HANDLES, Returned, State};
-use crate::model::{HostFault, Message};
+use crate::model::{HostFault, Message, SizeLimits};
 
 /// The most data in one crossing from guest to host, unless the message itself is near that.
 const MAX_CROSSING_BYTES: usize = 32 << 20;
@@ -82,6 +83,7 @@ impl Instance {
         &mut self,
         handler: &Handler,
         messages: &[Arc<Message>],
+        sizes: &Arc<SizeLimits>,
     ) -> wasmtime::Result<Each<Returned>> {
         let Self { store, function, fate, has_faulted, calls_served, footprint } = self;
         *calls_served = calls_served.saturating_add(1);
@@ -101,6 +103,10 @@ impl Instance {
                 Some(function) => function,
                 None => function.insert(Box::pin(start(store, handler, fate)).await?),
             };
+            if handler.settings.max_value.is_some() || handler.settings.has_timers {
+                let state = store.data_mut();
+                state.drafts = Some(Drafts::new(&state.calls, messages, sizes));
+            }
             function.call(store, messages).await
         });
         poll_fn(|context| {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use wasmtime::UpdateDeadline;
 use wasmtime::component::ResourceTable;
-use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
+use wasmtime_wasi::{HostWallClock, WasiCtx, WasiCtxView, WasiView};
 use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
 
 use super::Settings;
@@ -13,10 +13,11 @@ use super::bindings::types;
 use super::bodies::Bodies;
 use super::budget::Need;
 use super::calls::Calls;
+use super::drafts::Drafts;
 use super::failure::{CODE_BYTES, REASON_BYTES};
 use super::limiter::{Footprint, Limiter};
 use super::wasi_http::Hooks;
-use crate::model::{Cause, Failure, Outcome, Output};
+use crate::model::{Cause, Changes, Failure, Outcome, Output};
 
 pub const MAX_HANDLES: usize = 512;
 const MAX_FIELDS_BYTES: usize = 64 << 10;
@@ -38,6 +39,8 @@ pub struct State {
     pub hooks: Hooks,
     /// Keeps the host's last answer charged, since copying it in may wait for memory.
     pub last_answer: Option<Arc<Bodies>>,
+    /// Only during a call, and not while the instance starts.
+    pub drafts: Option<Drafts>,
     table: ResourceTable,
 }
 
@@ -51,6 +54,7 @@ impl State {
             began: Instant::now(),
             footprint: footprint.clone(),
             last_answer: None,
+            drafts: None,
             wasi: None,
             http: None,
             table: empty_table(),
@@ -109,9 +113,11 @@ impl State {
         UpdateDeadline::YieldCustom(1, Box::pin(waiting))
     }
 
-    pub fn conclude(&self, result: Returned) -> Outcome<Output> {
+    pub fn conclude(&self, result: Returned, changes: Option<Box<Changes>>) -> Outcome<Output> {
         match result {
-            Ok(outputs) => Outcome::Outputs(outputs.into_iter().map(Output::from).collect(), None),
+            Ok(outputs) => {
+                Outcome::Outputs(outputs.into_iter().map(Output::from).collect(), changes)
+            }
             Err(types::Failure::Retry(problem)) => self.failed(self.stated(Cause::Retry, &problem)),
             Err(types::Failure::Reject(problem)) => {
                 self.failed(self.stated(Cause::Reject, &problem))
@@ -154,7 +160,11 @@ impl WasiView for State {
     fn ctx(&mut self) -> WasiCtxView<'_> {
         // No files, environment or arguments are given, and sockets are refused.
         let ctx = self.wasi.get_or_insert_with(|| {
-            WasiCtx::builder()
+            let mut builder = WasiCtx::builder();
+            if let Some(time) = self.calls.clock() {
+                builder.wall_clock(StoppedClock(time.as_duration().try_into().unwrap_or_default()));
+            }
+            builder
                 .stdout(self.calls.transcript.clone())
                 .stderr(self.calls.transcript.clone())
                 .allow_tcp(false)
@@ -164,6 +174,19 @@ impl WasiView for State {
                 .build()
         });
         WasiCtxView { ctx, table: &mut self.table }
+    }
+}
+
+/// The time since the epoch.
+struct StoppedClock(Duration);
+
+impl HostWallClock for StoppedClock {
+    fn resolution(&self) -> Duration {
+        Duration::from_nanos(1)
+    }
+
+    fn now(&self) -> Duration {
+        self.0
     }
 }
 

@@ -5,6 +5,7 @@
 mod authoring;
 mod blockers;
 mod capabilities;
+mod changes;
 mod commands;
 mod connection_limits;
 mod connections;

@@ -1,4 +1,4 @@
-//! Large outputs, from the end of their call until they are stored.
+//! Large outputs and timers, from the end of their call until they are stored.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bytes::Bytes;
 
 use super::{Budget, Charge, LARGE_BYTES};
-use crate::model::{HostFault, Write};
+use crate::model::{HostFault, Timer, Write};
 
 /// The most that a pipeline's own share has for outputs.
 const MAX_ALLOWANCE: usize = 32 << 20;
@@ -38,8 +38,13 @@ impl Outputs {
 
     /// Refuses what would let a pipeline whose writes are stuck starve the others. One message's
     /// outputs are always taken, so that the pipeline moves.
-    pub fn hold(self: &Arc<Self>, writes: &mut [Write]) -> Result<(), HostFault> {
-        let bytes: usize = writes.iter().map(Write::weight).sum();
+    pub fn hold(
+        self: &Arc<Self>,
+        writes: &mut [Write],
+        timers: &mut [Timer],
+    ) -> Result<(), HostFault> {
+        let bytes: usize =
+            writes.iter().map(Write::weight).chain(timers.iter().map(Timer::weight)).sum();
         if bytes < LARGE_BYTES {
             return Ok(());
         }
@@ -59,7 +64,9 @@ impl Outputs {
             charge.add(beyond);
         }
         let hold = Arc::new(hold);
-        for Write { payload, .. } in writes {
+        for Write { payload, .. } in
+            writes.iter_mut().chain(timers.iter_mut().map(|it| &mut it.output))
+        {
             *payload =
                 Bytes::from_owner(Held { payload: std::mem::take(payload), _hold: hold.clone() });
         }

@@ -133,7 +133,7 @@ fn outputs_beyond_a_share_are_refused_once_they_would_starve_other_pipelines() {
         let (subject, payload) = ("a".into(), vec![0; 5 * MIB].into());
         let mut writes =
             [Write { subject, headers: Vec::new(), stamp: None, payload, route: Route::Core }];
-        outputs.hold(&mut writes).map(|()| writes)
+        outputs.hold(&mut writes, &mut []).map(|()| writes)
     };
     let held = [hold(&hog).unwrap(), hold(&hog).unwrap()];
     assert!(hold(&hog).is_err() && hold(&other).is_ok());

@@ -7,8 +7,7 @@ use async_trait::async_trait;
 use caddis::config::{Config, ConfigError};
 use caddis::execute::{Plan, Purpose, Runner};
 use caddis::model::{
-    CapabilityError, Cost, Failure, Fence, KeyValue, KvEntry, KvExpect, Message, Outcome,
-    SizeLimits, Write,
+    CapabilityError, Cost, Failure, Fence, KeyValue, KvEntry, KvExpect, Message, Outcome, Write,
 };
 use caddis::outbound::{Sender, SystemResolver};
 use caddis::sandbox::{Budget, Compiler, Grants, GuestRuntime};
@@ -55,6 +54,7 @@ impl Sandbox {
             kv: Arc::new(BrokenBuckets),
             http: Arc::new(Sender::new(None, Arc::new(SystemResolver)).unwrap()),
             fence: Fence::default(),
+            clock: None,
         }
     }
 
@@ -98,11 +98,14 @@ impl Sandbox {
         let message = |script: &&str| {
             Arc::new(Message::decode(None, 1, b"in.p", "".into(), script.to_string().into()))
         };
-        let (messages, mut runner) =
-            (scripts.iter().map(message).collect::<Vec<_>>(), self.runner.take().unwrap());
+        self.run_messages(scripts.iter().map(message).collect())
+    }
+
+    pub fn run_messages(&mut self, messages: Vec<Arc<Message>>) -> Vec<Outcome> {
+        let mut runner = self.runner.take().unwrap();
         let call = self
             .guests
-            .spawn(async move { (runner.run(&messages, &SizeLimits::default()).await, runner) });
+            .spawn(async move { (runner.run(&messages, &Arc::default()).await, runner) });
         let (outcomes, runner) = RUNTIME.block_on(call).unwrap();
         self.runner = Some(runner);
         outcomes.into_vec()

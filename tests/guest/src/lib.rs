@@ -3,6 +3,7 @@
 
 mod abuse;
 mod runs;
+mod stores;
 mod world;
 
 use std::str::FromStr;
@@ -24,7 +25,8 @@ fn handle_batch(messages: Vec<Message>) -> Vec<Result<Vec<Output>>> {
 #[caddis_sdk::handler]
 fn handle(message: Message) -> Result<Vec<Output>> {
     CALLS.fetch_add(1, Relaxed);
-    let script = match config::get("script") {
+    // A reminder has no subject, and brings its own script.
+    let script = match config::get("script").filter(|_| !message.subject.is_empty()) {
         Some(script) => script,
         None => message.text()?.to_owned(),
     };
@@ -84,6 +86,14 @@ fn obey(message: &Message, verb: &str, words: Words<'_>, outputs: &mut Vec<Outpu
             *outputs = outputs.drain(..).map(|o| o.header(words.text(0), words.text(1))).collect()
         }
         "dedupe-id" => *outputs = outputs.drain(..).map(|o| o.dedupe_id(words.text(0))).collect(),
+        "repeat" => {
+            let mut parts = words.0.splitn(3, ' ').skip(1);
+            let (verb, rest) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+            for round in 0..words.number(0).unwrap_or(0_u32) {
+                obey(message, verb, Words(&rest.replace("ROUND", &round.to_string())), outputs)?;
+            }
+        }
+        _ if stores::obey(message, verb, words, outputs)? => {}
         _ => match world::obey(verb, words)? {
             Some(result) => outputs.push(echo(message, result)?),
             None => abuse::obey(verb, words)?,

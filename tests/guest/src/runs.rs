@@ -22,6 +22,6 @@ pub fn tell(message: &Message) -> Result<()> {
     Ok(())
 }
 
-fn number(message: &Message) -> Result<&str> {
+pub fn number(message: &Message) -> Result<&str> {
     Ok(message.text()?.rsplit('#').next().unwrap_or_default())
 }
