@@ -50,12 +50,13 @@ impl Allow {
     }
 }
 
-/// A scheme, a host and a port. The host may be `*`, or begin with `*.`.
+/// A scheme, a host and a port. The host may be `*`, or begin with `*.`, and then the port may be `*`.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Origin {
     scheme: String,
     host: HostPattern,
+    /// `None` stands for any.
     port: Option<u16>,
 }
 
@@ -69,7 +70,8 @@ enum HostPattern {
 
 impl Origin {
     fn reach(&self, url: &Url) -> Option<Reach> {
-        if url.scheme() != self.scheme || url.port_or_known_default() != self.port {
+        let is_its_port = self.port.is_none() || url.port_or_known_default() == self.port;
+        if url.scheme() != self.scheme || !is_its_port {
             return None;
         }
         match (&self.host, url.host()?) {
@@ -91,10 +93,11 @@ impl fmt::Display for Origin {
             HostPattern::Any => "*".into(),
         };
         match (&*self.scheme, self.port) {
-            (scheme @ "http", Some(80)) | (scheme @ "https", Some(443)) | (scheme, None) => {
+            (scheme @ "http", Some(80)) | (scheme @ "https", Some(443)) => {
                 write!(f, "{scheme}://{host}")
             }
             (scheme, Some(port)) => write!(f, "{scheme}://{host}:{port}"),
+            (scheme, None) => write!(f, "{scheme}://{host}:*"),
         }
     }
 }
@@ -109,7 +112,9 @@ impl TryFrom<String> for Origin {
                  \"https://*.example.com\" or \"http://127.0.0.1:8080\""
             )
         };
-        let url = Url::parse(&written)
+        let any_port = written.strip_suffix(":*").or(written.strip_suffix(":*/"));
+        // With a port in the place of `*`, the parser refuses a second one.
+        let url = Url::parse(&any_port.map_or(written.clone(), |rest| format!("{rest}:1")))
             .ok()
             .filter(|url| matches!(url.scheme(), "http" | "https"))
             .ok_or_else(|| wrong("an origin is http:// or https:// and a host"))?;
@@ -125,7 +130,13 @@ impl TryFrom<String> for Origin {
             Some(host) => HostPattern::Exact(host),
             None => return Err(wrong("the origin has no host")),
         };
-        Ok(Self { scheme: url.scheme().to_owned(), host, port: url.port_or_known_default() })
+        if any_port.is_some() && matches!(host, HostPattern::Exact(_)) {
+            return Err(wrong(
+                "an exact host may be a private address, so only a wildcard host takes the port `*`",
+            ));
+        }
+        let port = url.port_or_known_default().filter(|_| any_port.is_none());
+        Ok(Self { scheme: url.scheme().to_owned(), host, port })
     }
 }
 
@@ -146,10 +157,28 @@ mod tests {
             ("https://*.shop.test", "https://shop.test/", None),
             ("https://*.shop.test", "https://myshop.test/", None),
             ("https://*", "https://any.test/", public),
+            ("https://*", "https://any.test:8443/", None),
+            ("https://*:*", "https://any.test:8443/", public),
+            ("https://*:*", "https://any.test/", public),
+            ("https://*:*", "http://any.test:8443/", None),
+            ("https://*.shop.test:*/", "https://a.shop.test:8443/", public),
+            ("https://*.shop.test:*", "https://other.test:8443/", None),
             ("http://[::1]:81", "http://[0::1]:81/", exact),
         ] {
             let origin = Origin::try_from(origin.to_owned()).unwrap();
             assert_eq!(origin.reach(&url.parse().unwrap()), expected, "{url}");
+        }
+    }
+
+    #[test]
+    fn only_a_wildcard_host_takes_any_port() {
+        let parse = |written: &str| Origin::try_from(written.to_owned());
+        assert_eq!(parse("https://*.shop.test:*").unwrap().to_string(), "https://*.shop.test:*");
+        for written in ["https://api.test:*", "http://127.0.0.1:*"] {
+            assert!(parse(written).unwrap_err().contains("only a wildcard host"));
+        }
+        for written in ["https://*:443:*", "https://*/a:*", "https://*:8*", "https://:*"] {
+            assert!(parse(written).is_err(), "{written}");
         }
     }
 }

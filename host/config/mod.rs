@@ -173,7 +173,7 @@ impl Config {
             r#"[pipelines.{pipeline}]
             handler = ""
             stream = "TEST"
-            allow = {{ publish = [">"], http = ["http://*", "https://*"] }}"#
+            allow = {{ publish = [">"], http = ["http://*:*", "https://*:*"] }}"#
         );
         let mut config = Self::parse(Path::new(Self::DEFAULT_FILE), &text)?;
         config.pipelines.values_mut().for_each(|pipeline| pipeline.allow.any_bucket = true);

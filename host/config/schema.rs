@@ -40,7 +40,7 @@ schemas! { generator:
     Name => { "type": "string", "pattern": "^[A-Za-z0-9_-]{1,128}$" }
     StreamName => { "type": "string", "pattern": r"^[^\s.*>/\\]{1,255}$" }
     Filter => { "type": "string", "pattern": r"^[^\s,]+$", "examples": ["orders.created", "orders.>"] }
-    Origin => { "type": "string", "pattern": "://", "examples": ["https://api.example.com", "https://*.example.com"] }
+    Origin => { "type": "string", "pattern": "://", "examples": ["https://api.example.com", "https://*.example.com", "https://*:*"] }
     Key => {
         "type": "string",
         "pattern": "^(id$|subject$|subject:|header:|json:)",
