@@ -1,7 +1,7 @@
 # What a machine with Rust lacks is installed on Debian, and named elsewhere.
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
-PLUGINS := -p price -p webhook -p checkout
+PLUGINS := -p price -p webhook -p checkout -p window -p deliver
 GUESTS := --workspace --exclude caddis
 
 # The host that `demo` and `webhooks` run. `cargo install` reuses the release build, and the tests the dev one.

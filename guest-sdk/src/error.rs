@@ -30,11 +30,11 @@ pub enum ErrorKind {
     Payload,
     /// A bucket or a service is down or overloaded. Means unavailable.
     Unavailable,
-    /// The pipeline's `allow` does not list the bucket or origin.
+    /// The pipeline's `allow` does not list the bucket or origin, or it has no `state` or `timers`.
     Denied,
     /// `create` found the key, or the revision was another.
     Conflict,
-    /// A key, value, request, response or setting is missing or malformed.
+    /// A key, value, timer, request, response or setting is missing or malformed.
     Invalid,
     /// An HTTP response had a status outside 2xx.
     Status,

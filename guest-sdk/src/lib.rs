@@ -18,8 +18,8 @@
 //! ```
 //!
 //! Build the crate as a `cdylib` for `wasm32-wasip2`. [`Failure`] says what becomes of a message
-//! that fails. [`config`], [`log`], [`kv`] and [`http`] call the host; in a native build they call
-//! the fakes in `testing`.
+//! that fails. [`config`], [`log`], [`kv`], [`http`], [`Message::state`] and
+//! [`Message::schedule`] call the host; in a native build they call the fakes in `testing`.
 
 #![warn(missing_docs)]
 
@@ -36,8 +36,10 @@ pub mod kv;
 pub mod log;
 mod message;
 mod output;
+mod state;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;
+mod timers;
 
 pub use batch::BatchResult;
 pub use bindings::caddis::handler::types::{Header, Message, Output, Position, Problem};
@@ -78,6 +80,7 @@ pub use failure::Failure;
 #[doc(hidden)]
 pub use json::NumberScope;
 pub use output::HandlerResult;
+pub use timers::{Reminder, Timer};
 
 // The one seam between the real host and the fakes, whose functions have the same signatures.
 #[cfg(target_arch = "wasm32")]

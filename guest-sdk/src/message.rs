@@ -1,9 +1,10 @@
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::Deserialize;
 
 use crate::json::from_json;
-use crate::{Error, ErrorKind, Header, Message, Output, header};
+use crate::{Error, ErrorKind, Header, Message, Output, Position, header};
 
 /// ```
 /// use caddis_sdk::Message;
@@ -34,6 +35,20 @@ impl Message {
     pub fn with_header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.headers.push(Header::new(name, value));
         self
+    }
+
+    /// Gives it a position that was stored at this time, for tests.
+    #[must_use]
+    pub fn with_stored_at(mut self, time: SystemTime) -> Self {
+        let nanos = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        let stored_at_ns = nanos.try_into().unwrap_or(u64::MAX);
+        self.position = Some(Position { stream_name: "TEST".into(), sequence: 1, stored_at_ns });
+        self
+    }
+
+    /// When the broker stored it, which no backlog, retry or replay changes. `None` for core NATS.
+    pub fn stored_at(&self) -> Option<SystemTime> {
+        Some(UNIX_EPOCH + Duration::from_nanos(self.position.as_ref()?.stored_at_ns))
     }
 
     /// The answer to a core NATS request, or `None` if this message is not one.

@@ -16,11 +16,13 @@ pub fn pages() -> Vec<PathBuf> {
         .collect()
 }
 
+pub fn blocks(page: &Path, language: &str) -> Vec<String> {
+    let (text, fence) = (fs::read_to_string(page).unwrap(), format!("```{language}\n"));
+    text.split(&fence).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
+}
+
 pub fn configs(page: &Path) -> Vec<String> {
-    let text = fs::read_to_string(page).unwrap();
-    let blocks =
-        text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned());
-    blocks.filter(|block| !block.contains("[[case]]")).collect()
+    blocks(page, "toml").into_iter().filter(|block| !block.contains("[[case]]")).collect()
 }
 
 #[test]

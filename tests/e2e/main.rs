@@ -14,6 +14,7 @@ mod containment;
 mod dead_letters;
 mod deletions;
 mod docs;
+mod examples;
 mod faults;
 mod fence;
 mod flow;

@@ -6,6 +6,11 @@ const counts = new kv.Bucket("counts");
 
 /** @param {import("./caddis/index.js").Message} message */
 export async function handle(message) {
+  const reminder = message.reminder();
+  if (reminder) {
+    const told = [reminder.key, reminder.name, Number(reminder.due) / 1000, message.text()];
+    return Output.json("kept.reminded", [...told, message.state()]);
+  }
   const order = message.json();
   switch (order.do) {
     case "none":
@@ -58,6 +63,21 @@ export async function handle(message) {
       const once = new Output("out.é", "", { dedupeId: "once" });
       return [Output.json("out.fields", fields, { headers }), once, once];
     }
+    case "add":
+      message.setState((message.state() ?? 0) + order.n);
+      if (order.n < 0) throw new Reject("as asked", { code: "asked" });
+      return new Output("kept.sum", message.stateBytes());
+    case "clear":
+      message.clearState();
+      return;
+    case "timers":
+      message.remind({ afterMs: 0, name: "cancelled" });
+      message.cancelTimer("cancelled");
+      message.remind({ at: new Date(1500), name: "ü %", payload: "note" });
+      message.schedule(new Output("kept.later", "é", { headers: { Kind: "late" } }), {
+        afterMs: 1000,
+      });
+      return;
     case "echo":
       return Output.json("out.echo", {
         subject: message.subject,

@@ -5,6 +5,7 @@ import secrets
 import time
 import uuid
 from collections.abc import Callable
+from datetime import datetime, timezone
 from random import getrandbits
 from random import random as imported_random
 
@@ -27,6 +28,9 @@ FIRST_DRAWS: dict[str, Callable[[], object]] = {
 
 
 def handle(message: Message) -> Output | list[Output] | None:
+    if reminder := message.reminder():
+        told = [reminder.key, reminder.name, reminder.due.timestamp(), message.text()]
+        return Output.json("kept.reminded", [*told, message.state()])
     order = message.json()
     match order["do"]:
         case "none":
@@ -68,6 +72,18 @@ def handle(message: Message) -> Output | list[Output] | None:
             ids = [{"id": item["id"]} for item in reversed(order["items"])]
             computed = [order["price"] * 2, str(ids[0]["id"]), ids[0]["id"] / 1e18]
             return Output.json("out.numbers", [COUNTS.get_json("numbers"), ids, computed])
+        case "add":
+            message.set_state(message.state(0) + order["n"])
+            if order["n"] < 0:
+                raise Reject("as asked", code="asked")
+            return Output("kept.sum", message.state_bytes() or b"")
+        case "clear":
+            message.clear_state()
+        case "timers":
+            message.remind(after=0, name="cancelled")
+            message.cancel_timer("cancelled")
+            message.remind("note", at=datetime.fromtimestamp(1.5, timezone.utc), name="ü %")
+            message.schedule(Output("kept.later", "é", headers={"Kind": "late"}), after=1)
         case "echo":
             seen = {
                 "subject": message.subject,

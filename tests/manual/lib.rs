@@ -5,5 +5,8 @@
 #[doc = include_str!("../../docs/handlers.md")]
 struct Handlers;
 
+#[doc = include_str!("../../docs/state.md")]
+struct State;
+
 #[doc = include_str!("../../README.md")]
 struct Readme;

@@ -18,6 +18,20 @@ pub mod config;
 pub mod http;
 pub mod kv;
 pub mod log;
+pub mod state;
+pub mod timers;
+
+use crate::{Message, Result};
+
+/// Calls a handler as the host does: if it fails, its changes to state and timers are undone.
+pub fn deliver<T>(handler: impl FnOnce(Message) -> Result<T>, message: Message) -> Result<T> {
+    let values = state::STORE.with_borrow(Clone::clone);
+    let pending = timers::STORE.with_borrow(Clone::clone);
+    handler(message).inspect_err(|_| {
+        state::STORE.set(values);
+        timers::STORE.set(pending);
+    })
+}
 
 /// Empties all of this thread's fakes, for a test that runs several cases.
 pub fn reset() {
@@ -25,4 +39,6 @@ pub fn reset() {
     http::EXCHANGES.take();
     kv::STORE.take();
     log::LINES.take();
+    state::STORE.take();
+    timers::STORE.take();
 }

@@ -9,3 +9,5 @@ mod handler;
 mod http;
 mod json;
 mod kv;
+mod state;
+mod timers;

@@ -1,6 +1,7 @@
 //! The Python and JavaScript layers, as real components on a real broker, under default limits.
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -114,4 +115,18 @@ fn javascript() {
         assert_eq!(fields.headers.as_ref().unwrap().get("A").unwrap().as_str(), "é€😀");
         assert_eq!((outputs.len(), empty.subject.as_str(), empty.payload.len()), (11, "out.é", 0));
     });
+}
+
+#[test]
+fn the_fakes_keep_state_and_timers() {
+    assert_has(run_natively("py", include_str!("../../languages/fakes.py")), "Ran 7 tests");
+    assert_has(run_natively("js", include_str!("../../languages/fakes.js")), " pass 7");
+}
+
+#[test]
+fn the_manuals_reminder_passes_its_test_in_each_language() {
+    for (language, extension) in [("python", "py"), ("js", "js")] {
+        let page = Path::new(ROOT).join("docs/state.md");
+        run_natively(extension, &crate::docs::blocks(&page, language)[0]);
+    }
 }

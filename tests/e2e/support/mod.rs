@@ -28,7 +28,7 @@ pub use components::{component, component_around};
 pub use delay::Delay;
 pub use http::{Reply, request};
 pub use issuer::Issuer;
-pub use languages::build_handler;
+pub use languages::{build_handler, run_natively};
 pub use mock::{Mock, PATIENT_RETRIES, serve};
 pub use operator::Deletion;
 pub use process::{Process, peak_mebibytes};

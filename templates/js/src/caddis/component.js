@@ -4,20 +4,21 @@ import * as config from "caddis:handler/config@0.1.1";
 import * as http from "caddis:handler/http@0.1.1";
 import * as kv from "caddis:handler/kv@0.1.1";
 import * as log from "caddis:handler/log@0.1.1";
+import * as state from "caddis:handler/state@0.1.1";
+import * as timers from "caddis:handler/timers@0.1.1";
 
 // This one must come before the handler.
 import "./building.js";
 import { handle } from "../handler.js";
-import { expectString, toBytes, typeName } from "./codec.js";
+import { toBytes } from "./codec.js";
 import { rehearse, takeOver } from "./crossing.js";
-import { toHeaders } from "./headers.js";
 import { install } from "./host.js";
 import { forgetNumbers } from "./json.js";
-import { Message, Output } from "./message.js";
+import { Message, Output, lower } from "./message.js";
 import { rehearsal } from "./rehearsal.js";
 import { verdict } from "./verdict.js";
 
-install({ config, http, kv, log });
+install({ config, http, kv, log, state, timers, now: () => Date.now() });
 
 /** A call that grows the memory costs the host a whole new instance. */
 const FREE_BYTES = 3 << 20;
@@ -69,22 +70,4 @@ function fail(error) {
 function lowerAll(returned) {
   if (returned === undefined || returned === null) return [];
   return Array.isArray(returned) ? Array.from(returned, lower) : [lower(returned)];
-}
-
-/** @param {unknown} output */
-function lower(output) {
-  if (!(output instanceof Output)) {
-    throw new TypeError(
-      `a handler returns nothing, an Output or an array of them, not ${typeName(output)}`,
-    );
-  }
-  const { subject, headers, payload, dedupeId } = output;
-  const isPlain = typeof subject === "string" && dedupeId === undefined && headers?.length === 0;
-  if (isPlain && payload instanceof Uint8Array) return output;
-  return {
-    subject: expectString(subject),
-    headers: toHeaders(headers),
-    payload: toBytes(payload),
-    dedupeId: dedupeId === undefined ? undefined : expectString(dedupeId),
-  };
 }

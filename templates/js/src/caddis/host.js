@@ -6,6 +6,9 @@
  * @property {typeof import("caddis:handler/log@0.1.1")} log
  * @property {typeof import("caddis:handler/kv@0.1.1")} kv
  * @property {typeof import("caddis:handler/http@0.1.1")} http
+ * @property {typeof import("caddis:handler/state@0.1.1")} state
+ * @property {typeof import("caddis:handler/timers@0.1.1")} timers
+ * @property {() => number} now
  */
 
 /** @type {Host | undefined} */
@@ -19,7 +22,7 @@ export function install(host) {
 export function host() {
   if (installed) return installed;
   throw new Error(
-    "config, log, kv and http work only inside the handler: " +
+    "config, log, kv, http, state and timers work only inside the handler: " +
       "the top level of a module runs when it is built",
   );
 }

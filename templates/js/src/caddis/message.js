@@ -1,11 +1,14 @@
 // What a handler receives and returns.
 
-import { fromJson, fromText, toBytes, toJson } from "./codec.js";
-import { Reject } from "./failure.js";
+import { expectString, fromJson, fromText, toBytes, toJson, typeName } from "./codec.js";
+import { Reject, Retry } from "./failure.js";
 import { findHeader, toHeaders } from "./headers.js";
+import { host, hostError } from "./host.js";
+import { dueMs, readReminder } from "./timers.js";
 
 /** @import { Data } from "./codec.js" */
 /** @import { HeadersLike } from "./headers.js" */
+/** @import { TimerOptions } from "./timers.js" */
 
 /** @typedef {{ streamName: string, sequence: bigint, storedAtNs: bigint }} Position */
 
@@ -36,6 +39,26 @@ function invalidJson(detail) {
 /** @param {string} detail */
 function invalidText(detail) {
   return new Reject(`the payload is not text: ${detail}`, { code: "invalid-text" });
+}
+
+/** @param {string} detail */
+function invalidState(detail) {
+  return new Retry(`the key's state: not the expected JSON: ${detail}`, { code: "state-invalid" });
+}
+
+/**
+ * @template T
+ * @param {"state" | "timers"} what
+ * @param {() => T} call
+ */
+function ask(what, call) {
+  try {
+    return call();
+  } catch (error) {
+    const { tag, val } = hostError(error);
+    const about = what === "state" ? "the key's state" : "a timer";
+    throw new Retry(`${about}: ${val}`, { code: `${what}-${tag}` });
+  }
 }
 
 /** An input. */
@@ -82,6 +105,80 @@ export class Message {
   reply(payload) {
     return this.replyTo === undefined ? undefined : new Output(this.replyTo, payload);
   }
+
+  /** When the broker stored it, which no backlog, retry or replay changes. */
+  storedAt() {
+    return this.position && new Date(Number(this.position.storedAtNs / 1_000_000n));
+  }
+
+  /** The value for this message's order key, parsed as JSON, or `undefined` if it has none. */
+  state() {
+    const value = this.stateBytes();
+    return value && fromJson(value, invalidState);
+  }
+
+  /**
+   * Replaces the key's value with JSON. That counts only if the message succeeds.
+   * @param {unknown} value
+   */
+  setState(value) {
+    this.setStateBytes(toJson(value));
+  }
+
+  /** The key's value as it is stored. */
+  stateBytes() {
+    const value = ask("state", () => host().state.get(this.id));
+    return value && toBytes(value);
+  }
+
+  /**
+   * Replaces the key's value with bytes or text.
+   * @param {Data} value
+   */
+  setStateBytes(value) {
+    ask("state", () => host().state.set(this.id, toBytes(value)));
+  }
+
+  /** Removes the key's value. Its timers stay. */
+  clearState() {
+    ask("state", () => host().state.set(this.id, undefined));
+  }
+
+  /**
+   * Publishes `output` later, if the message succeeds.
+   * @param {Output} output
+   * @param {TimerOptions} options
+   */
+  schedule(output, options) {
+    if (!(output instanceof Output)) {
+      throw new TypeError(`expected an Output, not ${typeName(output)}`);
+    }
+    const due = dueMs(options);
+    const name = options.name === undefined ? undefined : expectString(options.name);
+    ask("timers", () => host().timers.set(this.id, lower(output), due, name));
+  }
+
+  /**
+   * Like `schedule`, but this pipeline is called with `payload`, under this message's key.
+   * @param {TimerOptions & { payload?: Data }} options
+   */
+  remind(options) {
+    this.schedule(new Output("", options?.payload), options);
+  }
+
+  /**
+   * Cancels the key's timer of this name, if there is one.
+   * @param {string} name
+   */
+  cancelTimer(name) {
+    ask("timers", () => host().timers.cancel(this.id, expectString(name)));
+  }
+
+  /** `undefined` unless this message is a reminder. */
+  reminder() {
+    // Any publisher can set the headers, but none can leave the subject empty.
+    return this.subject === "" ? readReminder(this.headers) : undefined;
+  }
 }
 
 /** A message to publish before the input is acknowledged. */
@@ -107,4 +204,25 @@ export class Output {
   static json(subject, value, options) {
     return new Output(subject, toJson(value), options);
   }
+}
+
+/**
+ * An output as the host takes it.
+ * @param {unknown} output
+ */
+export function lower(output) {
+  if (!(output instanceof Output)) {
+    throw new TypeError(
+      `a handler returns nothing, an Output or an array of them, not ${typeName(output)}`,
+    );
+  }
+  const { subject, headers, payload, dedupeId } = output;
+  const isPlain = typeof subject === "string" && dedupeId === undefined && headers?.length === 0;
+  if (isPlain && payload instanceof Uint8Array) return output;
+  return {
+    subject: expectString(subject),
+    headers: toHeaders(headers),
+    payload: toBytes(payload),
+    dedupeId: dedupeId === undefined ? undefined : expectString(dedupeId),
+  };
 }

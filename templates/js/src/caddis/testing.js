@@ -1,8 +1,16 @@
 // An in-memory stand-in for the host, which every native run of a handler calls.
 
+import { fromJson, toJson } from "./codec.js";
 import { install } from "./host.js";
+import { Message, Output } from "./message.js";
+import { DUE_AT, KEY, NAME } from "./timers.js";
 
 /** @import { Host } from "./host.js" */
+
+/**
+ * A timer that waits. A reminder's output has an empty subject.
+ * @typedef {{ key: string, name: string | undefined, due: Date, output: Output }} Timer
+ */
 
 /** Every bucket exists and starts empty: fill and inspect it through `kv.Bucket`. */
 export class FakeHost {
@@ -20,6 +28,99 @@ export class FakeHost {
   /** @type {Set<string>} */
   deniedBuckets = new Set();
   kvUnavailable = false;
+  /**
+   * By order key.
+   * @type {Map<string, Uint8Array>}
+   */
+  state = new Map();
+  /**
+   * The soonest first. They never fire by themselves.
+   * @type {Timer[]}
+   */
+  timers = [];
+  /** @type {string[]} */
+  cancelled = [];
+  /**
+   * The time from which a timer's `afterMs` counts, if not the present.
+   * @type {Date | undefined}
+   */
+  now = undefined;
+  stateDenied = false;
+  timersDenied = false;
+  /**
+   * Order keys by message id. The messages without one share the key "".
+   * @type {Map<string, string>}
+   */
+  keys = new Map();
+
+  /**
+   * Calls a handler as the host does: a failure undoes its changes to state and timers.
+   * @template T
+   * @param {(message: Message) => T} handle
+   * @param {Message} message
+   * @param {string} [key] The message's order key.
+   * @returns {T}
+   */
+  deliver(handle, message, key) {
+    if (key !== undefined) this.keys.set(message.id, key);
+    const { state, timers, cancelled } = this;
+    const before = { state: new Map(state), timers: [...timers], cancelled: [...cancelled] };
+    /** @type {(error: unknown) => never} */
+    const undo = (error) => {
+      Object.assign(this, before);
+      throw error;
+    };
+    try {
+      const returned = handle(message);
+      return returned instanceof Promise ? /** @type {T} */ (returned.catch(undo)) : returned;
+    } catch (error) {
+      return undo(error);
+    }
+  }
+
+  /**
+   * Gives a key a JSON value.
+   * @param {string} key
+   * @param {unknown} value
+   */
+  giveState(key, value) {
+    this.state.set(key, toJson(value));
+  }
+
+  /**
+   * A key's value, parsed as JSON, or `undefined`.
+   * @param {string} key
+   */
+  readState(key) {
+    const value = this.state.get(key);
+    return value && fromJson(value, (detail) => new SyntaxError(detail));
+  }
+
+  /** Takes the soonest reminder from `timers`, as the message that the handler would get. */
+  nextReminder() {
+    const index = this.timers.findIndex((timer) => timer.output.subject === "");
+    if (index < 0) return undefined;
+    const [{ key, name, due, output }] = this.timers.splice(index, 1);
+    const message = this.reminder(key, name, due, output.payload);
+    message.headers.push(...output.headers);
+    return message;
+  }
+
+  /**
+   * A reminder that no handler has set.
+   * @param {string} key
+   * @param {string | undefined} name
+   * @param {Date} due
+   * @param {import("./codec.js").Data} [payload]
+   */
+  reminder(key, name, due, payload) {
+    const headers = { [KEY]: encodeURIComponent(key), [DUE_AT]: due.toISOString() };
+    const message = new Message("", payload, { headers });
+    message.headers.push({ name: "Caddis-Timer", value: message.id });
+    if (name !== undefined) message.headers.push({ name: NAME, value: encodeURIComponent(name) });
+    this.keys.set(message.id, key);
+    return message;
+  }
 }
 
 /** Installs an empty fake, and returns it to arrange and inspect. */
@@ -29,6 +130,9 @@ export function reset() {
     config: { get: (key) => fake.config.get(key) },
     log: { write: (level, text) => void fake.logs.push({ level, text }) },
     kv: fakeKv(fake),
+    state: fakeState(fake),
+    timers: fakeTimers(fake),
+    now: () => Number(fake.now ?? Date.now()),
     http: {
       send(request) {
         fake.requests.push(request);
@@ -88,6 +192,55 @@ function fakeKv(fake) {
     update: write,
     delete: (bucket, key, revision) => void write(bucket, key, undefined, revision),
   };
+}
+
+/**
+ * @param {FakeHost} fake
+ * @returns {Host["state"]}
+ */
+function fakeState(fake) {
+  return {
+    get: (id) => fake.state.get(keyOf(fake, id, "state"))?.slice(),
+    set(id, value) {
+      const key = keyOf(fake, id, "state");
+      if (value) fake.state.set(key, Uint8Array.from(value));
+      else fake.state.delete(key);
+    },
+  };
+}
+
+/**
+ * @param {FakeHost} fake
+ * @returns {Host["timers"]}
+ */
+function fakeTimers(fake) {
+  /** @type {(key: string, name?: string) => Timer[]} */
+  const allBut = (key, name) =>
+    fake.timers.filter((timer) => name === undefined || timer.key !== key || timer.name !== name);
+
+  return {
+    set(id, given, dueMs, name) {
+      const [key, due] = [keyOf(fake, id, "timers"), new Date(Number(dueMs))];
+      if (dueMs >= Date.UTC(10_000, 0)) throw refusal("invalid", "the due time is too far ahead");
+      const output = new Output(given.subject, Uint8Array.from(given.payload), given);
+      fake.timers = [...allBut(key, name), { key, name, due, output }];
+      fake.timers.sort((one, other) => Number(one.due) - Number(other.due));
+    },
+    cancel(id, name) {
+      fake.timers = allBut(keyOf(fake, id, "timers"), name);
+      fake.cancelled.push(name);
+    },
+  };
+}
+
+/**
+ * @param {FakeHost} fake
+ * @param {string} id
+ * @param {"state" | "timers"} setting
+ */
+function keyOf(fake, id, setting) {
+  if (fake[`${setting}Denied`]) throw refusal("denied", `the pipeline has no \`${setting}\``);
+  return fake.keys.get(id) ?? "";
 }
 
 /**

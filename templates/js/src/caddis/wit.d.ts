@@ -28,3 +28,20 @@ declare module "caddis:handler/http@0.1.1" {
 
   export function send(request: Request): Content & { status: number };
 }
+
+declare module "caddis:handler/state@0.1.1" {
+  export function get(messageId: string): Uint8Array | undefined;
+  export function set(messageId: string, value: Uint8Array | undefined): void;
+}
+
+declare module "caddis:handler/timers@0.1.1" {
+  export type Output = {
+    subject: string;
+    headers: { name: string; value: string }[];
+    payload: Uint8Array;
+    dedupeId?: string;
+  };
+
+  export function set(messageId: string, output: Output, dueMs: bigint, name?: string): void;
+  export function cancel(messageId: string, name: string): void;
+}

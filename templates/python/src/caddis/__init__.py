@@ -3,6 +3,7 @@
 from . import config, http, kv, log, testing
 from ._failure import Failure, Reject, Retry, Unavailable
 from ._message import Message, Output, Position
+from ._timers import Reminder
 
 __all__ = [
     "Failure",
@@ -10,6 +11,7 @@ __all__ = [
     "Output",
     "Position",
     "Reject",
+    "Reminder",
     "Retry",
     "Unavailable",
     "config",

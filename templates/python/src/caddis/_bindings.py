@@ -2,16 +2,17 @@
 
 import operator
 from collections.abc import Callable
+from datetime import datetime, timezone
 from typing import Any, TypeVar
 
 from componentize_py_types import Err
-from wit_world.imports import config, http, kv, log, types
+from wit_world.imports import config, http, kv, log, state, timers, types
 from wit_world.imports.types import Header
 
-from ._codec import well_formed
+from ._codec import to_bytes, well_formed
 from ._headers import Headers
 from ._host import Entry, HostError, Level, Request
-from ._message import Message, Position
+from ._message import Message, Output, Position
 
 T = TypeVar("T")
 
@@ -47,6 +48,22 @@ class RealHost:
         response: Any = _call(http.send, sent)
         return response.status, response.headers, response.body
 
+    def get_state(self, message_id: str) -> bytes | None:
+        return _call(state.get, well_formed(message_id))
+
+    def set_state(self, message_id: str, value: bytes | None) -> None:
+        _call(state.set, well_formed(message_id), value)
+
+    def set_timer(self, message_id: str, output: Output, due_ms: int, name: str | None) -> None:
+        name = None if name is None else well_formed(name)
+        _call(timers.set, well_formed(message_id), lower_output(output), due_ms, name)
+
+    def cancel_timer(self, message_id: str, name: str) -> None:
+        _call(timers.cancel, well_formed(message_id), well_formed(name))
+
+    def clock(self) -> datetime:
+        return datetime.now(timezone.utc)
+
 
 def lift_directly() -> None:
     """Has the bindings make the package's own types, in place of records that it would copy.
@@ -70,6 +87,28 @@ def lift_message(*fields: Any) -> Message:
 
 def lower_headers(headers: Headers) -> list[Header]:
     return [Header(well_formed(name), well_formed(value)) for name, value in headers]
+
+
+def lower_output(output: object) -> object:
+    if not isinstance(output, Output):
+        raise TypeError(
+            f"a handler returns None, an Output or a list of them, not {type(output).__name__}"
+        )
+    subject = well_formed(output.subject)
+    # The bindings read any object that has the record's fields.
+    if (
+        subject is output.subject
+        and type(output.payload) is bytes
+        and output.headers == []
+        and output.dedupe_id is None
+    ):
+        return output
+    return types.Output(
+        subject,
+        lower_headers(output.headers),
+        to_bytes(output.payload),
+        None if output.dedupe_id is None else well_formed(output.dedupe_id),
+    )
 
 
 def _revision(revision: int) -> int:

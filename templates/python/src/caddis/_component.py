@@ -8,11 +8,9 @@ from typing import Any
 
 from componentize_py_types import Err, Ok
 from wit_world import exports
-from wit_world.imports import types
 
 from . import _clock, _entropy, _host, _snapshot
-from ._bindings import RealHost, lift_directly, lift_message, lower_headers
-from ._codec import to_bytes, well_formed
+from ._bindings import RealHost, lift_directly, lift_message, lower_output
 from ._message import Message, Output, Position
 from ._verdict import verdict
 
@@ -44,35 +42,13 @@ def _run(handle: Callable[[Message], object], message: Message) -> list[object]:
         if returned is None:
             return []
         if isinstance(returned, (list, tuple)):
-            return [_lower(output) for output in returned]
-        return [_lower(returned)]
+            return [lower_output(output) for output in returned]
+        return [lower_output(returned)]
     except BaseException as error:
         raise Err(verdict(error)) from None
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
-
-
-def _lower(output: object) -> object:
-    if not isinstance(output, Output):
-        raise TypeError(
-            f"a handler returns None, an Output or a list of them, not {type(output).__name__}"
-        )
-    subject = well_formed(output.subject)
-    # The bindings read any object that has the record's fields.
-    if (
-        subject is output.subject
-        and type(output.payload) is bytes
-        and output.headers == []
-        and output.dedupe_id is None
-    ):
-        return output
-    return types.Output(
-        subject,
-        lower_headers(output.headers),
-        to_bytes(output.payload),
-        None if output.dedupe_id is None else well_formed(output.dedupe_id),
-    )
 
 
 def _rehearse() -> None:

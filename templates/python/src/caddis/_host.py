@@ -1,8 +1,14 @@
 """The calls that a host answers. The component installs the real one, and a test the fake."""
 
-from typing import Literal, NamedTuple, Protocol
+from __future__ import annotations
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from ._headers import Headers
+
+if TYPE_CHECKING:
+    from ._message import Output
 
 Level = Literal["trace", "debug", "info", "warn", "error"]
 
@@ -40,6 +46,11 @@ class Host(Protocol):
     def update(self, bucket: str, key: str, value: bytes, revision: int) -> int: ...
     def delete(self, bucket: str, key: str, revision: int | None) -> None: ...
     def send(self, request: Request) -> tuple[int, Headers, bytes]: ...
+    def get_state(self, message_id: str) -> bytes | None: ...
+    def set_state(self, message_id: str, value: bytes | None) -> None: ...
+    def set_timer(self, message_id: str, output: Output, due_ms: int, name: str | None) -> None: ...
+    def cancel_timer(self, message_id: str, name: str) -> None: ...
+    def clock(self) -> datetime: ...
 
 
 _installed: Host | None = None
@@ -53,7 +64,7 @@ def install(host: Host | None) -> None:
 def current() -> Host:
     if _installed is None:
         raise RuntimeError(
-            "config, log, kv and http work only inside the handler: "
+            "config, log, kv, http, state and timers work only inside the handler: "
             "the top level of a module runs when it is built"
         )
     return _installed

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
 
+from . import _host
 from ._codec import Data, from_json, from_text, to_bytes, to_json
-from ._failure import Reject
+from ._failure import Reject, Retry
 from ._headers import Headers, HeadersLike, find_header, to_headers
+from ._timers import EPOCH, Delay, Reminder, due_ms, read_reminder
+
+T = TypeVar("T")
 
 _test_ids = itertools.count(1)
 
@@ -19,6 +25,18 @@ def _invalid_json(error: Exception) -> Reject:
 
 def _invalid_text(error: Exception) -> Reject:
     return Reject(f"the payload is not text: {error}", code="invalid-text")
+
+
+def _invalid_state(error: Exception) -> Retry:
+    return Retry(f"the key's state: not the expected JSON: {error}", code="state-invalid")
+
+
+def _ask(interface: str, call: Callable[..., T], *arguments: object) -> T:
+    try:
+        return call(*arguments)
+    except _host.HostError as error:
+        about = "the key's state" if interface == "state" else "a timer"
+        raise Retry(f"{about}: {error}", code=f"{interface}-{error.kind}") from None
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,69 @@ class Message:
     def reply(self, payload: Data) -> Output | None:
         """The answer to a core NATS request, or None if this message is not one."""
         return None if self.reply_to is None else Output(self.reply_to, payload)
+
+    def stored_at(self) -> datetime | None:
+        """When the broker stored it, which no backlog, retry or replay changes."""
+        if self.position is None:
+            return None
+        return EPOCH + timedelta(microseconds=self.position.stored_at_ns // 1000)
+
+    def state(self, default: object = None) -> Any:
+        """The value for this message's order key, parsed as JSON, or `default` if it has none."""
+        value = self.state_bytes()
+        return default if value is None else from_json(value, _invalid_state)
+
+    def set_state(self, value: object) -> None:
+        """Replaces the key's value with JSON. That counts only if the message succeeds."""
+        self.set_state_bytes(to_json(value))
+
+    def state_bytes(self) -> bytes | None:
+        """The key's value as it is stored."""
+        return _ask("state", _host.current().get_state, self.id)
+
+    def set_state_bytes(self, value: Data) -> None:
+        """Replaces the key's value with bytes or text."""
+        _ask("state", _host.current().set_state, self.id, to_bytes(value))
+
+    def clear_state(self) -> None:
+        """Removes the key's value. Its timers stay."""
+        _ask("state", _host.current().set_state, self.id, None)
+
+    def schedule(
+        self,
+        output: Output,
+        *,
+        at: datetime | None = None,
+        after: Delay | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Publishes `output` later, if the message succeeds. `after` is seconds or a `timedelta`.
+
+        A `name` replaces the key's timer of that name, and lets a later message cancel it.
+        """
+        if not isinstance(output, Output):
+            raise TypeError(f"expected an Output, not {type(output).__name__}")
+        _ask("timers", _host.current().set_timer, self.id, output, due_ms(at, after), name)
+
+    def remind(
+        self,
+        payload: Data = b"",
+        *,
+        at: datetime | None = None,
+        after: Delay | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Like `schedule`, but this pipeline is called with `payload`, under this message's key."""
+        self.schedule(Output("", payload), at=at, after=after, name=name)
+
+    def cancel_timer(self, name: str) -> None:
+        """Cancels the key's timer of this name, if there is one."""
+        _ask("timers", _host.current().cancel_timer, self.id, name)
+
+    def reminder(self) -> Reminder | None:
+        """None unless this message is a reminder."""
+        # Any publisher can set the headers, but none can leave the subject empty.
+        return None if self.subject else read_reminder(self.headers)
 
 
 @dataclass(init=False)

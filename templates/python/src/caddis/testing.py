@@ -2,13 +2,32 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
+from copy import deepcopy
+from datetime import datetime, timezone
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
-from . import _host
+from . import _host, _json
+from ._codec import Data, to_json
 from ._headers import Headers
 from ._host import Entry, HostError, Level, Request
+from ._message import Message, Output
 from ._response import Response
+from ._timers import DUE_AT, EPOCH, KEY, MILLISECOND, NAME
+
+T = TypeVar("T")
 
 _KEY = re.compile(r"[-/=\w]+(\.[-/=\w]+)*", re.ASCII)
+
+
+class Timer(NamedTuple):
+    """A timer that waits. A reminder's output has an empty subject."""
+
+    key: str
+    name: str | None
+    due: datetime
+    output: Output
 
 
 class FakeHost:
@@ -22,9 +41,63 @@ class FakeHost:
         self.responses: list[Response | None] = []
         self.denied_buckets: set[str] = set()
         self.kv_unavailable = False
+        # By order key.
+        self.state: dict[str, bytes] = {}
+        # The soonest first. They never fire by themselves.
+        self.timers: list[Timer] = []
+        self.cancelled: list[str] = []
+        # The time from which a timer's `after` counts, if not the present.
+        self.now: datetime | None = None
+        self.state_denied = False
+        self.timers_denied = False
+        self._keys: dict[str, str] = {}
         # A deleted key keeps a revision, like JetStream's delete marker.
         self._slots: dict[tuple[str, str], tuple[bytes | None, int]] = {}
         self._revisions: Counter[str] = Counter()
+
+    def deliver(
+        self, handle: Callable[[Message], T], message: Message, key: str | None = None
+    ) -> T:
+        """Calls a handler as the host does: a failure undoes its changes to state and timers.
+
+        `key` is the message's order key. The messages without one share the key "".
+        """
+        if key is not None:
+            self._keys[message.id] = key
+        before = self.state.copy(), self.timers.copy(), self.cancelled.copy()
+        try:
+            return handle(message)
+        except BaseException:
+            self.state, self.timers, self.cancelled = before
+            raise
+
+    def give_state(self, key: str, value: object) -> None:
+        """Gives a key a JSON value."""
+        self.state[key] = to_json(value)
+
+    def read_state(self, key: str) -> Any:
+        """A key's value, parsed as JSON, or None."""
+        return _json.parse(self.state[key].decode()) if key in self.state else None
+
+    def next_reminder(self) -> Message | None:
+        """Takes the soonest reminder from `timers`, as the message that the handler would get."""
+        timer = next((timer for timer in self.timers if not timer.output.subject), None)
+        if timer is None:
+            return None
+        self.timers.remove(timer)
+        message = self.reminder(timer.key, timer.name, timer.due, timer.output.payload)
+        message.headers += timer.output.headers
+        return message
+
+    def reminder(self, key: str, name: str | None, due: datetime, payload: Data = b"") -> Message:
+        """A reminder that no handler has set."""
+        message = Message("", payload)
+        self._keys[message.id] = key
+        message.headers = [("Caddis-Timer", message.id), (KEY, quote(key))]
+        message.headers.append((DUE_AT, due.isoformat()))
+        if name is not None:
+            message.headers.append((NAME, quote(name)))
+        return message
 
     def setting(self, key: str) -> str | None:
         return self.config.get(key)
@@ -58,6 +131,39 @@ class FakeHost:
         if response is None:
             raise HostError("unavailable", "no answer")
         return response.status, response.headers, response.body
+
+    def get_state(self, message_id: str) -> bytes | None:
+        return self.state.get(self._key(message_id, "state", self.state_denied))
+
+    def set_state(self, message_id: str, value: bytes | None) -> None:
+        key = self._key(message_id, "state", self.state_denied)
+        if value is None:
+            self.state.pop(key, None)
+        else:
+            self.state[key] = value
+
+    def set_timer(self, message_id: str, output: Output, due_ms: int, name: str | None) -> None:
+        key = self._key(message_id, "timers", self.timers_denied)
+        try:
+            timer = Timer(key, name, EPOCH + due_ms * MILLISECOND, deepcopy(output))
+        except OverflowError:
+            raise HostError("invalid", "the due time is too far ahead") from None
+        self.timers = sorted([*self._timers_but(key, name), timer], key=lambda it: it.due)
+
+    def cancel_timer(self, message_id: str, name: str) -> None:
+        self.timers = self._timers_but(self._key(message_id, "timers", self.timers_denied), name)
+        self.cancelled.append(name)
+
+    def clock(self) -> datetime:
+        return self.now or datetime.now(timezone.utc)
+
+    def _key(self, message_id: str, setting: str, is_denied: bool) -> str:
+        if is_denied:
+            raise HostError("denied", f"the pipeline has no `{setting}`")
+        return self._keys.get(message_id, "")
+
+    def _timers_but(self, key: str, name: str | None) -> list[Timer]:
+        return [it for it in self.timers if name is None or (it.key, it.name) != (key, name)]
 
     def _slot(self, bucket: str, key: str) -> tuple[bytes | None, int]:
         if bucket in self.denied_buckets:

@@ -1,0 +1,83 @@
+// State and timers as a unit test sees them. fakes.py tests the same.
+
+import assert from "node:assert/strict";
+import { beforeEach, test } from "node:test";
+
+import { Message, Output, Reject, testing } from "./caddis/index.js";
+
+let host = testing.reset();
+beforeEach(() => void (host = testing.reset()));
+
+/** @param {Message} message */
+function handle(message) {
+  const balance = (message.state() ?? 0) + message.json();
+  message.setState(balance);
+  message.remind({ at: balance, name: "ü\n", payload: "note" });
+  if (balance < 0) throw new Reject("overdrawn");
+}
+
+/** @type {(key: string | undefined, cents: number) => void} */
+const pay = (key, cents) => host.deliver(handle, new Message("payments", `${cents}`), key);
+const dues = () => host.timers.map(({ key, due }) => `${key}@${Number(due)}`);
+
+test("each key has its own value and names", () => {
+  host.giveState("a", 100);
+  ["a", "b", "a", undefined, "c"].forEach((key, index) => pay(key, index + 1));
+  host.deliver((message) => message.cancelTimer("ü\n"), new Message("x"), "c");
+  assert.deepEqual(["a", "", "d"].map(host.readState, host), [104, 4, undefined]);
+  assert.deepEqual([dues(), host.cancelled], [["b@2", "@4", "a@104"], ["ü\n"]]);
+});
+
+test("empty bytes are a value", () => {
+  const message = new Message("x");
+  message.setStateBytes("");
+  assert.deepEqual(message.stateBytes(), new Uint8Array());
+  message.clearState();
+  assert.equal(message.state(), undefined);
+});
+
+test("a failure changes nothing", async () => {
+  pay("a", 5);
+  assert.throws(() => pay("a", -9), Reject);
+  const later = host.deliver(async (it) => handle(it), new Message("payments", "-9"), "a");
+  await assert.rejects(later, Reject);
+  assert.deepEqual([host.readState("a"), dues()], [5, ["a@5"]]);
+});
+
+test("a reminder comes back under its key", () => {
+  pay("é 100%+", 1500);
+  const later = host.nextReminder();
+  assert.ok(later);
+  assert.deepEqual(later.reminder(), { key: "é 100%+", name: "ü\n", due: new Date(1500) });
+  assert.deepEqual([later.text(), later.state(), host.timers], ["note", 1500, []]);
+  later.subject = "orders";
+  assert.equal(later.reminder(), undefined);
+});
+
+test("a due time is never rounded down", () => {
+  host.now = new Date(5000);
+  const position = { streamName: "A", sequence: 1n, storedAtNs: 9_000_000n };
+  const message = new Message("x", "", { position });
+  for (const options of [{ afterMs: 0.001 }, { at: message.storedAt() }, { at: -1 }]) {
+    message.schedule(new Output("later"), options);
+  }
+  assert.deepEqual([dues(), host.nextReminder()], [["@0", "@9", "@5001"], undefined]);
+});
+
+test("a time must be plain", () => {
+  /** @type {any[]} */
+  const mistakes = [undefined, { at: 1, afterMs: 1 }, { at: new Date(NaN) }, { afterMs: "5" }];
+  for (const options of mistakes) {
+    assert.throws(() => new Message("x").remind(options), /a timer needs/);
+  }
+});
+
+test("errors are retries with a code", () => {
+  host.state.set("a", new Uint8Array([0xff]));
+  assert.throws(() => pay("a", 1), { name: "Retry", code: "state-invalid" });
+  assert.throws(() => pay("b", 9e15), { name: "Retry", code: "timers-invalid" });
+  host.timersDenied = true;
+  assert.throws(() => pay("b", 1), { name: "Retry", code: "timers-denied" });
+  host.stateDenied = true;
+  assert.throws(() => pay("b", 1), { name: "Retry", code: "state-denied" });
+});

@@ -1,0 +1,89 @@
+"""State and timers as a unit test sees them. fakes.js tests the same."""
+
+import unittest
+from datetime import datetime, timedelta, timezone
+
+from caddis import Message, Output, Position, Reject, Reminder, Retry, testing
+
+
+def at(millis: int) -> datetime:
+    return datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(milliseconds=millis)
+
+
+def pay(message: Message) -> None:
+    balance = message.state(0) + message.json()
+    message.set_state(balance)
+    message.remind("note", at=at(balance), name="ü\n")
+    if balance < 0:
+        raise Reject("overdrawn")
+
+
+class Fakes(unittest.TestCase):
+    def setUp(self) -> None:
+        self.host = testing.reset()
+
+    def pay(self, key: str | None, cents: int) -> None:
+        self.host.deliver(pay, Message("payments", str(cents)), key)
+
+    def test_each_key_has_its_own_value_and_names(self) -> None:
+        self.host.give_state("a", 100)
+        for key, cents in [("a", 1), ("b", 20), ("a", 3), (None, 7), ("c", 5)]:
+            self.pay(key, cents)
+        self.host.deliver(lambda message: message.cancel_timer("ü\n"), Message("x"), "c")
+        self.assertEqual([self.host.read_state(key) for key in ("a", "", "d")], [104, 7, None])
+        left = [(timer.key, timer.due) for timer in self.host.timers]
+        self.assertEqual(left, [("", at(7)), ("b", at(20)), ("a", at(104))])
+        self.assertEqual(self.host.cancelled, ["ü\n"])
+
+    def test_empty_bytes_are_a_value(self) -> None:
+        message = Message("x")
+        message.set_state_bytes("")
+        self.assertEqual(message.state_bytes(), b"")
+        message.clear_state()
+        self.assertEqual(message.state("none"), "none")
+
+    def test_a_failure_changes_nothing(self) -> None:
+        self.pay("a", 5)
+        self.assertRaises(Reject, self.pay, "a", -9)
+        self.assertEqual((self.host.state, self.host.timers[0].due), ({"a": b"5"}, at(5)))
+
+    def test_a_reminder_comes_back_under_its_key(self) -> None:
+        self.pay("é 100%+", 1500)
+        later = self.host.next_reminder()
+        assert later
+        self.assertEqual(later.reminder(), Reminder("é 100%+", "ü\n", at(1500)))
+        self.assertEqual((later.text(), later.state(), self.host.timers), ("note", 1500, []))
+        later.subject = "orders"
+        self.assertIsNone(later.reminder())
+
+    def test_a_due_time_is_never_rounded_down(self) -> None:
+        self.host.now = at(5000)
+        message, output = Message("x", position=Position("A", 1, 9_000_000)), Output("later")
+        message.schedule(output, after=0.000_001)
+        message.schedule(output, after=timedelta(seconds=2))
+        message.schedule(output, at=message.stored_at())
+        message.schedule(output, at=at(-1))
+        self.assertEqual([it.due for it in self.host.timers], [at(0), at(9), at(5001), at(7000)])
+        self.assertIsNone(self.host.next_reminder())
+
+    def test_a_time_must_be_plain(self) -> None:
+        message = Message("x")
+        self.assertRaisesRegex(TypeError, "either", message.remind)
+        self.assertRaisesRegex(TypeError, "either", message.remind, at=at(1), after=1)
+        self.assertRaisesRegex(ValueError, "time zone", message.remind, at=datetime(2030, 1, 1))
+
+    def test_errors_are_retries_with_a_code(self) -> None:
+        def code(key: str, cents: int) -> str:
+            with self.assertRaises(Retry) as raised:
+                self.pay(key, cents)
+            return raised.exception.code
+
+        self.host.state["a"] = b"five"
+        self.assertEqual(code("a", 1), "state-invalid")
+        self.host.timers_denied = True
+        self.assertEqual(code("b", 1), "timers-denied")
+        self.host.state_denied = True
+        self.assertEqual(code("b", 1), "state-denied")
+
+
+unittest.main()
