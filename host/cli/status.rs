@@ -122,5 +122,20 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
         output::line("")?;
         output::table(&["PIPELINE", "HOST", "STATE", "HELD", "HANDLER", "BLOCKER"], rows)?;
     }
+
+    let rows = Vec::from_iter(statuses.iter().flat_map(|status| {
+        status.partitions.iter().map(|it| {
+            [
+                status.pipeline.clone(),
+                it.partition.to_string(),
+                it.lag.to_string(),
+                it.unacked.to_string(),
+            ]
+        })
+    }));
+    if !rows.is_empty() {
+        output::line("")?;
+        output::table(&["PIPELINE", "PARTITION", "LAG", "UNACKED"], rows)?;
+    }
     Ok(())
 }

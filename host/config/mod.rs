@@ -38,7 +38,7 @@ pub use combinations::MAX_PENDING_FOR_ONE_HOST;
 pub use connection::{Connection, Login, LoginOrigin, Server, Tls, UserKey};
 pub use diagnostic::{ConfigError, Mistake};
 pub use nats::Nats;
-pub use partitions::MAX_PARTITIONS;
+pub use partitions::{Layout, MAX_PARTITIONS};
 pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate, Redrive};
 pub use per_key::PerKey;
 pub use pipeline::{Limits, Pipeline, Retry, Start};

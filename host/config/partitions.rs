@@ -1,14 +1,60 @@
 //! The setting `partitions`.
 
-use serde::Deserializer;
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::values::{ANY, between};
-use super::{Ack, Key, Mistake, Mode, Pipeline};
+use super::{Ack, Key, Mistake, Mode, Order, Pipeline};
+use crate::model::text;
 
 /// Each has a consumer on the broker.
 pub const MAX_PARTITIONS: u16 = 256;
 
+/// How messages are divided between partitions. The default is not at all.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    pub partitions: u16,
+    key: String,
+}
+
+impl Layout {
+    pub fn is_valid(&self) -> bool {
+        self.partitions == 0 || self.partitions <= MAX_PARTITIONS && self.key().is_some()
+    }
+
+    fn key(&self) -> Option<Key> {
+        self.key.clone().try_into().ok()
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.partitions {
+            0 => f.write_str("no partitions"),
+            count => write!(f, "{} by `{}`", text::count(u64::from(count), "partition"), self.key),
+        }
+    }
+}
+
 impl Pipeline {
+    pub fn layout(&self) -> Layout {
+        let layout = |(partitions, key): (u16, &Key)| Layout { partitions, key: key.to_string() };
+        self.partitions.zip(self.partition_key()).map(layout).unwrap_or_default()
+    }
+
+    /// The settings with which to finish what was copied by an earlier layout.
+    pub fn closing(&self, earlier: &Layout) -> Self {
+        let mut settings = self.clone();
+        (settings.partitions, settings.next_layout) =
+            (Some(earlier.partitions), Some(self.layout()));
+        if let Some(key) = earlier.key().filter(|key| Some(key) != self.partition_key()) {
+            // Whether those messages were to keep their order is not on record.
+            settings.order = Some(Order::By(key));
+        }
+        settings
+    }
+
     /// The key by which messages go to their partitions.
     pub fn partition_key(&self) -> Option<&Key> {
         self.key()

@@ -57,6 +57,9 @@ pub struct Pipeline {
     #[serde(default, deserialize_with = "super::partitions::count")]
     #[schemars(range(min = 1, max = 256))]
     pub partitions: Option<u16>,
+    /// The file's layout, while the pipeline has to run by another.
+    #[serde(skip)]
+    pub next_layout: Option<super::Layout>,
     /// Keeps a value for each order key, which each message changes exactly once.
     #[serde(default, deserialize_with = "switch")]
     #[schemars(schema_with = "switch_schema::<StateSettings>")]

@@ -61,7 +61,7 @@ impl Pipeline {
             && (&self.subjects, &self.order) == (&other.subjects, &other.order)
             && (self.key(), self.per_key.is_some()) == (other.key(), other.per_key.is_some())
             && dedupe_key(self) == dedupe_key(other)
-            && self.partitions == other.partitions
+            && (self.layout(), &self.next_layout) == (other.layout(), &other.next_layout)
             && self.state.is_some() == other.state.is_some()
             && self.timers.is_some() == other.timers.is_some()
     }

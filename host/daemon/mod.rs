@@ -1,6 +1,7 @@
 //! Wires a host together, keeps its pipelines running, reloads them, and shuts it down.
 
 mod keep_alive;
+mod layout;
 mod loader;
 mod signals;
 mod supervisor;

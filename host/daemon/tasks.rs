@@ -8,6 +8,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::layout::Follower;
 use crate::broker::Broker;
 use crate::broker::provision::Pass;
 use crate::execute::{Plan, Purpose};
@@ -23,22 +24,39 @@ pub type Versions = watch::Receiver<(Arc<Pipeline>, Arc<Services>)>;
 
 pub async fn keep_running(mut versions: Versions, mut pass: Pass) {
     let drain = versions.borrow().1.drain.clone();
+    let mut layout = Follower::default();
     while !drain.is_cancelled() && versions.has_changed().is_ok() {
         let (pipeline, services) = versions.borrow_and_update().clone();
         let health = pipeline.health.clone();
+        let preparing = async {
+            let plan = wait_for_handler(&pipeline, &services).await;
+            layout.read(&pipeline, &services).await;
+            plan
+        };
         let plan = tokio::select! {
-            plan = wait_for_handler(&pipeline, &services) => plan,
+            plan = preparing => plan,
             _ = versions.changed() => {
                 pass = Pass::Start;
                 continue;
             }
             () = drain.cancelled() => return,
         };
-        let (sender, specs) = watch::channel(PipelineSpec { pipeline, plan, services });
+        let spec = PipelineSpec {
+            pipeline: layout.apply(pipeline.clone()),
+            plan,
+            services: services.clone(),
+        };
+        let (sender, specs) = watch::channel(spec);
         let running = tokio::spawn(pipeline::run(specs, pass));
         pass = Pass::Repair;
         let passing_on = async {
-            pass_on(&mut versions, sender, &mut pass).await;
+            let changed = tokio::select! {
+                () = pass_on(&mut versions, sender, &mut pass, &layout) => None,
+                changed = layout.await_change(&pipeline, &services) => Some(changed),
+            };
+            if let Some(changed) = changed {
+                (layout, pass) = (changed, Pass::Start);
+            }
             pending().await
         };
         let ended = tokio::select! {
@@ -57,10 +75,16 @@ pub async fn keep_running(mut versions: Versions, mut pass: Pass) {
 
 /// Gives the running pipeline each reload that it can take up in its stride. For any other, this
 /// returns, and the pipeline drains.
-async fn pass_on(versions: &mut Versions, to: watch::Sender<PipelineSpec>, pass: &mut Pass) {
+async fn pass_on(
+    versions: &mut Versions,
+    to: watch::Sender<PipelineSpec>,
+    pass: &mut Pass,
+    layout: &Follower,
+) {
     while versions.changed().await.is_ok() {
         *pass = Pass::Start;
         let (pipeline, services) = versions.borrow().clone();
+        let pipeline = layout.apply(pipeline);
         let can_swap = pipeline.settings.can_hot_swap(&to.borrow().pipeline.settings);
         let Some(plan) = pipeline.plan.clone().ok().filter(|_| can_swap) else { return };
         to.send_replace(PipelineSpec { pipeline, plan, services });

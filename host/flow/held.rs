@@ -131,6 +131,8 @@ pub enum Fate {
     Gone,
     /// The sequence is the letter's, once that is stored.
     DeadLetter(Arc<Failure>, u64),
+    /// Its copy goes on in its place.
+    Copied,
     /// It was finished before a hand-back, and needs only its ack.
     FinishedBefore,
 }
@@ -138,7 +140,9 @@ pub enum Fate {
 impl Fate {
     pub fn settlement(&self) -> Settlement {
         match self {
-            Self::Handled | Self::Skipped | Self::Gone | Self::FinishedBefore => Settlement::Ack,
+            Self::Handled | Self::Skipped | Self::Gone | Self::Copied | Self::FinishedBefore => {
+                Settlement::Ack
+            }
             Self::DeadLetter(..) => Settlement::Term,
             Self::Retry(delay) => Settlement::Nak(*delay),
             Self::Open | Self::Failed(..) => Settlement::Nak(Duration::ZERO),

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::copier::Copier;
 use super::held::{Custody, Entry, Kind, State};
 use super::shard::{Drain, Listening, Order, Phase, Stage};
 use super::{Budget, Change, Depth, Event, Flow, Output};
@@ -141,7 +142,11 @@ impl Flow {
         let now = self.port.now;
         self.dispatcher.window.advance(now);
         self.listen();
-        let (may_pull, capacity) = (self.may_pull(), self.dispatcher.call_capacity(&self.held));
+        let capacity = match self.copier {
+            Some(_) => Copier::CAPACITY,
+            None => self.dispatcher.call_capacity(&self.held),
+        };
+        let may_pull = self.may_pull();
         for source in [Source::Stream, Source::Replay, Source::Advisory] {
             self.shard.origin_mut(source).expire(now);
             let origin = self.shard.origin(source);
@@ -209,6 +214,7 @@ impl Flow {
                 .pull(outages.lookahead().saturating_sub(untried + asked.messages), inputs + asked)
         } else {
             let queued = match &self.shard.order {
+                _ if self.copier.is_some() => Copier::backlog(&self.held),
                 Order::ByKey(queues) => queues.soon_called(&self.held, capacity),
                 Order::Any | Order::Strict => 0,
             };
@@ -230,7 +236,7 @@ impl Flow {
     pub(super) fn sweep_at(&self) -> Option<Instant> {
         let every =
             (self.shard.ack_wait / 8).clamp(Duration::from_millis(5), Duration::from_secs(1));
-        (self.held.inputs().messages > 0).then(|| self.shard.swept_at + every)
+        (self.held.total() != Amount::default()).then(|| self.shard.swept_at + every)
     }
 
     /// Renews each ack deadline after about a third of it, which leaves time for a second try.

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use smallvec::SmallVec;
 
+use super::copier::{Question, Queue};
 use super::held::Slot;
 use crate::config::Pipeline;
 use crate::dead_letter::Report;
@@ -167,6 +168,12 @@ pub enum Lookup {
     Read(ControlKey),
     /// Gives [`Found::Done`] or [`Found::Conflict`]. No value deletes the key.
     Write(ControlKey, Option<Bytes>, KvExpect),
+    /// The same with a value, but gives [`Found::Revision`] or [`Found::Conflict`].
+    Swap(ControlKey, Bytes, KvExpect),
+    /// Gives [`Found::Queue`].
+    Queue {
+        has_census: bool,
+    },
     /// The whole message that this stub, replay or advisory stands for, or [`Found::Nothing`].
     /// With the weight that a stub had when it was whole.
     Fetch(Source, Arc<Message>, usize),
@@ -222,6 +229,7 @@ pub enum Depth {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ControlKey {
     LeaderLease,
+    Ledger,
     HandBacks,
 }
 
@@ -252,6 +260,8 @@ pub enum Found {
     Probe(Box<Probe>),
     Snapshot(Box<Snapshot>),
     Value(KvEntry),
+    Revision(u64),
+    Queue(Box<Queue>),
     /// Those of the sequences that are missing from the middle of the stream.
     Gaps(Vec<u64>),
     Message(Box<Message>),
@@ -281,6 +291,9 @@ pub(super) enum Asker {
     /// The serial tells the answer from a late one to an earlier lookup for the same message.
     Message(Slot, u64),
     Refresher,
+    Copier(Question),
+    /// With the time at which it asked.
+    Gate(Instant),
     Probe,
     Lease,
     Record,

@@ -80,6 +80,7 @@ impl Flow {
     /// which would take a message from that host.
     fn depose(&mut self) {
         self.port.withdraw_work();
+        self.give_up_copies();
         self.port.push(Output::Log(Change::Deposed));
         self.dispatcher.abort_calls(&mut self.port);
         for slot in self.held.select(|_| true) {
@@ -148,8 +149,8 @@ impl Flow {
 
     fn take_over(&mut self, since: Instant) -> Phase {
         self.shard.link.connect(&mut self.port);
-        let is_informed =
-            self.hand_backs.read_since(since) && self.refresher.seen_at >= Some(since);
+        let is_informed = self.hand_backs.read_since(since) & self.passes_gate(since)
+            && self.refresher.seen_at >= Some(since);
         let consumer = self.shard.consumer(Source::Stream).cloned();
         let Some(consumer) = consumer.filter(|_| is_informed && self.shard.link.is_flushed())
         else {

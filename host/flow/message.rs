@@ -46,6 +46,9 @@ impl Flow {
         if is_copy {
             entry.steps.add(Step::Unpack);
         }
+        if let Some(copier) = &mut self.copier {
+            copier.admit(slot, entry);
+        }
         if key.source == Source::Replay {
             entry.whole_bytes = Parts::most_bytes(&entry.message.headers);
         }
@@ -69,6 +72,7 @@ impl Flow {
             if !matches!(
                 step,
                 Step::Fetch
+                    | Step::Copy
                     | Step::Claim
                     | Step::Report
                     | Step::Mark
@@ -89,11 +93,16 @@ impl Flow {
                     self.conclude(slot, Fate::Skipped, Vec::new())
                 }
                 Step::Plan if self.shard.is_unwanted(entry) => self.pass_over(slot),
+                Step::Plan if self.copier.is_some() => {
+                    entry.steps = steps::in_a_copier();
+                    continue;
+                }
                 Step::Plan => {
                     entry.claim = Claim::of(&self.settings.pipeline, entry);
                     entry.steps = steps::before_call(&self.settings.pipeline, entry);
                     continue;
                 }
+                Step::Copy => self.await_copy(slot),
                 Step::Queue => self.shard.enqueue(slot, &mut self.held),
                 Step::Claim => self.claim(slot, None),
                 Step::Reject => {

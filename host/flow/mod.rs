@@ -7,6 +7,7 @@
 //! `message.rs` has the way of one message, from its delivery to its ack. Start there.
 
 mod backlog;
+mod copier;
 mod dedupe;
 mod deletions;
 mod dispatch;
@@ -36,6 +37,7 @@ mod writes;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use copier::{Census, Queue, partition_of};
 pub use dispatch::Pace;
 pub use io::{
     Announcement, Call, Change, Claimant, ControlKey, Depth, Event, Found, Holder, Input, Lookup,
@@ -47,6 +49,7 @@ pub use window::Budget;
 
 use crate::model::{Blocker, SizeLimits};
 use backlog::Backlog;
+use copier::{Copier, Gate};
 use deletions::Deletions;
 use dispatch::Dispatcher;
 use hand_back::HandBacks;
@@ -63,6 +66,9 @@ pub struct Flow {
     port: Port,
     held: Held,
     shard: Shard,
+    /// For [`Role::Copier`].
+    copier: Option<Box<Copier>>,
+    gate: Gate,
     dispatcher: Dispatcher,
     outbox: Outbox,
     routes: Routes,
@@ -84,6 +90,8 @@ impl Flow {
         Self {
             held: Held::new(Budget::new(&settings, max_payload)),
             shard: Shard::new(&settings.pipeline, max_payload, seed, &mut port),
+            copier: Copier::new(&settings, seed, port.now),
+            gate: Gate::default(),
             dispatcher: Dispatcher::new(&settings.pipeline, port.now),
             outbox: Outbox::new(port.now),
             routes: Routes::new(&settings),
@@ -136,6 +144,8 @@ impl Flow {
             self.hand_backs.next_timeout(),
             self.refresh_at(),
             self.upkeep_at(),
+            self.copier.as_ref().and_then(|copier| copier.wake_at),
+            self.gate.next_timeout(self.port.now),
             self.own_trouble().map(|(at, _)| at),
         ];
         timers.into_iter().flatten().min()
@@ -150,6 +160,7 @@ impl Flow {
         self.sweep();
         self.resend_writes();
         self.resume_waiting();
+        self.copy();
         self.dispatch();
         self.send_waiting_acks();
         self.shed_waiting();
@@ -167,6 +178,8 @@ impl Flow {
         match asker {
             Asker::Message(slot, serial) => self.on_lookup(slot, serial, found),
             Asker::Refresher => self.on_refresh(found),
+            Asker::Copier(question) => self.on_copier_answer(question, found),
+            Asker::Gate(asked_at) => self.on_gate(asked_at, found),
             Asker::Probe => self.on_probe(found),
             Asker::Lease => {
                 if let Some(leadership) = self.shard.ownership.leadership_mut() {

@@ -63,6 +63,8 @@ impl Flow {
             .or(self.upkeep.astray())
             .or(self.held.blocker())
             .or(self.outbox.blocker())
+            .or(self.copier.as_ref().and_then(|copier| copier.blocker()))
+            .or(self.gate.blocker().filter(|_| matches!(shard.phase, Phase::TakingOver(_))))
             .or(self.hand_backs.blocker())
             .or(shard.link.ack_denial())
             .or(self.dispatcher.outages.blocker(now))
@@ -85,7 +87,8 @@ impl Flow {
     pub(super) fn find_stall(&mut self, before: Option<&ConsumerSnapshot>, now: &ConsumerSnapshot) {
         let crowded = self.crowding_key(now);
         let has_lasted = std::mem::replace(&mut self.refresher.was_crowded, crowded.is_some());
-        let is_at_work = self.held.unfinished() + self.held.count(&[Kind::Writing]) > 0;
+        let is_at_work = self.held.unfinished() + self.held.count(&[Kind::Writing]) > 0
+            || self.copier.as_ref().is_some_and(|copier| copier.awaits_room());
         let is_stuck = before.is_some_and(|before| before.reached == now.reached) && !is_at_work;
         let limit = now.max_ack_pending.filter(|most| is_stuck && now.pending >= *most as u64);
         let is_ignored = self.shard.acks(Source::Stream).are_ignored(now.floor);

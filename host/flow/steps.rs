@@ -14,6 +14,8 @@ pub enum Step {
     Fetch,
     /// Choose the steps up to the call, which takes the whole message.
     Plan,
+    /// Copy it to its partition, where it takes the steps that follow.
+    Copy,
     /// Wait for its turn in its key's queue.
     Queue,
     /// Take its dedupe key.
@@ -75,6 +77,11 @@ pub fn before_call(settings: &Pipeline, entry: &Entry) -> Steps {
     ])
 }
 
+/// `Call` is never reached. It marks the message as one that has yet to run.
+pub fn in_a_copier() -> Steps {
+    Steps::of(&[(Step::Copy, true), (Step::Call, true)])
+}
+
 pub fn after_verdict(entry: &Entry) -> Steps {
     let has_parts = entry.message.replayed.as_ref().is_some_and(|replay| replay.parts.is_some());
     let came_in_parts = entry.wrapper.as_ref().is_some_and(|wrapper| wrapper.parts.is_some());
@@ -82,7 +89,7 @@ pub fn after_verdict(entry: &Entry) -> Steps {
         (Step::Write, !entry.writes.is_empty()),
         (Step::Report, entry.report().is_some()),
         (Step::Mark, entry.claim.is_some() && !matches!(entry.fate, Fate::Skipped)),
-        (Step::FreeParts, has_parts && !matches!(entry.fate, Fate::Retry(_))),
+        (Step::FreeParts, has_parts && !matches!(entry.fate, Fate::Retry(_) | Fate::Copied)),
         (Step::FreeCopy, came_in_parts && !matches!(entry.fate, Fate::Retry(_))),
         (Step::Settle, true),
     ])

@@ -212,6 +212,7 @@ impl Flow {
 
     pub(super) fn on_writer(&mut self, event: WriterEvent) {
         match event {
+            WriterEvent::Answer(id, answer) if self.is_copy(id) => self.on_copy_answer(id, answer),
             WriterEvent::Answer(id, Answer::Done(sequence)) => self.confirm(id, sequence),
             WriterEvent::Answer(id, Answer::Stored(sequence, keeper)) => {
                 self.on_stored(id, sequence, keeper)
@@ -399,6 +400,9 @@ impl Flow {
     }
 
     fn stall(&mut self, id: WriteId, blocker: Blocker) {
+        if self.is_copy(id) {
+            return self.on_copy_refused(id, Some(blocker), false);
+        }
         self.outbox.refuse(id, blocker, self.port.now, &mut self.backoff);
     }
 

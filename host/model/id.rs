@@ -15,6 +15,11 @@ impl Id {
         Self(rand::random())
     }
 
+    /// One of the numbers below `count`, each as likely as another.
+    pub fn among(self, count: u16) -> u16 {
+        (u128::from_be_bytes(self.0) % u128::from(count.max(1))) as u16
+    }
+
     pub fn hex(self) -> [u8; 32] {
         let mut digits = [0; 32];
         // It fails only if the lengths do not match.

@@ -6,6 +6,7 @@ pub mod dead_letters;
 mod drop;
 pub mod export;
 pub mod index;
+pub mod partitions;
 pub mod pause;
 pub mod publish;
 pub mod recent;

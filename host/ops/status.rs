@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde::Serialize;
 
+use super::partitions::{self, PartitionStatus};
 use super::subscriptions;
 use crate::broker::{Broker, Roll};
 use crate::config::{Config, Mode};
@@ -25,6 +26,8 @@ pub struct PipelineStatus {
     /// Replays that are queued or under way.
     pub replaying: u64,
     pub hosts: Vec<HostStatus>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub partitions: Vec<PartitionStatus>,
     #[serde(flatten)]
     pub pace: Option<Pace>,
 }
@@ -142,7 +145,19 @@ async fn of_pipeline(
         Err(blocker) if !notes.contains(&blocker.detail) => notes.push(blocker.detail.clone()),
         _ => {}
     }
-    let consumer = consumer.ok().flatten();
+    let mut consumer = consumer.ok().flatten();
+    let mut partitions = Vec::new();
+    if let Some((count, consumer)) = pipeline.and_then(|it| it.partitions).zip(consumer.as_mut()) {
+        match partitions::of_pipeline(broker, &config.namespace, &name, count).await {
+            Ok(found) => partitions = found,
+            Err(blocker) => notes.push(blocker.detail),
+        }
+        // What the copier holds has not reached its partition, let alone run.
+        let unacked = partitions.iter().map(|it| it.unacked).sum();
+        let queued: u64 = partitions.iter().map(|it| it.lag).sum();
+        consumer.backlog += consumer.unacked + queued - unacked;
+        consumer.unacked = unacked;
+    }
     let states = hosts.iter().map(|host| host.state).chain(is_paused.then_some(State::Paused));
     PipelineStatus {
         state: states.max().unwrap_or(State::Stopped),
@@ -157,6 +172,7 @@ async fn of_pipeline(
         replaying: replaying.unwrap_or(0),
         pipeline: name,
         hosts,
+        partitions,
     }
 }
 

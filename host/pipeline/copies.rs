@@ -1,7 +1,10 @@
-//! Reads stored copies for a flow.
+//! Reads stored copies, and the state of their queue, for a flow.
 
-use crate::broker::{Broker, Lookup};
-use crate::model::{Blocker, Message, Position};
+use super::PipelineSpec;
+use crate::broker::{Broker, Lookup, StreamInfo};
+use crate::config::Storage;
+use crate::flow::{Census, Queue};
+use crate::model::{Amount, Blocker, Message, Position};
 use crate::stored::copy::{self, Content};
 
 /// The message that the copy at this position carries. `None` if the copy is gone, or its parts are,
@@ -41,4 +44,49 @@ pub async fn open(
         }
     }
     Ok(Some(parts.join(copy, &payloads)))
+}
+
+/// A pipeline's queue as its leader has it.
+pub async fn look_at_queue(spec: &PipelineSpec, has_census: bool) -> Result<Queue, Blocker> {
+    let (broker, namespace) = (&spec.services.broker, &spec.services.config.namespace);
+    let StreamInfo { config, created, state, .. } =
+        broker.led_stream(&namespace.queue_stream(&spec.pipeline.name)).await?;
+    let limit = |most: i64| usize::try_from(most).ok().filter(|most| *most > 0);
+    // A stated size would be reserved, so by default the copier alone keeps to one.
+    let bytes = match config.storage {
+        Storage::File => 1 << 30,
+        Storage::Memory => 128 << 20,
+    };
+    let census = match has_census {
+        true => Some(take_census(spec, &config.name).await?),
+        false => None,
+    };
+    Ok(Queue {
+        created,
+        last_sequence: state.last_seq,
+        held: Amount { messages: state.messages as usize, bytes: state.bytes as usize },
+        limit: Amount {
+            messages: limit(config.max_msgs).unwrap_or(usize::MAX),
+            bytes: limit(config.max_bytes).unwrap_or(bytes),
+        },
+        census,
+    })
+}
+
+async fn take_census(spec: &PipelineSpec, stream: &str) -> Result<Census, Blocker> {
+    let PipelineSpec { pipeline, services, .. } = spec;
+    let (broker, namespace) = (&services.broker, &services.config.namespace);
+    let counts =
+        broker.count_by_subject(stream, &namespace.queue_subject(&pipeline.name, "*")).await?;
+    let fullest = (0..pipeline.settings.partitions.unwrap_or(0)).filter_map(|partition| {
+        let subject = namespace.queue_subject(&pipeline.name, partition);
+        Some((*counts.get(&subject)? as usize, partition, subject))
+    });
+    let Some((messages, partition, filter)) = fullest.max() else { return Ok(Census::default()) };
+    // It only adds a key to a blocker's words.
+    let oldest = async {
+        let stored = broker.stored_message(stream, Lookup::Next { filter: &filter, from: 1 }).await;
+        open(broker, stream, &stored.ok()??.into_message(stream, 1)).await.ok()?
+    };
+    Ok(Census { partition, messages, oldest: oldest.await })
 }

@@ -21,7 +21,7 @@ use crate::broker::provision::Pass;
 use crate::broker::{self, Advisory, Broker, Buckets, Claims, FirstWrite, Need, StoredMessage};
 use crate::flow::{Claimant, ControlKey, Found, Input, Lookup, LookupId, Mark};
 use crate::letter_store::Store;
-use crate::model::{Blocker, BlockerKind, Cause, Failure, Message, Source};
+use crate::model::{Blocker, BlockerKind, Cause, Failure, KvExpect, Message, Source};
 
 const MAX_GAPS: usize = 100_000;
 /// A line that has not moved for this long may have lost an answer.
@@ -142,7 +142,7 @@ impl Context {
                 Ok(Found::Snapshot(Box::new(snapshot)))
             }
             Lookup::Read(key) => {
-                let may_be_absent = key == ControlKey::HandBacks;
+                let may_be_absent = key != ControlKey::LeaderLease;
                 let (buckets, bucket, key) = self.control(key);
                 if may_be_absent && !buckets.has_entry(&bucket, &key).await? {
                     return Ok(Found::Nothing);
@@ -151,16 +151,14 @@ impl Context {
                 Ok(entry.map_or(Found::Nothing, Found::Value))
             }
             Lookup::Write(key, value, expect) => {
-                let (buckets, bucket, key) = self.control(key);
-                match buckets
-                    .put(&bucket, &key, value, expect)
-                    .await
-                    .map_err(|it| it.into_blocker())
-                {
-                    Ok(_) => Ok(Found::Done),
-                    Err(None) => Ok(Found::Conflict),
-                    Err(Some(blocker)) => Err(control_is_down(blocker)),
-                }
+                Ok(self.put(key, value, expect).await?.map_or(Found::Conflict, |_| Found::Done))
+            }
+            Lookup::Swap(key, value, expect) => Ok(self
+                .put(key, Some(value), expect)
+                .await?
+                .map_or(Found::Conflict, Found::Revision)),
+            Lookup::Queue { has_census } => {
+                Ok(Found::Queue(Box::new(copies::look_at_queue(&self.spec, has_census).await?)))
             }
             Lookup::Fetch(Source::Advisory, advisory, _) => self.given_up(&advisory).await,
             Lookup::Fetch(Source::Replay, replay, _) => {
@@ -217,6 +215,7 @@ impl Context {
     fn control(&self, key: ControlKey) -> (Buckets, String, String) {
         let prefix = match key {
             ControlKey::LeaderLease => "active",
+            ControlKey::Ledger => crate::stored::ledger::KEY_PREFIX,
             ControlKey::HandBacks => "handed-back",
         };
         let bucket = self.spec.services.config.namespace.control_bucket();
@@ -225,6 +224,20 @@ impl Context {
             bucket,
             format!("{prefix}.{}", self.spec.pipeline.name),
         )
+    }
+
+    /// The key's new revision, or `None` for a conflict.
+    async fn put(
+        &self,
+        key: ControlKey,
+        value: Option<Bytes>,
+        expect: KvExpect,
+    ) -> Result<Option<u64>, Blocker> {
+        let (buckets, bucket, key) = self.control(key);
+        match buckets.put(&bucket, &key, value, expect).await {
+            Ok(revision) => Ok(Some(revision)),
+            Err(why) => why.into_blocker().map(control_is_down).map_or(Ok(None), Err),
+        }
     }
 
     async fn whole(&self, stub: &Message, at_most: usize) -> Result<Found, Blocker> {

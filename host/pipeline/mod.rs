@@ -45,6 +45,7 @@ pub struct Services {
 }
 
 /// One pipeline of one reading of the config.
+#[derive(Clone)]
 pub struct Pipeline {
     pub name: String,
     pub settings: config::Pipeline,

@@ -1,5 +1,6 @@
 //! What Caddis keeps in streams of its own, each with a version. There is no I/O here.
 
 pub mod copy;
+pub mod ledger;
 pub mod record;
 pub mod timer;

@@ -108,6 +108,7 @@ fn own_view(app: &App) -> Vec<PipelineStatus> {
     let view = roster.pipelines.iter().map(|pipeline| {
         let host = pipeline.status("this host");
         PipelineStatus {
+            partitions: Vec::new(),
             pipeline: pipeline.name.clone(),
             state: host.state,
             detail: String::new(),

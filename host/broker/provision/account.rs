@@ -157,10 +157,7 @@ impl Broker {
     }
 
     /// `None` for a user who may not ask.
-    pub(super) async fn consumers_of(
-        &self,
-        stream: &str,
-    ) -> Result<Option<Arc<[ConsumerInfo]>>, Blocker> {
+    pub async fn consumers_of(&self, stream: &str) -> Result<Option<Arc<[ConsumerInfo]>>, Blocker> {
         Ok(unless_denied(self.list(&format!("CONSUMER.LIST.{stream}")).await)?.map(Arc::from))
     }
 

@@ -15,6 +15,7 @@ mod permissions;
 mod plan;
 mod prepare_consumers;
 mod preview;
+mod queue;
 mod reload;
 mod shortages;
 mod source;

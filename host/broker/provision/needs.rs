@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::adopt::advisory_reader;
 use super::consumer::{ConsumerSpec, replay_reader};
 use super::permissions::USER_INFO;
+use super::queue::partition_readers;
 use super::stream::{self, StreamSpec};
 use crate::broker::StreamInfo;
 use crate::broker::advisories::{stream_deleted_subject, terminated_subject};
@@ -93,6 +94,14 @@ impl Needs {
             }
             pipeline.dedupe.iter().for_each(|_| needs.bucket(&namespace.dedupe_bucket(name)));
             needs.consumer(&namespace.replay_stream(), &replay_reader(config, name, pipeline));
+            if pipeline.partitions.is_some() {
+                let readers = partition_readers(config, name, pipeline);
+                needs.queue(
+                    &namespace.queue_stream(name),
+                    namespace.queue_subject(name, ">"),
+                    &readers,
+                );
+            }
             if pipeline.mode == Mode::Core {
                 needs.subscribe(pipeline.subjects.iter().map(ToString::to_string));
                 // Answers go to the requesters' inboxes.
@@ -188,6 +197,18 @@ impl Gathering {
         let writes = write_subject(&self.api_prefix, bucket, ">");
         self.needs.vital.insert(writes.clone());
         self.publish([writes]);
+    }
+
+    fn queue(&mut self, stream: &str, subjects: String, readers: &[ConsumerConfig]) {
+        let need = |settings| ConsumerNeed { stream: stream.into(), config: json!(settings) };
+        self.needs.consumers.extend(readers.iter().map(need));
+        self.pull(stream, "*");
+        self.call(&format!("CONSUMER.LIST.{stream}"));
+        self.call(&format!("STREAM.PURGE.{stream}"));
+        self.read_large(stream, true);
+        self.subscribe([terminated_subject(stream, "*"), stream_deleted_subject(stream)]);
+        self.needs.vital.insert(subjects.clone());
+        self.publish([subjects]);
     }
 
     fn consumer(&mut self, stream: &str, settings: &ConsumerConfig) {

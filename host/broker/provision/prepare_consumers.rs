@@ -39,6 +39,7 @@ impl Visit<'_> {
             self.plan_reader(advisories.as_ref())
         );
         let sources = sources?;
+        self.prepare_queue(name, pipeline, pass).await?;
         let (replays, advisories) = tokio::join!(
             self.prepare_reader(Some(&replays), replay_step),
             self.prepare_reader(advisories.as_ref(), advisory_step)

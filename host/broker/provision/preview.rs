@@ -89,7 +89,15 @@ impl Visit<'_> {
             (reader.stream.clone(), step.await)
         }));
         let (own, readers) = tokio::join!(own, readers);
-        Ok(own.into_iter().chain(readers).collect())
+        let mut steps = Vec::from_iter(own.into_iter().chain(readers));
+        let queue = self.config.namespace.queue_stream(name);
+        if let Some(info) = streams.get(&queue).filter(|_| pipeline.partitions.is_some()) {
+            match self.partition_steps(name, pipeline, info, Pass::Start).await {
+                Ok(found) => steps.extend(found.into_iter().map(|step| (queue.clone(), Ok(step)))),
+                Err(blocker) => steps.push((queue, Err(blocker))),
+            }
+        }
+        Ok(steps)
     }
 
     /// Checks the outputs against the streams and consumers as they will be.

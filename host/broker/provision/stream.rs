@@ -65,6 +65,9 @@ pub fn specs(config: &Config, user: Option<&str>, source_replicas: u64) -> Vec<S
     };
     for (name, pipeline) in users() {
         specs.extend(
+            pipeline.partitions.map(|_| StreamSpec::queue(config, name, pipeline, source_replicas)),
+        );
+        specs.extend(
             pipeline
                 .dedupe
                 .as_ref()
@@ -78,7 +81,7 @@ pub fn specs(config: &Config, user: Option<&str>, source_replicas: u64) -> Vec<S
 }
 
 impl StreamSpec {
-    fn new(name: String, subjects: Vec<String>) -> Self {
+    pub(super) fn new(name: String, subjects: Vec<String>) -> Self {
         let what = format!("stream {name}");
         let config = StreamConfig {
             name,
@@ -115,7 +118,7 @@ impl StreamSpec {
         })
     }
 
-    fn marked(mut self, config: &Config) -> Self {
+    pub(super) fn marked(mut self, config: &Config) -> Self {
         // Across a leaf link, that is how a large message is read from these.
         if self.config.retention == Retention::Workqueue
             || config.namespace.own_streams().contains(&self.config.name)

@@ -16,6 +16,8 @@ pub struct LeaderLease {
     next: Next,
     /// The key's revision, and when this host first read it.
     seen: (u64, Instant),
+    /// Whether any other host that wants it should have it first.
+    pub defers: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,6 +66,7 @@ impl LeaderLease {
             wish: Wish::Hold(now),
             next: Next::Read(now),
             seen: (0, now),
+            defers: false,
         };
         lease.set_term(ack_wait);
         lease
@@ -156,6 +159,9 @@ impl LeaderLease {
             }
             Wish::Release { .. } | Wish::Released => return self.end_release(now),
             Wish::Hold(from) if is_taken || now < from => {
+                if is_taken && self.defers {
+                    self.wish = Wish::Hold(now + 3 * self.interval());
+                }
                 self.standing = if is_taken { Standing::Standby } else { Standing::Unknown(None) };
                 return;
             }

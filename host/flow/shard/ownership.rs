@@ -41,12 +41,9 @@ impl Ownership {
         }
         let leadership = settings.has_one_active_host().then(|| {
             port.push(Output::Fence(None));
-            Leadership {
-                lease: LeaderLease::new(format!("{seed:016x}"), settings.ack_wait.0, port.now),
-                acting: None,
-                patience: PATIENCE.0,
-                gave_way: None,
-            }
+            let mut lease = LeaderLease::new(format!("{seed:016x}"), settings.ack_wait.0, port.now);
+            lease.defers = settings.next_layout.is_some();
+            Leadership { lease, acting: None, patience: PATIENCE.0, gave_way: None }
         });
         Self::Exclusive(Box::new(Exclusive { catch_up: CatchUp::new(port.now), leadership }))
     }

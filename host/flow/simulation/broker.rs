@@ -39,6 +39,7 @@ pub struct Broker {
     pub last_sequences: [u64; 3],
     pub consumers: Vec<Consumer>,
     pub listeners: Vec<Peer>,
+    pub queue: super::queue::Queue,
     pub control: BTreeMap<ControlKey, KvEntry>,
     /// The revision, holder and state of each dedupe key.
     pub claims: BTreeMap<Id, (u64, Claimant, Mark)>,
@@ -83,6 +84,7 @@ impl Broker {
             last_sequences: [0; 3],
             consumers: vec![side(Source::Replay), side(Source::Advisory)],
             listeners: Vec::new(),
+            queue: Default::default(),
             control: BTreeMap::new(),
             claims: BTreeMap::new(),
             revision: 0,
@@ -238,7 +240,9 @@ impl Broker {
             (&mut self.consumers[id as usize], self.account.settings.ack_wait.0);
         let stream = &mut self.streams[consumer.source as usize];
         for sequence in consumer.hear(sequence, number, command.settlement, self.now, ack_wait) {
-            if let Some(index) = stream.get(&sequence) {
+            if let Some(index) =
+                stream.get(&sequence).filter(|it| !self.queue.copied.contains_key(it))
+            {
                 self.account.settled(*index);
                 if consumer.source == Source::Replay {
                     self.account.replay_settled(*index);
@@ -261,6 +265,7 @@ impl Broker {
             _ if self.is_full || self.refuses_letters && words[1] == "dlq" => {
                 return Answer::Refused(Scope::Room, "maximum bytes exceeded".into());
             }
+            ["caddis", "queue", ..] => return self.store_copy(write),
             ["out", index, output] => {
                 let (index, output): (usize, _) = (index.parse().unwrap(), output.parse().unwrap());
                 if output == 1 && self.account.items[index].kind == Kind::Oversized {

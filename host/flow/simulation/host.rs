@@ -12,6 +12,7 @@ use super::world::{SECOND, Sabotage, World};
 use crate::flow::held::{Custody, Fate};
 use crate::flow::{Call, Change, ControlKey, Event, Flow, Input, Lookup, Output, Status};
 use crate::model::*;
+use crate::stored::ledger::Ledger;
 
 const OUTPUT_BYTES: usize = 1_500;
 
@@ -126,6 +127,13 @@ impl World {
                     && self.sabotage == Some(Sabotage::LoseRecords)
                 {
                     *value = None;
+                }
+                if let Lookup::Swap(_, value, _) = &mut lookup
+                    && self.sabotage == Some(Sabotage::LoseBookings)
+                {
+                    let mut ledger = Ledger::decode(value).unwrap();
+                    (ledger.head.through, ledger.bookings) = (None, Vec::new());
+                    *value = ledger.encode().into();
                 }
                 let latency = self.latency();
                 self.schedule(latency, Due::Lookup { host: index, process, consumer, id, lookup });

@@ -24,6 +24,11 @@ impl Broker {
                 self.control.get(&key).cloned().map_or(Found::Nothing, Found::Value)
             }
             Lookup::Write(key, value, expect) => self.write(key, value.map(Vec::from), expect),
+            Lookup::Swap(key, value, expect) => match self.write(key, Some(value.into()), expect) {
+                Found::Done => Found::Revision(self.revision),
+                conflict => conflict,
+            },
+            Lookup::Queue { has_census } => Found::Queue(Box::new(self.describe_queue(has_census))),
             Lookup::Fetch(source, stub, _) => self.fetch(source, &stub),
             Lookup::Exists(Claimant { source, sequence, .. }) => {
                 match self.streams[source as usize].contains_key(&sequence) {

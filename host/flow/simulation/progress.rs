@@ -39,7 +39,7 @@ impl World {
         self.hosts.iter().flatten().map(|host| &host.status)
     }
 
-    fn is_drained(&self) -> bool {
+    pub fn is_drained(&self) -> bool {
         let is_arriving =
             |due: &Due| matches!(due, Due::Arrival(_, Input::Link(LinkEvent::Delivered { .. })));
         self.hosts

@@ -111,6 +111,7 @@ impl World {
                 }
             }
             Request::Ack(command) => self.broker.hear(&command),
+            Request::Write(_, write) if self.broker.loses(&write) => {}
             Request::Write(id, write) => {
                 let mut answer = self.broker.store(&write);
                 if self.sabotage == Some(Sabotage::ConfirmRefusedWrites) {
@@ -121,7 +122,7 @@ impl World {
                         WriterEvent::Answer(id, Answer::Stored(1, Keeper::new("OUT", "twin")));
                     self.send_to_host(peer.host, Channel::Writes, Input::Writer(twins));
                 }
-                if is_current {
+                if is_current && !self.broker.loses(&write) {
                     self.send_to_host(
                         peer.host,
                         Channel::Writes,

@@ -22,6 +22,7 @@ pub const SECOND: Duration = Duration::from_secs(1);
 pub enum Sabotage {
     ConfirmRefusedWrites,
     LoseRecords,
+    LoseBookings,
     HidePending,
     HideBlockers,
     IgnorePullSizes,

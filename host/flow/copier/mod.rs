@@ -1,0 +1,266 @@
+//! Copies each message to its partition, in order and once, with many writes in flight.
+//!
+//! Each write expects the queue's last sequence, so none is stored behind one that was refused or
+//! lost. That alone would let two copiers fill each other's gaps. So a message's sequence is first
+//! booked in a ledger, by compare-and-set, and is never given to another. Whoever writes a sequence,
+//! however late, then writes the same copy, and the queue's last sequence tells a successor exactly
+//! which bookings are stored. One write of the ledger books all that has come since the one before.
+//!
+//! This file books, `sync.rs` reads and stores the ledger, and `send.rs` writes the copies.
+
+mod book;
+mod gate;
+mod room;
+mod send;
+mod sync;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+pub use gate::Gate;
+pub use room::{Census, Queue};
+pub use sync::Question;
+
+use super::held::{Entry, Fate, Held, Kind, Slot, State};
+use super::shard::Phase;
+use super::steps::Step;
+use super::{Depth, Flow, Role, Settings};
+use crate::config::Layout;
+use crate::model::{Amount, Blocker, BlockerKind, Id, MessageKey, Source, WriteId};
+use crate::stored::copy;
+use crate::stored::ledger::{Booking, ROW_BYTES};
+use book::{Book, Standing};
+use room::Room;
+use sync::Sync;
+
+const MAX_BOOKINGS: usize = 4_096;
+const FETCHES_AT_ONCE: usize = 64;
+
+/// A sequence of the stream, behind which a message from another source goes.
+type Rank = (u64, MessageKey);
+
+pub struct Copier {
+    token: String,
+    layout: Layout,
+    /// The queue's name, and the subject of each partition.
+    queue: String,
+    subjects: Vec<String>,
+    /// Messages with no booking. One of the stream's is here from its delivery, even if not ready.
+    waiting: BTreeMap<Rank, Slot>,
+    latest: u64,
+    book: Book,
+    sync: Sync,
+    room: Room,
+    /// The next sequence to write, and the first whose booking is not known to be stored.
+    cursor: u64,
+    agreed: u64,
+    /// The sequence and the weight of each write that has had no answer.
+    in_flight: FxHashMap<WriteId, (u64, usize)>,
+    /// Since when it has been able to get what was pending.
+    pulling_since: Instant,
+    /// Someone has moved the consumer back, and its messages are meant to run again.
+    was_reset: bool,
+    trouble: Option<Blocker>,
+    disagreement: Option<Blocker>,
+    pub wake_at: Option<Instant>,
+    /// Messages for the flow to move on.
+    copied: Vec<Slot>,
+    to_fetch: Vec<Slot>,
+}
+
+/// Where the messages go whose key has this hash. It is stored in effect, so it never changes.
+pub fn partition_of(key: Option<Id>, partitions: u16) -> u16 {
+    key.map_or(0, |key| key.among(partitions))
+}
+
+fn find(held: &Held, key: MessageKey) -> Option<(Slot, &Entry)> {
+    let slot = held.find(key.source, key.sequence)?;
+    held.get(slot).filter(|it| it.key == key && it.steps.has(Step::Call)).map(|it| (slot, it))
+}
+
+fn is_ready(entry: &Entry) -> bool {
+    matches!(entry.state(), State::Queued | State::Writing) && !entry.is_stub()
+}
+
+impl Copier {
+    /// How many messages it asks for before it has seen how fast they go.
+    pub const CAPACITY: usize = 256;
+
+    pub fn new(settings: &Settings, seed: u64, now: Instant) -> Option<Box<Self>> {
+        let Settings { name, namespace, pipeline, role: Role::Copier, .. } = settings else {
+            return None;
+        };
+        let layout = pipeline.layout();
+        let subjects = (0..layout.partitions.max(1)).map(|it| namespace.queue_subject(name, it));
+        Some(Box::new(Self {
+            token: format!("{seed:016x}"),
+            queue: namespace.queue_stream(name),
+            subjects: subjects.collect(),
+            waiting: BTreeMap::new(),
+            latest: 0,
+            book: Book::default(),
+            sync: Sync::new(now),
+            room: Room::new(now),
+            cursor: 0,
+            agreed: 0,
+            in_flight: FxHashMap::default(),
+            pulling_since: now,
+            was_reset: false,
+            trouble: None,
+            disagreement: pipeline.next_layout.as_ref().map(|file| disagreement(&layout, file)),
+            wake_at: None,
+            copied: Vec::new(),
+            to_fetch: Vec::new(),
+            layout,
+        }))
+    }
+
+    /// For each new delivery.
+    pub fn admit(&mut self, slot: Slot, entry: &Entry) {
+        if entry.key.source == Source::Stream {
+            self.was_reset |= entry.ack.as_ref().is_some_and(|ack| ack.number == 1);
+            self.wait(slot, entry.key);
+        }
+    }
+
+    fn wait(&mut self, slot: Slot, key: MessageKey) {
+        let behind = if key.source == Source::Stream { key.sequence } else { self.latest };
+        self.latest = self.latest.max(behind);
+        self.waiting.insert((behind, key), slot);
+    }
+
+    pub fn blocker(&self) -> Option<&Blocker> {
+        self.trouble.as_ref().or(self.disagreement.as_ref()).or(self.room.blocker())
+    }
+
+    pub fn awaits_room(&self) -> bool {
+        self.room.is_short
+    }
+
+    /// The stream's messages that it has yet to copy.
+    pub fn backlog(held: &Held) -> usize {
+        held.amount_of(Source::Stream, &[Kind::Queued, Kind::Writing]).messages
+    }
+
+    fn wake(&mut self, at: Instant) {
+        self.wake_at = Some(self.wake_at.map_or(at, |other| other.min(at)));
+    }
+
+    /// Of these messages, which come next, the first stubs are made whole again.
+    fn fetch<'a>(next: impl Iterator<Item = (Slot, &'a Entry)>, to_fetch: &mut Vec<Slot>) {
+        let is_stub = |(_, it): &(Slot, &Entry)| it.is_stub() && it.state() == State::Queued;
+        to_fetch.extend(next.take(FETCHES_AT_ONCE).filter(is_stub).map(|(slot, _)| slot));
+    }
+}
+
+fn disagreement(recorded: &Layout, file: &Layout) -> Blocker {
+    BlockerKind::Conflict.because(format!(
+        "the pipeline runs with {recorded}, and this host's file has {file}; give every host the same \
+         file. Once none has the old one, the hosts finish what is in the queue and change over by themselves"
+    ))
+}
+
+impl Flow {
+    /// A message waits here until its copy is stored.
+    pub(super) fn await_copy(&mut self, slot: Slot) {
+        let reached = self.shard.consumer(Source::Stream).map_or(0, |consumer| consumer.reached);
+        let Some((copier, entry)) =
+            self.copier.as_mut().zip(self.held.set_state(slot, State::Queued))
+        else {
+            return;
+        };
+        if entry.key.source != Source::Stream {
+            copier.latest = copier.latest.max(reached);
+            copier.wait(slot, entry.key);
+        } else if self.shard.ownership.catching_up_since().is_some() {
+            self.held.drop_payload(slot);
+        }
+    }
+
+    pub(super) fn copy(&mut self) {
+        let Some(mut copier) = self.copier.take() else { return };
+        copier.wake_at = None;
+        if copier.waiting.len() > 2 * self.held.inputs().messages + MAX_BOOKINGS {
+            copier.waiting.retain(|_, slot| self.held.get(*slot).is_some());
+        }
+        let is_running = self.shard.phase == Phase::Running;
+        if !(is_running && self.shard.link.is_open()) {
+            copier.pulling_since = self.port.now;
+        }
+        if !is_running {
+            copier.rest(self.port.now);
+        } else if self.read_ledger(&mut copier) {
+            // An earlier message may be missing, and would then count as copied.
+            if self.shard.ownership.catching_up_since().is_none() {
+                self.book(&mut copier);
+                self.send_copies(&mut copier);
+                self.close(&mut copier);
+            }
+            self.store_ledger(&mut copier);
+            self.watch_room(&mut copier);
+        }
+        self.put_back(copier);
+    }
+
+    /// The copier is taken out of the flow while it works, so messages move on only now.
+    fn put_back(&mut self, mut copier: Box<Copier>) {
+        let (mut copied, to_fetch) =
+            (std::mem::take(&mut copier.copied), std::mem::take(&mut copier.to_fetch));
+        if copier.trouble.as_ref().is_some_and(|it| it.kind == BlockerKind::Missing) {
+            self.refresher.request(Depth::Full);
+        }
+        for slot in copied.drain(..) {
+            self.dispatcher.window.message_finished();
+            self.conclude(slot, Fate::Copied, Vec::new());
+        }
+        copier.copied = copied;
+        self.copier = Some(copier);
+        for slot in to_fetch {
+            self.proceed(slot);
+            self.has_news = true;
+        }
+    }
+
+    /// Books the waiting messages in their order, as far as the queue and the ledger have room.
+    fn book(&mut self, copier: &mut Copier) {
+        let (now, max_payload) = (self.port.now, self.sizes.max_payload);
+        let Some(consumer) = self.shard.consumer(Source::Stream) else { return };
+        let was_reset = std::mem::take(&mut copier.was_reset);
+        let through = &mut copier.book.head.through;
+        let forgotten =
+            through.take_if(|it| was_reset || !consumer.was_created_at(it.consumer_created));
+        copier.book.is_changed |= forgotten.is_some();
+        let most = (max_payload / (3 * ROW_BYTES)).clamp(1, MAX_BOOKINGS);
+        let age = 2 * self.shard.ack_wait + Duration::from_secs(10);
+        copier.book.forget_copied(most.min(MAX_BOOKINGS / 4), age, copier.pulling_since, now);
+        copier.room.is_short = false;
+        while let Some((&(_, key), &slot)) = copier.waiting.first_key_value() {
+            let entry = self.held.get(slot).filter(|entry| entry.steps.has(Step::Call));
+            match entry.map(|entry| (entry, copier.book.standing(key))) {
+                None | Some((_, Standing::Booked)) => {}
+                Some((_, Standing::Copied)) => copier.copied.push(slot),
+                _ if self.settings.pipeline.next_layout.is_some() || copier.book.len() >= most => {
+                    return;
+                }
+                Some((entry, _)) if !is_ready(entry) => {
+                    let next =
+                        copier.waiting.values().filter_map(|it| Some((*it, self.held.get(*it)?)));
+                    return Copier::fetch(next, &mut copier.to_fetch);
+                }
+                Some((entry, _)) => {
+                    let parts = copy::parts_needed(&entry.message, max_payload);
+                    let amount = Amount { messages: parts + 1, bytes: copy::size(&entry.message) };
+                    let Some(bytes) = copier.room.take(amount, now) else { return };
+                    copier.book.push(Booking { key: Some(key), parts: parts as u64 }, bytes, 0);
+                    // One from an earlier consumer says nothing of what this one has yet to bring.
+                    if key.source == Source::Stream && entry.ack.is_some() {
+                        copier.book.pass(key, consumer.created);
+                    }
+                }
+            }
+            copier.waiting.pop_first();
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Writes the copies that are booked, and reads the answers.
+
+use super::{Copier, MAX_BOOKINGS, find, is_ready, partition_of};
+use crate::flow::held::{Slot, State};
+use crate::flow::{Flow, key};
+use crate::model::{
+    Answer, Blocker, BlockerKind, Header, IdBuilder, MessageKey, Refusal, Source, Write, WriteId,
+};
+use crate::stored::copy;
+use crate::stored::ledger::Booking;
+
+const EXPECTED_LAST: &str = "Nats-Expected-Last-Sequence";
+
+impl Flow {
+    pub(super) fn send_copies(&mut self, copier: &mut Copier) {
+        while copier.cursor < copier.agreed
+            && copier.in_flight.len() < 2 * MAX_BOOKINGS
+            && self.held.budget.room_for_outputs(self.held.write_bytes) > 0
+        {
+            // A queue that has lost its last messages is filled up to where the bookings begin.
+            let line = copier.book.at(copier.cursor);
+            let Some((line, Booking { key: Some(key), parts })) =
+                line.map(|it| (it.last, it.booking))
+            else {
+                self.send_copy(copier, copy::blank(copier.subjects[0].clone()));
+                continue;
+            };
+            let Some((slot, entry)) = find(&self.held, key).filter(|(_, entry)| is_ready(entry))
+            else {
+                return self.await_booked(copier);
+            };
+            let message = &entry.message;
+            let hash = self.settings.pipeline.partition_key().and_then(|it| key::hash(it, message));
+            let subject =
+                &copier.subjects[usize::from(partition_of(hash, copier.layout.partitions))];
+            let parts_id = || IdBuilder::default().id(message.id).number(line).finish();
+            // No delivery to a copier is an attempt.
+            let writes = copy::encode(message, 1, subject.clone(), parts as usize, parts_id);
+            let stored = (copier.cursor + parts - line) as usize;
+            writes.into_iter().skip(stored).for_each(|write| self.send_copy(copier, write));
+            self.held.set_state(slot, State::Writing);
+            copier
+                .book
+                .at(line)
+                .into_iter()
+                .for_each(|it| it.in_doubt = it.in_doubt.saturating_add(1));
+        }
+    }
+
+    fn send_copy(&mut self, copier: &mut Copier, mut write: Write) {
+        write.headers.push(Header::new(EXPECTED_LAST, (copier.cursor - 1).to_string()));
+        let weight = write.weight();
+        self.held.write_bytes += weight;
+        // It belongs to its booking, which may outlast the message's slot.
+        let id = self.outbox.send(Slot::default(), write, &mut self.port);
+        copier.in_flight.insert(id, (copier.cursor, weight));
+        copier.cursor += 1;
+    }
+
+    /// The next booking's message is not at hand. The host holds all that the stream has pending, but
+    /// for a replay or a timer it can only wait. One that comes later still is booked anew.
+    fn await_booked(&mut self, copier: &mut Copier) {
+        let keys = copier.book.from(copier.cursor).filter_map(|line| line.booking.key);
+        Copier::fetch(keys.filter_map(|key| find(&self.held, key)), &mut copier.to_fetch);
+        let overdue_at = copier.pulling_since + self.shard.ack_wait * 3 / 2;
+        let is_overdue = self.port.now >= overdue_at;
+        let is_gone = |key: MessageKey| {
+            (key.source == Source::Stream || is_overdue) && find(&self.held, key).is_none()
+        };
+        // A blank may go only once the ledger says so.
+        if !copier.sync.is_storing() && copier.book.vacate(copier.cursor, is_gone) {
+            copier.agreed = copier.cursor;
+        } else if !is_overdue {
+            copier.wake(overdue_at);
+        }
+    }
+
+    pub(in crate::flow) fn is_copy(&self, id: WriteId) -> bool {
+        self.copier.as_ref().is_some_and(|copier| copier.in_flight.contains_key(&id))
+    }
+
+    pub(in crate::flow) fn on_copy_answer(&mut self, id: WriteId, answer: Answer) {
+        let Some((copier, (_, write))) = self.copier.as_ref().zip(self.outbox.get(id)) else {
+            return;
+        };
+        let domain = self.routes.domain.as_deref();
+        match answer {
+            Answer::Stored(_, keeper) if keeper.is_named(&copier.queue) && keeper.is_in(domain) => {
+                self.on_copied(id)
+            }
+            // The queue's own answer may be on its way.
+            Answer::Stored(..) | Answer::Done(_) => {}
+            // In a domain, the refusal may be that of a like-named stream in another.
+            Answer::Conflict => self.on_copy_refused(id, None, !self.upkeep.is_in_domain),
+            answer => {
+                let blocker = match answer.into_result(&write.subject) {
+                    Err(Refusal::ForNow(blocker)) => Some(blocker),
+                    Err(Refusal::Never(reason)) => Some(BlockerKind::Full.because(reason)),
+                    Ok(_) => None,
+                };
+                self.on_copy_refused(id, blocker, false);
+            }
+        }
+    }
+
+    fn end_copy(&mut self, id: WriteId) -> Option<u64> {
+        let (sequence, weight) = self.copier.as_mut()?.in_flight.remove(&id)?;
+        self.held.write_bytes -= weight;
+        self.outbox.remove(id);
+        Some(sequence)
+    }
+
+    fn on_copied(&mut self, id: WriteId) {
+        self.outbox.confirm(id, self.port.now);
+        let Some((sequence, mut copier)) = self.end_copy(id).zip(self.copier.take()) else {
+            return;
+        };
+        (copier.trouble, copier.sync.failures) = (None, 0);
+        let key = copier.book.confirm(sequence, self.port.now);
+        copier.copied.extend(key.and_then(|key| Some(find(&self.held, key)?.0)));
+        self.put_back(copier);
+    }
+
+    /// `is_certain` is whether the write is known not to be stored.
+    pub(in crate::flow) fn on_copy_refused(
+        &mut self,
+        id: WriteId,
+        why: Option<Blocker>,
+        is_certain: bool,
+    ) {
+        let Some((sequence, copier)) = self.end_copy(id).zip(self.copier.as_mut()) else { return };
+        copier.lose_track(why, self.port.now);
+        let Some(line) = copier.book.at(sequence).filter(|line| line.last == sequence) else {
+            return;
+        };
+        line.in_doubt = line.in_doubt.saturating_sub(is_certain.into());
+        let found = line.booking.key.and_then(|key| find(&self.held, key));
+        if let Some((slot, _)) = found.filter(|(_, entry)| entry.state() == State::Writing) {
+            self.held.set_state(slot, State::Queued);
+        }
+    }
+
+    /// For a host that is deposed, whose writes may never have left.
+    pub(in crate::flow) fn give_up_copies(&mut self) {
+        let in_flight = self.copier.iter().flat_map(|copier| copier.in_flight.keys().copied());
+        for id in Vec::from_iter(in_flight) {
+            self.end_copy(id);
+        }
+    }
+}

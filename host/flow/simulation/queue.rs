@@ -1,0 +1,168 @@
+//! A model of the queue between a copier and the partitions, which checks each copy that it stores.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::account::{Invariant, Kind};
+use super::broker::{Broker, DURABLE};
+use crate::flow::{self, Census};
+use crate::model::*;
+use crate::stored::copy::{self, Content};
+
+pub struct Queue {
+    /// The subject and the payload at each sequence.
+    pub stored: BTreeMap<u64, (String, Bytes)>,
+    pub last_sequence: u64,
+    pub max_messages: usize,
+    /// When each item was last copied.
+    pub copied: BTreeMap<usize, Duration>,
+    /// Where each key's messages have gone.
+    homes: BTreeMap<u8, String>,
+    /// One in this many writes is lost, as in a change of leader, and as many answers.
+    pub loses_one_in: Option<u8>,
+    pub ignores_expectations: bool,
+    /// Its messages are out of order then, but none may be lost or doubled.
+    pub had_strangers: bool,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self {
+            stored: BTreeMap::new(),
+            last_sequence: 0,
+            max_messages: 1_000,
+            copied: BTreeMap::new(),
+            homes: BTreeMap::new(),
+            loses_one_in: None,
+            ignores_expectations: false,
+            had_strangers: false,
+        }
+    }
+}
+
+/// `None` for a part.
+pub fn partition(subject: &str) -> Option<u16> {
+    subject.strip_prefix("caddis.queue.p.")?.parse().ok()
+}
+
+impl Queue {
+    pub fn append(&mut self, subject: String, payload: Bytes) -> u64 {
+        self.last_sequence += 1;
+        self.stored.insert(self.last_sequence, (subject, payload));
+        self.last_sequence
+    }
+
+    /// The copy as it is delivered.
+    pub fn copy(&self, sequence: u64, attempt: u32) -> Option<Message> {
+        let (subject, payload) = self.stored.get(&sequence)?;
+        let position =
+            Position { stream: "CADDIS_QUEUE_p".into(), sequence, stored_at_ns: sequence };
+        Some(Message::decode(
+            Some(position),
+            attempt,
+            subject.as_bytes(),
+            Bytes::new(),
+            payload.clone(),
+        ))
+    }
+
+    /// The message that it carries.
+    pub fn open(&self, sequence: u64, attempt: u32) -> Option<Message> {
+        let copy = self.copy(sequence, attempt)?;
+        match copy::decode(&copy) {
+            Content::Whole(message) => Some(*message),
+            Content::InParts(parts) => {
+                let part =
+                    |subject| Some(self.stored.values().find(|it| it.0 == subject)?.1.clone());
+                Some(parts.join(&copy, &parts.subjects().map(part).collect::<Option<Vec<_>>>()?))
+            }
+            Content::Blank => None,
+        }
+    }
+
+    pub fn purge(&mut self, filter: &str) {
+        self.stored.retain(|_, (subject, _)| !subject::covers(filter, subject));
+    }
+}
+
+impl Broker {
+    pub fn loses(&mut self, write: &Write) -> bool {
+        let one_in = self.queue.loses_one_in.filter(|_| write.subject.starts_with("caddis.queue"));
+        one_in.is_some_and(|one_in| self.random.u8(..one_in) == 0)
+    }
+
+    pub fn store_copy(&mut self, write: &Write) -> Answer {
+        let queue = &mut self.queue;
+        let expected = headers::find(&write.headers, "Nats-Expected-Last-Sequence").unwrap();
+        if expected != queue.last_sequence.to_string() && !queue.ignores_expectations {
+            return Answer::Conflict;
+        }
+        if queue.stored.len() >= queue.max_messages {
+            return Answer::Refused(Scope::Room, "maximum messages exceeded".into());
+        }
+        assert!(write.size() <= super::broker::MAX_PAYLOAD, "a copy is too large for the broker");
+        let sequence = queue.append(write.subject.clone(), write.payload.clone());
+        if let Some(message) = partition(&write.subject).and_then(|_| queue.open(sequence, 1)) {
+            self.check_copy(&message, &write.subject);
+        }
+        Answer::Stored(sequence, Keeper::new("CADDIS_QUEUE_p", self.domain))
+    }
+
+    fn check_copy(&mut self, message: &Message, subject: &str) {
+        let (index, queue, account) = (self.ids[&message.id], &mut self.queue, &mut self.account);
+        let item = &account.items[index];
+        // A consumer that is made again brings what it had not seen acked, and a host may take a
+        // while to notice.
+        let remade_at = self.consumers[DURABLE].created;
+        let before = queue.copied.insert(index, self.now);
+        let may_repeat = !remade_at.is_zero() && !item.is_replay && item.published_at <= remade_at;
+        let is_missing = |earlier: usize| {
+            let other = &account.items[earlier];
+            let is_exempt = other.is_replay || other.is_excused || other.kind == Kind::Marker;
+            !is_exempt && !queue.copied.contains_key(&earlier)
+        };
+        let is_in_turn = item.is_replay || queue.had_strangers || !(0..index).any(is_missing);
+        let is_at_home = queue.homes.entry(item.key).or_insert(subject.into()) == subject;
+        let is_whole = item.kind == Kind::Marker || message.payload.len() == item.bytes;
+        let is_whole = is_whole && message.replayed.is_some() == item.is_replay;
+        for (invariant, holds, what) in [
+            (Invariant::NoRerun, before.is_none() || may_repeat, "was copied twice"),
+            (Invariant::InOrder, is_in_turn, "was copied before an earlier one"),
+            (Invariant::InOrder, is_at_home, "went to another partition than its key"),
+            (Invariant::NothingLost, is_whole, "was copied in part"),
+        ] {
+            account.check(invariant, holds, |it| {
+                format!("message {index} {what}: {:?}", it.items[index])
+            });
+        }
+        account.progress_at = self.now;
+    }
+
+    pub fn describe_queue(&self, has_census: bool) -> flow::Queue {
+        let stored = &self.queue.stored;
+        let mut sequences = BTreeMap::<u16, Vec<u64>>::new();
+        for (sequence, (subject, _)) in stored {
+            partition(subject)
+                .into_iter()
+                .for_each(|it| sequences.entry(it).or_default().push(*sequence));
+        }
+        let census =
+            sequences.into_iter().max_by_key(|(_, all)| all.len()).map(|(partition, all)| Census {
+                partition,
+                messages: all.len(),
+                oldest: self.queue.open(all[0], 1),
+            });
+        flow::Queue {
+            created: Default::default(),
+            last_sequence: self.queue.last_sequence,
+            held: Amount {
+                messages: stored.len(),
+                bytes: stored.values().map(|it| it.1.len()).sum(),
+            },
+            limit: Amount { messages: self.queue.max_messages, bytes: usize::MAX },
+            census: has_census.then(|| census.unwrap_or_default()),
+        }
+    }
+}

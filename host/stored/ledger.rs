@@ -1,0 +1,152 @@
+//! What a pipeline's copiers have agreed: its layout, and which message gets which sequence of the
+//! queue. It is JSON in the control bucket, and this is version 1.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Layout;
+use crate::model::{MessageKey, Source};
+
+/// Its key is this and the pipeline's name.
+pub const KEY_PREFIX: &str = "copied";
+const VERSION: u32 = 1;
+const MAX_PARTS: u64 = 4_096;
+/// The most that one message adds to a stored ledger.
+pub const ROW_BYTES: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ledger {
+    pub head: Head,
+    /// For the sequences from [`Head::next`] on, with no gap.
+    pub bookings: Vec<Booking>,
+    /// Replays and timers that are copied, and whose acks may have been lost.
+    pub copied: Vec<MessageKey>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Head {
+    pub layout: Layout,
+    /// The copier that stored it.
+    pub writer: String,
+    pub queue_created: Timestamp,
+    /// The queue has had every sequence before this one.
+    pub next: u64,
+    pub through: Option<Through>,
+}
+
+/// Each message of the pipeline's stream up to this one is copied, or has a booking.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Through {
+    pub sequence: u64,
+    /// A message that was stored later is from a stream that was made again.
+    pub stored_at_ns: u64,
+    /// Another consumer is meant to bring its messages again.
+    pub consumer_created: Timestamp,
+}
+
+/// One sequence for each of a message's parts, and then one for its copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Booking {
+    /// `None` if the message is gone, so that its sequences get blanks.
+    pub key: Option<MessageKey>,
+    pub parts: u64,
+}
+
+/// The source, or none for a blank; the sequence and the time, each less that of the row before;
+/// and the number of parts.
+type Row = (Option<char>, i64, i64, u64);
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    head: Head,
+    bookings: Vec<Row>,
+    copied: Vec<Row>,
+}
+
+fn initial(source: Source) -> char {
+    match source {
+        Source::Stream => 's',
+        Source::Replay => 'r',
+        Source::Timer => 't',
+        Source::Advisory => 'a',
+        Source::Core => 'c',
+    }
+}
+
+fn to_rows(bookings: impl Iterator<Item = Booking>) -> Vec<Row> {
+    let mut before = (0, 0);
+    let row = |Booking { key, parts }| {
+        let now = key.map_or(before, |key| (key.sequence as i64, key.stored_at_ns as i64));
+        let (sequence, time) = std::mem::replace(&mut before, now);
+        let source = key.map(|key| initial(key.source));
+        (source, now.0.wrapping_sub(sequence), now.1.wrapping_sub(time), parts)
+    };
+    bookings.map(row).collect()
+}
+
+fn from_rows(rows: Vec<Row>) -> impl Iterator<Item = Booking> {
+    let (mut sequence, mut stored_at_ns) = (0_u64, 0_u64);
+    rows.into_iter().map(move |(letter, step, pause, parts)| {
+        sequence = sequence.wrapping_add_signed(step);
+        stored_at_ns = stored_at_ns.wrapping_add_signed(pause);
+        let source = Source::ALL.into_iter().find(|source| Some(initial(*source)) == letter);
+        Booking { key: source.map(|source| MessageKey { source, sequence, stored_at_ns }), parts }
+    })
+}
+
+impl Ledger {
+    pub fn encode(self) -> Vec<u8> {
+        let copied = self.copied.into_iter().map(|key| Booking { key: Some(key), parts: 0 });
+        let (bookings, copied) = (to_rows(self.bookings.into_iter()), to_rows(copied));
+        serde_json::to_vec(&Stored { version: VERSION, head: self.head, bookings, copied })
+            .unwrap_or_default()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, &'static str> {
+        let is_sound = |it: &Stored| {
+            it.version == VERSION
+                && it.head.next < u64::MAX / 2
+                && it.head.layout.is_valid()
+                && it.bookings.iter().all(|(.., parts)| *parts <= MAX_PARTS)
+        };
+        let Stored { head, bookings, copied, .. } =
+            serde_json::from_slice(bytes).ok().filter(is_sound).ok_or(
+                "the ledger of the pipeline's partitions, in the control bucket, is damaged or from \
+                 a newer version of Caddis; run that version",
+            )?;
+        let copied = from_rows(copied).filter_map(|booking| booking.key).collect();
+        Ok(Self { head, bookings: from_rows(bookings).collect(), copied })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &str = include_str!("../../tests/stored/ledger-v1.json");
+
+    #[test]
+    fn the_stored_sample_opens() {
+        let Ledger { head, bookings, copied } = Ledger::decode(SAMPLE.as_bytes()).unwrap();
+        let key = |source, sequence, stored_at_ns| MessageKey { source, sequence, stored_at_ns };
+        let booked = [
+            (Some(key(Source::Stream, 40, 1_000)), 0),
+            (None, 0),
+            (Some(key(Source::Replay, 3, 900)), 2),
+            (Some(key(Source::Stream, 42, 1_007)), 0),
+        ];
+        assert_eq!(bookings, booked.map(|(key, parts)| Booking { key, parts }));
+        assert_eq!(copied, [key(Source::Timer, 9, 800)]);
+        assert_eq!((head.next, head.through.unwrap().sequence), (31, 42));
+        assert_eq!(head.layout.to_string(), "16 partitions by `json:/account`");
+    }
+
+    #[test]
+    fn fuzz_what_opens_is_written_and_read_again_unchanged() {
+        crate::fuzz::bytes(&[SAMPLE], |bytes| {
+            let Ok(ledger) = Ledger::decode(bytes) else { return };
+            assert_eq!(Ledger::decode(&ledger.clone().encode()), Ok(ledger));
+        });
+    }
+}
