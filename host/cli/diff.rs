@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::{Context, output};
-use crate::broker::{Broker, Buckets};
+use crate::broker::{Broker, Buckets, Records};
 use crate::config::{ConfigError, Mode, Size};
 use crate::daemon::Loader;
 use crate::letter_store::{Detail, Store};
@@ -17,9 +18,12 @@ use crate::model::text::{self, Line};
 use crate::ops::dead_letters::{Listing, Selection};
 use crate::ops::recent::Recent;
 use crate::rehearse::compare::{Comparison, Costs, Totals};
-use crate::rehearse::{Snapshot, as_received};
+use crate::rehearse::{Keys, Snapshot, as_received};
+use crate::stored::timer::Fired;
 
 const MAX_SHOWN_MESSAGES: u64 = 20;
+/// Of state and timers. Then they start again.
+const MAX_CARRIED_BYTES: usize = 256 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,6 +38,9 @@ pub struct Args {
     /// At most this many messages
     #[arg(long, value_name = "N", default_value = "1000", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     limit: u32,
+    /// Start each key with no state, in place of what is stored for it
+    #[arg(long)]
+    empty_state: bool,
     /// Exit with 1 if anything differs, or too little could be compared
     #[arg(long)]
     exit_code: bool,
@@ -73,7 +80,24 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     }
     old.sizes = broker.size_limits(&pipeline.allow.publish).await;
     new.sizes = old.sizes.clone();
-    let mut comparison = Comparison::new(old, new);
+    let records = Records::new(broker.clone(), &config.namespace, name);
+    let is_stored = pipeline.has_records()
+        && !args.empty_state
+        && broker.stream(&records.stream).await?.is_some();
+    if pipeline.state.is_some() {
+        let start = if is_stored { "the state that is stored now" } else { "no state" };
+        eprintln!(
+            "Note: each key starts with {start}, and goes on in memory as the old version leaves it."
+        );
+    }
+    let mut run = Run {
+        comparison: Comparison::new(old, new, Keys::new(&config.namespace, name, pipeline)),
+        records: is_stored.then_some(records),
+        has_clock: pipeline.has_state_or_timers(),
+        reminders_left: if args.dlq { 0 } else { args.limit },
+        broker: &broker,
+        args: &args,
+    };
     if args.dlq {
         let store = Store { broker: &broker, namespace: &config.namespace };
         let selection = Selection {
@@ -83,23 +107,16 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
         };
         let mut listing = Listing::new(store, selection).await?;
         while let Some((sequence, letter)) = listing.next(Detail::Whole).await? {
-            compare(
-                &mut comparison,
-                &broker,
-                sequence,
-                as_received(pipeline, letter.message()),
-                &args,
-            )
-            .await?;
+            run.message(sequence, as_received(pipeline, letter.message())).await?;
         }
     } else {
         let mut recent = Recent::find(&broker, name, pipeline, args.limit as usize).await?;
         while let Some(stored) = recent.next().await? {
             let (sequence, message) = (stored.sequence, stored.into_message(&pipeline.stream, 1));
-            compare(&mut comparison, &broker, sequence, message, &args).await?;
+            run.message(sequence, message).await?;
         }
     }
-    let totals = comparison.totals;
+    let totals = run.comparison.totals;
     if args.json { output::json(&totals) } else { show(&totals) }?;
     if args.exit_code { judge(&totals, args.min_compared) } else { Ok(()) }
 }
@@ -117,27 +134,68 @@ fn judge(totals: &Totals, min_percent: u64) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn compare(
-    comparison: &mut Comparison,
-    broker: &Broker,
-    sequence: u64,
-    message: Message,
-    args: &Args,
-) -> anyhow::Result<()> {
-    let subject = message.subject.clone();
-    let changes =
-        comparison.add(sequence, message, Snapshot::of(Buckets::bulk(broker.clone()))).await?;
-    if changes.is_empty() {
-        return Ok(());
+struct Run<'a> {
+    comparison: Comparison<'a>,
+    records: Option<Records>,
+    /// Whether the handlers' clock stands at the time when each message was stored.
+    has_clock: bool,
+    reminders_left: u32,
+    broker: &'a Broker,
+    args: &'a Args,
+}
+
+impl Run<'_> {
+    /// First runs the reminders that were due when it was stored.
+    async fn message(&mut self, sequence: u64, message: Message) -> anyhow::Result<()> {
+        // A timer that could not be published never came to a handler.
+        if Fired::of(&message).is_some_and(|fired| fired.output().is_some()) {
+            return Ok(());
+        }
+        let now = message.position.as_ref().map_or_else(Timestamp::now, |it| it.stored_at());
+        while let Some(fired) = self.comparison.keys.fire(now) {
+            if fired.timer.is_reminder() && self.reminders_left > 0 {
+                self.reminders_left -= 1;
+                let reminder = self.comparison.keys.remind(&fired, 1, fired.timer.due);
+                let key = Line(fired.key.as_deref().unwrap_or_default());
+                let title = format!("reminder for key {key}, before message {sequence}");
+                self.compare(sequence, title, reminder, fired.timer.due).await?;
+            }
+        }
+        let kind = if self.args.dlq { "dead letter" } else { "message" };
+        let title = format!("{kind} {sequence} on {}", Line(&message.subject));
+        self.compare(sequence, title, message, now).await
     }
-    if args.json {
-        output::json(&json!({ "seq": sequence, "subject": subject, "changes": changes }))?;
-    } else if comparison.totals.compared() - comparison.totals.same <= MAX_SHOWN_MESSAGES {
-        let kind = if args.dlq { "dead letter" } else { "message" };
-        output::line(format!("{kind} {sequence} on {}", Line(&subject)))?;
-        output::changes(&changes, ["old", "new"])?;
+
+    async fn compare(
+        &mut self,
+        sequence: u64,
+        title: String,
+        message: Message,
+        now: Timestamp,
+    ) -> anyhow::Result<()> {
+        let comparison = &mut self.comparison;
+        if comparison.keys.intake > MAX_CARRIED_BYTES {
+            eprintln!("Note: state and timers have filled their memory, and start again.");
+            comparison.keys.clear();
+        }
+        if let Some(records) = &self.records {
+            comparison.keys.load(&message, records, now).await?;
+        }
+        let (subject, buckets) =
+            (message.subject.clone(), Snapshot::of(Buckets::bulk(self.broker.clone())));
+        let changes =
+            comparison.add(sequence, message, buckets, self.has_clock.then_some(now)).await?;
+        if changes.is_empty() {
+            return Ok(());
+        }
+        if self.args.json {
+            output::json(&json!({ "seq": sequence, "subject": subject, "changes": changes }))?;
+        } else if comparison.totals.compared() - comparison.totals.same <= MAX_SHOWN_MESSAGES {
+            output::line(title)?;
+            output::changes(&changes, ["old", "new"])?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 fn show(totals: &Totals) -> io::Result<()> {

@@ -14,8 +14,9 @@ use crate::config::cases::{self, Case};
 use crate::config::{Config, ConfigError};
 use crate::daemon::{Loader, Signals};
 use crate::model::text::{self, Line};
+use crate::rehearse::case::Trail;
 use crate::rehearse::difference::Change;
-use crate::rehearse::{Performance, Stage, case};
+use crate::rehearse::{Stage, case};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,16 +50,15 @@ async fn run_cases(context: &Context, args: Args) -> anyhow::Result<()> {
     let loader = Loader::new(config.clone())?;
     let mut loaded: Option<(_, Stage)> = None;
     let mut failed = 0;
-    for (place, pipeline, case) in &cases {
-        let setting = (&**pipeline, &case.config);
+    for (place, case) in &cases {
+        let (pipeline, setting) = (&case.pipeline, (&case.pipeline, &case.config));
         let stage = match loaded.take().filter(|(before, _)| *before == setting) {
             Some((_, stage)) => stage,
             None => {
                 loader.stage(pipeline, config.test_config(pipeline, &case.config)?, None).await?
             }
         };
-        let (performance, changes) =
-            case::run(&stage, &config, config.pipeline(pipeline)?, case).await?;
+        let (trail, changes) = case::run(&stage, &config, case).await?;
         failed += usize::from(!changes.is_empty());
         if args.json {
             let differences = changes
@@ -69,7 +69,7 @@ async fn run_cases(context: &Context, args: Args) -> anyhow::Result<()> {
                 &json!({ "name": case.name, "place": place, "passed": changes.is_empty(), "differences": differences }),
             )?;
         } else {
-            show(place, case, &performance, &changes)?;
+            show(place, case, &trail, &changes)?;
         }
         loaded = Some((setting, stage));
     }
@@ -80,11 +80,11 @@ async fn run_cases(context: &Context, args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Each case with its place and its pipeline.
+/// Each case with its place.
 fn find_cases(
     config: &Config,
     mut paths: Vec<PathBuf>,
-) -> Result<Vec<(String, String, Case)>, ConfigError> {
+) -> Result<Vec<(String, Case)>, ConfigError> {
     const HELP: &str = "write them under [[case]] in tests/*.toml, or name a file";
     if paths.is_empty() {
         paths.push(config.locate(Path::new("tests")));
@@ -105,9 +105,9 @@ fn find_cases(
             if !path.is_dir()
                 && (entry.depth() == 0 || path.extension() == Some("toml".as_ref()) && !is_hidden)
             {
-                for (pipeline, case) in cases::load(path, config)? {
+                for case in cases::load(path, config)? {
                     let place = format!("{}:{}", path.display(), case.line);
-                    found.push((place, pipeline, case));
+                    found.push((place, case));
                 }
             }
         }
@@ -118,14 +118,17 @@ fn find_cases(
     Ok(found)
 }
 
-fn show(place: &str, case: &Case, performance: &Performance, changes: &[Change]) -> io::Result<()> {
+fn show(place: &str, case: &Case, trail: &Trail, changes: &[Change]) -> io::Result<()> {
     if changes.is_empty() {
         return output::line(format!("ok    {}", Line(&case.name)));
     }
     output::line(format!("FAIL  {} ({})", Line(&case.name), Line(place)))?;
     output::changes(changes, ["expected", "got     "])?;
-    let log = performance.log.iter().map(|line| format!("log {}: {}", line.level, line.text));
-    let backtrace =
-        performance.failure.iter().flat_map(|failure| failure.backtrace.lines().map(String::from));
+    let log = trail.log.iter().map(|line| format!("log {}: {}", line.level, line.text));
+    let backtrace = trail
+        .failed
+        .iter()
+        .flat_map(|call| &call.failure)
+        .flat_map(|failure| failure.backtrace.lines().map(String::from));
     log.chain(backtrace).try_for_each(|line| output::line(format!("      {}", Line(&line))))
 }

@@ -275,11 +275,13 @@ fn reword(message: &str) -> (String, String) {
     };
     match quoted.as_slice() {
         [given, known @ ..] if message.starts_with("unknown field") => {
-            let is_case = known.contains(&"kv_after");
+            let is_case = known.contains(&"kv_after") || known.contains(&"due");
             let help = match home_of(given).filter(|_| !is_case) {
                 Some(table) => format!("`{given}` belongs under {table}"),
                 None if known.contains(&"no_answer")
-                    && ["outputs", "failure", "kv_after"].contains(given) =>
+                    && (["outputs", "failure", "timers", "cancelled", "state_cleared"]
+                        .contains(given)
+                        || given.ends_with("_after")) =>
                 {
                     "move it above [[case.http]], whose table it is in now".into()
                 }

@@ -173,6 +173,9 @@ impl Config {
             r#"[pipelines.{pipeline}]
             handler = ""
             stream = "TEST"
+            order.key = "subject"
+            state = true
+            timers = true
             allow = {{ publish = [">"], http = ["http://*:*", "https://*:*"] }}"#
         );
         let mut config = Self::parse(Path::new(Self::DEFAULT_FILE), &text)?;

@@ -43,6 +43,10 @@ impl Pipeline {
         if let Some(Order::By(key)) = &self.order { Some(key) } else { None }
     }
 
+    pub fn has_state_or_timers(&self) -> bool {
+        self.state.is_some() || self.timers.is_some()
+    }
+
     /// Whether each key has a record, for its value or for its named timers and reminders.
     pub fn has_records(&self) -> bool {
         self.state.is_some() || self.timers.is_some() && self.order_key().is_some()

@@ -8,7 +8,8 @@ use serde::{Deserialize, Deserializer as _};
 use serde_json::value::RawValue;
 
 use crate::config::Key;
-use crate::model::{Id, IdBuilder, Message};
+use crate::model::{Cause, Failure, Id, IdBuilder, Message};
+use crate::stored::record::MAX_KEY_BYTES;
 use crate::stored::timer::Fired;
 
 /// The key's hash, which is stored, or `None` if the message has no such key or an empty one.
@@ -35,6 +36,19 @@ pub fn text<'a>(key: &Key, message: &'a Message) -> Option<Cow<'a, str>> {
         Key::Json(steps) => pointed_at(&message.payload, steps)?,
     };
     (!text.is_empty()).then_some(text)
+}
+
+/// The key as its record holds it, or why a pipeline with state cannot take the message.
+pub fn of_record<'a>(key: &Key, message: &'a Message) -> Result<Cow<'a, str>, Box<Failure>> {
+    let (code, problem) = match text(key, message) {
+        Some(text) if text.len() <= MAX_KEY_BYTES => return Ok(text),
+        Some(text) => {
+            ("long-key", format!("has {} bytes, and may have {MAX_KEY_BYTES}", text.len()))
+        }
+        None => ("no-key", "has no value".into()),
+    };
+    let reason = format!("state needs the order key `{key}`, which in this message {problem}");
+    Err(Box::new(Failure::new(Cause::Malformed, code, reason)))
 }
 
 /// A string's content, or any other value as it is written. Numbers stay text, since long ones

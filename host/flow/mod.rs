@@ -44,7 +44,7 @@ pub use io::{
     LookupId, Mark, Now, Output, Role, Settings, Status, Stop,
 };
 pub use upkeep::keep_alive_every;
-pub use verdict::{Backoff, Verdict};
+pub use verdict::{Asked, Backoff, Verdict};
 pub use window::Budget;
 
 use crate::model::{Blocker, SizeLimits};

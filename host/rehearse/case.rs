@@ -1,125 +1,180 @@
-//! Runs a written case, and holds the result against what it expects.
+//! Runs a written case, step by step, until one does not go as it expects.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::difference::{self, Change};
-use super::{Canned, Performance, Snapshot, Stage, sample};
-use crate::config::cases::{Case, Part, Stored};
+use anyhow::ensure;
+use jiff::Timestamp;
+
+use super::difference::Change;
+use super::{Canned, Keys, Performance, Sample, Snapshot, Stage, World, expectations};
+use crate::config::cases::{Case, Step, Stored, TimerPart};
 use crate::config::{Config, Pipeline};
-use crate::model::Write;
+use crate::model::{Message, Timer, Write};
+use crate::sandbox::LogLine;
 
-/// The changes lead from what is expected to what was found.
+/// In one step. A reminder may set another that is due at once.
+const MAX_FIRINGS: usize = 10_000;
+/// In one case.
+const MAX_BYTES: usize = 256 << 20;
+const MAX_LOG_LINES: usize = 2_000;
+
+/// What the calls and the timers of one step did.
+#[derive(Default)]
+pub struct Trail {
+    pub outputs: Vec<Write>,
+    pub timers: Vec<SetTimer>,
+    pub cancelled: Vec<String>,
+    /// A step ends at the first call that fails.
+    pub failed: Option<Performance>,
+    /// Until that call's next attempt.
+    pub delay: Option<Duration>,
+    pub log: Vec<LogLine>,
+}
+
+pub struct SetTimer {
+    pub timer: Timer,
+    pub key: Option<Arc<str>>,
+    pub set_at: Timestamp,
+}
+
+struct Run<'a> {
+    stage: &'a Stage,
+    config: &'a Config,
+    pipeline: &'a Pipeline,
+    world: World,
+    keys: Keys<'a>,
+    messages: u64,
+    yielded_bytes: usize,
+    trail: Trail,
+}
+
+/// The changes lead from what is expected to what was found, in the step that has this trail.
 pub async fn run(
     stage: &Stage,
     config: &Config,
-    pipeline: &Pipeline,
     case: &Case,
-) -> anyhow::Result<(Performance, Vec<Change>)> {
-    let (buckets, http) = (Snapshot::default(), Arc::new(Canned::new(case.http.clone())));
-    for (bucket, entries) in &case.kv {
-        entries
-            .iter()
-            .try_for_each(|(key, Stored(value))| buckets.put(bucket, key, value.clone().into()))?;
-    }
-    let Case { message, attempt, .. } = case;
-    let subject = message.subject.clone().unwrap_or_else(|| config.sample_subject(pipeline));
-    let payload = message.body.clone().unwrap_or_default().into();
-    let message = sample(pipeline, &subject, message.headers(), payload, *attempt);
-    let performance = stage.perform(Arc::new(message), Arc::new(buckets), http.clone()).await?;
-
-    let record = http.take_record();
-    let next_answer = record.unused.first().map(|unused| unused.url.as_str());
-    let unanswered = record.unanswered.map(|request| request.to_string());
-    let mut changes = Vec::from_iter(Change::between(
-        "request",
-        unanswered.as_ref().and(next_answer),
-        unanswered.as_deref(),
-    ));
-    changes.extend(record.changes);
-    match of_ending(case, &performance) {
-        Some(change) => changes.push(change),
-        None => {
-            let unused = record.unused.iter();
-            changes.extend(
-                unused.filter_map(|unused| {
-                    Change::between("request", Some(unused.url.as_str()), None)
-                }),
-            );
-            changes.extend(of_outputs(
-                case.outputs.as_deref().unwrap_or_default(),
-                &performance.outputs,
-            ));
-            changes.extend(of_buckets(case, &performance));
+) -> anyhow::Result<(Trail, Vec<Change>)> {
+    let mut run = Run::new(stage, config, case)?;
+    for (index, step) in case.steps.iter().enumerate() {
+        let http = Arc::new(Canned::new(step.http.clone()));
+        run.world.http = http.clone();
+        let prefix = case.prefix(index);
+        run.step(step)
+            .await
+            .map_err(|error| anyhow::anyhow!("case {:?}: {prefix}{error}", case.name))?;
+        let trail = std::mem::take(&mut run.trail);
+        let (mut changes, has_ended_well) =
+            expectations::of_calls(step, &trail, http.take_record());
+        if has_ended_well {
+            changes.extend(expectations::of_buckets(case, step, &run.world.kv_writes()));
+            changes.extend(expectations::of_state(step, &run.keys, run.now()));
+        }
+        if !changes.is_empty() {
+            changes.iter_mut().for_each(|change| change.at.insert_str(0, &prefix));
+            return Ok((trail, changes));
         }
     }
-    Ok((performance, changes))
+    Ok(Default::default())
 }
 
-fn of_ending(case: &Case, performance: &Performance) -> Option<Change> {
-    let (is_met, wanted) = match (&case.failure, &performance.failure) {
-        (None, found) => (found.is_none(), "ok".into()),
-        (Some(expected), found) => {
-            let is_met = found.as_ref().is_some_and(|found| {
-                expected.cause == performance.ending()
-                    && expected.code.as_ref().is_none_or(|code| *code == found.code)
-                    && expected.reason.as_ref().is_none_or(|part| found.reason.contains(part))
-            });
-            let code = expected.code.iter().map(|code| format!(" [{code}]"));
-            let reason = expected.reason.iter().map(|part| format!(": …{part}…"));
-            (is_met, code.chain(reason).fold(expected.cause.clone(), |all, more| all + &more))
-        }
-    };
-    (!is_met).then(|| Change {
-        at: "outcome".into(),
-        old: Some(wanted),
-        new: Some(performance.describe()),
-    })
-}
-
-fn of_outputs(expected: &[Part], found: &[Write]) -> Vec<Change> {
-    let mut changes = Vec::new();
-    for index in 0..expected.len().max(found.len()) {
-        let at = format!("output {}", index + 1);
-        match (expected.get(index), found.get(index)) {
-            (Some(expected), Some(found)) => {
-                let subject = expected.subject.as_deref().unwrap_or(&found.subject);
-                changes.extend(Change::between(
-                    format!("{at} subject"),
-                    Some(subject),
-                    Some(&found.subject),
-                ));
-                changes.extend(difference::of_part(&at, expected, &found.headers, &found.payload));
+impl<'a> Run<'a> {
+    fn new(stage: &'a Stage, config: &'a Config, case: &Case) -> anyhow::Result<Self> {
+        let (pipeline, buckets) = (config.pipeline(&case.pipeline)?, Snapshot::default());
+        for (bucket, entries) in &case.kv {
+            for (key, Stored(value)) in entries {
+                buckets.put(bucket, key, value.clone().into())?;
             }
-            (expected, found) => changes.push(Change {
-                at,
-                old: expected.map(|part| {
-                    difference::summary(
-                        part.subject.as_deref().unwrap_or("*"),
-                        part.body.as_deref().unwrap_or_default(),
-                    )
-                }),
-                new: found.map(|output| difference::summary(&output.subject, &output.payload)),
-            }),
         }
+        let (mut keys, now) = (
+            Keys::new(&config.namespace, &case.pipeline, pipeline),
+            case.start.unwrap_or_default(),
+        );
+        for (key, Stored(value)) in &case.state {
+            keys.put(key, Some(value.clone().into()), now);
+        }
+        for TimerPart { key, name, due, part } in &case.waiting {
+            let timer = keys.make_up(
+                name.clone(),
+                due.map_or(now, |due| due.at(now)),
+                part.subject.clone().unwrap_or_default(),
+                part.headers(),
+                part.body.clone().unwrap_or_default().into(),
+            );
+            keys.schedule(key.as_deref(), timer);
+        }
+        let world = World::new(Arc::new(buckets), Arc::new(Canned::default()), case.start);
+        let (messages, yielded_bytes, trail) = Default::default();
+        Ok(Self { stage, config, pipeline, world, keys, messages, yielded_bytes, trail })
     }
-    changes
-}
 
-fn of_buckets(case: &Case, performance: &Performance) -> Vec<Change> {
-    let mut changes = Vec::new();
-    for (bucket, entries) in &case.kv_after {
-        for (key, Stored(expected)) in entries {
-            let before = || Some(case.kv.get(bucket)?.get(key)?.0.as_bytes());
-            let found = performance
-                .kv_writes
-                .get(&(bucket.clone(), key.clone()))
-                .map_or_else(before, Option::as_deref);
-            changes.extend(difference::of_payloads(
-                &format!("kv {bucket} {key}"),
-                Some(expected.as_bytes()),
-                found,
-            ));
-        }
+    fn now(&self) -> Timestamp {
+        self.world.clock.unwrap_or_default()
     }
-    changes
+
+    async fn step(&mut self, step: &Step) -> anyhow::Result<()> {
+        if let Some(advance) = step.advance {
+            self.advance(advance.at(self.now()), step.attempt()).await?;
+        }
+        let Some(part) = step.message.as_ref().filter(|_| self.trail.failed.is_none()) else {
+            return Ok(());
+        };
+        self.messages += 1;
+        let subject =
+            part.subject.clone().unwrap_or_else(|| self.config.sample_subject(self.pipeline));
+        let sample = Sample {
+            subject: &subject,
+            headers: part.headers(),
+            payload: part.body.clone().unwrap_or_default().into(),
+            attempt: step.attempt(),
+            sequence: self.messages,
+            stored_at: step.stored_at.map_or(self.now(), |time| time.at(self.now())),
+        };
+        self.call(sample.received_by(self.pipeline)).await
+    }
+
+    async fn advance(&mut self, until: Timestamp, attempt: u32) -> anyhow::Result<()> {
+        let mut firings = 0;
+        while self.trail.failed.is_none()
+            && let Some(fired) = self.keys.fire(until)
+        {
+            firings += 1;
+            ensure!(firings <= MAX_FIRINGS, "more than {MAX_FIRINGS} timers fire; advance by less");
+            if !fired.timer.is_reminder() {
+                self.trail.outputs.push(fired.timer.output);
+                continue;
+            }
+            self.world.clock = Some(self.now().max(fired.timer.due));
+            self.call(self.keys.remind(&fired, attempt, self.now())).await?;
+            if self.trail.delay.is_some() {
+                self.keys.schedule(fired.key.as_deref(), fired.timer);
+            }
+        }
+        self.world.clock = Some(until);
+        Ok(())
+    }
+
+    async fn call(&mut self, message: Message) -> anyhow::Result<()> {
+        let now = self.now();
+        let message = self.keys.prepare(message, now);
+        let (key, attempt) = (message.state.as_ref().map(|it| it.key.clone()), message.attempt);
+        let mut performance = self.stage.perform(Arc::new(message), &self.world).await?;
+        let trail = &mut self.trail;
+        trail.log.append(&mut performance.log);
+        trail.log.drain(..trail.log.len().saturating_sub(MAX_LOG_LINES));
+        if performance.failure.is_some() {
+            trail.delay = performance.delay(self.pipeline, attempt);
+            trail.failed = Some(performance);
+            return Ok(());
+        }
+        let Performance { outputs, changes, .. } = performance;
+        self.keys.apply(key.as_deref(), &changes, now);
+        self.yielded_bytes += changes.weight() + outputs.iter().map(Write::weight).sum::<usize>();
+        ensure!(self.yielded_bytes <= MAX_BYTES, "its calls yield over 256 MiB; split the case");
+        trail.outputs.extend(outputs);
+        trail.cancelled.extend(changes.cancelled);
+        let set = |timer| SetTimer { timer, key: key.clone(), set_at: now };
+        trail.timers.extend(changes.timers.into_iter().map(set));
+        Ok(())
+    }
 }

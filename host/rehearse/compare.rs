@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::difference::{self, Change};
-use super::{Canned, Performance, Snapshot, Stage};
+use super::{Canned, Keys, Performance, Snapshot, Stage, World};
 use crate::model::{HostFault, HttpRequest, Message};
 
-pub struct Comparison {
+pub struct Comparison<'a> {
     stages: [Stage; 2],
+    /// As the old version leaves them, so that one difference does not show in every later message.
+    pub keys: Keys<'a>,
     pub totals: Totals,
 }
 
@@ -17,7 +20,7 @@ pub struct Comparison {
 pub struct Totals {
     pub same: u64,
     pub changed_verdicts: u64,
-    /// With the same verdict, but other outputs, bucket writes or requests.
+    /// With the same verdict, but other outputs, state, timers, bucket writes or requests.
     pub changed_outputs: u64,
     /// With no difference as far as they ran, which was not to the end.
     pub not_compared: u64,
@@ -49,26 +52,31 @@ impl Totals {
     }
 }
 
-impl Comparison {
-    pub fn new(old: Stage, new: Stage) -> Self {
-        Self { stages: [old, new], totals: Totals::default() }
+impl<'a> Comparison<'a> {
+    pub fn new(old: Stage, new: Stage, keys: Keys<'a>) -> Self {
+        Self { stages: [old, new], keys, totals: Totals::default() }
     }
 
-    /// Each version starts from the same buckets, and sees only its own writes.
+    /// Each version starts from the same buckets and state, and sees only its own writes.
     pub async fn add(
         &mut self,
         sequence: u64,
         message: Message,
         buckets: Snapshot,
+        clock: Option<Timestamp>,
     ) -> Result<Vec<Change>, HostFault> {
-        let (message, buckets) = (Arc::new(message), Arc::new(buckets));
+        let now = clock.unwrap_or_default();
+        let (message, buckets) = (Arc::new(self.keys.prepare(message, now)), Arc::new(buckets));
         let perform = async |side: usize| {
             let http = Arc::new(Canned::default());
-            let stage = &self.stages[side];
-            let performance = stage.perform(message.clone(), buckets.clone(), http.clone()).await?;
-            Ok::<_, HostFault>((performance, http.take_record().unanswered))
+            let world = World::new(buckets.clone(), http.clone(), clock);
+            let performance = self.stages[side].perform(message.clone(), &world).await?;
+            Ok::<_, HostFault>((performance, http.take_record().unanswered, world.kv_writes()))
         };
-        let ((old, old_request), (new, new_request)) = (perform(0).await?, perform(1).await?);
+        let (old, old_request, old_writes) = perform(0).await?;
+        let (new, new_request, new_writes) = perform(1).await?;
+        let state = message.state.as_deref();
+        self.keys.apply(state.map(|state| &*state.key), &old.changes, now);
         // A reason may hold anything, such as a line number, so only the code counts.
         let verdict = |side: &Performance| {
             (side.ending(), side.failure.as_ref().map(|failure| failure.code.clone()))
@@ -85,8 +93,10 @@ impl Comparison {
         let mask = &self.stages[0].plan.handler.settings.config.mask;
         let mut changes = Vec::from_iter(changed_verdict.clone());
         changes.extend(difference::of_requests([old_request.as_ref(), new_request.as_ref()], mask));
-        changes.extend(difference::of_outputs(&old, &new));
-        changes.extend(difference::of_kv_writes(&old.kv_writes, &new.kv_writes));
+        changes.extend(difference::of_outputs(&old.outputs, &new.outputs));
+        let before = state.and_then(|state| state.value.as_deref());
+        changes.extend(difference::of_changes(before, &old.changes, &new.changes));
+        changes.extend(difference::of_kv_writes(&old_writes, &new_writes));
 
         // A bucket may have failed one version only. It cannot explain a failure of the new one's
         // own, since a failure that follows an outage is `unavailable`.

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::{KvWrites, Performance};
+use super::KvWrites;
 use crate::config::cases::Part;
-use crate::model::{Header, HttpRequest, Mask, Write, headers, text};
+use crate::model::{Changes, Header, HttpRequest, Mask, Timer, Write, headers, text};
 
 /// For one payload.
 const MAX_CHANGES: usize = 20;
@@ -137,34 +138,80 @@ pub fn of_part(at: &str, expected: &Part, found: &[Header], body: &[u8]) -> Vec<
 }
 
 /// An output in a few words.
-pub fn summary(subject: &str, payload: &[u8]) -> String {
-    format!("{subject} {}", text::preview(payload, SHOWN_BYTES))
+pub fn summary(on: &str, payload: &[u8]) -> String {
+    format!("{} {}", subject(on), text::preview(payload, SHOWN_BYTES))
 }
 
-/// Outputs are paired by subject, since their order may differ from call to call.
-pub fn of_outputs(old: &Performance, new: &Performance) -> Vec<Change> {
-    let mut by_subject: BTreeMap<&str, [Vec<&Write>; 2]> = BTreeMap::new();
-    for (side, performance) in [old, new].into_iter().enumerate() {
-        for output in &performance.outputs {
-            by_subject.entry(&output.subject).or_default()[side].push(output);
-        }
+pub fn subject(subject: &str) -> &str {
+    if subject.is_empty() { "(a reminder)" } else { subject }
+}
+
+/// A due time, and how far ahead it is.
+pub fn due(due: Timestamp, now: Timestamp) -> String {
+    match due.duration_since(now).try_into() {
+        Ok(ahead) => format!("{due} (in {})", text::duration(ahead)),
+        Err(_) => format!("{due} (past)"),
+    }
+}
+
+/// Pairs them by label, since their order may differ from call to call.
+fn paired<T>(
+    sides: [&[T]; 2],
+    label: impl Fn(&T) -> String,
+    compare: impl Fn(&str, Option<&T>, Option<&T>) -> Vec<Change>,
+) -> Vec<Change> {
+    let mut by_label: BTreeMap<String, [Vec<&T>; 2]> = BTreeMap::new();
+    for (side, items) in sides.into_iter().enumerate() {
+        items.iter().for_each(|item| by_label.entry(label(item)).or_default()[side].push(item));
     }
     let mut changes = Vec::new();
-    for (subject, [old, new]) in by_subject {
+    for (label, [old, new]) in by_label {
         let count = old.len().max(new.len());
         for index in 0..count {
-            let at = if count > 1 { format!("{subject} #{}", index + 1) } else { subject.into() };
-            let (old, new) = (old.get(index), new.get(index));
-            changes.extend(of_payloads(
-                &at,
-                old.map(|o| &o.payload[..]),
-                new.map(|o| &o.payload[..]),
-            ));
-            changes.extend(
-                old.zip(new).into_iter().flat_map(|(old, new)| of_envelopes(&at, old, new)),
-            );
+            let at = if count > 1 { format!("{label} #{}", index + 1) } else { label.clone() };
+            changes.extend(compare(&at, old.get(index).copied(), new.get(index).copied()));
         }
     }
+    changes
+}
+
+pub fn of_outputs(old: &[Write], new: &[Write]) -> Vec<Change> {
+    paired([old, new], |output| output.subject.clone(), of_output)
+}
+
+fn of_output(at: &str, old: Option<&Write>, new: Option<&Write>) -> Vec<Change> {
+    let mut changes = of_payloads(at, old.map(|it| &*it.payload), new.map(|it| &*it.payload));
+    changes.extend(old.zip(new).into_iter().flat_map(|(old, new)| of_envelopes(at, old, new)));
+    changes
+}
+
+/// `before` is the value that both calls began with.
+pub fn of_changes(before: Option<&[u8]>, old: &Changes, new: &Changes) -> Vec<Change> {
+    let [was, is] = [old, new].map(|side| side.value.as_ref().map_or(before, Option::as_deref));
+    let mut changes = of_payloads("state", was, is);
+    changes.extend(paired(
+        [&old.cancelled, &new.cancelled],
+        |name| format!("timer {name}"),
+        |at, old, new| {
+            Vec::from_iter(Change::between(
+                at,
+                old.and(Some("cancelled")),
+                new.and(Some("cancelled")),
+            ))
+        },
+    ));
+    let label = |timer: &Timer| match &timer.name {
+        Some(name) => format!("timer {name}"),
+        None if timer.is_reminder() => "reminder".into(),
+        None => format!("timer on {}", timer.output.subject),
+    };
+    changes.extend(paired([&old.timers, &new.timers], label, |at, old, new| {
+        let [was, is] = [old, new].map(|side| side.map(|timer| timer.due.to_string()));
+        let due = Change::between(format!("{at} due"), was.as_deref(), is.as_deref());
+        due.into_iter()
+            .chain(of_output(at, old.map(|it| &it.output), new.map(|it| &it.output)))
+            .collect()
+    }));
     changes
 }
 
@@ -184,6 +231,8 @@ fn of_headers(at: &str, old: &[Header], new: &[Header]) -> Vec<Change> {
 
 fn of_envelopes(at: &str, old: &Write, new: &Write) -> Vec<Change> {
     let mut changes = of_headers(at, &old.headers, &new.headers);
+    let [was, is] = [old, new].map(|output| Some(subject(&output.subject)));
+    changes.extend(Change::between(format!("{at} subject"), was, is));
     // An id can derive from the payload, whose change is reported already.
     if old.payload == new.payload {
         let [old, new] = [old, new].map(|output| output.stamp.map(|stamp| stamp.id.to_string()));

@@ -4,20 +4,26 @@ mod canned;
 pub mod case;
 pub mod compare;
 pub mod difference;
+mod expectations;
+mod keys;
 mod overlay;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use jiff::Timestamp;
 
 pub use canned::Canned;
+pub use keys::Keys;
 pub use overlay::{KvWrites, Snapshot};
 
-use crate::config::{Mode, Pipeline};
+use crate::config::{Mode, Pipeline, Retry};
 use crate::execute::{Plan, Runner};
+use crate::flow::{Asked, Backoff, Verdict};
 use crate::model::{
-    Cost, Failure, Fence, Header, HostFault, Http, Message, Outcome, Position, SizeLimits, Write,
+    Changes, Cost, Failure, Fence, Header, HostFault, Http, Message, Outcome, Position, SizeLimits,
+    Write,
 };
 use crate::sandbox::{Grants, GuestRuntime, LogLine};
 use overlay::Overlay;
@@ -29,13 +35,31 @@ pub struct Stage {
     pub sizes: SizeLimits,
 }
 
+/// What calls reach. Each sees the bucket writes of those before it.
+pub struct World {
+    kv: Arc<Overlay>,
+    pub http: Arc<dyn Http>,
+    /// `None` is the real one.
+    pub clock: Option<Timestamp>,
+}
+
+impl World {
+    pub fn new(buckets: Arc<Snapshot>, http: Arc<dyn Http>, clock: Option<Timestamp>) -> Self {
+        Self { kv: Arc::new(Overlay::new(buckets)), http, clock }
+    }
+
+    pub fn kv_writes(&self) -> KvWrites {
+        self.kv.writes()
+    }
+}
+
 /// One call.
 pub struct Performance {
     pub outputs: Vec<Write>,
+    pub changes: Changes,
     pub failure: Option<Failure>,
     /// The failure is an outage, which spends no attempt.
     pub is_unavailable: bool,
-    pub kv_writes: KvWrites,
     pub log: Vec<LogLine>,
     pub cost: Cost,
     pub time: Duration,
@@ -45,11 +69,11 @@ impl Stage {
     pub async fn perform(
         &self,
         message: Arc<Message>,
-        buckets: Arc<Snapshot>,
-        http: Arc<dyn Http>,
+        world: &World,
     ) -> Result<Performance, HostFault> {
-        let (kv, sizes) = (Arc::new(Overlay::new(buckets)), Arc::new(self.sizes.clone()));
-        let grants = Grants { kv: kv.clone(), http, fence: Fence::default(), clock: None };
+        let (kv, http, sizes) =
+            (world.kv.clone(), world.http.clone(), Arc::new(self.sizes.clone()));
+        let grants = Grants { kv, http, fence: Fence::default(), clock: world.clock };
         let mut runner = Runner::new(self.plan.clone(), grants, None);
         let calling = self.guests.spawn(async move {
             let began = Instant::now();
@@ -62,15 +86,15 @@ impl Stage {
         let bug = || HostFault("a bug in the host ended the call; please report it".into());
         let (outcome, cost, time) = calling.await.ok().flatten().ok_or_else(bug)?;
         let is_unavailable = outcome.is_outage();
-        let (outputs, failure) = match outcome {
-            Outcome::Outputs(outputs, _) => (outputs, None),
+        let (outputs, changes, failure) = match outcome {
+            Outcome::Outputs(outputs, changes) => (outputs, changes, None),
             Outcome::Failed(failure) | Outcome::Unavailable(failure) => {
-                (Vec::new(), Some(*failure))
+                (Vec::new(), None, Some(*failure))
             }
             Outcome::HostFault(fault) => return Err(fault),
         };
-        let (kv_writes, log) = (kv.writes(), self.plan.handler.take_log());
-        Ok(Performance { outputs, failure, is_unavailable, kv_writes, log, cost, time })
+        let (changes, log) = (*changes.unwrap_or_default(), self.plan.handler.take_log());
+        Ok(Performance { outputs, changes, failure, is_unavailable, log, cost, time })
     }
 }
 
@@ -84,6 +108,20 @@ impl Performance {
         }
     }
 
+    /// How long a host would wait before it ran the message again, without jitter. `None` after a
+    /// success, and for a dead letter.
+    pub fn delay(&self, pipeline: &Pipeline, attempt: u32) -> Option<Duration> {
+        let failure = self.failure.as_ref()?;
+        let mut backoff = Backoff::new(Retry { jitter: 0.0, ..pipeline.retry.clone() }, 0);
+        match backoff.verdict(failure, attempt) {
+            _ if self.is_unavailable && pipeline.mode != Mode::Core => {
+                Some(backoff.probe_delay(1, Asked::of(failure)))
+            }
+            Verdict::Retry(delay) if pipeline.has_retries() => Some(delay),
+            _ => None,
+        }
+    }
+
     /// The ending, with the code and the reason of a failure.
     pub fn describe(&self) -> String {
         let describe = |failure: &Failure| {
@@ -93,18 +131,35 @@ impl Performance {
     }
 }
 
-/// The first message of this pipeline. Its id is the same each time, so that a case can expect it.
-pub fn sample(
-    pipeline: &Pipeline,
-    subject: &str,
-    headers: Vec<Header>,
-    payload: Bytes,
-    attempt: u32,
-) -> Message {
-    let position = Position { stream: (*pipeline.stream).into(), sequence: 1, stored_at_ns: 0 };
-    let message =
-        Message::decode(Some(position), attempt, subject.as_bytes(), Bytes::new(), payload);
-    as_received(pipeline, Message { headers, ..message })
+/// A message that is made up.
+pub struct Sample<'a> {
+    pub subject: &'a str,
+    pub headers: Vec<Header>,
+    pub payload: Bytes,
+    pub attempt: u32,
+    pub sequence: u64,
+    pub stored_at: Timestamp,
+}
+
+impl Sample<'_> {
+    /// Its id depends on no time, so that a case can expect it.
+    pub fn received_by(self, pipeline: &Pipeline) -> Message {
+        let Self { subject, headers, payload, attempt, sequence, stored_at } = self;
+        let at = |time| Some(position(&pipeline.stream, sequence, time));
+        let message = Message::decode(
+            at(Timestamp::UNIX_EPOCH),
+            attempt,
+            subject.as_bytes(),
+            Bytes::new(),
+            payload,
+        );
+        as_received(pipeline, Message { headers, position: at(stored_at), ..message })
+    }
+}
+
+fn position(stream: &str, sequence: u64, stored_at: Timestamp) -> Position {
+    let stored_at_ns = stored_at.as_nanosecond().try_into().unwrap_or(0);
+    Position { stream: stream.into(), sequence, stored_at_ns }
 }
 
 /// In core mode it is taken for a request, so that the handler's reply shows.

@@ -81,7 +81,7 @@ impl Snapshot {
     }
 }
 
-/// One call's writes, over a snapshot.
+/// The writes of one call or one case, over a snapshot.
 pub struct Overlay {
     under: Arc<Snapshot>,
     written: Mutex<Entries>,
@@ -94,7 +94,7 @@ impl Overlay {
     }
 
     pub fn writes(&self) -> KvWrites {
-        let written = std::mem::take(&mut self.written.lock().by_key);
+        let written = self.written.lock().by_key.clone();
         written.into_iter().map(|(key, entry)| (key, entry.map(|entry| entry.value))).collect()
     }
 }

@@ -11,6 +11,7 @@ use crate::model::{
     Cause, Failure, Header, Id, IdBuilder, KeyState, Message, Output, Route, SizeLimits, Stamp,
     Write, subject,
 };
+use crate::stored::record::MAX_KEY_BYTES;
 
 pub const MAX_OUTPUTS: usize = 10_000;
 
@@ -111,7 +112,7 @@ impl<'a> OutputRules<'a> {
         self.input.state.as_deref().ok_or_else(|| match &self.settings.order_key {
             Some(key) => (
                 "invalid",
-                format!("{what} needs an order key, and this message has no `{key}`; send it with one"),
+                format!("{what} needs an order key, and this message has no `{key}` of up to {MAX_KEY_BYTES} bytes; send it with one"),
             ),
             None => {
                 let pipeline = &self.settings.pipeline;

@@ -233,3 +233,16 @@ fn a_timer_follows_the_rules_of_outputs_and_a_second_breaks_a_loop() {
     assert_refused(run(&mut sandbox, after("5", "remind +999")), "other", "limits.hops");
     assert_eq!(changes(run(&mut sandbox, after("5", "remind +1000"))).timers.len(), 1);
 }
+
+#[test]
+fn a_timer_carries_the_trace_on() {
+    let parent =
+        Header::new("traceparent", "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01");
+    let message =
+        Message { headers: vec![parent.clone()], ..keyed("timer out.a +5; remind +5", None) };
+    let timers = changes(run(&mut sandbox(BOTH).with_tracer(), message)).timers;
+    assert_eq!(
+        Vec::from_iter(timers.into_iter().flat_map(|it| it.output.headers)),
+        [parent.clone(), parent]
+    );
+}

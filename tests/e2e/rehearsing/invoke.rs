@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::broker_state;
 use crate::support::*;
 
-fn invoke(project: &Project, options: &str, script: &str) -> (i32, Value) {
+pub fn invoke(project: &Project, options: &str, script: &str) -> (i32, Value) {
     let arguments = format!("invoke {} --json {options}", guest("unruly").display());
     let run = project.caddis_with_input(arguments.trim_end(), script.as_bytes());
     (run.code, serde_json::from_slice(&run.stdout).unwrap_or_else(|_| panic!("{}", run.all())))

@@ -3,6 +3,7 @@
 mod cases;
 mod diff;
 mod invoke;
+mod state;
 
 use serde_json::Value;
 

@@ -11,6 +11,7 @@ use caddis::model::{
 };
 use caddis::outbound::{Sender, SystemResolver};
 use caddis::sandbox::{Budget, Compiler, Grants, GuestRuntime};
+use caddis::telemetry::Tracer;
 use serde_json::Value;
 
 use super::{CADDIS, RUNTIME, SCRATCH, pipeline};
@@ -88,6 +89,11 @@ impl Sandbox {
     pub fn sibling(&self, grants: &Grants) -> Self {
         let runner = Some(Runner::new(self.plan.clone(), grants.clone(), None));
         Self { runner, plan: self.plan.clone(), guests: self.guests.clone() }
+    }
+
+    pub fn with_tracer(self) -> Self {
+        let tracer = Some(Tracer::from_environment().unwrap());
+        Self { runner: Some(Runner::new(self.plan.clone(), Self::grants(), tracer)), ..self }
     }
 
     pub fn take_cost(&mut self) -> Cost {

@@ -1,24 +1,25 @@
 //! `caddis invoke`
 
-use std::io;
+mod report;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine as _};
-use serde_json::{Value, json};
+use bytes::Bytes;
+use jiff::Timestamp;
 
 use super::{Context, input, output};
-use crate::broker::Buckets;
-use crate::config::{Config, ConfigError, Mode, Pipeline, Retry, Size};
+use crate::broker::{Buckets, Records};
+use crate::config::cases::Moment;
+use crate::config::{Config, ConfigError};
 use crate::daemon::Loader;
-use crate::flow::{Backoff, Verdict};
 use crate::letter_store::{Detail, Store};
-use crate::model::text::{self, Line};
+use crate::model::text::Line;
 use crate::model::{Header, Http, Message, SizeLimits};
-use crate::rehearse::{Canned, Performance, Snapshot, as_received, sample};
-
-const SHOWN_PAYLOAD_BYTES: usize = 4_000;
+use crate::rehearse::{Canned, Keys, Sample, Snapshot, World, as_received};
+use crate::stored::timer::{Fired, Scheduled};
+use report::Report;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,7 +29,7 @@ pub struct Args {
     /// The payload, byte for byte; standard input if it is left out or `-`
     file: Option<PathBuf>,
     /// Run this dead letter's message, under its pipeline's limits and config
-    #[arg(long, value_name = "SEQ", conflicts_with_all = ["file", "pipeline", "subject", "headers", "attempt"])]
+    #[arg(long, value_name = "SEQ", conflicts_with_all = ["file", "pipeline", "subject", "headers", "attempt", "reminder"])]
     dlq: Option<u64>,
     /// Use this pipeline's limits, config and grants [default: the one with this handler]
     #[arg(long)]
@@ -42,6 +43,21 @@ pub struct Args {
     /// The attempt that the handler sees
     #[arg(long, default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
     attempt: u32,
+    /// The value that the message's key has [default: none, or with --dlq the stored one]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    state: Option<String>,
+    /// The same, byte for byte from a file
+    #[arg(long, value_name = "FILE", conflicts_with = "state")]
+    state_file: Option<PathBuf>,
+    /// Stop the handler's clock at this time, such as 2026-01-31T09:00:00Z
+    #[arg(long, value_name = "TIME", value_parser = Moment::parse, allow_hyphen_values = true)]
+    now: Option<Moment>,
+    /// Run the payload as a reminder for this order key, which is due now
+    #[arg(long, value_name = "KEY", conflicts_with = "subject")]
+    reminder: Option<String>,
+    /// The reminder's name
+    #[arg(long, value_name = "NAME", requires = "reminder")]
+    timer_name: Option<String>,
     /// Really send the handler's HTTP requests
     #[arg(long)]
     http: bool,
@@ -56,16 +72,33 @@ struct Scene {
     pipeline: String,
     message: Message,
     buckets: Snapshot,
+    records: Option<Records>,
     sizes: SizeLimits,
     /// The digest of the handler that a dead letter failed in.
     failed_in: Option<String>,
 }
 
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
-    let Scene { config, pipeline, message, buckets, sizes, failed_in } = match args.dlq {
+    let real = Timestamp::now();
+    let clock = args.now.map(|now| now.at(real));
+    let now = clock.unwrap_or(real);
+    let Scene { config, pipeline, message, buckets, records, sizes, failed_in } = match args.dlq {
         Some(sequence) => of_dead_letter(context, sequence).await?,
-        None => of_file(context, &args).await?,
+        None => of_file(context, &args, now).await?,
     };
+    let settings = config.pipeline(&pipeline)?;
+    let mut keys = Keys::new(&config.namespace, &pipeline, settings);
+    if let Some(records) = &records {
+        keys.load(&message, records, now).await?;
+    }
+    if let Some(value) = given_state(&args).await? {
+        let problem = format!("pipeline `{pipeline}` has no state");
+        ensure!(settings.state.is_some(), ConfigError::plain(&problem, "give it `state = true`"));
+        if let Some(key) = keys.key_of(&message) {
+            keys.put(&key, Some(value), now);
+        }
+    }
+    let message = Arc::new(keys.prepare(message, now));
     let loader = Loader::new(config.clone())?;
     let mut stage =
         loader.stage(&pipeline, config.guest_config(&pipeline)?, args.handler.as_deref()).await?;
@@ -78,24 +111,31 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
             handler.digest
         );
     }
-    let (canned, attempt) = (Arc::new(Canned::default()), message.attempt);
+    let canned = Arc::new(Canned::default());
     let http: Arc<dyn Http> = if args.http { loader.http.clone() } else { canned.clone() };
-    let performance = stage.perform(Arc::new(message), Arc::new(buckets), http).await?;
+    let world = World::new(Arc::new(buckets), http, clock);
+    let began = clock.unwrap_or_else(Timestamp::now);
+    let performance = stage.perform(message.clone(), &world).await?;
     let unsent = canned.take_record().unanswered;
     let unsent = unsent.map(|request| handler.settings.config.mask.head(request.to_string(), 300));
-    let verdict = match &unsent {
-        // What the handler did next follows from an outage that is not real.
-        Some(request) => ("stopped", format!("none: it stopped at a request, {request}")),
-        None => verdict(config.pipeline(&pipeline)?, &performance, attempt),
+    let report = Report {
+        performance: &performance,
+        kv_writes: world.kv_writes(),
+        key: message.state.as_ref().map_or("", |state| &state.key),
+        began,
+        delay: performance.delay(settings, message.attempt),
+        unsent: unsent.as_deref(),
     };
-    if args.json {
-        output::json(&to_json(&performance, verdict.0, unsent.as_deref()))?;
-    } else {
-        show(&performance, &verdict.1)?;
-    }
+    if args.json { output::json(&report.to_json()) } else { report.show() }?;
     ensure!(unsent.is_none(), "it stopped at a request, which was not sent; --http sends requests");
     ensure!(performance.failure.is_none(), "the handler did not succeed");
     Ok(())
+}
+
+async fn given_state(args: &Args) -> anyhow::Result<Option<Bytes>> {
+    let Some(file) = &args.state_file else { return Ok(args.state.clone().map(Bytes::from)) };
+    let value = input::read_whole(input::open(Some(file.clone())).await?, 64 << 20).await?;
+    value.context("the file of --state-file is over 64 MiB").map(Some)
 }
 
 async fn of_dead_letter(context: &Context, sequence: u64) -> anyhow::Result<Scene> {
@@ -104,10 +144,14 @@ async fn of_dead_letter(context: &Context, sequence: u64) -> anyhow::Result<Scen
     let letter = store.get(sequence, Detail::Whole).await?.with_context(|| {
         format!("there is no dead letter {sequence}; `caddis dlq list` shows those there are")
     })?;
-    ensure!(!letter.subject.is_empty(), "dead letter {sequence} holds no message");
-    let pipeline = config.pipeline(&letter.pipeline)?;
+    let (pipeline, message) = (config.pipeline(&letter.pipeline)?, letter.message());
+    let is_reminder = Fired::of(&message).is_some_and(|fired| fired.output().is_none());
+    ensure!(is_reminder || !letter.subject.is_empty(), "dead letter {sequence} holds no message");
+    let records = Records::new(broker.clone(), &config.namespace, &letter.pipeline);
+    let is_stored = pipeline.has_records() && broker.stream(&records.stream).await?.is_some();
     Ok(Scene {
-        message: as_received(pipeline, letter.message()),
+        message: as_received(pipeline, message),
+        records: is_stored.then_some(records),
         sizes: broker.size_limits(&pipeline.allow.publish).await,
         buckets: Snapshot::of(Buckets::bulk(broker)),
         pipeline: letter.pipeline,
@@ -116,7 +160,7 @@ async fn of_dead_letter(context: &Context, sequence: u64) -> anyhow::Result<Scen
     })
 }
 
-async fn of_file(context: &Context, args: &Args) -> anyhow::Result<Scene> {
+async fn of_file(context: &Context, args: &Args, now: Timestamp) -> anyhow::Result<Scene> {
     let file =
         (context.has_file() || args.pipeline.is_some()).then(|| context.load()).transpose()?;
     let name = match (&args.pipeline, file.as_ref().zip(args.handler.as_deref())) {
@@ -135,10 +179,21 @@ async fn of_file(context: &Context, args: &Args) -> anyhow::Result<Scene> {
     let (pipeline, sizes) = (config.pipeline(&name)?, SizeLimits::default());
     let payload = input::read_whole(input::open(args.file.clone()).await?, 64 << 20).await?;
     let payload = payload.context("the payload is over the 64 MiB that any broker takes")?;
-    let subject = args.subject.clone().unwrap_or_else(|| config.sample_subject(pipeline));
-    let message = sample(pipeline, &subject, args.headers.clone(), payload, args.attempt);
+    let (headers, attempt) = (args.headers.clone(), args.attempt);
+    let message = if let Some(key) = &args.reminder {
+        let problem = format!("pipeline `{name}` gets no reminders");
+        let error = ConfigError::plain(&problem, "give it `timers = true` and an order key");
+        ensure!(pipeline.timers.is_some() && pipeline.has_records(), error);
+        let keys = Keys::new(&config.namespace, &name, pipeline);
+        let timer = keys.make_up(args.timer_name.clone(), now, String::new(), headers, payload);
+        keys.remind(&Scheduled { timer, key: Some(key.clone()) }, attempt, now)
+    } else {
+        let subject = &args.subject.clone().unwrap_or_else(|| config.sample_subject(pipeline));
+        Sample { subject, headers, payload, attempt, sequence: 1, stored_at: now }
+            .received_by(pipeline)
+    };
     let (config, buckets) = (Arc::new(config), Snapshot::default());
-    Ok(Scene { config, pipeline: name, message, buckets, sizes, failed_in: None })
+    Ok(Scene { config, pipeline: name, message, buckets, records: None, sizes, failed_in: None })
 }
 
 /// The pipeline with this very file, or else with one of the same name.
@@ -161,78 +216,4 @@ fn pipeline_of(config: &Config, handler: &Path) -> Result<Option<String>, anyhow
         bail!(ConfigError::plain(&problem, "choose one with --pipeline"));
     }
     Ok(names.pop().map(String::from))
-}
-
-/// What a host would do, as a word and as a phrase.
-fn verdict(pipeline: &Pipeline, performance: &Performance, attempt: u32) -> (&'static str, String) {
-    let Some(failure) = &performance.failure else { return ("ack", "ack".into()) };
-    let mut backoff = Backoff::new(Retry { jitter: 0.0, ..pipeline.retry.clone() }, 0);
-    match backoff.verdict(failure, attempt) {
-        _ if performance.is_unavailable && pipeline.mode != Mode::Core => {
-            ("pause", "pause, and spend no attempt".into())
-        }
-        Verdict::Retry(delay) if pipeline.has_retries() => {
-            ("retry", format!("retry in about {}", text::duration(delay)))
-        }
-        _ => ("dead-letter", "dead-letter".into()),
-    }
-}
-
-fn show(performance: &Performance, verdict: &str) -> io::Result<()> {
-    let row = |label: &str, text: &str| output::line(format!("{label:<8} {}", Line(text)));
-    for line in &performance.log {
-        row("log", &format!("{}: {}", line.level, line.text))?;
-    }
-    for ((bucket, key), value) in &performance.kv_writes {
-        let value = value
-            .as_ref()
-            .map_or("(deleted)".into(), |value| text::preview(value, SHOWN_PAYLOAD_BYTES));
-        row("kv", &format!("{bucket} {key} {value}"))?;
-    }
-    for output in &performance.outputs {
-        row(
-            "output",
-            &format!("{} {}", output.subject, text::preview(&output.payload, SHOWN_PAYLOAD_BYTES)),
-        )?;
-        output
-            .headers
-            .iter()
-            .try_for_each(|Header { name, value }| row("", &format!("{name}: {value}")))?;
-    }
-    row("outcome", &performance.describe())?;
-    let backtrace = performance.failure.iter().flat_map(|failure| failure.backtrace.lines());
-    backtrace.into_iter().try_for_each(|line| row("", line))?;
-    row("verdict", verdict)?;
-    let Performance { cost, time, .. } = performance;
-    let (fuel, memory) = (text::grouped(cost.fuel), Size(cost.memory_bytes as u64));
-    row("used", &format!("{fuel} fuel, {memory} of memory, {time:.1?}"))
-}
-
-fn to_json(performance: &Performance, verdict: &str, unsent: Option<&str>) -> Value {
-    let outputs = performance.outputs.iter().map(|output| {
-        json!({
-            "subject": output.subject,
-            "headers": output.headers,
-            "payload": str::from_utf8(&output.payload).ok(),
-            "payload_base64": BASE64_STANDARD.encode(&output.payload),
-        })
-    });
-    let kv_writes = performance.kv_writes.iter().map(|((bucket, key), value)| {
-        json!({ "bucket": bucket, "key": key, "value_base64": value.as_ref().map(|value| BASE64_STANDARD.encode(value)) })
-    });
-    let failure = performance.failure.as_ref();
-    json!({
-        "outcome": performance.ending(),
-        "verdict": verdict,
-        "stopped_at": unsent,
-        "code": failure.map(|failure| &failure.code),
-        "reason": failure.map(|failure| &failure.reason),
-        "backtrace": failure.map(|failure| &failure.backtrace),
-        "outputs": outputs.collect::<Value>(),
-        "kv_writes": kv_writes.collect::<Value>(),
-        "logs": performance.log,
-        "fuel": performance.cost.fuel,
-        "memory_bytes": performance.cost.memory_bytes,
-        "seconds": performance.time.as_secs_f64(),
-    })
 }
