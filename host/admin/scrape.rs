@@ -18,6 +18,7 @@ use super::Admin;
 use crate::config::Mode;
 use crate::letter_store::Store;
 use crate::model::{BlockerKind, State};
+use crate::ops::partitions;
 use crate::pipeline::{Labels, Pipeline, Services};
 
 /// However many scrape, the broker is asked at most this often.
@@ -154,7 +155,7 @@ async fn waiting(pipeline: &Pipeline, services: &Services) -> Option<Waiting> {
         Some(&pipeline.settings).filter(|settings| settings.mode != Mode::Core)?,
         &services.broker,
     );
-    let consumer = broker.consumer(&settings.stream, pipeline.consumer()).await.ok()??;
+    let mut consumer = broker.consumer(&settings.stream, pipeline.consumer()).await.ok()??;
     let mut oldest_age = Some(0.0);
     for filter in
         consumer.config.filters().iter().filter(|_| consumer.backlog + consumer.unacked > 0)
@@ -165,6 +166,16 @@ async fn waiting(pipeline: &Pipeline, services: &Services) -> Option<Waiting> {
             oldest.map_or(0.0, |oldest| Timestamp::now().duration_since(oldest).as_secs_f64())
         });
         oldest_age = oldest_age.zip(age).map(|(most, age)| f64::max(most, age));
+    }
+    if let Some(count) = settings.partitions {
+        let (namespace, name) = (&services.config.namespace, &pipeline.name);
+        partitions::add_to(
+            &mut consumer,
+            &partitions::of_pipeline(broker, namespace, name, count).await.ok()?,
+        );
+        let queue = broker.stream(&namespace.queue_stream(name)).await.ok()??.state;
+        let age = Timestamp::now().duration_since(queue.first_ts).as_secs_f64();
+        oldest_age = oldest_age.map(|most| if queue.messages > 0 { most.max(age) } else { most });
     }
     Some(Waiting { backlog: consumer.backlog, unacked: consumer.unacked, oldest_age })
 }

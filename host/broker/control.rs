@@ -1,10 +1,13 @@
-//! The switch that pauses a pipeline: a key that outlives hosts, and a word that makes them read it.
+//! A pipeline's recorded layout, and the switch that pauses it: a key that outlives hosts, and a word
+//! that makes them read it.
 
 use futures_util::{Stream, StreamExt as _};
 
 use super::kv::Unwritten;
 use super::{Broker, Buckets};
-use crate::model::{Blocker, KvExpect, Namespace};
+use crate::config::Layout;
+use crate::model::{Blocker, BlockerKind, KvExpect, Namespace};
+use crate::stored::ledger::{self, Ledger};
 
 fn key(pipeline: &str) -> String {
     format!("paused.{pipeline}")
@@ -15,6 +18,25 @@ fn changed_subject(namespace: &Namespace, pipeline: &str) -> String {
 }
 
 impl Broker {
+    /// The partitions that the pipeline runs with, if it has any.
+    pub async fn layout(
+        &self,
+        namespace: &Namespace,
+        pipeline: &str,
+    ) -> Result<Option<Layout>, Blocker> {
+        let (buckets, bucket) = (Buckets::control(self.clone()), namespace.control_bucket());
+        let key = format!("{}.{pipeline}", ledger::KEY_PREFIX);
+        let entry = match buckets.has_entry(&bucket, &key).await {
+            Ok(true) => buckets.entry(&bucket, &key).await?,
+            Err(blocker) if blocker.kind != BlockerKind::Missing => return Err(blocker),
+            _ => None,
+        };
+        let Some(entry) = entry else { return Ok(None) };
+        let ledger =
+            Ledger::decode(&entry.value).map_err(|it| BlockerKind::Conflict.because(it))?;
+        Ok(Some(ledger.head.layout).filter(|layout| layout.partitions > 0))
+    }
+
     pub async fn is_paused(&self, namespace: &Namespace, pipeline: &str) -> Result<bool, Blocker> {
         let (buckets, bucket, key) =
             (Buckets::control(self.clone()), namespace.control_bucket(), key(pipeline));

@@ -8,11 +8,9 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::broker::Buckets;
 use crate::config::{Layout, Mode, Order};
 use crate::model::{Blocker, BlockerKind};
 use crate::pipeline::{Pipeline, Services};
-use crate::stored::ledger::{self, Ledger};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
@@ -84,17 +82,6 @@ impl Follower {
 }
 
 async fn other_layout(pipeline: &Pipeline, services: &Services) -> Result<Option<Layout>, Blocker> {
-    let buckets = Buckets::control(services.broker.clone());
-    let (bucket, key) = (
-        services.config.namespace.control_bucket(),
-        format!("{}.{}", ledger::KEY_PREFIX, pipeline.name),
-    );
-    let entry = match buckets.has_entry(&bucket, &key).await {
-        Ok(true) => buckets.entry(&bucket, &key).await?,
-        Err(blocker) if blocker.kind != BlockerKind::Missing => return Err(blocker),
-        _ => None,
-    };
-    let Some(entry) = entry else { return Ok(None) };
-    let ledger = Ledger::decode(&entry.value).map_err(|it| BlockerKind::Conflict.because(it))?;
-    Ok(Some(ledger.head.layout).filter(|it| it.partitions > 0 && *it != pipeline.settings.layout()))
+    let recorded = services.broker.layout(&services.config.namespace, &pipeline.name).await?;
+    Ok(recorded.filter(|layout| *layout != pipeline.settings.layout()))
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::broker::Broker;
+use crate::broker::{Broker, ConsumerInfo};
 use crate::config::MAX_PARTITIONS;
 use crate::model::{Blocker, Namespace};
 
@@ -30,4 +30,13 @@ pub async fn of_pipeline(
         (partition < count || lag > 0).then_some(PartitionStatus { partition, lag, unacked })
     });
     Ok(statuses.collect())
+}
+
+/// Makes the counts of the pipeline's own consumer those of the whole pipeline. What the copier
+/// holds has not reached its partition, so it is backlog.
+pub fn add_to(consumer: &mut ConsumerInfo, partitions: &[PartitionStatus]) {
+    let unacked = partitions.iter().map(|it| it.unacked).sum();
+    let queued: u64 = partitions.iter().map(|it| it.lag).sum();
+    consumer.backlog += consumer.unacked + queued - unacked;
+    consumer.unacked = unacked;
 }

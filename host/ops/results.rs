@@ -93,7 +93,7 @@ impl Listener {
 
     /// Waits until the run's replays are settled.
     pub async fn results(&self, store: Store<'_>, run: &Run) -> Result<Results, Blocker> {
-        let mut give_up_at = None;
+        let (mut give_up_at, mut copied_by) = (None, BTreeMap::new());
         loop {
             let mut is_queued = false;
             for (pipeline, (first, last)) in &run.queued {
@@ -101,6 +101,10 @@ impl Listener {
                     || store.next_waiting(pipeline, *first).await?.is_some_and(|at| at <= *last);
             }
             let results = self.tally.lock().results(run.total());
+            for pipeline in run.queued.keys().filter(|_| results.unknown > 0) {
+                is_queued =
+                    is_queued || may_be_in_partition(store, pipeline, &mut copied_by).await?;
+            }
             // Another run's replays may lie between these, and take much longer.
             let signs = [!is_queued, results.unknown == 0];
             if signs == [true; 2]
@@ -112,6 +116,26 @@ impl Listener {
             tokio::time::sleep(LOOK_EVERY).await;
         }
     }
+}
+
+/// A replay leaves its own queue when it is copied to its partition. `copied_by` keeps each
+/// pipeline's last sequence in that other queue, as of the first call.
+async fn may_be_in_partition<'a>(
+    Store { broker, namespace }: Store<'_>,
+    pipeline: &'a str,
+    copied_by: &mut BTreeMap<&'a str, Option<u64>>,
+) -> Result<bool, Blocker> {
+    if !copied_by.contains_key(pipeline) && broker.layout(namespace, pipeline).await?.is_none() {
+        copied_by.insert(pipeline, None);
+    }
+    if copied_by.get(pipeline) == Some(&None) {
+        return Ok(false);
+    }
+    let Some(queue) = broker.stream(&namespace.queue_stream(pipeline)).await? else {
+        return Ok(false);
+    };
+    let last = *copied_by.entry(pipeline).or_insert(Some(queue.state.last_seq));
+    Ok(queue.state.messages > 0 && Some(queue.state.first_seq) <= last)
 }
 
 #[cfg(test)]

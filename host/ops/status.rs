@@ -115,8 +115,12 @@ async fn of_pipeline(
         let Some(pipeline) = shared else { return Ok(None) };
         broker.consumer(&pipeline.stream, pipeline.consumer(&name)).await
     };
-    let (consumer, is_paused, replaying) =
-        tokio::join!(consumer, broker.is_paused(&config.namespace, &name), store.replaying(&name));
+    let (consumer, is_paused, layout, replaying) = tokio::join!(
+        consumer,
+        broker.is_paused(&config.namespace, &name),
+        broker.layout(&config.namespace, &name),
+        store.replaying(&name)
+    );
     let is_paused = is_paused.unwrap_or(false);
 
     let mut notes =
@@ -147,16 +151,14 @@ async fn of_pipeline(
     }
     let mut consumer = consumer.ok().flatten();
     let mut partitions = Vec::new();
-    if let Some((count, consumer)) = pipeline.and_then(|it| it.partitions).zip(consumer.as_mut()) {
+    let count =
+        layout.ok().flatten().map(|it| it.partitions).or(pipeline.and_then(|it| it.partitions));
+    if let Some((count, consumer)) = count.zip(consumer.as_mut()) {
         match partitions::of_pipeline(broker, &config.namespace, &name, count).await {
             Ok(found) => partitions = found,
             Err(blocker) => notes.push(blocker.detail),
         }
-        // What the copier holds has not reached its partition, let alone run.
-        let unacked = partitions.iter().map(|it| it.unacked).sum();
-        let queued: u64 = partitions.iter().map(|it| it.lag).sum();
-        consumer.backlog += consumer.unacked + queued - unacked;
-        consumer.unacked = unacked;
+        partitions::add_to(consumer, &partitions);
     }
     let states = hosts.iter().map(|host| host.state).chain(is_paused.then_some(State::Paused));
     PipelineStatus {
