@@ -19,6 +19,7 @@ use crate::config::Mode;
 use crate::letter_store::Store;
 use crate::model::{BlockerKind, State};
 use crate::ops::partitions;
+use crate::ops::stores::{Figures, Fill};
 use crate::pipeline::{Labels, Pipeline, Services};
 
 /// However many scrape, the broker is asked at most this often.
@@ -32,6 +33,7 @@ pub struct Counts {
     taken_at: Instant,
     /// What waits in each one's stream, and in the queue of replays.
     pipelines: BTreeMap<String, (Option<Waiting>, Option<u64>)>,
+    stores: BTreeMap<String, Figures>,
     dead: Option<BTreeMap<String, u64>>,
 }
 
@@ -61,6 +63,11 @@ impl Admin {
         );
         let dead = gauges("dead_letters", "Dead letters in the stream");
         let replaying = gauges("replaying_messages", "Replays that are queued or under way");
+        let timers = gauges("timers", "Timers that are set, and not yet published or run");
+        let timers_due = gauges("timers_due", "Those of them whose time has come");
+        let state_keys = gauges("state_keys", "Records in the store of state");
+        let state_bytes = gauges("state_bytes", "The size of the store of state");
+        let fill = gauges("store_fill_ratio", "How full a store with a size is; at 1 it blocks");
         let reload_failed = gauges("reload_failed", "1 while the last reload was refused");
         let held = gauges("held_messages", "Messages that this host holds");
         let blocked = gauges("blocked", "1 while this kind of blocker stops the pipeline");
@@ -100,6 +107,15 @@ impl Admin {
             let own = counts.as_ref().and_then(|counts| counts.pipelines.get(&pipeline.name));
             let waiting = own.and_then(|(waiting, _)| waiting.as_ref());
             replaying(labels, own.and_then(|(_, replays)| Some((*replays)? as f64)));
+            let stores = counts.as_ref().and_then(|counts| counts.stores.get(&pipeline.name));
+            let stores = stores.copied().unwrap_or_default();
+            timers(labels, stores.timers.map(|it| it as f64));
+            timers_due(labels, stores.timers_due.map(|it| it as f64));
+            state_keys(labels, stores.state_keys.map(|it| it as f64));
+            state_bytes(labels, stores.state_bytes.map(|it| it as f64));
+            for Fill { kind, share } in stores.fills.into_iter().flatten() {
+                fill(&with("store", &kind.to_string()), Some(share));
+            }
             reload_failed(labels, flag(status.reload_error.is_some()));
             backlog(labels, waiting.map(|waiting| waiting.backlog as f64));
             unacked(labels, waiting.map(|waiting| waiting.unacked as f64));
@@ -145,9 +161,13 @@ async fn count(pipelines: &[Arc<Pipeline>], services: &Services) -> Counts {
         };
         (pipeline.name.clone(), timeout(BROKER_MAY_TAKE, asking).await.unwrap_or_default())
     }));
-    let (each, dead) = tokio::join!(each, timeout(BROKER_MAY_TAKE, store.counts()));
+    let stores = join_all(pipelines.iter().map(async |it| {
+        let figures = Figures::of(store.broker, store.namespace, &it.name, &it.settings);
+        (it.name.clone(), timeout(BROKER_MAY_TAKE, figures).await.unwrap_or_default())
+    }));
+    let (each, stores, dead) = tokio::join!(each, stores, timeout(BROKER_MAY_TAKE, store.counts()));
     let (pipelines, dead) = (each.into_iter().collect(), dead.ok().and_then(Result::ok));
-    Counts { taken_at: Instant::now(), pipelines, dead }
+    Counts { taken_at: Instant::now(), pipelines, stores: stores.into_iter().collect(), dead }
 }
 
 async fn waiting(pipeline: &Pipeline, services: &Services) -> Option<Waiting> {

@@ -284,6 +284,13 @@ impl Broker {
         self.call::<IgnoredAny>(&format!("STREAM.PURGE.{stream}"), &request).await.map(drop)
     }
 
+    /// Deletes the messages that match, and returns how many there were.
+    pub async fn purge_count(&self, stream: &str, filter: &str) -> Result<u64, Blocker> {
+        let (call, request) = (format!("STREAM.PURGE.{stream}"), json!({ "filter": filter }));
+        let answer = self.call::<Value>(&call, &request).await?;
+        Ok(answer.and_then(|answer| answer["purged"].as_u64()).unwrap_or(0))
+    }
+
     pub async fn delete_consumer(&self, stream: &str, name: &str) -> Result<(), Blocker> {
         self.call::<IgnoredAny>(&format!("CONSUMER.DELETE.{stream}.{name}"), &Value::Null)
             .await

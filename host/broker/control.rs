@@ -57,8 +57,13 @@ impl Broker {
             return Err(blocker);
         }
         // A host that misses this reads the key at its next look.
-        self.announce(&changed_subject(namespace, pipeline));
+        self.announce_change(namespace, pipeline);
         Ok(())
+    }
+
+    /// Has a pipeline's hosts look at the broker again.
+    pub fn announce_change(&self, namespace: &Namespace, pipeline: &str) {
+        self.announce(&changed_subject(namespace, pipeline));
     }
 
     pub fn pause_changes(

@@ -1,5 +1,6 @@
 //! The command line. Data goes to standard output, and logs to standard error.
 
+mod backup;
 mod build;
 mod check;
 mod context;
@@ -11,10 +12,13 @@ mod invoke;
 mod new;
 mod output;
 mod pause;
+mod prompt;
 mod publish;
 mod run;
+mod state;
 mod status;
 mod test;
+mod timers;
 
 use std::io::{self, IsTerminal as _};
 use std::process::ExitCode;
@@ -90,6 +94,12 @@ enum Command {
     /// Read, replay and drop dead letters
     #[command(subcommand, after_help = examples(&["dlq summary", "dlq show 42", "dlq replay 42"]))]
     Dlq(dlq::Command),
+    /// Read, change, back up and restore the values that a pipeline keeps for its keys
+    #[command(subcommand, after_help = examples(&["state get balance acct-7", "state export balance backup.jsonl"]))]
+    State(state::Command),
+    /// List and cancel a pipeline's timers and reminders
+    #[command(subcommand, after_help = examples(&["timers list remind", "timers cancel remind --key order-7"]))]
+    Timers(timers::Command),
     /// Print the config's JSON Schema, for editors
     #[command(after_help = examples(&["schema"]))]
     Schema,
@@ -160,6 +170,8 @@ fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
             Command::Pause(args) => pause::run(&context, args, true).await,
             Command::Resume(args) => pause::run(&context, args, false).await,
             Command::Dlq(command) => dlq::run(&context, command).await,
+            Command::State(command) => state::run(&context, command).await,
+            Command::Timers(command) => timers::run(&context, command).await,
             Command::Compile { .. } => Ok(()),
         }
     });

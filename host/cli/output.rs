@@ -18,6 +18,19 @@ pub fn json(value: &impl Serialize) -> io::Result<()> {
     write_json(&mut io::stdout(), value)
 }
 
+pub fn report(as_json: bool, result: &serde_json::Value, text: String) -> io::Result<()> {
+    if as_json { json(result) } else { line(text) }
+}
+
+/// As they are, except to a terminal, which would act on escape codes in them.
+pub fn bytes(bytes: &[u8]) -> io::Result<()> {
+    if io::stdout().is_terminal() {
+        return bytes.split(|byte| *byte == b'\n').try_for_each(|it| line(text::escaped(it)));
+    }
+    io::stdout().write_all(bytes)?;
+    io::stdout().flush()
+}
+
 /// For output of any length. A terminal gets each line at once, and anything else large blocks.
 pub fn bulk() -> BufWriter<Stdout> {
     BufWriter::with_capacity(if io::stdout().is_terminal() { 0 } else { 64 << 10 }, io::stdout())
@@ -53,6 +66,38 @@ pub fn table(
     );
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     line(table.trim_fmt())
+}
+
+/// A long list, which is printed as several tables so that memory stays small.
+pub struct Rows<'a> {
+    header: &'a [&'a str],
+    rows: Vec<Vec<String>>,
+}
+
+impl<'a> Rows<'a> {
+    pub fn new(header: &'a [&'a str]) -> Self {
+        Self { header, rows: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.rows.len() == 1_000
+    }
+
+    pub fn push(&mut self, row: Vec<String>) -> io::Result<()> {
+        if self.is_full() {
+            self.flush()?;
+        }
+        self.rows.push(row);
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        if self.is_empty() { Ok(()) } else { table(self.header, self.rows.drain(..)) }
+    }
 }
 
 /// Each place, and under it what the two sides have there.

@@ -71,6 +71,11 @@ fn clear_screen() -> io::Result<()> {
 fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
     let known = |value: Option<String>| value.unwrap_or("-".into());
     let mut header = vec!["PIPELINE", "STATE", "BACKLOG", "UNACKED", "DEAD", "REPLAYING", "HOSTS"];
+    type Figure = fn(&PipelineStatus) -> Option<u64>;
+    let mut optional: Vec<(&str, Figure)> =
+        vec![("TIMERS", |it| it.stores.timers), ("KEYS", |it| it.stores.state_keys)];
+    optional.retain(|(_, figure)| statuses.iter().any(|status| figure(status).is_some()));
+    header.extend(optional.iter().map(|(name, _)| name));
     if is_watching {
         header.extend(["IN/S", "OUT/S", "DRAINS IN"]);
         clear_screen()?;
@@ -84,6 +89,7 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
             Some(status.replaying),
             Some(status.hosts.len() as u64),
         ];
+        let counts = counts.into_iter().chain(optional.iter().map(|(_, figure)| figure(status)));
         row.extend(counts.map(|count| known(count.map(|count| count.to_string()))));
         if is_watching {
             let pace = status.pace.as_ref();

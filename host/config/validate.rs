@@ -110,11 +110,11 @@ fn check_stream(config: &Config, name: &str, stream: &Stream, found: &mut Vec<Mi
             "a subject belongs to one stream",
         );
     }
-    if namespace.own_streams().iter().any(|own| own == name) {
+    if namespace.is_own_stream(name) {
         found.push(Mistake::new(
             &["streams", name],
             "Caddis makes this stream itself",
-            "set its limits under [dlq]",
+            "set its limits under [dlq], or in its pipeline's settings",
         ));
     }
     found.extend(too_short(&key("max_age"), stream.max_age, SHORTEST_AGE));

@@ -4,6 +4,7 @@ mod keep_alive;
 mod layout;
 mod loader;
 mod signals;
+mod stores;
 mod supervisor;
 mod tasks;
 

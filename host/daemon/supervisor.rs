@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::{Loader, keep_alive, refuse_if_all_broken, tasks};
+use super::{Loader, keep_alive, refuse_if_all_broken, stores, tasks};
 use crate::broker::provision::Pass;
 use crate::config::{Config, ConfigError};
 use crate::model::{Blocker, BlockerKind, text};
@@ -173,6 +173,7 @@ impl Supervisor {
                 None => {
                     let (sender, versions) = watch::channel(version);
                     self.tasks.spawn(tasks::keep_redriving(versions.clone()));
+                    self.tasks.spawn(stores::keep_tending(versions.clone()));
                     self.tasks.spawn(keep_alive::while_blocked(versions.clone()));
                     self.tasks.spawn(tasks::keep_running(versions, pass));
                     sender

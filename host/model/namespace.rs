@@ -89,6 +89,13 @@ impl Namespace {
         [self.dead_letter_stream(), self.parts_stream(), self.replay_stream()]
     }
 
+    /// Whether it is one of [`Self::own_streams`], or one that Caddis makes for some pipeline.
+    pub fn is_own_stream(&self, name: &str) -> bool {
+        let kinds = [Self::state_stream, Self::timer_stream, Self::queue_stream];
+        self.own_streams().iter().any(|own| own == name)
+            || kinds.iter().any(|kind| name.starts_with(&kind(self, "")))
+    }
+
     /// Whether a stream is one of [`Self::own_streams`] in the host's `domain`.
     pub fn is_kept_by(&self, keeper: &Keeper, domain: Option<&str>) -> bool {
         keeper.is_in(domain) && self.own_streams().iter().any(|name| keeper.is_named(name))

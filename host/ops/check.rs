@@ -192,15 +192,14 @@ impl Survey {
     /// A subject belongs to one stream, so one made elsewhere can stand in the way of ours.
     async fn find_overlaps(&mut self, visit: &Visit<'_>) -> Result<(), Blocker> {
         let namespace = self.config.namespace.clone();
-        let own = namespace.own_streams();
         for filter in namespace.own_subjects() {
             for other in self
                 .allowed(visit.stream_names(&filter).await)?
                 .iter()
-                .filter(|name| !own.contains(name))
+                .filter(|name| !namespace.is_own_stream(name))
             {
                 let problem = format!(
-                    "stream {other} would swallow `{filter}`, which Caddis needs for dead letters and status"
+                    "stream {other} would swallow `{filter}`, which Caddis keeps for itself"
                 );
                 self.add(
                     Level::Error,

@@ -14,6 +14,7 @@ pub mod redrive;
 pub mod replay;
 pub mod results;
 pub mod status;
+pub mod stores;
 pub mod subscriptions;
 mod throttle;
 pub mod topology;

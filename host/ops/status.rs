@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use serde::Serialize;
 
 use super::partitions::{self, PartitionStatus};
+use super::stores::Figures;
 use super::subscriptions;
 use crate::broker::{Broker, Roll};
 use crate::config::{Config, Mode};
@@ -25,6 +26,8 @@ pub struct PipelineStatus {
     pub dead: u64,
     /// Replays that are queued or under way.
     pub replaying: u64,
+    #[serde(flatten)]
+    pub stores: Figures,
     pub hosts: Vec<HostStatus>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub partitions: Vec<PartitionStatus>,
@@ -115,13 +118,16 @@ async fn of_pipeline(
         let Some(pipeline) = shared else { return Ok(None) };
         broker.consumer(&pipeline.stream, pipeline.consumer(&name)).await
     };
-    let (consumer, is_paused, layout, replaying) = tokio::join!(
+    let stores =
+        OptionFuture::from(pipeline.map(|it| Figures::of(broker, &config.namespace, &name, it)));
+    let (consumer, stores, is_paused, layout, replaying) = tokio::join!(
         consumer,
+        stores,
         broker.is_paused(&config.namespace, &name),
         broker.layout(&config.namespace, &name),
         store.replaying(&name)
     );
-    let is_paused = is_paused.unwrap_or(false);
+    let (is_paused, stores) = (is_paused.unwrap_or(false), stores.unwrap_or_default());
 
     let mut notes =
         Vec::from_iter(is_paused.then(|| format!("`caddis resume {name}` ends the pause")));
@@ -138,6 +144,7 @@ async fn of_pipeline(
         });
     }
     notes.extend(notes_on(&hosts));
+    notes.extend(stores.warnings());
     let tags = hosts.iter_mut().filter_map(|host| host.settings_tag.take()).collect();
     if broker.settings_differ(&config.namespace, &name, tags).await {
         notes.push("its hosts run different settings or secrets; reload each with the same".into());
@@ -172,6 +179,7 @@ async fn of_pipeline(
         },
         dead,
         replaying: replaying.unwrap_or(0),
+        stores,
         pipeline: name,
         hosts,
         partitions,

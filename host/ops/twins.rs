@@ -24,13 +24,15 @@ pub async fn find(config: &Config, broker: &Broker) -> Result<Vec<Blocker>, Bloc
     Ok(try_join_all(each).await?.into_iter().flatten().collect())
 }
 
-/// Sets up what the file declares, for a command that comes before any host. Streams that would be
-/// twins are refused, since they would block the hosts beyond the link.
-pub async fn provision_unless_found(config: &Arc<Config>, broker: &Broker) -> Result<(), Blocker> {
+/// Comes before a command makes streams, since twins would block the hosts beyond the link.
+pub async fn refuse(config: &Config, broker: &Broker) -> Result<(), Blocker> {
     let mut found = find(config, broker).await?.into_iter();
-    if let Some(twin) = found.find(|blocker| blocker.kind == BlockerKind::Conflict) {
-        return Err(twin);
-    }
+    found.find(|blocker| blocker.kind == BlockerKind::Conflict).map_or(Ok(()), Err)
+}
+
+/// Sets up what the file declares, for a command that comes before any host.
+pub async fn provision_unless_found(config: &Arc<Config>, broker: &Broker) -> Result<(), Blocker> {
+    refuse(config, broker).await?;
     let provisioner = Provisioner::new(broker.clone(), config.clone());
     for problem in provisioner.visit().prepare_all(Pass::Repair).await {
         tracing::warn!("{problem}");

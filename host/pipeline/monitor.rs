@@ -96,6 +96,7 @@ impl Monitor {
             (Source::Stream, &sources.consumer),
             (Source::Replay, &sources.replays),
             (Source::Advisory, &sources.advisories),
+            (Source::Timer, &sources.stores.timers),
         ];
         let consumers = consumers
             .into_iter()
@@ -105,9 +106,9 @@ impl Monitor {
             stream_created,
             stream: stream.map(|stream| stream.snapshot(self.sizes.max_payload, share)),
             is_paused,
+            timer_room: sources.stores.timer_room(),
             sizes: self.sizes.clone(),
             outputs,
-            timer_room: None,
             domain: services.broker.domain().await?.map(String::from),
         };
         self.consumer = sources.consumer.clone();
@@ -136,20 +137,24 @@ impl Monitor {
         Ok((sources, stream))
     }
 
-    /// What is known, with the consumer as it is now, unless that is gone or is another.
+    /// What is known, with the consumer and the stores as they are now, unless one is gone or is another.
     async fn observe(
         &self,
         spec: &PipelineSpec,
         known: Option<Sources>,
     ) -> Result<Option<Sources>, Blocker> {
-        let Some(before) = known.as_ref().and_then(|known| known.consumer.as_ref()) else {
-            return Ok(known);
+        let (Some(known), provisioner) = (known, &spec.services.provisioner) else {
+            return Ok(None);
         };
-        let now =
-            spec.services.provisioner.observe(&spec.pipeline.name, &spec.pipeline.settings).await?;
+        let Some(stores) = provisioner.observe_stores(&known.stores).await? else {
+            return Ok(None);
+        };
+        let known = Sources { stores, ..known };
+        let Some(before) = &known.consumer else { return Ok(Some(known)) };
+        let now = provisioner.observe(&spec.pipeline.name, &spec.pipeline.settings).await?;
         // A consumer that is not the same one may be on another stream of the same name.
         let same = now.filter(|now| now.created == before.created);
-        Ok(known.zip(same).map(|(known, now)| Sources { consumer: Some(now), ..known }))
+        Ok(same.map(|now| Sources { consumer: Some(now), ..known }))
     }
 
     /// Learns the output streams' size limits, and returns their names and subjects.

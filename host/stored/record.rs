@@ -134,6 +134,31 @@ impl Subjects {
         self.under_parts(name, ">")
     }
 
+    /// Filters for the parts of all records.
+    pub fn parts_of_all(&self) -> [String; 2] {
+        ["part", "receipt-part"].map(|kind| format!("{}{kind}.>", self.prefix))
+    }
+
+    /// The record whose own subject this is.
+    pub fn name_in(&self, subject: &str) -> Option<Name> {
+        match subject.strip_prefix(&self.prefix)?.split_once('.')? {
+            ("key", id) => id.parse().ok().map(Name::Key),
+            ("receipt", id) => id.parse().ok().map(Name::Receipt),
+            _ => None,
+        }
+    }
+
+    /// The record that a part's subject belongs to, and the hash of its version.
+    pub fn owner_of(&self, subject: &str) -> Option<(Name, Id)> {
+        let mut tokens = subject.strip_prefix(&self.prefix)?.split('.');
+        let name = match tokens.next()? {
+            "part" => Name::Key,
+            "receipt-part" => Name::Receipt,
+            _ => return None,
+        };
+        Some((name(tokens.next()?.parse().ok()?), tokens.next()?.parse().ok()?))
+    }
+
     fn under_parts(&self, name: Name, rest: &str) -> String {
         match name {
             Name::Key(id) => format!("{}part.{id}.{rest}", self.prefix),

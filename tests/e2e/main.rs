@@ -44,4 +44,5 @@ mod shutdown;
 mod signing_in;
 mod silences;
 mod starting;
+mod state;
 mod support;

@@ -17,6 +17,7 @@ use crate::config::{Allow, Limits, Pipeline, Size};
 use crate::model::{self, HostStatus, Measure, Usage, text};
 use crate::ops::pause::set_paused;
 use crate::ops::status::PipelineStatus;
+use crate::ops::stores::Figures;
 
 fn unknown() -> Problem {
     Problem::not_found("This host’s config has no such pipeline")
@@ -54,6 +55,7 @@ pub async fn show(
         div.columns {
             div {
                 section { h2 { "Hosts" } div.card { (hosts(&status.hosts)) } }
+                (stores(&status.stores))
                 section { h2 { "Use against limits" } div.card { (usage(&status.hosts, &settings.limits)) } }
                 section { h2 { "Grants" } div.card { (grants(&settings.allow)) } }
                 section { h2 { "Config" } div.card { (own_config(settings)) } }
@@ -113,6 +115,28 @@ fn breakdown(status: &PipelineStatus) -> Markup {
             "Of those waiting, " (widgets::count(status.backlog)) " were never delivered, "
             (widgets::count(status.unacked)) " are unacked and " (text::grouped(status.replaying)) " are replays."
             @if let Some(seconds) = left { " At this pace they are done in " (widgets::span(seconds)) "." }
+        }
+    }
+}
+
+fn stores(figures: &Figures) -> Markup {
+    let counted = [
+        ("Keys with state", figures.state_keys.map(text::grouped)),
+        ("Size of the state", figures.state_bytes.map(|bytes| Size(bytes).to_string())),
+        ("Timers set", figures.timers.map(text::grouped)),
+        ("Timers due", figures.timers_due.map(text::grouped)),
+    ];
+    html! {
+        @if counted.iter().any(|(_, figure)| figure.is_some()) {
+            section {
+                h2 { "State and timers" }
+                dl.card.facts #stores {
+                    @for (label, figure) in counted { @if let Some(figure) = figure { dt { (label) } dd { (figure) } } }
+                    @for fill in figures.fills.iter().flatten() {
+                        dt { "Store of " (fill.kind.to_string()) } dd { (format!("{:.0}% full", fill.share * 100.0)) }
+                    }
+                }
+            }
         }
     }
 }

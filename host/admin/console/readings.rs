@@ -116,6 +116,7 @@ fn own_view(app: &App) -> Vec<PipelineStatus> {
             unacked: None,
             dead: 0,
             replaying: 0,
+            stores: Default::default(),
             hosts: vec![host],
             pace: None,
         }

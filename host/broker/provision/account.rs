@@ -21,6 +21,14 @@ pub struct Account {
     /// Limits for each number of replicas, such as `R3`, in place of those for the whole.
     #[serde(default)]
     tiers: BTreeMap<String, Tier>,
+    api: Option<Api>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+struct Api {
+    /// Absent before 2.11.
+    #[serde(default)]
+    level: u32,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -92,6 +100,11 @@ impl Tier {
 }
 
 impl Account {
+    /// Which features JetStream has, if the user may ask.
+    pub fn api_level(&self) -> Option<u32> {
+        self.api.map(|api| api.level)
+    }
+
     /// The limits on streams with this many replicas, if the account may have such streams.
     pub fn tier(&self, replicas: u64) -> Option<&Tier> {
         if self.tiers.is_empty() {

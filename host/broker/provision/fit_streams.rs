@@ -226,7 +226,7 @@ fn refuse_for_room(
     };
     let mut fixes = vec![format!("raise the {owner}'s limit")];
     let specs = || streams.iter().map(|planned| &planned.spec);
-    for key in ["max_bytes", "max_replay_bytes"] {
+    for key in ["max_bytes", "max_replay_bytes", "state.max_bytes", "timers.max_bytes"] {
         let sized = specs().filter(|spec| spec.size_key == key && spec.states("max_bytes"));
         let mut tables: Vec<&str> = sized.map(|spec| &*spec.table).collect();
         tables.dedup();
@@ -267,6 +267,7 @@ fn give_size(planned: &mut Planned, bytes: u64) {
         spec.config.discard = Discard::New;
     }
     let when_full = match spec.config.discard {
+        _ if spec.store.is_some() => "blocks its pipeline",
         Discard::New => "refuses new messages",
         Discard::Old => "evicts old messages",
     };

@@ -14,11 +14,14 @@ mod outputs;
 mod permissions;
 mod plan;
 mod prepare_consumers;
+mod prepare_stores;
 mod preview;
 mod queue;
 mod reload;
 mod shortages;
 mod source;
+mod store_history;
+mod stores;
 mod stream;
 mod stream_change;
 mod visit;
@@ -42,8 +45,10 @@ pub use difference::differences;
 pub use needs::{Needs, Permissions};
 pub use outputs::{OutputStream, check_outputs};
 pub use permissions::{Lack, USER_INFO};
+pub use prepare_stores::Stores;
 pub use shortages::Shortage;
 pub use source::check_source;
+pub use stores::{StoreKind, StoreSpec};
 pub use visit::{Resource, Visit};
 pub use widen::skips_on_purge;
 
@@ -70,6 +75,8 @@ pub enum Pass {
     Start,
     /// Only creates what is missing, so that hosts with different files do not undo each other.
     Repair,
+    /// As a repair, and at an operator's word it also makes a store that existed and has gone.
+    Remake(StoreKind),
 }
 
 /// What one stream or consumer needs.
@@ -107,6 +114,7 @@ pub struct Sources {
     pub replays: Option<ConsumerInfo>,
     /// For an adopted consumer's advisories.
     pub advisories: Option<ConsumerInfo>,
+    pub stores: Stores,
 }
 
 pub struct Provisioner {
@@ -242,6 +250,7 @@ impl Visit<'_> {
         );
         fed.into_iter().try_for_each(|result| keep_going(result, &mut Vec::new()).map(drop))?;
         let sources = sources?;
+        let sources = Sources { stores: self.prepare_stores(name, pipeline).await?, ..sources };
         let outputs = unless_denied(self.outputs(pipeline).await)?.unwrap_or_default();
         check_outputs(name, pipeline, &outputs).map(|()| sources)
     }

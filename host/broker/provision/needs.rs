@@ -9,6 +9,7 @@ use super::adopt::advisory_reader;
 use super::consumer::{ConsumerSpec, replay_reader};
 use super::permissions::USER_INFO;
 use super::queue::partition_readers;
+use super::stores::timer_reader;
 use super::stream::{self, StreamSpec};
 use crate::broker::StreamInfo;
 use crate::broker::advisories::{stream_deleted_subject, terminated_subject};
@@ -102,6 +103,7 @@ impl Needs {
                     &readers,
                 );
             }
+            needs.stores(config, name, pipeline);
             if pipeline.mode == Mode::Core {
                 needs.subscribe(pipeline.subjects.iter().map(ToString::to_string));
                 // Answers go to the requesters' inboxes.
@@ -209,6 +211,30 @@ impl Gathering {
         self.subscribe([terminated_subject(stream, "*"), stream_deleted_subject(stream)]);
         self.needs.vital.insert(subjects.clone());
         self.publish([subjects]);
+    }
+
+    /// For hosts, and for `caddis state` and `caddis timers`.
+    fn stores(&mut self, config: &Config, name: &str, pipeline: &Pipeline) {
+        let namespace = &config.namespace;
+        let mut store = |stream: &str, writes: String| {
+            self.read_large(stream, true);
+            self.call(&format!("STREAM.PURGE.{stream}"));
+            self.needs.vital.insert(writes.clone());
+            self.publish([writes]);
+        };
+        let (state, timers) = (namespace.state_stream(name), namespace.timer_stream(name));
+        if pipeline.timers.is_some() {
+            store(&timers, namespace.timer_subject(name, ">"));
+        }
+        if pipeline.has_records() {
+            store(&state, namespace.state_subject(name, ">"));
+            self.needs.vital.insert(format!("{}.STREAM.MSG.GET.{state}", self.api_prefix));
+            self.call(&format!("STREAM.MSG.DELETE.{state}"));
+            reader_calls(&state).iter().for_each(|call| self.call(call));
+        }
+        if pipeline.timers.is_some() {
+            self.consumer(&timers, &timer_reader(config, name, pipeline));
+        }
     }
 
     fn consumer(&mut self, stream: &str, settings: &ConsumerConfig) {

@@ -113,6 +113,7 @@ impl Visit<'_> {
                 Err(refusal) => planned.refusal = Some(refusal),
             }
         }
+        self.guard_stores(&mut plan, pass).await?;
         self.fit_streams(&mut plan, &account).await?;
         Ok(plan)
     }

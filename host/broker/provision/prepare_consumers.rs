@@ -13,8 +13,12 @@ use crate::model::Blocker;
 /// One of the product's own consumers, which are made once and never changed.
 pub struct Reader {
     pub stream: String,
-    settings: ConsumerConfig,
+    pub settings: ConsumerConfig,
+    /// Refuses one that was made or edited elsewhere. It is given the filter that is wanted.
+    pub check: Option<Check>,
 }
+
+type Check = fn(&ConsumerInfo, &str) -> Result<(), Blocker>;
 
 impl Visit<'_> {
     /// All are planned at once. The pipeline's own is made first, so that one which cannot have it
@@ -137,7 +141,7 @@ impl Visit<'_> {
 
     pub(super) fn replay_reader(&self, name: &str, pipeline: &Pipeline) -> Reader {
         let settings = consumer::replay_reader(self.config, name, pipeline);
-        Reader { stream: self.config.namespace.replay_stream(), settings }
+        Reader { stream: self.config.namespace.replay_stream(), settings, check: None }
     }
 
     /// Only an adopted consumer has one.
@@ -150,7 +154,11 @@ impl Visit<'_> {
             return Ok(None);
         }
         let settings = adopt::advisory_reader(self.config, name, pipeline);
-        Ok(Some(Reader { stream: self.advisory_stream(name, pipeline).await?, settings }))
+        Ok(Some(Reader {
+            stream: self.advisory_stream(name, pipeline).await?,
+            settings,
+            check: None,
+        }))
     }
 
     pub(super) async fn reader_step(
@@ -167,10 +175,14 @@ impl Visit<'_> {
     }
 
     async fn find_reader(&self, reader: &Reader) -> Result<Option<ConsumerInfo>, Blocker> {
-        self.consumer(&reader.stream, &reader.settings.name).await
+        let live = self.consumer(&reader.stream, &reader.settings.name).await?;
+        if let Some((check, live)) = reader.check.zip(live.as_ref()) {
+            check(live, &reader.settings.filter_subject)?;
+        }
+        Ok(live)
     }
 
-    async fn plan_reader(&self, reader: Option<&Reader>) -> Result<Step, Blocker> {
+    pub(super) async fn plan_reader(&self, reader: Option<&Reader>) -> Result<Step, Blocker> {
         let Some(reader) = reader else { return Ok(Step::Nothing) };
         // The user may have no right to look at a stream of advisories that was made elsewhere.
         if self.find_reader(reader).await?.is_some() {
@@ -179,7 +191,7 @@ impl Visit<'_> {
         self.reader_step(reader, &self.stream(&reader.stream).await?.ok_or_else(not_ready)?).await
     }
 
-    async fn prepare_reader(
+    pub(super) async fn prepare_reader(
         &self,
         reader: Option<&Reader>,
         step: Result<Step, Blocker>,

@@ -28,7 +28,7 @@ impl Visit<'_> {
         let (plan, ()) = tokio::join!(self.plan_streams(None, Pass::Start), self.look_ahead(None));
         for planned in plan? {
             preview.steps.push(planned.step());
-            if matches!(&*planned.spec.table, "" | "[dlq]") {
+            if matches!(&*planned.spec.table, "" | "[dlq]") || planned.spec.store.is_some() {
                 preview.own.push(planned.spec.config.name.clone());
             }
             preview.streams.insert(planned.spec.config.name.clone(), planned.outcome());
@@ -70,6 +70,7 @@ impl Visit<'_> {
         streams: &BTreeMap<String, StreamInfo>,
     ) -> Result<Vec<ConsumerStep>, Blocker> {
         let mut readers = vec![self.replay_reader(name, pipeline)];
+        readers.extend(self.timer_reader(name, pipeline));
         let advisories = self.advisory_reader(name, pipeline).await;
         readers.extend(keep_going(advisories, &mut Vec::new())?.flatten());
         let own = async {

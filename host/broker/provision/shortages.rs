@@ -1,7 +1,7 @@
 //! Finds the streams of Caddis's own that have little room left, or none.
 
-use super::Visit;
 use super::preview::Preview;
+use super::{StoreSpec, Visit};
 use crate::broker::resources::limit;
 use crate::config::{Discard, Size, Storage};
 use crate::model::Blocker;
@@ -36,10 +36,18 @@ impl Visit<'_> {
                     true => "replay or drop dead letters, or raise `max_bytes` under [dlq]".into(),
                     false => format!("raise its limit with `nats stream edit {name}`"),
                 };
-            let refusing = |most| limit(most).filter(|_| config.discard == Discard::New);
+            let mut stores =
+                self.config.pipelines.iter().flat_map(|(name, it)| StoreSpec::all_of(name, it));
+            let store = stores.find(|store| store.stream(namespace) == *name);
+            let fix = store.filter(|_| self.config.provision).map_or(fix, |it| {
+                format!("raise `{}.max_bytes` under [pipelines.{}]", it.kind, it.pipeline)
+            });
+            let blocks = config.discard == Discard::New || config.has_schedules();
+            let refusing = |most| limit(most).filter(|_| blocks);
             if let Some(most) = refusing(config.max_bytes) {
                 let (used, most) = (Size(state.bytes), Size(most as u64));
-                found.extend(Shortage::of(used.0, most.0, LEAST_ROOM, |how| {
+                let usable = used.0 + stream.room().unwrap_or(0);
+                found.extend(Shortage::of(used.0, usable, LEAST_ROOM, |how| {
                     format!("stream {name} is {how}, with {used} of {most}, {RESULT}; {fix}")
                 }));
             }

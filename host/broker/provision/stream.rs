@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::stores::StoreSpec;
 use crate::broker::kv::{bucket_stream, key_subject};
 use crate::broker::resources::{OWNER, StreamConfig, nanoseconds};
 use crate::config::{Ack, Bucket, Config, Discard, Period, Retention, Size, Storage, Stream};
@@ -24,6 +25,8 @@ pub struct StreamSpec {
     pub size_key: &'static str,
     /// The table of the file that has its settings. Empty if none has.
     pub table: String,
+    /// Present if it holds a pipeline's state or timers.
+    pub store: Option<StoreSpec>,
     /// The largest size that it gets where the account requires one.
     largest_default: u64,
 }
@@ -73,6 +76,8 @@ pub fn specs(config: &Config, user: Option<&str>, source_replicas: u64) -> Vec<S
                 .as_ref()
                 .map(|dedupe| own_bucket(config.namespace.dedupe_bucket(name), Some(dedupe.ttl))),
         );
+        let stores = StoreSpec::all_of(name, pipeline);
+        specs.extend(stores.map(|store| store.spec(config, pipeline, source_replicas)));
     }
     let control = own_bucket(config.namespace.control_bucket(), None);
     specs.push(StreamSpec { largest_default: CONTROL_BYTES, ..control });
@@ -102,6 +107,7 @@ impl StreamSpec {
             age_key: "max_age",
             size_key: "max_bytes",
             table,
+            store: None,
             largest_default: u64::MAX,
         }
     }
@@ -160,7 +166,7 @@ impl StreamSpec {
         }
     }
 
-    fn state_limits(
+    pub(super) fn state_limits(
         &mut self,
         replicas: Option<u64>,
         max_age: Option<Period>,

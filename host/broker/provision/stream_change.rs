@@ -71,7 +71,10 @@ impl StreamSpec {
         let holds = |old, new: i64, used: u64| widens(old, new) || refuses && used <= new as u64;
         let is_safe = holds(old.max_msgs, wanted.max_msgs, live.state.messages);
         diff.field("max_messages", &mut next.max_msgs, wanted.max_msgs, is_safe, amount);
-        let is_safe = holds(old.max_bytes, wanted.max_bytes, live.state.bytes);
+        // Hosts keep a store of timers within its size, and need a moment to learn of a lower one.
+        let is_half_empty = old.has_schedules() && live.state.bytes <= wanted.max_bytes as u64 / 2;
+        let is_safe = holds(old.max_bytes, wanted.max_bytes, live.state.bytes)
+            || self.store.is_some() && is_half_empty;
         diff.field("max_bytes", &mut next.max_bytes, wanted.max_bytes, is_safe, amount);
         let history = wanted.max_msgs_per_subject;
         let is_safe = history > 0 && widens(old.max_msgs_per_subject, history);

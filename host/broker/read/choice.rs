@@ -58,6 +58,7 @@ impl Known {
             allows_direct: config.is_on("allow_direct"),
             // Version 0.1.0 left none in dead letters, which take a reader.
             has_room: config.name.starts_with("KV_")
+                || is_a_store(&config.name, config.metadata.get(OWNER))
                 || is_own(&config.name, config.metadata.get(OWNER), &["_DLQ_PARTS", "_REPLAY"]),
             has_replicas: config.num_replicas > 1,
             ..Self::near()
@@ -68,6 +69,11 @@ impl Known {
 fn is_own(stream: &str, namespace: Option<&String>, endings: &[&str]) -> bool {
     let ending = namespace.and_then(|it| stream.strip_prefix(&it.to_ascii_uppercase()));
     ending.is_some_and(|ending| endings.contains(&ending))
+}
+
+fn is_a_store(stream: &str, namespace: Option<&String>) -> bool {
+    let ending = namespace.and_then(|it| stream.strip_prefix(&it.to_ascii_uppercase()));
+    ending.is_some_and(|it| it.starts_with("_STATE_") || it.starts_with("_TIMERS_"))
 }
 
 /// The largest message, counted with its subject, that can be read from this stream. `None` if any can.

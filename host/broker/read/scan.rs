@@ -46,6 +46,8 @@ pub struct Scan<'a> {
     pages: Option<Pages<'a>>,
     /// Of readers that brought nothing.
     failures: u32,
+    /// Past this sequence, it ends when its reader has nothing more.
+    may_end_after: u64,
 }
 
 impl Broker {
@@ -64,11 +66,17 @@ impl Broker {
             spent: 0,
             pages: None,
             failures: 0,
+            may_end_after: u64::MAX,
         }
     }
 }
 
 impl Scan<'_> {
+    /// For a stream that is written faster than single reads go, so that those never find its end.
+    pub fn until_caught_up(self, last_sequence: u64) -> Self {
+        Self { may_end_after: last_sequence, ..self }
+    }
+
     pub async fn next(&mut self) -> Result<Option<StoredMessage>, Blocker> {
         if clock::now() > self.fetched_at + FRESH_FOR {
             self.restart(self.fetched.front().map_or(self.from, |it| it.sequence), self.is_head);
@@ -116,6 +124,9 @@ impl Scan<'_> {
             self.from = newest.sequence + 1;
         }
         self.fetched.retain(|it| it.sequence <= self.last);
+        if pages.is_at_end && self.from > self.may_end_after {
+            self.last = self.last.min(self.from - 1);
+        }
         if let Err(blocker) = &has_more
             && pages.delivered == 0
         {
@@ -177,8 +188,14 @@ impl<'a> Scan<'a> {
             if info.config.num_replicas <= 1
                 || leader(&reader.info.cluster) == leader(&info.cluster)
             {
-                let mut pages =
-                    Pages { reader, asked: (0, 0), delivered: 0, is_stuck: false, _turn: turn };
+                let mut pages = Pages {
+                    reader,
+                    asked: (0, 0),
+                    delivered: 0,
+                    is_stuck: false,
+                    is_at_end: false,
+                    _turn: turn,
+                };
                 pages.pull((self.last - self.from).saturating_add(1))?;
                 return Ok(Some(pages));
             }
@@ -201,6 +218,8 @@ struct Pages<'a> {
     delivered: u64,
     /// The next message is larger than a page.
     is_stuck: bool,
+    /// The server had no more to send.
+    is_at_end: bool,
     _turn: SemaphorePermit<'a>,
 }
 
@@ -228,7 +247,11 @@ impl Pages<'_> {
                         self.is_stuck = messages == 0;
                         return Ok(true);
                     }
-                    _ => return Ok(false),
+                    _ => {
+                        let status = received.header_block.get(9..12);
+                        self.is_at_end = matches!(status, Some(b"404" | b"408"));
+                        return Ok(false);
+                    }
                 }
             };
             bytes += received.subject.len() + reply.len();

@@ -9,8 +9,9 @@ use anyhow::{Context as _, bail, ensure};
 use serde_json::json;
 
 use super::filters::Choice;
-use super::{Letters, bar, follow};
-use crate::cli::output;
+use super::{Letters, follow};
+use crate::cli::output::report;
+use crate::cli::prompt::{ask, bar};
 use crate::config::{ConfigError, Rate};
 use crate::letter_store::{Detail, ReadError, Store};
 use crate::model::Blocker;
@@ -250,23 +251,6 @@ async fn agree<'a>(
     Ok(Some(Agreed { listing, count }))
 }
 
-fn ask(deed: &str) -> anyhow::Result<()> {
-    if !io::stdin().is_terminal() {
-        bail!(ConfigError::plain(
-            &format!("this would {deed}, and there is no terminal to ask on"),
-            "add --yes to go ahead"
-        ));
-    }
-    eprint!("This will {deed}. Go ahead? [y/N] ");
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    ensure!(
-        matches!(&*answer.trim().to_lowercase(), "y" | "yes"),
-        "cancelled; nothing was changed"
-    );
-    Ok(())
-}
-
 fn check_end(run: &Run, result: Result<(), Blocker>, verb: &str) -> anyhow::Result<()> {
     if run.taken > 0 {
         let taken = text::count(run.taken, "dead letter");
@@ -278,10 +262,6 @@ fn check_end(run: &Run, result: Result<(), Blocker>, verb: &str) -> anyhow::Resu
             text::count(run.total(), "dead letter")
         )
     })
-}
-
-fn report(as_json: bool, json: &serde_json::Value, text: String) -> io::Result<()> {
-    if as_json { output::json(json) } else { output::line(text) }
 }
 
 fn fail_if_passed_over(run: &Run) -> anyhow::Result<()> {

@@ -10,9 +10,6 @@ use crate::letter_store::Detail;
 use crate::model::text;
 use crate::ops::export::Brief;
 
-/// A long list is printed as several tables, so that memory stays small.
-const ROWS_IN_A_TABLE: usize = 1_000;
-
 #[derive(clap::Args)]
 pub struct Args {
     /// Print one JSON object for each dead letter
@@ -39,7 +36,7 @@ pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
     const HEADER: [&str; 8] =
         ["SEQ", "FAILED", "PIPELINE", "CAUSE", "CODE", "ATTEMPTS", "SUBJECT", "REASON"];
     let mut listing = letters.select(args.filters.into()).await?;
-    let (mut rows, bar) = (Vec::new(), follow(&mut listing));
+    let (mut rows, bar) = (output::Rows::new(&HEADER), follow(&mut listing));
     let mut out = output::bulk();
     let is_shown = io::stdout().is_terminal();
     while let Some((sequence, letter)) = listing.next(Detail::Summary).await? {
@@ -48,15 +45,15 @@ pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
             if is_shown { bar.suspend(write) } else { write() }?;
             continue;
         }
-        if rows.len() == ROWS_IN_A_TABLE {
-            bar.suspend(|| output::table(&HEADER, rows.drain(..)))?;
+        if rows.is_full() {
+            bar.suspend(|| rows.flush())?;
         }
-        rows.push(row(sequence, &letter));
+        rows.push(row(sequence, &letter).into())?;
     }
     drop(bar);
     out.flush()?;
     if !rows.is_empty() {
-        output::table(&HEADER, rows)?;
+        rows.flush()?;
     } else if !args.json {
         eprintln!("No dead letters found.");
     }

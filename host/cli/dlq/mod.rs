@@ -9,8 +9,9 @@ mod summary;
 
 use std::sync::Arc;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 
+use super::prompt::bar;
 use super::{Context, examples};
 use crate::config::Config;
 use crate::letter_store::Store;
@@ -70,12 +71,6 @@ impl<'a> Letters<'a> {
         }
         Ok(Listing::new(self.store, selection).await?)
     }
-}
-
-/// A bar on standard error, if that is a terminal. It goes when it is dropped.
-fn bar(length: u64, template: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
-    ProgressBar::new(length).with_style(style)
 }
 
 /// Shows how far through the stream a listing is.

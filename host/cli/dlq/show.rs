@@ -1,6 +1,6 @@
 //! `caddis dlq show`
 
-use std::io::{self, IsTerminal as _, Write as _};
+use std::io;
 
 use anyhow::Context as _;
 
@@ -32,15 +32,8 @@ pub async fn run(store: Store<'_>, args: Args) -> anyhow::Result<()> {
     let letter = letter.with_context(|| {
         format!("there is no dead letter {sequence}; `caddis dlq list` shows those there are")
     })?;
-    if args.payload && io::stdout().is_terminal() {
-        // A terminal would act on escape codes in it.
-        letter
-            .payload
-            .split(|byte| *byte == b'\n')
-            .try_for_each(|line| output::line(escaped(line)))?;
-    } else if args.payload {
-        io::stdout().write_all(&letter.payload)?;
-        io::stdout().flush()?;
+    if args.payload {
+        output::bytes(&letter.payload)?;
     } else if args.json {
         output::json(&whole(sequence, &letter))?;
     } else {

@@ -4,6 +4,7 @@ mod advice;
 mod job;
 mod limits;
 mod matrix;
+mod stores;
 
 use crate::support::*;
 

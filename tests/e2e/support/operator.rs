@@ -35,6 +35,12 @@ impl Project {
         wait_until("the pause", || self.status(pipeline)["hosts"][0]["state"] == "paused");
     }
 
+    /// Spares a test the wait for an idle host's next look at the broker.
+    #[track_caller]
+    pub fn look_again(&self, pipeline: &str) {
+        self.caddis(&format!("resume {pipeline}")).succeeded();
+    }
+
     /// Waits until the only host of a pipeline shows this figure in `status`.
     #[track_caller]
     pub fn wait_for_figure(&self, pipeline: &str, figure: &str, value: u64) {
