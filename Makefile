@@ -58,7 +58,7 @@ test-authoring: setup-tests guests
 # The simulation and the fault suite at full size. CHAOS_SEED replays a run of the suite.
 # CHAOS_MESSAGES and CHAOS_FAULTS are totals. CHAOS_ONLY=dedupe keeps the set-ups with that in their names.
 chaos: guests
-	SIM_SEEDS=$(SIM_SEEDS) cargo test --locked --release --lib flow::simulation -- --nocapture
+	SIM_SEEDS=$(SIM_SEEDS) SIM_MESSAGES=1000000 cargo test --locked --release --lib flow::simulation -- --nocapture
 	CHAOS_MESSAGES=$(or $(CHAOS_MESSAGES),10000000) CHAOS_FAULTS=$(or $(CHAOS_FAULTS),1000) \
 		cargo test --locked --release --test e2e faults::survives -- --nocapture
 

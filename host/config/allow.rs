@@ -35,6 +35,11 @@ impl Allow {
         }
     }
 
+    /// Whether a call can act on anything beside its own result.
+    pub fn reaches_out(&self) -> bool {
+        !self.kv.is_empty() || !self.http.is_empty()
+    }
+
     pub fn has_bucket(&self, bucket: &str) -> bool {
         self.any_bucket || self.kv.iter().any(|granted| &**granted == bucket)
     }

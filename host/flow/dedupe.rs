@@ -11,6 +11,7 @@ use super::steps::Step;
 use super::{Claimant, Flow, Found, Holder, Lookup, Mark, key};
 use crate::config::Pipeline;
 use crate::model::{Id, Source};
+use crate::stored::timer::Fired;
 
 const FIRST_WAIT: Duration = Duration::from_millis(5);
 const USUAL_WAIT: Duration = Duration::from_secs(2);
@@ -34,6 +35,8 @@ impl Claim {
     pub fn of(settings: &Pipeline, entry: &Entry) -> Option<Box<Self>> {
         let (message, source) = (&entry.message, entry.key.source);
         let may_have_run = message.flaw.is_none() || source == Source::Advisory;
+        // A reminder may well repeat the payload of the message that set it.
+        let may_have_run = may_have_run && Fired::of(message).is_none();
         Some(Box::new(Self {
             key: key::hash(&settings.dedupe.as_ref().filter(|_| may_have_run)?.key, message)?,
             claimant: Claimant { id: message.id, source, sequence: entry.key.sequence },

@@ -38,7 +38,10 @@ pub struct Deletions {
 impl Flow {
     pub(super) fn on_announcement(&mut self, announcement: Announcement) {
         match announcement {
-            Announcement::Changed => self.refresher.request(Depth::Quick),
+            Announcement::Changed => {
+                self.records.clear_cache();
+                self.refresher.request(Depth::Quick);
+            }
             Announcement::StreamDeleted(at) => {
                 self.on_stream_replaced(Source::Stream, at.as_nanosecond().try_into().unwrap_or(0))
             }

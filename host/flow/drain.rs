@@ -1,5 +1,6 @@
 //! The stages of a drain: stop taking messages, finish what is under way, and hand back the rest.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::dispatch::Policy;
@@ -8,7 +9,7 @@ use super::io::Asker;
 use super::shard::{Drain, Phase, Reason, Stage, Stopping};
 use super::steps::{Step, Steps};
 use super::{Change, Depth, Flow, Lookup, Output, Stop};
-use crate::model::{Settlement, Source};
+use crate::model::{Cause, Failure, Settlement, Source};
 
 /// Open pulls have run dry when nothing has come for this long.
 const QUIET: Duration = Duration::from_millis(100);
@@ -115,7 +116,7 @@ impl Flow {
             _ => false,
         };
         self.held.count(&[Kind::Dispatched, Kind::Counting, Kind::Finishing]) > 0
-            || self.held.count(&[Kind::Writing]) > 0 && awaits_writes
+            || self.held.count(&[Kind::Committing, Kind::Writing]) > 0 && awaits_writes
             || self.hand_backs.is_under_way()
             || self.held.iter().any(|(_, entry)| is_awaited(entry))
     }
@@ -169,8 +170,9 @@ impl Flow {
             if let Some(ack) = handle.filter(|_| !self.shard.acks(source).is_cumulative()) {
                 self.port.push(Output::Ack(ack.settle(Settlement::Ack)));
             }
-            if !is_kept {
-                self.abandon(slot);
+            match is_kept {
+                true => self.queue_again(slot),
+                false => self.abandon(slot),
             }
         }
         self.hand_back(pending);
@@ -186,9 +188,12 @@ impl Flow {
         if is_stored || is_private || !matches!(entry.custody, Custody::Host { .. }) {
             return self.release(slot, None);
         }
+        let may_be_committed = entry.tie.is_some_and(|tie| tie.may_be_committed);
+        self.untie(slot, false);
+        let Some(entry) = self.held.get_mut(slot) else { return };
         entry.ack = None;
         entry.steps = Steps::of(&[(Step::Fetch, entry.is_stub()), (Step::Reject, true)]);
-        let fate = std::mem::take(&mut entry.fate);
+        let (fate, is_whole) = (std::mem::take(&mut entry.fate), !entry.is_stub());
         self.shard.dequeue(entry);
         self.interrupt(slot);
         self.set_writes(slot, Vec::new());
@@ -196,6 +201,7 @@ impl Flow {
         match fate {
             // Its writes may have been withdrawn, so they begin again.
             Fate::DeadLetter(failure, _) => self.dead_letter(slot, failure),
+            _ if may_be_committed && is_whole => self.dead_letter(slot, Arc::new(in_doubt())),
             _ => self.proceed(slot),
         }
     }
@@ -208,4 +214,10 @@ impl Flow {
             self.port.look_up(Asker::Leaving, Lookup::DeleteConsumer);
         }
     }
+}
+
+fn in_doubt() -> Failure {
+    let reason = "the broker would not deliver the message again, and its host stopped while it committed it; \
+                  see whether its key's state has its change before you replay it";
+    Failure::new(Cause::MaxDeliveries, "last-copy", reason)
 }

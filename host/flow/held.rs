@@ -11,6 +11,7 @@ use strum::{EnumCount, EnumDiscriminants};
 use super::Budget;
 use super::dedupe::Claim;
 use super::io::CallNumber;
+use super::records::Tie;
 use super::shard::Place;
 use super::steps::{Step, Steps};
 use super::unpack::Wrapper;
@@ -40,6 +41,8 @@ pub struct Entry {
     /// Its place in its key's queue, for as long as it holds up those behind it.
     pub place: Option<Box<Place>>,
     pub claim: Option<Box<Claim>>,
+    /// Present while it uses its key's record.
+    pub tie: Option<Tie>,
     /// Present if it came as a copy.
     pub wrapper: Option<Box<Wrapper>>,
     /// The deliveries that were no attempt, once the record of hand-backs has been read for it.
@@ -63,7 +66,10 @@ pub enum State {
     /// Its turn in its key's queue.
     Queued,
     Delayed(Instant, Wait),
-    /// Room in the budget to be fetched.
+    /// Earlier messages that are in no queue: the backlog before a timer, or those that run again
+    /// after a conflict.
+    Behind,
+    /// Room in the budget to be fetched, or for its record.
     Unfetched,
     /// The lookup with this serial, before its call.
     Preparing(u64),
@@ -73,6 +79,8 @@ pub enum State {
     Dispatched(CallNumber),
     /// A reading of the record of hand-backs, since then.
     Counting(Instant),
+    /// The commit of its verdict, and the end of those before it.
+    Committing,
     /// The confirmation of its writes.
     Writing,
     /// The lookup with this serial, after its verdict.
@@ -97,6 +105,10 @@ pub enum Wait {
     Lookup,
     /// Its dead letter would reach another domain too.
     Astray,
+    /// It is a timer, and has fired early by this host's clock.
+    Early,
+    /// Room in the stream of timers.
+    Room,
 }
 
 /// Whether the broker would deliver a message again.
@@ -167,6 +179,15 @@ impl Entry {
     /// Whether an outage, a failed lookup or a twin has held it up.
     pub fn has_waited(&self) -> bool {
         self.waits > 0 || self.claim.as_ref().is_some_and(|claim| claim.is_twin())
+    }
+
+    /// The hash of its key, while it is in that key's queue and has one.
+    pub fn queue_key(&self) -> Option<Id> {
+        self.place.as_ref()?.key
+    }
+
+    pub fn is_in_a_queue(&self) -> bool {
+        self.place.is_some()
     }
 
     /// Whether the host has only its position.
@@ -259,6 +280,7 @@ impl Held {
             writes: Writes::default(),
             place: None,
             claim: None,
+            tie: None,
             wrapper: None,
             refund: None,
             waits: 0,

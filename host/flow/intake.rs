@@ -10,6 +10,7 @@ use crate::model::{Amount, Delivery, LinkEvent, PullSlot, PullStatus, Source};
 
 /// The most replays or advisories that are on their way to a call at once.
 const MAX_SIDE_PULL: usize = 256;
+const MAX_TIMER_PULL: usize = 1_024;
 const CATCH_UP_PULL: usize = 1_000;
 
 impl Flow {
@@ -147,9 +148,15 @@ impl Flow {
             None => self.dispatcher.call_capacity(&self.held),
         };
         let may_pull = self.may_pull();
-        for source in [Source::Stream, Source::Replay, Source::Advisory] {
+        for source in [Source::Stream, Source::Replay, Source::Advisory, Source::Timer] {
             self.shard.origin_mut(source).expire(now);
             let origin = self.shard.origin(source);
+            // Timers come due in crowds, and many need no call.
+            let capacity = match source {
+                Source::Timer => MAX_TIMER_PULL.min(self.held.budget.total.messages / 4),
+                Source::Stream => capacity,
+                _ => capacity.min(MAX_SIDE_PULL),
+            };
             let amount = match source {
                 _ if !may_pull || !origin.can_pull() => None,
                 Source::Stream => self.pull_size(origin.asked(), capacity),
@@ -223,10 +230,11 @@ impl Flow {
     }
 
     /// A source beside the stream has a share of its own, so that it does not starve behind a backlog.
-    fn side_pull_size(&self, source: Source, capacity: usize) -> Option<Amount> {
+    fn side_pull_size(&self, source: Source, most: usize) -> Option<Amount> {
         let (budget, held) = (self.held.budget, self.held.total_of(source));
-        let waiting = self.held.amount_of(source, &[Kind::Queued, Kind::Delayed]).messages;
-        let (busy, most) = (held.messages - waiting, capacity.min(MAX_SIDE_PULL));
+        let waiting =
+            self.held.amount_of(source, &[Kind::Queued, Kind::Behind, Kind::Delayed]).messages;
+        let busy = held.messages - waiting;
         let has_room = busy <= most / 2
             && held.bytes < budget.total.bytes / 8
             && self.held.inputs().messages < 2 * budget.total.messages;

@@ -18,6 +18,7 @@ use crate::model::{
     KvExpect, LinkEvent, Mask, Message, MessageKey, Namespace, Outcomes, Position, Probe, Pull,
     SizeLimits, Snapshot, Source, State, Undelivered, Write, WriteId, WriterEvent,
 };
+use crate::stored::record;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
@@ -81,7 +82,7 @@ pub enum Announcement {
     /// The stream deleted the pending message with this sequence.
     MessageDeleted(u64),
     StreamDeleted(Timestamp),
-    /// The pause was set or lifted, or the connection for lookups came or went.
+    /// The pause was set or lifted, a command changed a record, or the connection for lookups came or went.
     Changed,
 }
 
@@ -202,6 +203,10 @@ pub enum Lookup {
         claimant: Claimant,
         mark: Mark,
     },
+    /// Gives [`Found::Record`].
+    Record(record::Name),
+    /// Deletes a record's parts that lie before this sequence.
+    FreeRecordParts(record::Name, u64),
     /// Tells the run with this id how one of its replays ended.
     Report(Id, Report),
     /// Deletes the stored parts of a dead letter.
@@ -265,6 +270,8 @@ pub enum Found {
     /// Those of the sequences that are missing from the middle of the stream.
     Gaps(Vec<u64>),
     Message(Box<Message>),
+    /// One that is absent is empty, at revision 0.
+    Record(record::Name, Box<record::Stored>),
     /// The dedupe key is another message's, or with `None` its work is done.
     Taken(Option<Holder>),
     Route {
@@ -302,6 +309,8 @@ pub(super) enum Asker {
     Gaps(Box<ConsumerSnapshot>),
     Leaving,
     Renewal(Slot),
+    /// For a clean-up that a sweep would do otherwise.
+    Nobody,
 }
 
 /// What happened to a message, for people to read.

@@ -157,6 +157,7 @@ impl Flow {
             return Phase::TakingOver(since);
         };
         self.begin_catch_up(&consumer);
+        self.records.clear_cache();
         if let Some(leadership) = self.shard.ownership.leadership_mut() {
             leadership.gave_way = None;
         }

@@ -16,8 +16,10 @@ use super::writes::leave_out;
 use super::{Call, Event, Flow, Found, Lookup, Output, Verdict};
 use crate::dead_letter::{DeadLetter, Parts};
 use crate::model::{
-    Blocker, BlockerKind, Cause, Delivery, Failure, Outcome, Outcomes, Settlement, Source, Write,
+    Blocker, BlockerKind, Cause, Changes, Delivery, Failure, Outcome, Outcomes, Settlement, Source,
+    Write,
 };
+use crate::stored::timer::Fired;
 
 const DELAY_IN_A_DRAIN: Duration = Duration::from_millis(250);
 
@@ -73,6 +75,7 @@ impl Flow {
                 step,
                 Step::Fetch
                     | Step::Copy
+                    | Step::Load
                     | Step::Claim
                     | Step::Report
                     | Step::Mark
@@ -87,6 +90,7 @@ impl Flow {
                     self.held.set_state(slot, State::Unfetched);
                     self.held.unfetched.push_back(slot);
                 }
+                Step::Due => self.take_up_timer(slot),
                 Step::Plan
                     if entry.message.is_delete_marker() && entry.message.replayed.is_none() =>
                 {
@@ -104,12 +108,19 @@ impl Flow {
                 }
                 Step::Copy => self.await_copy(slot),
                 Step::Queue => self.shard.enqueue(slot, &mut self.held),
+                Step::Load => self.load(slot),
                 Step::Claim => self.claim(slot, None),
                 Step::Reject => {
                     let flaw = entry.message.flaw.as_ref().map(|flaw| flaw.failure.clone());
                     self.dead_letter(slot, Arc::new(flaw.unwrap_or_else(last_copy)));
                 }
+                Step::Call
+                    if let Some(output) = Fired::of(&entry.message).and_then(Fired::output) =>
+                {
+                    self.succeed(slot, vec![output], None)
+                }
                 Step::Call => self.dispatcher.enqueue(slot, &mut self.held, self.port.now),
+                Step::Publish => self.publish(slot),
                 Step::Write => self.send_writes(slot),
                 Step::Report => {
                     if let Some((run, report)) = entry.report() {
@@ -117,6 +128,7 @@ impl Flow {
                     }
                 }
                 Step::Mark => self.mark(slot),
+                Step::Tidy => self.commit(slot, false),
                 Step::FreeParts => {
                     if let Some(id) = entry.message.replayed.as_ref().and_then(|it| it.parts) {
                         self.look_up(slot, Lookup::FreeParts(id));
@@ -151,7 +163,7 @@ impl Flow {
         while self.has_room_to_fetch()
             && let Some(slot) = self.held.unfetched.pop_front()
         {
-            let is_waiting = |entry: &&Entry| entry.state() == State::Unfetched;
+            let is_waiting = |entry: &&Entry| entry.state() == State::Unfetched && entry.is_stub();
             let Some(entry) = self.held.get(slot).filter(is_waiting) else { continue };
             let lookup = entry.fetch();
             self.held.set_bytes(slot, entry.message.weight() + entry.whole_bytes);
@@ -186,6 +198,9 @@ impl Flow {
         self.held.set_failing(slot, found.as_ref().err().cloned());
         match (step, found) {
             (_, Err(_)) => return self.wait(slot, Wait::Lookup, None),
+            (Step::Load, Ok(Found::Record(name, stored))) => {
+                return self.on_record(slot, name, *stored);
+            }
             (Step::Claim, Ok(found)) => return self.on_claim(slot, found),
             (Step::Fetch, Ok(Found::Message(message))) => self.held.set_message(slot, *message),
             (Step::Fetch, Ok(_)) => return self.conclude(slot, Fate::Gone, Vec::new()),
@@ -202,7 +217,7 @@ impl Flow {
     }
 
     /// Delays a message for something that is not its own failure, so it spends no attempt.
-    fn wait(&mut self, slot: Slot, why: Wait, asked: Option<Asked>) {
+    pub(super) fn wait(&mut self, slot: Slot, why: Wait, asked: Option<Asked>) {
         let Some(entry) = self.held.get_mut(slot) else { return };
         entry.waits = entry.waits.saturating_add(1);
         let delay = self.backoff.probe_delay(entry.waits, asked);
@@ -210,6 +225,7 @@ impl Flow {
     }
 
     pub(super) fn delay(&mut self, slot: Slot, delay: Duration, why: Wait) {
+        self.put_record_aside(slot, why == Wait::Retry);
         let entry = self.held.set_state(slot, State::Delayed(self.port.now + delay, why));
         if entry.is_some_and(|it| it.awaits_call() && matches!(it.custody, Custody::Deleted { .. }))
         {
@@ -252,12 +268,9 @@ impl Flow {
             self.dispatcher.window.message_finished();
         }
         let (blocker, asked) = match outcome {
-            Some(Outcome::Outputs(mut writes, _)) => {
-                if let Some(replayed) = &entry.message.replayed {
-                    leave_out(&replayed.stored_outputs, &mut writes);
-                }
+            Some(Outcome::Outputs(writes, changes)) => {
                 self.dispatcher.outages.forget(key);
-                return self.conclude(slot, Fate::Handled, writes);
+                return self.succeed(slot, writes, changes);
             }
             Some(Outcome::Failed(failure)) => return self.fail(slot, failure.into(), Blame::Own),
             Some(Outcome::Unavailable(failure)) => {
@@ -278,6 +291,20 @@ impl Flow {
         entry.steps.add(Step::Call);
         self.dispatcher.outages.suspect(slot, call, blocker, self.port.now, &mut self.backoff);
         self.wait(slot, if asked.is_some() { Wait::RetryAfter } else { Wait::Outage }, asked);
+    }
+
+    fn succeed(&mut self, slot: Slot, mut writes: Vec<Write>, changes: Option<Box<Changes>>) {
+        let Some(entry) = self.held.get(slot) else { return };
+        if let Some(replayed) = &entry.message.replayed {
+            leave_out(&replayed.stored_outputs, &mut writes);
+        }
+        if entry.owes_commit() {
+            return self.commit_success(slot, writes, changes);
+        }
+        if let Some(changes) = changes {
+            self.timers.schedule(changes.timers, &mut writes);
+        }
+        self.conclude(slot, Fate::Handled, writes);
     }
 
     /// Retries a message that has failed, or makes a dead letter of it.
@@ -310,12 +337,16 @@ impl Flow {
     }
 
     pub(super) fn dead_letter(&mut self, slot: Slot, failure: Arc<Failure>) {
-        let Some(Entry { message, .. }) = self.held.get(slot) else { return };
+        let Some(entry @ Entry { message, .. }) = self.held.get(slot) else { return };
+        if entry.owes_commit() {
+            return self.commit_failure(slot, failure);
+        }
         let settings = &self.settings;
         let digest = failure.handler_digest.as_ref().unwrap_or(&settings.handler_digest);
         let (name, consumer) = (&settings.name, settings.pipeline.consumer(&settings.name));
         let letter = DeadLetter::new(name, consumer, digest, message, &failure, self.port.wall);
-        let mut writes = letter.encode(&settings.namespace, self.sizes.max_payload);
+        let mut writes = self.receipt_for_refusal(slot);
+        writes.extend(letter.encode(&settings.namespace, self.sizes.max_payload));
         writes.extend(message.reply_to.clone().map(|to| Write::service_error(to, &failure)));
         self.conclude(slot, Fate::DeadLetter(failure, 0), writes);
     }
@@ -324,6 +355,9 @@ impl Flow {
     pub(super) fn conclude(&mut self, slot: Slot, fate: Fate, writes: Vec<Write>) {
         self.interrupt(slot);
         self.set_writes(slot, writes);
+        if self.held.get(slot).is_some_and(|entry| entry.tie.is_some() && !entry.is_judged()) {
+            self.untie(slot, false);
+        }
         let Some(entry) = self.held.get_mut(slot) else { return };
         entry.fate = fate;
         entry.steps = steps::after_verdict(entry);
@@ -341,6 +375,7 @@ impl Flow {
 
     /// Everything that the message leaves behind is stored, so the next one of its key may start.
     fn settle(&mut self, slot: Slot) {
+        self.untie(slot, true);
         let Some(entry) = self.held.set_state(slot, State::Unacked) else { return };
         self.shard.dequeue(entry);
         let (message, was_announced) = (|| entry.message.clone(), entry.custody.was_announced());
@@ -379,6 +414,7 @@ impl Flow {
     /// The one way out of the flow. With the entry goes its ack handle, so nothing follows a nak.
     /// `None` says nothing to the broker.
     pub(super) fn release(&mut self, slot: Slot, settlement: Option<Settlement>) {
+        self.untie(slot, false);
         self.set_writes(slot, Vec::new());
         let Some(mut entry) = self.held.remove(slot) else { return };
         self.shard.dequeue(&mut entry);

@@ -21,6 +21,7 @@ pub mod key;
 mod life_cycle;
 mod message;
 mod outbox;
+mod records;
 mod refresh;
 mod routes;
 mod shard;
@@ -28,6 +29,7 @@ mod shard;
 mod simulation;
 mod status;
 mod steps;
+mod timers;
 mod unpack;
 mod upkeep;
 mod verdict;
@@ -56,9 +58,11 @@ use hand_back::HandBacks;
 use held::Held;
 use io::{Asker, Port};
 use outbox::Outbox;
+use records::Records;
 use refresh::Refresher;
 use routes::Routes;
 use shard::Shard;
+use timers::Timers;
 use upkeep::Upkeep;
 
 pub struct Flow {
@@ -72,6 +76,8 @@ pub struct Flow {
     dispatcher: Dispatcher,
     outbox: Outbox,
     routes: Routes,
+    records: Records,
+    timers: Timers,
     hand_backs: HandBacks,
     deletions: Deletions,
     backlog: Backlog,
@@ -95,6 +101,8 @@ impl Flow {
             dispatcher: Dispatcher::new(&settings.pipeline, port.now),
             outbox: Outbox::new(port.now),
             routes: Routes::new(&settings),
+            records: Records::new(&settings),
+            timers: Timers::new(&settings),
             hand_backs: HandBacks::new(seed),
             deletions: Deletions::default(),
             backlog: Backlog::default(),
@@ -142,6 +150,7 @@ impl Flow {
             self.dispatcher.call_at(&self.held, self.call_policy(), self.port.now),
             self.shard.next_timeout(self.port.now),
             self.hand_backs.next_timeout(),
+            self.timers.next_timeout(),
             self.refresh_at(),
             self.upkeep_at(),
             self.copier.as_ref().and_then(|copier| copier.wake_at),
@@ -159,6 +168,8 @@ impl Flow {
         self.follow_goal();
         self.sweep();
         self.resend_writes();
+        self.release_timers();
+        self.advance_records();
         self.resume_waiting();
         self.copy();
         self.dispatch();
@@ -170,6 +181,7 @@ impl Flow {
         self.audit();
         self.refresh();
         self.keep_up();
+        self.has_news |= self.has_stirred_keys();
         let status = self.status();
         self.port.push(Output::Status(status));
     }
@@ -192,6 +204,7 @@ impl Flow {
             Asker::Gaps(consumer) => self.on_gaps(*consumer, found),
             Asker::Audit(slot) => self.on_audit(slot, found),
             Asker::Leaving => self.shard.phase = shard::Phase::Stopped,
+            Asker::Nobody => {}
             Asker::Renewal(slot) => self.on_renewal(slot),
         }
     }

@@ -105,6 +105,9 @@ impl Flow {
                 if let Some((sequence, _)) = self.deletions.announced.take_if(|_| is_refused) {
                     self.note_settled(sequence);
                 }
+                if is_refused {
+                    self.records.clear_cache();
+                }
                 self.refresher.trouble = Some(blocker);
             }
         }
@@ -134,6 +137,8 @@ impl Flow {
         self.upkeep.is_in_domain =
             snapshot.domain.as_ref().is_some_and(|domain| !domain.is_empty());
         self.routes.follow(snapshot.domain, snapshot.outputs, &self.settings);
+        let partitions = self.settings.pipeline.partitions.unwrap_or(0);
+        self.timers.follow_room(snapshot.timer_room, partitions.into(), asked_at);
         let created = snapshot.stream_created;
         if self.refresher.stream_created.replace(created).is_some_and(|before| before != created) {
             self.backlog = Backlog::default();
@@ -153,6 +158,7 @@ impl Flow {
                     if undelivered != Undelivered::default() {
                         self.port.push(Output::Report(Event::Undelivered(undelivered)));
                     }
+                    self.timers.on_snapshot(&stream, &consumer, asked_at);
                     self.find_deletions(stream, &consumer, asked_at);
                 }
                 self.note_settled(consumer.floor);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Settings;
-use crate::model::{Blocker, Keeper, SizeLimits, WriteId, subject};
+use crate::model::{Blocker, Keeper, SizeLimits, Write, WriteId, subject};
 
 /// Tells a stream that is away from a subject that no stream was ever meant to store.
 #[derive(Default)]
@@ -20,6 +20,8 @@ pub struct Routes {
     pub domain: Option<String>,
     /// The names and subjects of its streams behind the grants, as last seen.
     streams: Vec<(String, Vec<String>)>,
+    /// The prefix and the name of each stream that holds records or timers.
+    own: Vec<(String, String)>,
     /// Writes that a stream has confirmed which is not theirs.
     pub stored_elsewhere: BTreeMap<WriteId, Keeper>,
 }
@@ -28,9 +30,21 @@ impl Routes {
     pub const MAX_REMEMBERED: usize = 1_000;
 
     pub fn new(settings: &Settings) -> Self {
-        let mut routes = Self::default();
+        let (mut routes, Settings { namespace, name, pipeline, .. }) = (Self::default(), settings);
+        if pipeline.has_records() {
+            routes.own.push((namespace.state_subject(name, ""), namespace.state_stream(name)));
+        }
+        if pipeline.timers.is_some() {
+            routes.own.push((namespace.timer_subject(name, ""), namespace.timer_stream(name)));
+        }
         routes.learn(&settings.declared_subjects, settings);
         routes
+    }
+
+    /// The stream for a write that is a record or a timer.
+    pub fn own_stream(&self, write: &Write) -> Option<&str> {
+        let mut own = self.own.iter().filter(|_| write.stamp.is_none());
+        own.find(|(prefix, _)| write.subject.starts_with(prefix)).map(|(_, stream)| &**stream)
     }
 
     pub fn learn(&mut self, stored: &[String], settings: &Settings) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::held::Kind;
 use super::shard::{Drain, Listening, Order, Phase, Reason, Stage, Standing};
 use super::{Flow, Status};
-use crate::model::{Blocker, BlockerKind, ConsumerSnapshot, Source, State};
+use crate::model::{Amount, Blocker, BlockerKind, ConsumerSnapshot, Source, State};
 
 /// A catch-up that takes longer than this is a blocker.
 const QUICK_CATCH_UP: Duration = Duration::from_secs(2);
@@ -23,7 +23,7 @@ impl Flow {
         Status {
             state: self.state(),
             blocker: self.blocker().cloned(),
-            held: self.held.total(),
+            held: self.held.total() + Amount { messages: 0, bytes: self.records.bytes },
             room_for_outputs: self.held.budget.room_for_outputs(self.held.write_bytes),
         }
     }
@@ -65,6 +65,7 @@ impl Flow {
             .or(self.outbox.blocker())
             .or(self.copier.as_ref().and_then(|copier| copier.blocker()))
             .or(self.gate.blocker().filter(|_| matches!(shard.phase, Phase::TakingOver(_))))
+            .or(self.timers.blocker())
             .or(self.hand_backs.blocker())
             .or(shard.link.ack_denial())
             .or(self.dispatcher.outages.blocker(now))

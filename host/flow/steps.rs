@@ -12,17 +12,23 @@ pub enum Step {
     Unpack,
     /// Get the whole message that a stub, a replay or an advisory stands for.
     Fetch,
+    /// Wait until a timer that has fired is due here too, and the backlog before it has been read.
+    Due,
     /// Choose the steps up to the call, which takes the whole message.
     Plan,
     /// Copy it to its partition, where it takes the steps that follow.
     Copy,
     /// Wait for its turn in its key's queue.
     Queue,
+    /// Read its key's record.
+    Load,
     /// Take its dedupe key.
     Claim,
     /// Make a dead letter of it without a call: it has a flaw, or a stopping host has its last copy.
     Reject,
     Call,
+    /// Take up its verdict, once its key's record has that committed.
+    Publish,
     /// Store its outputs or its dead letter.
     Write,
     /// Tell whoever queued a replay how it ended. This is before `Mark`, after which a crash would
@@ -30,6 +36,8 @@ pub enum Step {
     Report,
     /// Mark its dedupe key as done, as free, or as waiting for a retry.
     Mark,
+    /// Take its turn out of its key's record. This is after `Mark`, which a crash must not skip.
+    Tidy,
     /// Delete the stored parts of a replay. This is before the ack, so that a crash leaks nothing.
     FreeParts,
     /// Likewise, the parts of the copy that it came in.
@@ -64,13 +72,19 @@ impl Steps {
 
 pub fn at_admission(source: Source) -> Steps {
     let stands_for_another = matches!(source, Source::Replay | Source::Advisory);
-    Steps::of(&[(Step::Fetch, stands_for_another), (Step::Plan, true), (Step::Call, true)])
+    Steps::of(&[
+        (Step::Fetch, stands_for_another),
+        (Step::Due, source == Source::Timer),
+        (Step::Plan, true),
+        (Step::Call, true),
+    ])
 }
 
 pub fn before_call(settings: &Pipeline, entry: &Entry) -> Steps {
     let is_sound = entry.message.flaw.is_none();
     Steps::of(&[
         (Step::Queue, is_sound && matches!(settings.order, Some(Order::By(_)))),
+        (Step::Load, is_sound && settings.has_records()),
         (Step::Claim, is_sound && entry.claim.is_some()),
         (Step::Reject, !is_sound),
         (Step::Call, is_sound),
@@ -90,6 +104,7 @@ pub fn after_verdict(entry: &Entry) -> Steps {
         (Step::Report, entry.report().is_some()),
         (Step::Mark, entry.claim.is_some() && !matches!(entry.fate, Fate::Skipped)),
         (Step::FreeParts, has_parts && !matches!(entry.fate, Fate::Retry(_) | Fate::Copied)),
+        (Step::Tidy, entry.tie.is_some_and(|tie| tie.needs_tidying)),
         (Step::FreeCopy, came_in_parts && !matches!(entry.fate, Fate::Retry(_))),
         (Step::Settle, true),
     ])

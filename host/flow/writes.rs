@@ -15,7 +15,7 @@ use super::verdict::Blame;
 use super::{Event, Flow, Found, Lookup, Output};
 use crate::model::{
     Answer, Blocker, BlockerKind, Cause, Failure, Id, Keeper, Refusal, Route, Write, WriteId,
-    WriterEvent, subject,
+    WriterEvent, headers, subject,
 };
 
 const LETTER_WAITS_FOR: Duration = Duration::from_millis(500);
@@ -52,6 +52,10 @@ pub fn leave_out(stored: &[Id], writes: &mut Vec<Write>) {
 impl Writes {
     pub fn is_empty(&self) -> bool {
         self.bytes == 0
+    }
+
+    pub fn next(&self) -> Option<&Write> {
+        self.unsent.as_slice().first()
     }
 
     /// Whether a sweep may soon take the parts that are stored, since their letter is not.
@@ -99,24 +103,33 @@ impl Flow {
         if !self.upkeep.allows_dead_letters() && self.hold_letter(slot) {
             return;
         }
+        if self.await_timer_room(slot) {
+            return;
+        }
         self.refuse_never_read(slot);
         let Some(entry) = self.held.set_state(slot, State::Writing) else { return };
         let one_by_one = self.shard.keeps_order || matches!(entry.fate, Fate::DeadLetter(..));
-        let writes = &mut entry.writes;
+        let (is_committed, writes) = (entry.is_judged(), &mut entry.writes);
         if let Some(mut failure) = writes.refusal.take() {
             failure.stored_outputs = writes.stored.iter().map(|it| it.fingerprint()).collect();
             self.set_writes(slot, Vec::new());
-            return self.fail(slot, failure.into(), Blame::Own);
+            // Once its verdict is committed, another attempt could only have the same outputs.
+            return match is_committed {
+                true => self.dead_letter(slot, failure.into()),
+                false => self.fail(slot, failure.into(), Blame::Own),
+            };
         }
         if matches!(entry.fate, Fate::DeadLetter(..)) {
             writes.keep_parts_fresh(self.port.now, self.settings.parts_grace);
         }
-        let Some(route) = writes.unsent.as_slice().first().map(|write| write.route) else {
+        let Some(route) = writes.next().map(|write| write.route) else {
             self.set_writes(slot, Vec::new());
             return self.proceed(slot);
         };
         let round = writes.unsent.as_slice().iter().take(if one_by_one { 1 } else { usize::MAX });
-        writes.unconfirmed = round.take_while(|write| write.route == route).count();
+        let round = round.take_while(|it| it.route == route && !self.timers.subjects.has(it));
+        writes.unconfirmed =
+            self.timers.round(writes.unsent.as_slice()).unwrap_or_else(|| round.count());
         let round = writes.unsent.by_ref().take(writes.unconfirmed);
         let mut unread = Vec::new();
         let sent = round.map(|write| {
@@ -243,6 +256,9 @@ impl Flow {
     fn on_stored(&mut self, id: WriteId, sequence: u64, keeper: Keeper) {
         let Some((slot, write)) = self.outbox.get(id) else { return };
         let is_expected = match self.is_dead_letter(slot) {
+            _ if let Some(stream) = self.routes.own_stream(write) => {
+                keeper.is_in(self.routes.domain.as_deref()) && keeper.is_named(stream)
+            }
             true => self.settings.namespace.is_kept_by(&keeper, self.routes.domain.as_deref()),
             false => self.routes.expects(&keeper, &write.subject),
         };
@@ -260,8 +276,13 @@ impl Flow {
     /// `sequence` is where the stream put the write, or 0 for a core write.
     fn confirm(&mut self, id: WriteId, sequence: u64) {
         let Some((slot, write)) = self.outbox.confirm(id, self.port.now) else { return };
+        let is_own = self.routes.own_stream(&write).is_some();
+        if is_own && headers::find(&write.headers, headers::EXPECTED_LAST_ON_SUBJECT).is_some() {
+            self.on_committed(slot, sequence);
+        }
         let Some(entry) = self.held.get_mut(slot) else { return };
         match &mut entry.fate {
+            _ if is_own => {}
             Fate::DeadLetter(_, stored_at) if sequence > 0 => *stored_at = sequence,
             Fate::DeadLetter(..) => {}
             _ => {
@@ -282,7 +303,10 @@ impl Flow {
     }
 
     fn on_refusal(&mut self, id: WriteId, answer: Answer) {
-        let Some((_, write)) = self.outbox.get(id) else { return };
+        let Some((slot, write)) = self.outbox.get(id) else { return };
+        if matches!(answer, Answer::Conflict) && self.routes.own_stream(write).is_some() {
+            return self.on_conflict(slot);
+        }
         let (subject, found_no_stream) = (self.show(write), matches!(answer, Answer::NoStream));
         // A stream gives the same answer when it is full for now and when it is too small for ever.
         match (answer.into_result(&subject), self.sizes.check(write)) {
@@ -385,8 +409,8 @@ impl Flow {
             // The letter is stored, and only the word to the requester is lost.
             return self.confirm(id, 0);
         }
-        if self.is_dead_letter(slot) {
-            // A dead letter has nowhere else to go, so it waits for an operator.
+        if self.is_dead_letter(slot) || self.routes.own_stream(write).is_some() {
+            // A dead letter, a record or a timer has nowhere else to go, so it waits for an operator.
             return self.stall(id, BlockerKind::Full.because(reason));
         }
         // Its dead letter names the outputs that were stored, so those in flight are awaited.
@@ -413,9 +437,9 @@ impl Flow {
     }
 
     /// Outputs that cannot be stored may have been the old handler's mistake, so their messages
-    /// run again, on the same attempt.
+    /// run again, on the same attempt. Those that a record has committed stand.
     pub(super) fn rerun_unroutable(&mut self) {
-        if !self.outbox.needs_operator() {
+        if !self.outbox.needs_operator() || self.settings.pipeline.has_records() {
             return;
         }
         for slot in self.outbox.stalled_messages() {

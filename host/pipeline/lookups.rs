@@ -16,9 +16,11 @@ use tokio::sync::Mutex;
 use tokio::time::{Sleep, sleep};
 
 use super::monitor::Monitor;
-use super::{PipelineSpec, copies};
+use super::{PipelineSpec, Services, copies};
 use crate::broker::provision::Pass;
-use crate::broker::{self, Advisory, Broker, Buckets, Claims, FirstWrite, Need, StoredMessage};
+use crate::broker::{
+    self, Advisory, Broker, Buckets, Claims, FirstWrite, Need, Records, StoredMessage,
+};
 use crate::flow::{Claimant, ControlKey, Found, Input, Lookup, LookupId, Mark};
 use crate::letter_store::Store;
 use crate::model::{Blocker, BlockerKind, Cause, Failure, KvExpect, Message, Source};
@@ -42,6 +44,7 @@ struct Context {
     spec: PipelineSpec,
     monitor: Arc<Mutex<Monitor>>,
     claims: Claims,
+    records: Records,
     has_warned: AtomicBool,
 }
 
@@ -131,7 +134,15 @@ impl Context {
             buckets: Buckets::dedupe(spec.services.broker.clone()),
             table: spec.services.config.namespace.dedupe_bucket(&spec.pipeline.name),
         };
-        Arc::new(Self { spec: spec.clone(), monitor, claims, has_warned: AtomicBool::new(false) })
+        let Services { broker, config, .. } = &*spec.services;
+        let records = Records::new(broker.clone(), &config.namespace, &spec.pipeline.name);
+        Arc::new(Self {
+            spec: spec.clone(),
+            monitor,
+            claims,
+            records,
+            has_warned: AtomicBool::new(false),
+        })
     }
 
     async fn run(&self, lookup: Lookup) -> Result<Found, Blocker> {
@@ -184,6 +195,13 @@ impl Context {
             Lookup::Claim { .. } => unreachable!("`start` puts every claim in line"),
             Lookup::Mark { key, claimant, mark } => {
                 self.claims.mark(key, claimant, mark).await.map(done)
+            }
+            Lookup::Record(name) => Ok(Found::Record(
+                name,
+                Box::new(self.records.read(name).await?.unwrap_or_default()),
+            )),
+            Lookup::FreeRecordParts(name, before) => {
+                self.records.free_parts(name, before).await.map(done)
             }
             Lookup::Report(run, report) => self.store().report(run, report).await.map(done),
             Lookup::FreeParts(id) => self.store().free_parts(id).await.map(done),

@@ -79,8 +79,11 @@ impl Subjects {
     }
 
     pub fn is_schedule(&self, write: &Write) -> bool {
-        write.headers.first().is_some_and(|header| header.name == SCHEDULE)
-            && write.subject.starts_with(&self.prefix)
+        self.has(write) && write.headers.first().is_some_and(|header| header.name == SCHEDULE)
+    }
+
+    pub fn has(&self, write: &Write) -> bool {
+        write.stamp.is_none() && write.subject.starts_with(&self.prefix)
     }
 }
 

@@ -145,6 +145,7 @@ impl Flow {
     /// Each message is nak'd with its delay, once the record is stored.
     pub(super) fn hand_back(&mut self, messages: Vec<(Slot, Duration)>) {
         for (slot, delay) in &messages {
+            self.untie(*slot, false);
             self.set_writes(*slot, Vec::new());
             let was_unacked = self.held.state(*slot) == Some(State::Unacked);
             self.interrupt(*slot);

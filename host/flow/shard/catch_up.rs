@@ -56,6 +56,11 @@ impl CatchUp {
         self.behind.as_ref().map(|behind| behind.since)
     }
 
+    /// The number of the last delivery, unless an earlier one may be missing.
+    pub fn has_all_up_to(&self) -> Option<u64> {
+        self.behind.is_none().then_some(self.last_number)
+    }
+
     /// The host has had no delivery since this snapshot was taken.
     pub fn begin(&mut self, consumer: &ConsumerSnapshot, now: Instant) {
         let (pending, reached) = (consumer.pending, consumer.reached);

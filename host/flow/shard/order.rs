@@ -31,6 +31,7 @@ slotmap::new_key_type! {
 }
 
 pub struct Place {
+    pub key: QueueKey,
     queue: QueueId,
     rank: Rank,
 }
@@ -90,7 +91,7 @@ impl KeyQueues {
         let key = key::hash(&self.key, &entry.message);
         let new = || self.queues.insert(Queue { key, ..Queue::default() });
         let id = *self.by_key.entry(key).or_insert_with(new);
-        let place = Place { queue: id, rank: (position, source, sequence, slot) };
+        let place = Place { key, queue: id, rank: (position, source, sequence, slot) };
         let Some(queue) = self.queues.get_mut(id) else { return false };
         let has_others = queue.active.is_some() || !queue.waiting.is_empty();
         if has_others && queue.label.is_none() {

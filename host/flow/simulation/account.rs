@@ -1,8 +1,9 @@
-//! What has become of each input, and the six invariants.
+//! What has become of each input, and the invariants.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::records::Alarm;
 use crate::config::{Mode, Order, Pipeline};
 use crate::dead_letter::Ending;
 
@@ -22,6 +23,9 @@ pub enum Invariant {
     NeverSilent,
     /// What a host holds stays within its budget.
     InBudget,
+    /// A message changes its key's state once, and only the committed run has outputs and timers. No
+    /// timer is early, or takes effect after a message from before its time has cancelled it.
+    Exact,
 }
 
 #[derive(Clone, Debug)]
@@ -30,6 +34,8 @@ pub struct Violation(pub Invariant, pub String);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Healthy,
+    /// Changes its key's state, and has no outputs.
+    Silent,
     /// Fails its first attempt.
     Flaky,
     /// Fails every attempt.
@@ -44,6 +50,8 @@ pub enum Kind {
     /// Unavailable until the faults are over, at a service that asks for this delay.
     Straggler(Option<Duration>),
     Malformed,
+    /// It lacks the order key.
+    Keyless,
     /// The stream's note that a subject's last message has gone.
     Marker,
 }
@@ -51,7 +59,7 @@ pub enum Kind {
 #[derive(Debug)]
 pub struct Item {
     pub kind: Kind,
-    pub key: u8,
+    pub key: u16,
     pub dedupe_key: u8,
     pub bytes: usize,
     pub is_replay: bool,
@@ -78,9 +86,41 @@ pub struct Item {
     pub is_evicted: bool,
     /// A host has known that it had the last copy.
     pub had_last_copy: bool,
+    /// The run that its key's state has.
+    pub applied: Option<u32>,
+    /// Its own dead letter has been replayed.
+    pub is_replayed: bool,
+    pub alarm: Option<Alarm>,
 }
 
 impl Item {
+    pub fn new(kind: Kind, key: u16, dedupe_key: u8, bytes: usize, published_at: Duration) -> Self {
+        Self {
+            kind,
+            key,
+            dedupe_key,
+            bytes,
+            is_replay: false,
+            published_at,
+            calls: Vec::new(),
+            deliveries: 0,
+            holders: Default::default(),
+            is_disturbed: false,
+            failures: 0,
+            wasted: 0,
+            outputs: Default::default(),
+            letters: Default::default(),
+            finished_by: Default::default(),
+            is_excused: false,
+            reports: Vec::new(),
+            is_evicted: false,
+            had_last_copy: false,
+            applied: None,
+            is_replayed: false,
+            alarm: None,
+        }
+    }
+
     pub fn has_outputs(&self) -> bool {
         self.outputs.iter().all(|(count, _)| *count > 0)
     }
@@ -103,13 +143,15 @@ impl Account {
         }
     }
 
-    fn check_item(&mut self, invariant: Invariant, holds: bool, index: usize, what: &str) {
+    pub fn check_item(&mut self, invariant: Invariant, holds: bool, index: usize, what: &str) {
         self.check(invariant, holds, |it| format!("message {index} {what}: {:?}", it.items[index]));
     }
 
     fn twins(&self, index: usize) -> impl Iterator<Item = &Item> {
         let key = self.settings.dedupe.as_ref().map(|_| self.items[index].dedupe_key);
-        let others = self.items.iter().enumerate().filter(move |(other, _)| *other != index);
+        let key = key.filter(|_| self.items[index].alarm.is_none());
+        let all = self.items.iter().enumerate().take(key.map_or(0, |_| usize::MAX));
+        let others = all.filter(move |(other, item)| *other != index && item.alarm.is_none());
         others.map(|(_, item)| item).filter(move |item| Some(item.dedupe_key) == key)
     }
 
@@ -145,7 +187,12 @@ impl Account {
 
     pub fn ended(&mut self) {
         for index in 0..self.items.len() {
+            // A timer is an output, and is lost with the message that was still to store it.
+            let setter = self.items[index].alarm.as_ref().map(|alarm| &self.items[alarm.set_by]);
+            let is_unsent =
+                setter.is_some_and(|it| it.is_excused) && self.items[index].deliveries == 0;
             let item = &mut self.items[index];
+            item.is_excused |= is_unsent;
             // What a host holds when it dies is lost where nothing is delivered again.
             let is_lost_with_its_host =
                 item.is_disturbed && (item.is_excused || !self.settings.has_retries());
@@ -196,9 +243,13 @@ impl Account {
             same_key(other) && !other.is_replay && !self.is_safe(earlier)
         };
         // A last copy has lost its place in the stream.
-        let is_in_turn = item.is_replay || item.is_excused || !(0..index).any(is_behind);
+        let is_in_turn = || item.is_replay || item.is_excused || !(0..index).any(is_behind);
         let is_alone = !matches!(self.settings.order, Some(Order::By(_)))
             || !running.iter().any(|other| same_key(&self.items[*other]));
+        // Such a handler runs ahead of its commits, and it is their order that counts.
+        let runs_ahead = self.settings.has_records() && !self.settings.allow.reaches_out();
+        let is_in_turn = runs_ahead || is_in_turn();
+        let is_alone = runs_ahead || is_alone;
         self.items[index].calls.push(now);
         let may_run = is_first || self.items[index].is_disturbed;
         self.check_item(Invariant::NoRerun, may_run, index, "ran after it was finished");
@@ -256,7 +307,7 @@ impl Account {
         let is_given_up = max_deliver.is_some_and(|most| item.deliveries >= most);
         let is_earned = match cause {
             "max-deliveries" => is_given_up || item.is_excused,
-            "malformed" => item.kind == Kind::Malformed,
+            "malformed" => matches!(item.kind, Kind::Malformed | Kind::Keyless),
             "reject" => item.kind == Kind::Rejected,
             "output" => matches!(item.kind, Kind::Oversized | Kind::Stray),
             _ => item.failures > 0 && (is_given_up || item.failures + item.wasted >= allowed),

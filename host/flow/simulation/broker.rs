@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use super::account::{Account, Invariant, Kind};
 use super::consumer::{Consumer, OpenPull, Peer};
+use super::records::Stores;
 use crate::config::{Ack, Mode};
 use crate::flow::{Announcement, Claimant, ControlKey, Mark};
 use crate::model::*;
 
 pub const REPLAYS: usize = 0;
 pub const ADVISORIES: usize = 1;
+pub const TIMERS: usize = 2;
 /// The one that hosts share. Ephemeral ones come after it.
-pub const DURABLE: usize = 2;
+pub const DURABLE: usize = 3;
 pub const MAX_PAYLOAD: usize = 4_000;
 pub const PARTS_GRACE: Duration = Duration::from_secs(10);
 
@@ -35,8 +37,8 @@ pub enum Deletion {
 pub struct Broker {
     pub account: Account,
     /// For each source, the item behind each sequence that is still stored.
-    pub streams: [BTreeMap<u64, usize>; 3],
-    pub last_sequences: [u64; 3],
+    pub streams: [BTreeMap<u64, usize>; 4],
+    pub last_sequences: [u64; 4],
     pub consumers: Vec<Consumer>,
     pub listeners: Vec<Peer>,
     pub queue: super::queue::Queue,
@@ -44,6 +46,7 @@ pub struct Broker {
     /// The revision, holder and state of each dedupe key.
     pub claims: BTreeMap<Id, (u64, Claimant, Mark)>,
     pub revision: u64,
+    pub stores: Stores,
     pub ids: BTreeMap<Id, usize>,
     pub is_full: bool,
     /// The stream of dead letters alone, and not that of their parts.
@@ -81,13 +84,14 @@ impl Broker {
         let mut broker = Self {
             account,
             streams: Default::default(),
-            last_sequences: [0; 3],
-            consumers: vec![side(Source::Replay), side(Source::Advisory)],
+            last_sequences: [0; 4],
+            consumers: vec![side(Source::Replay), side(Source::Advisory), side(Source::Timer)],
             listeners: Vec::new(),
             queue: Default::default(),
             control: BTreeMap::new(),
             claims: BTreeMap::new(),
             revision: 0,
+            stores: Stores::default(),
             ids: BTreeMap::new(),
             is_full: false,
             refuses_letters: false,
@@ -162,6 +166,7 @@ impl Broker {
 
     /// Delivers all that the open pulls allow.
     pub fn serve(&mut self) {
+        self.fire_timers();
         for consumer in 0..self.consumers.len() {
             while self.serve_one(consumer) {}
         }
@@ -200,7 +205,9 @@ impl Broker {
         self.account.delivered(index, pull.peer.host, now);
         let subject = format!("{id} {sequence} {number}");
         let mut message = self.message(index, sequence, deliveries);
-        if source != Source::Stream {
+        if source == Source::Timer {
+            message = self.fired_timer(index, message);
+        } else if source != Source::Stream {
             message = message.stub();
         }
         let delivery = Delivery {
@@ -222,7 +229,7 @@ impl Broker {
         let pulled = self.consumers.iter().filter(|consumer| !consumer.pulls.is_empty());
         let times =
             pulled.flat_map(|consumer| consumer.pending.values().map(|pending| pending.due_at));
-        times.filter(|at| *at > self.now).min()
+        times.filter(|at| *at > self.now).chain(self.stores.next_due()).min()
     }
 
     pub fn unsubscribe(&mut self, peer: Peer) {
@@ -266,11 +273,14 @@ impl Broker {
                 return Answer::Refused(Scope::Room, "maximum bytes exceeded".into());
             }
             ["caddis", "queue", ..] => return self.store_copy(write),
+            ["caddis", "state", ..] => return self.store_record(write),
+            ["caddis", "timers", ..] => return self.store_timer(write),
             ["out", index, output] => {
                 let (index, output): (usize, _) = (index.parse().unwrap(), output.parse().unwrap());
                 if output == 1 && self.account.items[index].kind == Kind::Oversized {
                     return Answer::Refused(Scope::Message, "message too large".into());
                 }
+                self.check_output(index, write);
                 self.account.output_stored(index, output, self.now);
             }
             ["caddis", "parts", id, hash, _] => {
@@ -284,6 +294,10 @@ impl Broker {
                 self.account.check(Invariant::NothingLost, is_whole, what);
                 let (index, id) =
                     (self.ids[&header("Caddis-Id").parse().unwrap()], header(headers::MESSAGE_ID));
+                let is_applied = self.account.items[index].applied.is_some();
+                let is_exact =
+                    !is_applied || ["output", "max-deliveries"].contains(&header("Caddis-Cause"));
+                self.account.check_item(Invariant::Exact, is_exact, index, "is applied and dead");
                 let max_deliver = self.consumers[DURABLE].max_deliver;
                 self.account.letter_stored(
                     index,

@@ -65,9 +65,9 @@ impl World {
         self.drain()
     }
 
-    fn publish_many(&mut self, count: usize, key: Option<u8>) {
+    fn publish_many(&mut self, count: usize, key: Option<u16>) {
         for _ in 0..count {
-            let key = key.unwrap_or_else(|| self.random.u8(..12));
+            let key = key.unwrap_or_else(|| self.random.u16(..12));
             self.publish(Kind::Healthy, key, 0, false);
         }
     }
@@ -97,7 +97,7 @@ fn run(seed: u64, prepare: impl FnOnce(&mut World)) -> Result<(), Violation> {
             let odd =
                 random.choice([Kind::Malformed, Kind::Marker]).filter(|_| random.u8(..20) == 0);
             let is_replay = odd.is_none() && random.u8(..10) == 0;
-            let index = world.publish(odd.unwrap_or(Kind::Healthy), random.u8(..12), 0, is_replay);
+            let index = world.publish(odd.unwrap_or(Kind::Healthy), random.u16(..12), 0, is_replay);
             // Its copy has parts.
             world.broker.account.items[index].bytes |= if random.u8(..8) == 0 { 3_072 } else { 0 };
             world.broker.account.items[index].bytes %= 3_900;

@@ -23,10 +23,11 @@ pub enum Fault {
     ServiceDown(bool),
     ShortOfMemory(usize, bool),
     Purge,
-    PurgeKey(u8),
+    PurgeKey(u16),
     Delete,
     Evict,
     ChangeLeader,
+    TouchRecords,
     RemakeConsumer,
     Crash(usize),
     Freeze(usize),
@@ -55,9 +56,12 @@ impl World {
             7 | 8 => vec![(Fault::ServiceDown(true), Some(Fault::ServiceDown(false)))],
             9 => vec![(Fault::ShortOfMemory(host, true), Some(Fault::ShortOfMemory(host, false)))],
             10 if self.random.bool() => vec![(Fault::Purge, None)],
-            10 => vec![(Fault::PurgeKey(self.random.u8(..4)), None)],
+            10 => vec![(Fault::PurgeKey(self.random.u16(..4)), None)],
             11 => vec![(Fault::Delete, None)],
             12 => vec![(Fault::Evict, None)],
+            13 if self.settings.pipeline.has_records() && self.random.bool() => {
+                vec![(Fault::TouchRecords, None)]
+            }
             13 => vec![(Fault::ChangeLeader, None)],
             14 | 19 => vec![(Fault::Crash(host), None)],
             15 | 16 => vec![(Fault::Freeze(host), Some(Fault::Thaw(host)))],
@@ -76,6 +80,7 @@ impl World {
 
     pub fn heal(&mut self) {
         self.is_healed = true;
+        self.broker.stores.max_timer_bytes = None;
         self.agenda.retain(|_, due| !matches!(due, Due::Fault(_)));
         let ends = (0..self.hosts.len()).flat_map(|host| {
             [Fault::Thaw(host), Fault::Reconnect(host), Fault::ShortOfMemory(host, false)]
@@ -163,6 +168,7 @@ impl World {
                     .for_each(|sequence| self.broker.delete(*sequence, Deletion::Evict));
             }
             Fault::ChangeLeader => self.broker.end_pulls(PullStatus::Unserved(unreachable())),
+            Fault::TouchRecords => self.broker.touch_records(),
             Fault::RemakeConsumer => self.remake_consumer(),
             Fault::Crash(host) => self.restart(host),
             Fault::Freeze(index) => {

@@ -199,6 +199,11 @@ impl World {
         let last_copies = host.flow.held.iter().map(|(_, entry)| entry).filter(|entry| {
             matches!((entry.custody, &entry.fate), (Custody::Host { .. }, Fate::DeadLetter(..)))
         });
+        // A turn is held beside its record, and then beside its outputs. Open records have a quarter.
+        let in_records = match settings.has_records() {
+            true => 2 * in_calls + budget.total.bytes / 4,
+            false => 0,
+        };
         let in_letters: usize = last_copies.map(|entry| entry.message.weight()).sum();
         let most = Amount {
             messages: 2 * budget.total.messages + settings.concurrency * settings.batch_size(),
@@ -206,7 +211,8 @@ impl World {
                 + budget.total.bytes / 8
                 + budget.largest_message
                 + in_calls
-                + in_letters,
+                + in_letters
+                + in_records,
         };
         let fits = status.held.messages <= most.messages && status.held.bytes <= most.bytes;
         self.broker
@@ -247,7 +253,10 @@ impl World {
             let mut running: Vec<usize> =
                 in_calls.map(|message| self.broker.ids[&message.id]).collect();
             for message in call.messages.iter().filter(|_| !is_short_of_memory) {
-                assert!(!message.subject.is_empty(), "a stub reached the handler");
+                assert!(
+                    !message.payload.is_empty() || !message.subject.is_empty(),
+                    "a stub reached the handler"
+                );
                 let item = self.broker.ids[&message.id];
                 self.broker.account.call_started(item, consumer, &running, self.broker.now);
                 running.push(item);
@@ -301,7 +310,9 @@ impl World {
                     let route = if is_reply { Route::Core } else { Route::Stored };
                     Write::new(subject, Vec::new(), payload, route)
                 };
-                return Outcome::Outputs((0..OUTPUTS).map(write).collect(), None);
+                let mut outputs = (0..OUTPUTS).map(write).collect();
+                let changes = self.changes(message, &mut outputs);
+                return Outcome::Outputs(outputs, changes);
             }
         };
         item.failures += 1;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::broker::{ADVISORIES, Broker, MAX_PAYLOAD, REPLAYS};
+use super::broker::{ADVISORIES, Broker, MAX_PAYLOAD, REPLAYS, TIMERS};
 use crate::config::Mode;
 use crate::flow::{Claimant, ControlKey, Found, Holder, Lookup, Mark};
 use crate::model::*;
@@ -66,6 +66,11 @@ impl Broker {
             Lookup::FetchCopy { .. } | Lookup::CopyExists(..) | Lookup::FreeCopy(..) => {
                 unreachable!("no source delivers copies")
             }
+            Lookup::Record(name) => Found::Record(name, Box::new(self.stores.read(name))),
+            Lookup::FreeRecordParts(name, before) => {
+                self.stores.free_parts(name, before);
+                Found::Done
+            }
             Lookup::FreeParts(_) => Found::Done,
             Lookup::Route { subject, .. } => {
                 Found::Route { is_stored: !subject.ends_with("stray"), is_grant_stored: true }
@@ -79,8 +84,12 @@ impl Broker {
 
     fn snapshot(&self, consumer: usize) -> Snapshot {
         let (mode, stream) = (self.account.settings.mode, &self.streams[Source::Stream as usize]);
-        let read =
-            [(consumer, mode != Mode::Core), (REPLAYS, true), (ADVISORIES, mode == Mode::Adopt)];
+        let read = [
+            (consumer, mode != Mode::Core),
+            (REPLAYS, true),
+            (ADVISORIES, mode == Mode::Adopt),
+            (TIMERS, self.account.settings.timers.is_some()),
+        ];
         let next = self.last_sequences[Source::Stream as usize] + 1;
         let first_sequence = stream.keys().next().copied().unwrap_or(next);
         Snapshot {
@@ -96,6 +105,7 @@ impl Broker {
                 ..Default::default()
             }),
             is_paused: self.is_paused,
+            timer_room: self.stores.timer_room(self.streams[Source::Timer as usize].len()),
             domain: Some(self.domain.into()),
             sizes: Arc::new(SizeLimits { max_payload: MAX_PAYLOAD, streams: self.output_limits() }),
             ..Default::default()
@@ -153,7 +163,7 @@ impl Broker {
                 }];
                 let replayed =
                     Replayed { delivery: stub.id, history, parts, stored_outputs: Vec::new() };
-                Message { replayed: Some(Arc::new(replayed)), ..message }
+                Message { replays: 1, replayed: Some(Arc::new(replayed)), ..message }
             }
             _ if self.streams[source as usize].contains_key(&sequence) => message,
             _ => return Found::Nothing,

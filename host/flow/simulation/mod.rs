@@ -13,6 +13,7 @@ mod host;
 mod lookups;
 mod progress;
 mod queue;
+mod records;
 mod requests;
 mod scenarios;
 mod world;
@@ -22,7 +23,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::config::{Mode, Order, Period, Pipeline, Rate};
-use crate::model::{Amount, Share};
+use crate::model::{Amount, Share, Source};
 use account::{Invariant, Kind, Violation};
 use broker::DURABLE;
 use faults::Fault;
@@ -31,12 +32,21 @@ use world::{SECOND, Sabotage, World};
 /// Small, so that a few dozen messages meet every limit.
 const BUDGET: Amount = Amount { messages: 16, bytes: 80_000 };
 
-const CHOICES: [&[&str]; 5] = [
+const BOTH: &str = "state = { max_value = '1KiB' }\ntimers = true";
+
+const CHOICES: &[&[&str]] = &[
     &["", "mode = 'adopt'", "mode = 'ephemeral'", "mode = 'core'"],
     &["", "ack = 'all'", "ack = 'none'"],
     &["", "order = 'strict'", "order.key = 'subject:2'"],
     &["", "dedupe.key = 'subject:3'"],
     &["", "batch.size = 3"],
+    &[
+        "",
+        "state = true",
+        "timers = true",
+        BOTH,
+        "state = true\ntimers = true\nallow.http = ['http://a']",
+    ],
 ];
 
 /// Every combination that the config allows.
@@ -89,19 +99,29 @@ fn world_of(seed: u64) -> World {
     world.longest_latency = Duration::from_millis(random.choice([1, 20, 80]).unwrap());
     world.broker.share = random.choice([Share::All, Share::Part]).unwrap();
     world.broker.inactive_threshold = random.bool().then_some(3 * SECOND);
+    let stores = &mut world.broker.stores;
+    stores.timer_share = random.choice([20, 90]).unwrap();
+    stores.max_timer_bytes = random.choice([None, None, Some(50_000)]).unwrap();
+    stores.skew = Duration::from_millis(random.choice([0, 300]).unwrap());
     world
 }
 
 fn run(world: &mut World) -> Result<(), Violation> {
     let may_be_hard = world.random.u8(..5) >= 2;
-    let (keys, dedupe_keys) = (world.random.u8(1..=12), world.random.u8(4..=80));
+    let (keys, dedupe_keys) = (world.random.u16(1..=12), world.random.u8(4..=80));
     world.run_for(SECOND / 2)?;
     for _ in 0..world.random.usize(1..=8) {
         for _ in 0..world.random.choice([0, 2, 8, 8, 40]).unwrap() {
             let kind = world.random.choice(KINDS).filter(|_| world.random.u8(..3) == 0);
-            let (key, dedupe_key) = (world.random.u8(..keys), world.random.u8(..dedupe_keys));
+            let (key, dedupe_key) = (world.random.u16(..keys), world.random.u8(..dedupe_keys));
             let is_replay = world.random.u8(..15) == 0;
-            world.publish(kind.unwrap_or(Kind::Healthy), key, dedupe_key, is_replay);
+            let has_state = world.settings.pipeline.state.is_some();
+            let usual = if has_state && world.random.bool() { Kind::Silent } else { Kind::Healthy };
+            let index = world.publish(kind.unwrap_or(usual), key, dedupe_key, is_replay);
+            // A message may have two dead letters, if the duplicate window has passed between them.
+            if has_state && is_replay && kind.is_none() {
+                world.broker.append(Source::Replay, index);
+            }
         }
         let [before, after] =
             [SECOND / 2, 2 * SECOND].map(|most| most.mul_f64(world.random.f64().powi(2)));
@@ -163,6 +183,12 @@ fn each_invariant_can_fail() {
         (Invariant::AllAttempts, Sabotage::LoseRecords, "order.key = 'subject:2'"),
         (Invariant::NeverSilent, Sabotage::HideBlockers, ""),
         (Invariant::InBudget, Sabotage::IgnorePullSizes, ""),
+        (Invariant::Exact, Sabotage::ForgetPositions, "order.key = 'subject:2' state = true"),
+        (
+            Invariant::Exact,
+            Sabotage::HideBacklog,
+            "order.key = 'subject:2' state = { max_value = '1KiB' } timers = true",
+        ),
     ] {
         let first = COMBINATIONS.iter().position(|(text, _)| text == settings).unwrap() as u64;
         let is_caught = (first..).step_by(COMBINATIONS.len()).take(200).any(|seed| {

@@ -14,7 +14,7 @@ const SILENCE: Duration = Duration::from_secs(20);
 
 impl World {
     /// Ends every fault, and runs until nothing is left.
-    pub fn drain(&mut self) -> Result<(), Violation> {
+    pub fn settle_down(&mut self) -> Result<(), Violation> {
         self.heal();
         let deadline = self.broker.now + 600 * SECOND;
         while !self.is_drained() || self.statuses().any(|it| it.blocker.is_some()) {
@@ -25,10 +25,18 @@ impl World {
             self.broker.account.check(Invariant::NeverSilent, is_in_time, |_| said);
             self.run_for(SECOND / 2)?;
         }
+        Ok(())
+    }
+
+    /// The same, and then accounts for every message.
+    pub fn drain(&mut self) -> Result<(), Violation> {
+        self.settle_down()?;
         // Nothing tells which core messages were shed, so those that never ran must be as many.
         let account = &mut self.broker.account;
         let unrun = account.items.iter_mut().filter(|it| {
-            !(it.is_excused || it.is_disturbed) && it.calls.is_empty() && it.letters.is_empty()
+            !(it.is_excused || it.is_disturbed || it.alarm.is_some())
+                && it.calls.is_empty()
+                && it.letters.is_empty()
         });
         unrun.take(self.shed).for_each(|item| item.is_excused = true);
         account.ended();
@@ -46,6 +54,7 @@ impl World {
             .iter()
             .all(|host| host.as_ref().is_some_and(|host| host.status.held == Amount::default()))
             && (0..self.broker.consumers.len()).all(|consumer| self.broker.is_drained(consumer))
+            && self.broker.stores.next_due().is_none()
             && !self.agenda.values().any(is_arriving)
     }
 

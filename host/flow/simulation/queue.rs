@@ -19,7 +19,7 @@ pub struct Queue {
     /// When each item was last copied.
     pub copied: BTreeMap<usize, Duration>,
     /// Where each key's messages have gone.
-    homes: BTreeMap<u8, String>,
+    homes: BTreeMap<u16, String>,
     /// One in this many writes is lost, as in a change of leader, and as many answers.
     pub loses_one_in: Option<u8>,
     pub ignores_expectations: bool,

@@ -66,6 +66,16 @@ impl World {
         {
             snapshot.consumers.iter_mut().for_each(|(_, consumer)| consumer.pending = 0);
         }
+        if let (Found::Snapshot(snapshot), Some(Sabotage::HideBacklog)) =
+            (&mut found, self.sabotage)
+        {
+            snapshot.consumers.iter_mut().for_each(|(_, consumer)| consumer.backlog = 0);
+        }
+        if let (Found::Record(_, stored), Some(Sabotage::ForgetPositions)) =
+            (&mut found, self.sabotage)
+        {
+            stored.record.applied = None;
+        }
         if is_cut_off { Err(unreachable()) } else { Ok(found) }
     }
 

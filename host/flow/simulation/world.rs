@@ -26,6 +26,8 @@ pub enum Sabotage {
     HidePending,
     HideBlockers,
     IgnorePullSizes,
+    ForgetPositions,
+    HideBacklog,
 }
 
 pub struct World {
@@ -114,29 +116,11 @@ impl World {
         self.serial
     }
 
-    pub fn publish(&mut self, kind: Kind, key: u8, dedupe_key: u8, is_replay: bool) -> usize {
+    pub fn publish(&mut self, kind: Kind, key: u16, dedupe_key: u8, is_replay: bool) -> usize {
         let index = self.broker.account.items.len();
-        self.broker.account.items.push(Item {
-            kind,
-            key,
-            dedupe_key,
-            bytes: self.random.usize(..MAX_PAYLOAD - 100),
-            is_replay,
-            published_at: self.broker.now,
-            calls: Vec::new(),
-            deliveries: 0,
-            holders: Default::default(),
-            is_disturbed: false,
-            failures: 0,
-            wasted: 0,
-            outputs: Default::default(),
-            letters: Default::default(),
-            finished_by: Default::default(),
-            is_excused: false,
-            reports: Vec::new(),
-            is_evicted: false,
-            had_last_copy: false,
-        });
+        let bytes = self.random.usize(..MAX_PAYLOAD - 100);
+        let item = Item::new(kind, key, dedupe_key, bytes, self.broker.now);
+        self.broker.account.items.push(Item { is_replay, ..item });
         let main =
             if self.settings.pipeline.mode == Mode::Core { Source::Core } else { Source::Stream };
         self.broker.append(if is_replay { Source::Replay } else { main }, index);

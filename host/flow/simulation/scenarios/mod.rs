@@ -3,6 +3,8 @@
 mod deletions;
 mod handovers;
 mod outages;
+mod state;
+mod timers;
 mod twins;
 
 use std::time::Duration;
@@ -110,7 +112,7 @@ fn a_message_that_cannot_be_read_again_waits_whole() -> Outcome {
 fn busy_keys_leave_their_backlog_with_the_broker() -> Outcome {
     let mut world = world(0, 1, &format!("{ORDERED}concurrency = 2"));
     (world.longest_call, world.longest_latency) = (SECOND / 100, SECOND / 1_000);
-    (0..600).for_each(|number| _ = world.publish(Kind::Healthy, (number % 30) as u8, 0, false));
+    (0..600).for_each(|number| _ = world.publish(Kind::Healthy, (number % 30) as u16, 0, false));
     for _ in 0..20 {
         world.run_for(SECOND / 10)?;
         let held = world.statuses().next().unwrap().held.messages;
@@ -126,7 +128,7 @@ fn keys_that_wait_for_a_retry_do_not_slow_the_others() -> Outcome {
     (world.longest_call, world.longest_latency) = (SECOND / 100, SECOND / 1_000);
     for number in 0..600 {
         let kind = if number < 30 { Kind::Flaky } else { Kind::Healthy };
-        world.publish(kind, (number % 30 + number / 300 * 30) as u8, 0, false);
+        world.publish(kind, (number % 30 + number / 300 * 30) as u16, 0, false);
     }
     world.run_for(3 * SECOND / 2)?;
     assert!(world.items()[300..].iter().all(Item::has_outputs));
