@@ -20,6 +20,7 @@ mod rivals;
 mod scaling;
 mod stage;
 mod start;
+mod state;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../tests/e2e/support/mod.rs"]
 mod support;
@@ -40,6 +41,9 @@ const SECTIONS: &[(&str, fn())] = &[
     ("patterns", throughput::patterns),
     ("order", throughput::order_by_key),
     ("dedupe", throughput::dedupe),
+    ("state", state::beside_no_state),
+    ("state-keys", state::many_keys),
+    ("timers", state::timers),
     ("buckets", buckets::gets_and_puts),
     ("requests", requests::and_replies),
     ("latency", latency::at_a_steady_pace),

@@ -188,7 +188,10 @@ impl Stage {
         let (nats, first) = (&self.rig.nats, self.messages - messages + 1);
         nats.try_api("CONSUMER.DELETE.IN.p", Value::Null);
         nats.try_api("STREAM.DELETE.OUT", Value::Null);
-        nats.try_api("STREAM.DELETE.KV_caddis_dedupe_p", Value::Null);
+        // The control bucket goes too, since it remembers that there was state.
+        for stream in ["KV_caddis_dedupe_p", "CADDIS_STATE_p", "KV_caddis_control"] {
+            nats.try_api(&format!("STREAM.DELETE.{stream}"), Value::Null);
+        }
         nats.create_stream(json!({ "name": "OUT", "subjects": ["out.>"] }));
         if let Worker::Caddis(_, settings) = worker {
             let handler = if settings.contains("handler") {
