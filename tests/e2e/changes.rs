@@ -95,7 +95,8 @@ fn changes_are_bounded_and_charged_and_a_full_batch_blames_nobody() {
         |count| keyed(&format!("repeat {count} remind +5 - {} #1", "x".repeat(1_000_000)), None);
     assert_refused(run(&mut sandbox, script(34)), "other", "32 MiB");
     let outcomes = sandbox.run_messages(vec![script(20).into(), script(20).into()]);
-    assert_eq!(changes(outcomes[0].clone()).timers.len(), 20);
+    assert!(!outcomes.is_empty());
+    outcomes.iter().for_each(|it| assert_eq!(changes(it.clone()).timers.len(), 20));
 
     let held = (outcomes, changes(run(&mut sandbox, script(20))));
     let charged = sandbox.guests.budget.charged();

@@ -168,8 +168,10 @@ fn diff_carries_state_and_compares_timers_and_reminders() {
     assert_eq!(places(&lines[1]), json!(["timer 0", "timer ROUND"]));
 
     // This handler fails on any script, and so leaves the value as it was.
-    let lines = rig.caddis(&format!("diff p {} --json --limit 1", guest("price").display())).json();
-    assert_eq!(lines[0]["changes"][1], json!({ "at": "state", "old": null, "new": "stored" }));
+    let lines = rig.caddis(&format!("diff p {} --json", guest("price").display())).json();
+    assert_eq!(json!([lines[1]["seq"], lines[1]["subject"]]), json!([2, ""]));
+    assert_has(&lines[2], r#""new":"\"old\"""#);
+    assert_eq!(lines[4]["changes"][1], json!({ "at": "state", "old": null, "new": "stored" }));
     assert_eq!(broker_state(&rig), before);
 }
 
@@ -182,4 +184,21 @@ fn the_manuals_steps_pass_on_the_window_plugin() {
     let mut blocks = manual.split("```toml\n").skip(1).map(|it| it.split("```").next().unwrap());
     project.write("cases.toml", blocks.find(|block| block.contains("[[case.step]]")).unwrap());
     assert_has(project.caddis("test cases.toml").text(), "1 case passed");
+}
+
+#[test]
+fn a_reminders_dead_letter_is_reproduced_with_the_stored_state() {
+    let rig =
+        Rig::new("order.key = \"subject\"\nstate = true\ntimers = true\nretry.max_attempts = 1");
+    let mut host = rig.run();
+    rig.nats.publish("in.p", "state-set not JSON; remind 0 x add 2 #1");
+    let letter = rig.dead_letters(1).remove(0);
+    host.stop();
+    rig.caddis("invoke --dlq 1").fails(1, &[letter["reason"].as_str().unwrap()]);
+    let text = rig.caddis("invoke --dlq 1 --state {\"total\":40}").text();
+    assert_has(&text, "state    in.p {");
+    assert_has(&text, "\"total\":42");
+    let same = rig.caddis(&format!("diff p {} --dlq", guest("unruly").display()));
+    assert_has(same.all(), "the state that is stored now");
+    assert_has(same.text(), "1 the same");
 }
