@@ -7,6 +7,7 @@ pub mod admin;
 pub mod broker;
 pub mod cli;
 pub mod config;
+pub mod cron;
 pub mod daemon;
 pub mod dead_letter;
 pub mod execute;

@@ -1,6 +1,7 @@
 //! Serves health, metrics and the console at the `[admin]` address.
 
 mod console;
+mod cron_metrics;
 mod scrape;
 
 use std::net::SocketAddr;

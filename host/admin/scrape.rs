@@ -26,7 +26,7 @@ use crate::pipeline::{Labels, Pipeline, Services};
 const COUNTS_LAST: Duration = Duration::from_millis(500);
 const BROKER_MAY_TAKE: Duration = Duration::from_secs(3);
 
-type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
+pub(super) type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
 /// What the broker did not say is left out, since a zero would read as good news.
 pub struct Counts {
@@ -144,6 +144,9 @@ impl Admin {
             ] {
                 deleted.get_or_create(&with("stage", stage)).inc_by(count);
             }
+        }
+        if let Some(services) = &roster.services {
+            super::cron_metrics::register(&services.crons, &mut registry);
         }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).ok();

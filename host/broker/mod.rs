@@ -7,6 +7,7 @@ mod api_queue;
 mod claims;
 mod comparison;
 mod control;
+mod cron;
 mod delete;
 mod key_reads;
 mod kv;

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::StreamExt as _;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Broker, Notice};
-use crate::model::{Blocker, HostStatus, Mask, Namespace, concealed};
+use crate::model::{Blocker, CronReport, HostStatus, Mask, Namespace, concealed};
 
 /// Nobody knows how many hosts there are, so the question stays open this long after each answer.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -16,9 +17,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 /// The question crosses a leaf link, so an answer says whose JetStream it is about.
 #[derive(Serialize, Deserialize)]
-struct Reply {
+struct Reply<T> {
     #[serde(flatten)]
-    status: HostStatus,
+    status: T,
     /// Empty for none, and absent if the host does not know.
     domain: Option<String>,
     #[serde(default)]
@@ -26,9 +27,8 @@ struct Reply {
 }
 
 /// What the running hosts say, by pipeline.
-#[derive(Default)]
-pub struct Roll {
-    pub hosts: BTreeMap<String, Vec<HostStatus>>,
+pub struct Roll<T = HostStatus> {
+    pub hosts: BTreeMap<String, Vec<T>>,
     /// Another domain in which hosts run a pipeline of this name, fit to show.
     pub elsewhere: BTreeMap<String, String>,
 }
@@ -44,13 +44,31 @@ impl Broker {
         namespace: &Namespace,
         report: impl Fn() -> Vec<(String, HostStatus)>,
     ) {
+        self.serve_reports(namespace, "ask", report).await
+    }
+
+    /// Likewise for each cron.
+    pub async fn serve_cron_status(
+        &self,
+        namespace: &Namespace,
+        report: impl Fn() -> Vec<(String, CronReport)>,
+    ) {
+        self.serve_reports(namespace, "cron", report).await
+    }
+
+    async fn serve_reports<T: Serialize>(
+        &self,
+        namespace: &Namespace,
+        topic: &str,
+        report: impl Fn() -> Vec<(String, T)>,
+    ) {
         let encode = |(pipeline, status)| {
             let domain = self.0.domain.get().cloned().flatten();
             let is_domain_secret = domain.as_deref().is_some_and(|it| concealed::hide(it) != it);
             serde_json::to_vec(&(pipeline, Reply { status, domain, is_domain_secret }))
                 .unwrap_or_default()
         };
-        let serving = self.serve(namespace, "ask", |_| report().into_iter().map(encode).collect());
+        let serving = self.serve(namespace, topic, |_| report().into_iter().map(encode).collect());
         let learning = async {
             while self.domain().await.is_err() {
                 tokio::time::sleep(LONGEST_WAIT).await;
@@ -96,14 +114,30 @@ impl Broker {
         namespace: &Namespace,
         is_enough: impl Fn(&str, &HostStatus) -> bool,
     ) -> Result<Roll, Blocker> {
+        self.gather(namespace, "ask", is_enough).await
+    }
+
+    pub async fn gather_cron_status(
+        &self,
+        namespace: &Namespace,
+    ) -> Result<BTreeMap<String, Vec<CronReport>>, Blocker> {
+        Ok(self.gather(namespace, "cron", |_, _| false).await?.hosts)
+    }
+
+    async fn gather<T: DeserializeOwned>(
+        &self,
+        namespace: &Namespace,
+        topic: &str,
+        is_enough: impl Fn(&str, &T) -> bool,
+    ) -> Result<Roll<T>, Blocker> {
         let own_domain = self.domain().await?;
         let mut notices = self.notices();
         let reply = reply_subject(namespace);
         let mut answers = self.subscribe(&reply, None);
-        let ask = namespace.status_subject("ask");
+        let ask = namespace.status_subject(topic);
         self.0.pool.control.publish(&ask, &reply, b"")?;
 
-        let mut roll = Roll::default();
+        let mut roll = Roll { hosts: BTreeMap::new(), elsewhere: BTreeMap::new() };
         let end = Instant::now() + LONGEST_WAIT;
         let mut until = end;
         while let Ok(Some(answer)) = timeout_at(until, answers.next()).await {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::{Context, output};
 use crate::config::Config;
 use crate::model::text::{self, Line};
+use crate::ops::cron::{self, CronStatus};
 use crate::ops::status::{PipelineStatus, measure, status};
 
 const WATCH_EVERY: Duration = Duration::from_secs(2);
@@ -21,7 +22,7 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
-    if let Err(mistake) = context.load_for_visit().and_then(|config| config.require_pipelines()) {
+    if let Err(mistake) = context.load_for_visit().and_then(|config| config.require_work()) {
         show_hosts_that_refused(context, &args).await;
         return Err(mistake.into());
     }
@@ -29,7 +30,7 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let mut before: Option<(Instant, Vec<PipelineStatus>)> = None;
     loop {
         let now = Instant::now();
-        match status(&config, &broker).await {
+        match tokio::try_join!(status(&config, &broker), cron::status(&config, &broker)) {
             Err(blocker) if !args.watch => return Err(blocker.into()),
             Err(blocker) => {
                 // The last table must not pass for the present.
@@ -38,15 +39,17 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
                 }
                 tracing::warn!("{blocker}");
             }
-            Ok(mut statuses) => {
+            Ok((mut statuses, crons)) => {
                 if let Some((then, earlier)) = &before {
                     measure(&mut statuses, earlier, now - *then);
                 }
                 if args.json {
-                    statuses.iter().try_for_each(output::json)
+                    statuses.iter().try_for_each(output::json)?;
+                    crons.iter().try_for_each(output::json)?;
                 } else {
-                    show(&statuses, args.watch)
-                }?;
+                    show(&statuses, args.watch)?;
+                    show_crons(&crons, !statuses.is_empty())?;
+                }
                 before = Some((now, statuses));
             }
         }
@@ -64,6 +67,31 @@ async fn show_hosts_that_refused(context: &Context, args: &Args) -> Option<()> {
     if args.json { statuses.iter().try_for_each(output::json) } else { show(&statuses, false) }.ok()
 }
 
+fn show_crons(crons: &[CronStatus], follows_pipelines: bool) -> io::Result<()> {
+    if crons.is_empty() {
+        return Ok(());
+    }
+    if follows_pipelines {
+        output::line("")?;
+    }
+    let rows = crons.iter().map(|it| {
+        let [last, next] =
+            [it.last_tick, it.next_tick].map(|it| it.map_or("-".into(), |it| it.to_string()));
+        [
+            it.cron.clone(),
+            it.state.to_string(),
+            it.schedule.clone(),
+            last,
+            next,
+            it.hosts.len().to_string(),
+        ]
+    });
+    output::table(&["CRON", "STATE", "SCHEDULE", "LAST TICK", "NEXT TICK", "HOSTS"], rows)?;
+    let mut troubled = crons.iter().filter(|status| !status.detail.is_empty());
+    troubled
+        .try_for_each(|status| output::line(format!("\n{}: {}", status.cron, Line(&status.detail))))
+}
+
 fn clear_screen() -> io::Result<()> {
     output::line(if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" })
 }
@@ -79,6 +107,9 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
     if is_watching {
         header.extend(["IN/S", "OUT/S", "DRAINS IN"]);
         clear_screen()?;
+    }
+    if statuses.is_empty() {
+        return Ok(());
     }
     let rows = statuses.iter().map(|status| {
         let mut row = vec![status.pipeline.clone(), status.state.to_string()];

@@ -5,6 +5,7 @@ mod allow;
 pub mod cases;
 mod combinations;
 mod connection;
+mod cron;
 mod describe;
 mod diagnostic;
 mod environment;
@@ -21,6 +22,7 @@ mod stores;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod timetable;
 mod validate;
 mod values;
 mod variables;
@@ -36,6 +38,7 @@ use serde::Deserialize;
 pub use allow::{Allow, Origin};
 pub use combinations::MAX_PENDING_FOR_ONE_HOST;
 pub use connection::{Connection, Login, LoginOrigin, Server, Tls, UserKey};
+pub use cron::{Cron, Missed};
 pub use diagnostic::{ConfigError, Mistake};
 pub use nats::Nats;
 pub use partitions::{Layout, MAX_PARTITIONS};
@@ -45,6 +48,7 @@ pub use pipeline::{Limits, Pipeline, Retry, Start};
 pub use setting::{GuestConfig, Setting};
 pub use stores::{StateSettings, TimerSettings};
 pub use stream::{Bucket, DeadLetters, Discard, Retention, Storage, Stream};
+pub use timetable::Timetable;
 pub use values::{Filter, Name, Period, Size, StreamName};
 
 use crate::model::Namespace;
@@ -86,6 +90,8 @@ pub struct Config {
     pub buckets: BTreeMap<Name, Bucket>,
     /// Each binds a handler to its messages.
     pub pipelines: BTreeMap<Name, Pipeline>,
+    /// Each stores a message on a schedule.
+    pub cron: BTreeMap<Name, Cron>,
     /// The streams that `caddis dev` added.
     #[serde(skip)]
     pub stand_ins: BTreeSet<StreamName>,
@@ -134,6 +140,7 @@ impl Default for Config {
             streams: BTreeMap::new(),
             buckets: BTreeMap::new(),
             pipelines: BTreeMap::new(),
+            cron: BTreeMap::new(),
             stand_ins: BTreeSet::new(),
             source: Source::new(Path::new(Self::DEFAULT_FILE), ""),
             environment: Environment::default(),
@@ -224,6 +231,11 @@ impl Config {
     /// The pipelines that read a stream.
     pub fn consumers(&self) -> impl Iterator<Item = (&Name, &Pipeline)> + Clone {
         self.pipelines.iter().filter(|(_, pipeline)| pipeline.mode != Mode::Core)
+    }
+
+    /// For a host, which has something to do with crons alone.
+    pub fn require_work(&self) -> Result<(), ConfigError> {
+        if self.cron.is_empty() { self.require_pipelines() } else { Ok(()) }
     }
 
     /// For a command that has nothing to do without one.

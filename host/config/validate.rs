@@ -23,6 +23,7 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
     for (name, stream) in &config.streams {
         check_stream(config, name, stream, &mut found);
     }
+    found.extend(config.cron.iter().flat_map(|(name, cron)| cron.mistakes(config, name)));
     for (name, pipeline) in &config.pipelines {
         let mut check = PipelineCheck { config, name, pipeline, found: &mut found };
         check.ranges();

@@ -16,6 +16,8 @@ fn search(value: &DeValue<'_>, key: &[&str], found: &mut Vec<Mistake>) {
     match value {
         // A shell does run the first, and the second is only for people.
         _ if matches!(key, ["dev", "build"] | ["streams", _, "description"]) => {}
+        // It may be a template for its handler.
+        _ if matches!(key, ["cron", _, "payload"]) => {}
         DeValue::Table(table) if takes_secrets && table.contains_key("text") => {}
         DeValue::Table(table) => {
             for (name, value) in table {

@@ -57,7 +57,7 @@ impl Loader {
         metrics: &Metrics,
     ) -> Result<Roster, ConfigError> {
         let config = self.config.clone();
-        config.require_pipelines()?;
+        config.require_work()?;
         config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let console_token = config.admin_token()?;
         if console_token.as_ref().is_some_and(|token| token.expose().len() < SHORTEST_SAFE_TOKEN) {

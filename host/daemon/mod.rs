@@ -1,5 +1,6 @@
 //! Wires a host together, keeps its pipelines running, reloads them, and shuts it down.
 
+mod crons;
 mod keep_alive;
 mod layout;
 mod loader;
@@ -82,7 +83,11 @@ impl Daemon {
         };
         let sweeping = tasks::keep_sweeping(supervisor.services.broker.clone(), roster.clone());
         let _sweeping = AbortOnDropHandle::new(tokio::spawn(sweeping));
-        let count = text::count(supervisor.services.config.pipelines.len(), "pipeline");
+        let config = &supervisor.services.config;
+        let mut count = text::count(config.pipelines.len(), "pipeline");
+        if !config.cron.is_empty() {
+            count = format!("{count} and {}", text::count(config.cron.len(), "cron"));
+        }
         tracing::info!("running {count} on {}", connection.describe());
         on_ready(address);
 
@@ -126,6 +131,7 @@ impl Daemon {
             },
             observer: self.observer,
             tracer: self.tracer,
+            crons: Default::default(),
             drain: CancellationToken::new(),
             config: loader.config.clone(),
             broker,
@@ -159,8 +165,12 @@ fn refuse_if_all_broken(
     problems.collect::<Option<Vec<_>>>().and_then(ConfigError::join).map_or(Ok(()), Err)
 }
 
+fn host_name() -> String {
+    format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id())
+}
+
 async fn answer_status(broker: Broker, roster: watch::Receiver<Roster>) {
-    let host = format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id());
+    let host = host_name();
     let namespace = roster.borrow().config.namespace.clone();
     let report = || {
         let roster = roster.borrow();

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::{Loader, keep_alive, refuse_if_all_broken, stores, tasks};
+use super::{Loader, crons, keep_alive, refuse_if_all_broken, stores, tasks};
 use crate::broker::provision::Pass;
 use crate::config::{Config, ConfigError};
 use crate::model::{Blocker, BlockerKind, text};
@@ -47,6 +47,7 @@ impl Supervisor {
         let mut supervisor =
             Self { services, roster, metrics, versions, tasks, provisioning: None };
         supervisor.assign(loaded, problems, passes);
+        supervisor.tasks.spawn(crons::keep_ticking(supervisor.roster.subscribe()));
         Ok(supervisor)
     }
 
@@ -80,6 +81,7 @@ impl Supervisor {
             guests: old.guests.clone(),
             observer: old.observer.clone(),
             tracer: old.tracer.clone(),
+            crons: old.crons.clone(),
             drain: old.drain.clone(),
             config,
         });

@@ -8,6 +8,8 @@ pub const MAX_BLOCK_BYTES: usize = 65_535;
 pub const MESSAGE_ID: &str = "Nats-Msg-Id";
 /// A stream refuses a write unless this is the last sequence on its subject.
 pub const EXPECTED_LAST_ON_SUBJECT: &str = "Nats-Expected-Last-Subject-Sequence";
+/// Likewise, unless this is the last sequence of the whole stream.
+pub const EXPECTED_LAST: &str = "Nats-Expected-Last-Sequence";
 /// Marks a key as deleted or purged.
 pub const KV_OPERATION: &str = "KV-Operation";
 /// Marks the empty message that a stream leaves when it removes a subject's last one.

@@ -6,6 +6,7 @@ mod capability;
 mod changes;
 pub mod clock;
 pub mod concealed;
+mod cron;
 mod delivery;
 mod fence;
 pub mod headers;
@@ -29,6 +30,7 @@ pub use capability::{
     CapabilityError, Http, HttpRequest, HttpResponse, KeyValue, KvEntry, KvExpect, Reach, Room,
 };
 pub use changes::{Changes, KeyState, Timer, TimerName};
+pub use cron::{CronReport, CronReports};
 pub use delivery::{AckCommand, AckHandle, Amount, Delivery, MessageKey, Settlement, Source};
 pub use fence::Fence;
 pub use headers::Header;

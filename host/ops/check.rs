@@ -13,7 +13,8 @@ use crate::broker::provision::{
     Lack, Needs, Provisioner, Shortage, Step, Visit, adoption_notes, cautions,
 };
 use crate::broker::{Broker, StreamInfo};
-use crate::config::{Config, ConfigError, Mode, Pipeline};
+use crate::config::{Config, ConfigError, Cron, Mode, Pipeline};
+use crate::cron::Claim;
 use crate::model::{Blocker, BlockerKind, concealed, subject};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -157,6 +158,9 @@ impl Survey {
                 }
             }
         }
+        for (name, cron) in &config.cron {
+            self.check_cron(visit, broker, name, cron).await?;
+        }
         Ok(())
     }
 
@@ -264,6 +268,30 @@ impl Survey {
                 format!("{problem}; declare a stream for it, or move it to `publish_core`"),
             );
         }
+    }
+
+    async fn check_cron(
+        &mut self,
+        visit: &Visit<'_>,
+        broker: &Broker,
+        name: &str,
+        cron: &Cron,
+    ) -> Result<(), Blocker> {
+        let mut declared = self.config.streams.values();
+        let is_declared = declared.any(|it| subject::any_covers(&it.subjects, &cron.subject));
+        match visit.tick_stream(&cron.subject).await {
+            Ok(live) if !is_declared => self.foreign_outputs.push(live),
+            Ok(_) => {}
+            Err(blocker) if blocker.kind == BlockerKind::Broker => return Err(blocker),
+            // A host makes the stream and its consumers first.
+            Err(blocker) if blocker.kind == BlockerKind::Missing && is_declared => {}
+            Err(blocker) => self.add(Level::Error, format!("cron `{name}`: {blocker}")),
+        }
+        let limits = broker.size_limits(&[&cron.subject]).await;
+        if let Err(problem) = limits.check(&Claim::largest(&cron.subject).message(name, cron)) {
+            self.add(Level::Error, format!("a tick of cron `{name}` is too large: {problem}"));
+        }
+        Ok(())
     }
 
     /// Reports each pipeline whose outputs can come back to it, by the shortest way.

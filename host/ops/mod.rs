@@ -2,6 +2,7 @@
 
 mod batches;
 pub mod check;
+pub mod cron;
 pub mod dead_letters;
 mod drop;
 pub mod export;

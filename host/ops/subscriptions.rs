@@ -15,7 +15,8 @@ pub fn needed(config: &Config) -> usize {
     let shared = config.pipelines.values().map(|it| if is_core(&it) { 1 } else { OF_A_CONSUMER });
     let core = config.pipelines.values().filter(is_core);
     let own = core.map(|pipeline| PullSlot::PER_SOURCE + pipeline.subjects.len());
-    own.fold(OF_THE_HOST + shared.sum::<usize>(), usize::max)
+    let of_crons = usize::from(!config.cron.is_empty());
+    own.fold(OF_THE_HOST + of_crons + shared.sum::<usize>(), usize::max)
 }
 
 pub fn shortage(needed: usize) -> String {

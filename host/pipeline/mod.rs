@@ -26,7 +26,7 @@ use crate::broker::provision::Provisioner;
 use crate::config::{self, Config, ConfigError};
 use crate::execute::Plan;
 use crate::flow::{self, Budget};
-use crate::model::{Amount, HostStatus, Secret};
+use crate::model::{Amount, CronReports, HostStatus, Secret};
 use crate::sandbox::{Compiler, Grants, GuestRuntime};
 use crate::telemetry::Tracer;
 
@@ -40,6 +40,7 @@ pub struct Services {
     pub grants: Grants,
     pub observer: Option<Observer>,
     pub tracer: Tracer,
+    pub crons: CronReports,
     /// Once cancelled, pipelines finish what they hold.
     pub drain: CancellationToken,
 }

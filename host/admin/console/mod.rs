@@ -4,6 +4,7 @@ mod access;
 mod catalogue;
 mod chart;
 mod confirm;
+mod crons;
 mod diagram;
 mod filter;
 mod jobs;

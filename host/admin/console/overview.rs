@@ -2,12 +2,12 @@
 
 use maud::{Markup, html};
 
-use super::State;
 use super::chart::{Series, chart, figures};
 use super::diagram::diagram;
 use super::page::{Page, Section};
 use super::readings::Reading;
 use super::widgets::{self, with_code};
+use super::{State, crons};
 use crate::model::{self, text};
 use crate::ops::status::PipelineStatus;
 
@@ -36,6 +36,7 @@ pub async fn show(app: State) -> Page {
                     }
                 }
                 @for status in &all { (widgets::deletions(status)) }
+                (crons::notices(&reading.crons))
             }
             @if let Some((host, error)) = hosts.into_iter().find_map(|host| Some((&host.host, host.reload_error.as_ref()?))) {
                 section.notice.warning {
@@ -55,6 +56,7 @@ pub async fn show(app: State) -> Page {
                 tbody { @for status in &all { (row(&reading, status)) } }
             }
         }
+        (crons::table(&reading.crons))
         section {
             h2 { "Flow" }
             div.card.scroll.padded tabindex="0" { (diagram(&app.config(), &reading)) }

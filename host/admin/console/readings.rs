@@ -10,6 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::App;
 use crate::model::{Blocker, BlockerKind};
+use crate::ops::cron::{self, CronStatus};
 use crate::ops::status::{PipelineStatus, measure, status};
 
 pub const KEPT_FOR: Duration = Duration::from_secs(15 * 60);
@@ -31,6 +32,7 @@ pub struct Reading {
     /// Counted from the end of the reading, or a slow one would be repeated by each who waited for it.
     fresh_until: Option<Instant>,
     pub pipelines: Vec<PipelineStatus>,
+    pub crons: Vec<CronStatus>,
     /// If there is any, the pipelines are only as this host sees them.
     pub trouble: Option<Blocker>,
     pub past: BTreeMap<String, VecDeque<Point>>,
@@ -65,14 +67,18 @@ impl Readings {
         {
             let (now, slow) =
                 (Instant::now(), || BlockerKind::Broker.because("the broker is slow to answer"));
-            let found = timeout(MAY_TAKE, ask(app)).await.unwrap_or_else(|_| Err(slow()));
+            let crons = async { cron::status(&app.config(), app.broker().await?).await };
+            let asking = async { tokio::try_join!(ask(app), crons) };
+            let found = timeout(MAY_TAKE, asking).await.unwrap_or_else(|_| Err(slow()));
             let reading = Arc::make_mut(&mut latest);
             match found {
-                Ok((pipelines, streams)) => {
+                Ok(((pipelines, streams), crons)) => {
+                    reading.crons = crons;
                     reading.advance(pipelines, now);
                     (reading.trouble, reading.foreign_streams) = (None, streams);
                 }
                 Err(blocker) => {
+                    reading.crons.clear();
                     (reading.pipelines, reading.trouble) = (own_view(app), Some(blocker))
                 }
             }

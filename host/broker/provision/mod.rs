@@ -5,6 +5,7 @@ mod adopt;
 mod advice;
 mod cautions;
 mod consumer;
+mod cron;
 mod difference;
 mod dry_run;
 mod fit_consumers;

@@ -72,6 +72,16 @@ impl Needs {
             if stream.retention == Retention::Interest && config.pipelines.values().any(is_fed) {
                 needs.call(&format!("CONSUMER.LIST.{}", stream.name));
             }
+            if config.cron.values().any(|it| subject::any_covers(&stream.subjects, &it.subject)) {
+                needs.read_large(&stream.name, false);
+                if stream.retention == Retention::Interest {
+                    needs.call(&format!("CONSUMER.LIST.{}", stream.name));
+                }
+                needs
+                    .needs
+                    .vital
+                    .insert(format!("{}.STREAM.MSG.GET.{}", needs.api_prefix, stream.name));
+            }
         }
         namespace.own_streams().iter().for_each(|stream| needs.read_large(stream, true));
         namespace.own_streams().iter().for_each(|it| needs.call(&format!("STREAM.PURGE.{it}")));
@@ -127,6 +137,10 @@ impl Needs {
             } else {
                 needs.consumer(stream, &settings);
             }
+        }
+        for cron in config.cron.values() {
+            needs.publish([cron.subject.to_string()]);
+            needs.needs.vital.insert(cron.subject.to_string());
         }
         needs.publish([USER_INFO.to_owned()]);
         needs.needs.add_checked_forms(&needs.api_prefix);

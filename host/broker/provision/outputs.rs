@@ -50,7 +50,10 @@ impl Visit<'_> {
         Ok(each.await.into_iter().collect::<Result<Vec<_>, _>>()?.concat())
     }
 
-    async fn read_subjects(&self, stream: &StreamInfo) -> Result<Option<Vec<String>>, Blocker> {
+    pub(super) async fn read_subjects(
+        &self,
+        stream: &StreamInfo,
+    ) -> Result<Option<Vec<String>>, Blocker> {
         let (name, consumers) = (&stream.config.name, stream.state.consumer_count);
         if stream.config.retention != Retention::Interest {
             return Ok(None);
