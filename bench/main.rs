@@ -15,6 +15,7 @@ mod footprint;
 mod latency;
 mod letters;
 mod native;
+mod rate;
 mod requests;
 mod rivals;
 mod scaling;
@@ -54,6 +55,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("pipelines", start::many_pipelines),
     ("chain", start::a_long_chain),
     ("http", scaling::waiting_on_http),
+    ("rate", rate::over_all_hosts),
     ("neighbour", scaling::beside_spinners),
     ("commands", commands::for_authors),
     ("console", console::with_many_letters),

@@ -2,7 +2,7 @@
 
 use super::provision::Provisioner;
 use super::resources::duration;
-use super::{Broker, Buckets, Lookup, Need, StoredMessage, StreamInfo, kv};
+use super::{Broker, Buckets, Lookup, Need, StoredMessage, StreamInfo};
 use crate::config::Retention;
 use crate::cron::{Claim, Guard, Place, Record, Target, Trace, View};
 use crate::model::{Blocker, Namespace};
@@ -32,7 +32,7 @@ impl Broker {
         let record = self.cron_record(namespace, name).await?;
         let claim = record.as_ref().and_then(|(record, _)| record.claim.as_ref());
         let target = self.target(provisioner, name, subject, claim).await;
-        let now = self.led_stream(&kv::bucket_stream(&namespace.control_bucket())).await?.ts;
+        let now = Buckets::control(self.clone()).time(&namespace.control_bucket()).await?;
         Ok(View { record, target, now })
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::link::{ANSWER_WITHIN, Request, SharedConnection, Unanswered};
@@ -121,6 +122,11 @@ impl Buckets {
             self.broker.call::<StreamInfo>(&format!("STREAM.INFO.{stream}"), &filter).await?;
         let missing = || BlockerKind::Missing.because(format!("bucket `{bucket}` does not exist"));
         Ok(info.ok_or_else(missing)?.state.subjects.contains_key(&key_subject(bucket, key)))
+    }
+
+    /// By the clock of the server that leads the bucket.
+    pub async fn time(&self, bucket: &str) -> Result<Timestamp, Blocker> {
+        Ok(self.broker.led_stream(&bucket_stream(bucket)).await?.ts)
     }
 
     async fn publish(

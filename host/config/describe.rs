@@ -46,6 +46,7 @@ impl Pipeline {
             ("per_key", self.describe_per_key()),
             ("dedupe", self.dedupe.as_ref().map(|d| format!("by {}, for {}", d.key, d.ttl))),
             ("batch", self.batch.map(|batch| format!("{}, or after {}", batch.size, batch.wait))),
+            ("rate", self.rate.map(|rate| format!("one every {:?}", rate.interval))),
             (
                 "rate_per_host",
                 self.rate_per_host.map(|rate| format!("one every {:?}", rate.interval)),

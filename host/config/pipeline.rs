@@ -74,7 +74,9 @@ pub struct Pipeline {
     pub dedupe: Option<Dedupe>,
     /// Gives the handler several messages in a call.
     pub batch: Option<Batch>,
-    /// An even pace.
+    /// An even pace, over all hosts together.
+    pub rate: Option<Rate>,
+    /// An even pace for each host.
     pub rate_per_host: Option<Rate>,
     /// Replays dead letters unasked, at growing delays.
     pub redrive: Option<Redrive>,

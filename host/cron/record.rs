@@ -119,7 +119,8 @@ impl Claim {
             after: 0,
             guard: Guard::Subject(u64::MAX),
             nonce: 0,
-            has_rival: false, in_doubt_since: None,
+            has_rival: false,
+            in_doubt_since: None,
         }
     }
 

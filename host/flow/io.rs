@@ -167,6 +167,8 @@ pub enum Lookup {
     },
     /// Gives [`Found::Value`] or [`Found::Nothing`].
     Read(ControlKey),
+    /// Gives [`Found::Timed`].
+    ReadTimed(ControlKey),
     /// Gives [`Found::Done`] or [`Found::Conflict`]. No value deletes the key.
     Write(ControlKey, Option<Bytes>, KvExpect),
     /// The same with a value, but gives [`Found::Revision`] or [`Found::Conflict`].
@@ -236,6 +238,7 @@ pub enum ControlKey {
     LeaderLease,
     Ledger,
     HandBacks,
+    Rate,
 }
 
 /// A message, and where it is pending.
@@ -267,6 +270,8 @@ pub enum Found {
     Value(KvEntry),
     Revision(u64),
     Queue(Box<Queue>),
+    /// A key, and the broker's time.
+    Timed(Option<KvEntry>, Timestamp),
     /// Those of the sequences that are missing from the middle of the stream.
     Gaps(Vec<u64>),
     Message(Box<Message>),
@@ -304,6 +309,7 @@ pub(super) enum Asker {
     Probe,
     Lease,
     Record,
+    Rate(u64),
     Route(String),
     Audit(Slot),
     Gaps(Box<ConsumerSnapshot>),

@@ -200,6 +200,7 @@ impl Flow {
                 self.follow_lease();
             }
             Asker::Record => self.on_record_answer(found),
+            Asker::Rate(serial) => self.dispatcher.on_rate_answer(serial, found, self.port.now),
             Asker::Route(subject) => self.on_route(&subject, found),
             Asker::Gaps(consumer) => self.on_gaps(*consumer, found),
             Asker::Audit(slot) => self.on_audit(slot, found),

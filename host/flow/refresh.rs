@@ -76,7 +76,7 @@ impl Flow {
         }
         // Whatever blocks the pipeline may be something deleted, which a full look makes again.
         let blockers = [self.held.blocker(), self.outbox.blocker(), self.hand_backs.blocker()];
-        let blockers = blockers.into_iter().chain([self.dispatcher.outages.blocker(self.port.now)]);
+        let blockers = blockers.into_iter().chain([self.dispatcher.blocker(self.port.now)]);
         let is_mendable = blockers.flatten().any(|blocker| blocker.kind != BlockerKind::Broker);
         if is_mendable || self.pull_trouble().is_some() {
             self.refresher.request(Depth::Full);

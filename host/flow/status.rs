@@ -68,7 +68,7 @@ impl Flow {
             .or(self.timers.blocker())
             .or(self.hand_backs.blocker())
             .or(shard.link.ack_denial())
-            .or(self.dispatcher.outages.blocker(now))
+            .or(self.dispatcher.blocker(now))
             .or(self.pull_trouble())
             .or(gave_way)
             .or(catching_up_since.filter(|at| now >= *at + QUICK_CATCH_UP).map(|_| &*CATCHING_UP))

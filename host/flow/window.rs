@@ -73,6 +73,10 @@ impl Window {
         self.measured_at = now;
     }
 
+    pub fn recent(&self) -> usize {
+        self.recent as usize
+    }
+
     pub fn message_finished(&mut self) {
         self.recent += 1.0;
     }

@@ -161,6 +161,11 @@ impl Context {
                 let entry = buckets.entry(&bucket, &key).await.map_err(control_is_down)?;
                 Ok(entry.map_or(Found::Nothing, Found::Value))
             }
+            Lookup::ReadTimed(key) => {
+                let (buckets, bucket, key) = self.control(key);
+                let found = tokio::try_join!(buckets.entry(&bucket, &key), buckets.time(&bucket));
+                found.map(|(entry, time)| Found::Timed(entry, time)).map_err(control_is_down)
+            }
             Lookup::Write(key, value, expect) => {
                 Ok(self.put(key, value, expect).await?.map_or(Found::Conflict, |_| Found::Done))
             }
@@ -235,6 +240,7 @@ impl Context {
             ControlKey::LeaderLease => "active",
             ControlKey::Ledger => crate::stored::ledger::KEY_PREFIX,
             ControlKey::HandBacks => "handed-back",
+            ControlKey::Rate => "rate",
         };
         let bucket = self.spec.services.config.namespace.control_bucket();
         (

@@ -2,6 +2,9 @@
 
 mod outage;
 mod pace;
+mod permits;
+mod shared_rate;
+mod timeline;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -14,10 +17,11 @@ use super::held::{Held, Kind, Slot, State};
 use super::io::{CallNumber, Port};
 use super::verdict::Blame;
 use super::window::Window;
-use super::{Call, Output};
+use super::{Call, Found, Output};
 use crate::config::{Batch, Pipeline};
-use crate::model::MessageKey;
+use crate::model::{Blocker, MessageKey};
 use outage::{Outages, SEVERAL};
+use shared_rate::{Demand, SharedRate};
 
 /// A batch goes once it has this many bytes, so that it fits in a sandbox.
 const MAX_BATCH_BYTES: usize = 8 << 20;
@@ -35,6 +39,7 @@ pub struct Dispatcher {
     pub outages: Outages,
     pub window: Window,
     pace: Option<Pace>,
+    shared: Option<Box<SharedRate>>,
     batch: Option<Batch>,
     concurrency: usize,
     /// Ready messages, oldest first. Those that have left are skipped when they come up.
@@ -53,6 +58,7 @@ impl Dispatcher {
             outages: Outages::default(),
             window: Window::new(now),
             pace: None,
+            shared: None,
             batch: None,
             concurrency: 1,
             untried: VecDeque::new(),
@@ -68,6 +74,10 @@ impl Dispatcher {
     pub fn configure(&mut self, settings: &Pipeline, now: Instant) {
         let pace = self.pace.unwrap_or(Pace::new(Duration::ZERO, now));
         self.pace = settings.rate_per_host.map(|rate| pace.with_interval(rate.interval, now));
+        let interval = settings.rate.map(|rate| rate.interval);
+        if interval != self.shared.as_ref().map(|shared| shared.interval) {
+            self.shared = interval.map(|interval| Box::new(SharedRate::new(interval, now)));
+        }
         self.batch = settings.batch;
         self.concurrency = settings.concurrency;
         self.outages.hurry(now);
@@ -80,15 +90,32 @@ impl Dispatcher {
     /// How many messages can be in calls, or about to be.
     pub fn call_capacity(&self, held: &Held) -> usize {
         let most = self.concurrency * self.batch_size();
-        match self.pace {
-            Some(_) => most.min(held.count(&[Kind::Dispatched]) + self.batch_size()),
-            None => most,
+        match self.is_paced() {
+            true => {
+                let slice = self.shared.as_ref().map_or(0, |shared| shared.lookahead());
+                most.min(held.count(&[Kind::Dispatched]) + self.batch_size()) + slice
+            }
+            false => most,
+        }
+    }
+
+    fn is_paced(&self) -> bool {
+        self.pace.is_some() || self.shared.is_some()
+    }
+
+    pub fn blocker(&self, now: Instant) -> Option<&Blocker> {
+        self.shared.as_ref().and_then(|it| it.trouble.as_ref()).or(self.outages.blocker(now))
+    }
+
+    pub fn on_rate_answer(&mut self, serial: u64, found: Result<Found, Blocker>, now: Instant) {
+        if let Some(shared) = &mut self.shared {
+            shared.on_answer(serial, found, now);
         }
     }
 
     /// Whether a ready message may have to wait for something other than a free worker.
     pub fn holds_back(&self) -> bool {
-        self.pace.is_some() || self.outages.is_paused()
+        self.is_paced() || self.outages.is_paused()
     }
 
     pub fn untried(&self) -> usize {
@@ -103,6 +130,9 @@ impl Dispatcher {
     pub fn returned(&mut self, call: &Call) {
         if call.number > self.aborted {
             self.calls_out -= 1;
+        }
+        if let Some(shared) = &mut self.shared {
+            call.slots.iter().for_each(|_| shared.throughput.message_finished());
         }
     }
 
@@ -124,6 +154,12 @@ impl Dispatcher {
 
     /// When the next call is due, unless it waits for something other than the time.
     pub fn call_at(&self, held: &Held, policy: Policy, now: Instant) -> Option<Instant> {
+        let due = self.due_at(held, policy, now)?;
+        self.shared.as_ref().map_or(Some(due), |shared| Some(due.max(shared.wake_at()?)))
+    }
+
+    /// The same, if it needed no permit.
+    fn due_at(&self, held: &Held, policy: Policy, now: Instant) -> Option<Instant> {
         let since = |slot: &Slot| match held.state(*slot) {
             Some(State::Ready(since)) => Some(since),
             _ => None,
@@ -147,7 +183,10 @@ impl Dispatcher {
     /// batches would go out half full. While an outage is suspected, a queue would stampede.
     fn max_calls_out(&self) -> usize {
         match self.outages.suspects() {
-            0 if self.batch.is_none() && self.pace.is_none() => usize::MAX,
+            0 if self.batch.is_none() && !self.is_paced() => usize::MAX,
+            0 if self.batch.is_none() && self.pace.is_none() => {
+                self.concurrency + self.shared.as_ref().map_or(0, |shared| shared.queue_length())
+            }
             suspects => {
                 self.concurrency.min(self.concurrency.max(SEVERAL).saturating_sub(suspects))
             }
@@ -162,10 +201,17 @@ impl Dispatcher {
                 self.outages.end();
             }
         }
-        while self.call_at(held, policy, port.now).is_some_and(|at| at <= port.now) {
+        if let Some(shared) = &mut self.shared {
+            shared.permits.lapse(port.now);
+            shared.throughput.advance(port.now);
+        }
+        while self.call_at(held, policy, port.now).is_some_and(|at| at <= port.now)
+            && let permits @ 1.. =
+                self.shared.as_ref().map_or(usize::MAX, |it| it.permits.for_one_call())
+        {
             self.calls += 1;
             let is_probe = self.outages.is_paused();
-            let size = if is_probe { 1 } else { self.batch_size() };
+            let size = if is_probe { 1 } else { self.batch_size().min(permits) };
             let mut call = Call {
                 number: self.calls,
                 slots: SmallVec::new(),
@@ -189,9 +235,32 @@ impl Dispatcher {
             if let Some(pace) = &mut self.pace {
                 pace.spend(call.slots.len() as u32, port.now);
             }
+            if let Some(shared) = &mut self.shared {
+                shared.permits.spend(call.slots.len() as u32, port.now);
+            }
             self.calls_out += 1;
             self.outages.begin_probe(call.number);
             port.push(Output::Call(call));
+        }
+        if self.shared.is_some() {
+            self.provide_permits(held, policy, port);
+        }
+    }
+
+    fn provide_permits(&mut self, held: &Held, policy: Policy, port: &mut Port) {
+        let (ready, batch_size) = (held.count(&[Kind::Ready]), self.batch_size());
+        let demand = Demand {
+            ready: if self.outages.is_paused() { 1 } else { ready },
+            batch_size,
+            room: self.concurrency.saturating_sub(self.calls_out) * batch_size,
+            capacity: self.concurrency * batch_size,
+            own_interval: self.pace.map_or(Duration::ZERO, |pace| pace.interval()),
+        };
+        let is_due = self.due_at(held, policy, port.now).is_some_and(|at| at <= port.now);
+        match &mut self.shared {
+            Some(shared) if ready == 0 || policy == Policy::None => shared.rest(port.now),
+            Some(shared) => shared.provide(&demand, is_due, port),
+            None => {}
         }
     }
 

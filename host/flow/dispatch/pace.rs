@@ -17,6 +17,10 @@ impl Pace {
         Self { interval, next_at: now }
     }
 
+    pub fn interval(&self) -> Duration {
+        self.interval
+    }
+
     pub fn next_at(&self) -> Instant {
         self.next_at
     }

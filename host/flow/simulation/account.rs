@@ -26,6 +26,8 @@ pub enum Invariant {
     /// A message changes its key's state once, and only the committed run has outputs and timers. No
     /// timer is early, or takes effect after a message from before its time has cancelled it.
     Exact,
+    /// In no stretch of time do all hosts together start more than `rate` allows.
+    WithinRate,
 }
 
 #[derive(Clone, Debug)]

@@ -54,6 +54,7 @@ pub struct Broker {
     /// When the parts with each key were last stored.
     pub parts: BTreeMap<String, Duration>,
     pub is_paused: bool,
+    pub meter: super::rate::Meter,
     /// Whether the input stream has a size limit, and is at it.
     pub is_evicting: bool,
     /// What it says can be read again, and the heaviest message that was.
@@ -97,6 +98,7 @@ impl Broker {
             refuses_letters: false,
             parts: BTreeMap::new(),
             is_paused: false,
+            meter: Default::default(),
             is_evicting: false,
             max_reread: None,
             heaviest_reread: 0,

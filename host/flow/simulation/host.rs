@@ -261,6 +261,7 @@ impl World {
                 self.broker.account.call_started(item, consumer, &running, self.broker.now);
                 running.push(item);
             }
+            self.meter_call(call.messages.len());
             let (serial, length) = (self.serial(), self.longest_call.mul_f64(self.random.f64()));
             self.schedule(
                 length,

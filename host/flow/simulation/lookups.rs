@@ -23,6 +23,10 @@ impl Broker {
             Lookup::Read(key) => {
                 self.control.get(&key).cloned().map_or(Found::Nothing, Found::Value)
             }
+            Lookup::ReadTimed(key) => {
+                self.meter.lookups += 1;
+                Found::Timed(self.control.get(&key).cloned(), self.meter.broker_time(self.now))
+            }
             Lookup::Write(key, value, expect) => self.write(key, value.map(Vec::from), expect),
             Lookup::Swap(key, value, expect) => match self.write(key, Some(value.into()), expect) {
                 Found::Done => Found::Revision(self.revision),

@@ -13,6 +13,7 @@ mod host;
 mod lookups;
 mod progress;
 mod queue;
+mod rate;
 mod records;
 mod requests;
 mod scenarios;
@@ -84,6 +85,8 @@ fn world_of(seed: u64) -> World {
     pipeline.limits.timeout = Period(8 * SECOND);
     pipeline.concurrency = random.usize(1..=8);
     pipeline.rate_per_host = Some(Rate { interval: SECOND / 20 }).filter(|_| random.u8(..6) == 0);
+    let has_rate = fastrand::Rng::with_seed(seed).u8(..5) == 0;
+    pipeline.rate = has_rate.then_some(Rate { interval: SECOND / 15 });
     pipeline.retry.initial_delay = Period(Duration::from_millis(200));
     pipeline.retry.max_delay = Period(2 * SECOND);
     pipeline.retry.max_attempts = 3;
@@ -182,6 +185,7 @@ fn each_invariant_can_fail() {
         (Invariant::InOrder, Sabotage::HidePending, "order.key = 'subject:2'"),
         (Invariant::AllAttempts, Sabotage::LoseRecords, "order.key = 'subject:2'"),
         (Invariant::NeverSilent, Sabotage::HideBlockers, ""),
+        (Invariant::WithinRate, Sabotage::HideBookings, ""),
         (Invariant::InBudget, Sabotage::IgnorePullSizes, ""),
         (Invariant::Exact, Sabotage::ForgetPositions, "order.key = 'subject:2' state = true"),
         (

@@ -76,6 +76,9 @@ impl World {
         {
             stored.record.applied = None;
         }
+        if let (Found::Timed(_, time), Some(Sabotage::HideBookings)) = (&mut found, self.sabotage) {
+            *time += Duration::from_secs(self.serial());
+        }
         if is_cut_off { Err(unreachable()) } else { Ok(found) }
     }
 

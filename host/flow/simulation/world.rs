@@ -28,6 +28,7 @@ pub enum Sabotage {
     IgnorePullSizes,
     ForgetPositions,
     HideBacklog,
+    HideBookings,
 }
 
 pub struct World {

@@ -18,7 +18,7 @@ const PATTERNS: [(&str, &str); 12] = [
     ("keyed", "order = { key = \"subject\" }"),
     ("dedupe", "dedupe.key = \"id\""),
     ("batch", "batch = { size = 3, wait = \"20ms\" }"),
-    ("rate", "rate_per_host = \"200/s\""),
+    ("rate", "rate_per_host = \"200/s\"\nrate = \"300/s\""),
     ("reuse", "instance = \"reuse\""),
     ("start", "start = 1"),
 ];

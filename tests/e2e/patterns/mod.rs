@@ -8,6 +8,7 @@ mod core;
 mod dedupe;
 mod ephemeral;
 mod order;
+mod rate;
 
 use serde_json::Value;
 
