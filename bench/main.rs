@@ -15,6 +15,7 @@ mod footprint;
 mod latency;
 mod letters;
 mod native;
+mod partitions;
 mod rate;
 mod requests;
 mod rivals;
@@ -56,6 +57,9 @@ const SECTIONS: &[(&str, fn())] = &[
     ("chain", start::a_long_chain),
     ("http", scaling::waiting_on_http),
     ("rate", rate::over_all_hosts),
+    ("hosts", partitions::over_hosts),
+    ("partitions", partitions::on_one_host),
+    ("idle-partitions", partitions::idle),
     ("neighbour", scaling::beside_spinners),
     ("commands", commands::for_authors),
     ("console", console::with_many_letters),

@@ -18,7 +18,7 @@ use super::Admin;
 use crate::config::Mode;
 use crate::letter_store::Store;
 use crate::model::{BlockerKind, State};
-use crate::ops::partitions;
+use crate::ops::partitions::{self, PartitionStatus};
 use crate::ops::stores::{Figures, Fill};
 use crate::pipeline::{Labels, Pipeline, Services};
 
@@ -41,6 +41,7 @@ struct Waiting {
     backlog: u64,
     unacked: u64,
     oldest_age: Option<f64>,
+    partitions: Vec<PartitionStatus>,
 }
 
 impl Admin {
@@ -70,6 +71,8 @@ impl Admin {
         let fill = gauges("store_fill_ratio", "How full a store with a size is; at 1 it blocks");
         let reload_failed = gauges("reload_failed", "1 while the last reload was refused");
         let held = gauges("held_messages", "Messages that this host holds");
+        let lag = gauges("partition_lag_messages", "Messages that are in the partition");
+        let owned = gauges("partition_owned", "1 while this host has the partition");
         let blocked = gauges("blocked", "1 while this kind of blocker stops the pipeline");
         let paused = gauges("paused", "1 while the pipeline is paused");
         let connected = gauges("broker_connected", "1 while this host has its broker");
@@ -127,6 +130,15 @@ impl Admin {
             );
             short(labels, Some(status.waiting_for_memory as f64));
             held(labels, Some(status.held as f64));
+            let of_partition = |partition: u16| with("partition", &partition.to_string());
+            for partition in waiting.iter().flat_map(|waiting| &waiting.partitions) {
+                lag(&of_partition(partition.partition), Some(partition.lag as f64));
+            }
+            for partition in 0..pipeline.settings.partitions.unwrap_or(0) {
+                let is_owned =
+                    status.partitions.as_ref().is_some_and(|own| own.contains(&partition));
+                owned(&of_partition(partition), flag(is_owned));
+            }
             paused(labels, flag(status.state == State::Paused));
             let blocker = if roster.services.is_none() {
                 Some(BlockerKind::Broker)
@@ -190,15 +202,14 @@ async fn waiting(pipeline: &Pipeline, services: &Services) -> Option<Waiting> {
         });
         oldest_age = oldest_age.zip(age).map(|(most, age)| f64::max(most, age));
     }
+    let mut partitions = Vec::new();
     if let Some(count) = settings.partitions {
         let (namespace, name) = (&services.config.namespace, &pipeline.name);
-        partitions::add_to(
-            &mut consumer,
-            &partitions::of_pipeline(broker, namespace, name, count).await.ok()?,
-        );
+        partitions = partitions::of_pipeline(broker, namespace, name, count).await.ok()?;
+        partitions::add_to(&mut consumer, &partitions);
         let queue = broker.stream(&namespace.queue_stream(name)).await.ok()??.state;
         let age = Timestamp::now().duration_since(queue.first_ts).as_secs_f64();
         oldest_age = oldest_age.map(|most| if queue.messages > 0 { most.max(age) } else { most });
     }
-    Some(Waiting { backlog: consumer.backlog, unacked: consumer.unacked, oldest_age })
+    Some(Waiting { backlog: consumer.backlog, unacked: consumer.unacked, oldest_age, partitions })
 }

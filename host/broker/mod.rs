@@ -6,6 +6,7 @@ mod api;
 mod api_queue;
 mod claims;
 mod comparison;
+mod consumers;
 mod control;
 mod cron;
 mod delete;

@@ -12,7 +12,7 @@ use crate::model::{
 };
 
 const ACK_PREFIX: &str = "$JS.ACK.";
-/// Subscriptions are numbered by source and pull slot. Those of core mode come last.
+/// Subscriptions are numbered by lane, source and pull slot. Core mode has one lane, and its come last.
 const FIRST_CORE_SID: usize = Source::Core as usize * PullSlot::PER_SOURCE;
 
 pub struct PipelineLink {
@@ -23,7 +23,7 @@ pub struct PipelineLink {
 
 /// What is needed to read whatever arrives.
 struct Inboxes {
-    by_source: [Option<Inbox>; Source::Core as usize],
+    by_lane: Vec<[Option<Inbox>; Source::Core as usize]>,
     core_subjects: Vec<String>,
     own_subjects: Vec<String>,
     core_messages: u64,
@@ -36,7 +36,8 @@ struct Inbox {
     pull_subject: String,
     /// Replies go to `<prefix>.<slot>.<serial>`.
     prefix: String,
-    is_subscribed: bool,
+    /// How many of its slots have a subscription.
+    subscribed: usize,
 }
 
 impl Broker {
@@ -45,7 +46,7 @@ impl Broker {
             broker: self.clone(),
             connection: Connection::new(self, format!("pipeline {pipeline}")),
             inboxes: Inboxes {
-                by_source: Default::default(),
+                by_lane: vec![Default::default()],
                 core_subjects: Vec::new(),
                 own_subjects: namespace.own_subjects(),
                 core_messages: 0,
@@ -55,36 +56,40 @@ impl Broker {
     }
 }
 
-fn sid(source: Source, index: usize) -> usize {
-    source as usize * PullSlot::PER_SOURCE + index
+fn sid(lane: usize, source: Source, index: usize) -> usize {
+    lane * FIRST_CORE_SID + source as usize * PullSlot::PER_SOURCE + index
 }
 
 impl PipelineLink {
     pub fn pull(&mut self, Pull { slot, serial, consumer, amount, expires, heartbeat }: &Pull) {
-        let Some(inbox) = self.inboxes.by_source.get_mut(slot.source as usize) else { return };
+        let (mut slot, by_lane) = (*slot, &mut self.inboxes.by_lane);
+        let lane = slot.take_lane();
+        by_lane.resize_with(by_lane.len().max(lane + 1), Default::default);
+        let Some(inbox) = by_lane[lane].get_mut(slot.source as usize) else { return };
         let inbox = match inbox {
-            Some(inbox) if inbox.is_subscribed && inbox.stream == consumer.stream => inbox,
+            Some(inbox) if inbox.subscribed > 0 && inbox.stream == consumer.stream => inbox,
             // A new prefix, so that the server drops the pulls that were made before.
             _ => {
-                let prefix = self.broker.new_inbox();
                 for index in 0..PullSlot::PER_SOURCE {
-                    self.connection.unsubscribe(sid(slot.source, index));
-                    self.connection.subscribe(
-                        sid(slot.source, index),
-                        &format!("{prefix}.{index}.*"),
-                        None,
-                    );
+                    self.connection.unsubscribe(sid(lane, slot.source, index));
                 }
                 inbox.insert(Inbox {
                     stream: consumer.stream.clone(),
                     pull_subject: self
                         .broker
                         .api_subject(&pull_call(&consumer.stream, &consumer.name)),
-                    prefix,
-                    is_subscribed: true,
+                    prefix: self.broker.new_inbox(),
+                    subscribed: 0,
                 })
             }
         };
+        // Partitions are many, so they subscribe only to the slots that they use.
+        let wanted = if lane == 0 { PullSlot::PER_SOURCE } else { slot.index + 1 };
+        for index in inbox.subscribed..wanted {
+            let subject = format!("{}.{index}.*", inbox.prefix);
+            self.connection.subscribe(sid(lane, slot.source, index), &subject, None);
+            inbox.subscribed = index + 1;
+        }
         let request = format!(
             r#"{{"batch":{},"max_bytes":{},"expires":{},"idle_heartbeat":{}}}"#,
             amount.messages,
@@ -109,10 +114,11 @@ impl PipelineLink {
     }
 
     /// What is already on its way still arrives.
-    pub fn unsubscribe(&mut self) {
+    pub fn unsubscribe(&mut self, lane: usize) {
+        let Some(inboxes) = self.inboxes.by_lane.get_mut(lane) else { return };
+        inboxes.iter_mut().flatten().for_each(|inbox| inbox.subscribed = 0);
         let sids = 0..FIRST_CORE_SID + self.inboxes.core_subjects.len();
-        sids.for_each(|sid| self.connection.unsubscribe(sid));
-        self.inboxes.forget_subscriptions();
+        sids.for_each(|sid| self.connection.unsubscribe(lane * FIRST_CORE_SID + sid));
     }
 
     /// No ack is confirmed: if one is lost the message comes again, and its writes are known by
@@ -162,8 +168,8 @@ impl PipelineLink {
             // One subscription too many, which may be that of any source.
             Event::Denied { subject, blocker } if subject.is_empty() => {
                 self.inboxes.forget_subscriptions();
-                for source in self.inboxes.sources() {
-                    on_event(LinkEvent::Denied(Some(source), blocker.clone()));
+                for (lane, source) in self.inboxes.sources() {
+                    on_event(denial(lane, source, blocker.clone()));
                 }
             }
             event => self.inboxes.read(event).into_iter().for_each(&mut on_event),
@@ -172,25 +178,45 @@ impl PipelineLink {
     }
 }
 
+fn denial(lane: usize, source: Source, blocker: Blocker) -> LinkEvent {
+    match lane {
+        0 => LinkEvent::Denied(Some(source), blocker),
+        _ => LinkEvent::DeniedInLane(lane, source, blocker),
+    }
+}
+
 impl Inboxes {
-    fn sources(&self) -> impl Iterator<Item = Source> {
-        let pulled = Source::ALL.into_iter().zip(&self.by_source).filter(|(_, it)| it.is_some());
-        let core = (!self.core_subjects.is_empty()).then_some(Source::Core);
-        pulled.map(|(source, _)| source).chain(core)
+    /// Each with its lane and source.
+    fn all(&mut self) -> impl Iterator<Item = (usize, Source, &mut Inbox)> {
+        self.by_lane.iter_mut().enumerate().flat_map(|(lane, inboxes)| {
+            let by_source = Source::ALL.into_iter().zip(inboxes);
+            by_source.filter_map(move |(source, inbox)| Some((lane, source, inbox.as_mut()?)))
+        })
+    }
+
+    fn sources(&mut self) -> impl Iterator<Item = (usize, Source)> {
+        let core = (!self.core_subjects.is_empty()).then_some((0, Source::Core));
+        self.all().map(|(lane, source, _)| (lane, source)).chain(core)
     }
 
     fn forget_subscriptions(&mut self) {
-        self.by_source.iter_mut().flatten().for_each(|inbox| inbox.is_subscribed = false);
+        self.all().for_each(|(.., inbox)| inbox.subscribed = 0);
     }
 
     fn read(&mut self, event: Event<'_>) -> Option<LinkEvent> {
         Some(match event {
-            Event::Message(raw) if raw.subscription >= FIRST_CORE_SID => self.read_core(&raw),
+            Event::Message(raw)
+                if raw.subscription >= FIRST_CORE_SID && !self.core_subjects.is_empty() =>
+            {
+                self.read_core(&raw)
+            }
             Event::Message(raw) => {
-                let source = raw.subscription / PullSlot::PER_SOURCE;
-                let index = raw.subscription % PullSlot::PER_SOURCE;
-                let slot = PullSlot { source: *Source::ALL.get(source)?, index };
-                let inbox = self.by_source.get(source)?.as_ref()?;
+                let (lane, sid) =
+                    (raw.subscription / FIRST_CORE_SID, raw.subscription % FIRST_CORE_SID);
+                let (source, index) = (sid / PullSlot::PER_SOURCE, sid % PullSlot::PER_SOURCE);
+                let mut slot = PullSlot { source: *Source::ALL.get(source)?, index };
+                slot.put_in_lane(lane);
+                let inbox = self.by_lane.get(lane)?.get(source)?.as_ref()?;
                 // A publisher can forge a status line, but only the server can leave out the reply.
                 match raw.reply.is_empty() {
                     true => inbox.read_status(slot, &raw)?,
@@ -227,12 +253,11 @@ impl Inboxes {
     }
 
     fn read_denial(&mut self, subject: &str, blocker: Blocker) -> LinkEvent {
-        for (source, inbox) in Source::ALL.into_iter().zip(&mut self.by_source) {
-            let is_denied =
-                |it: &&mut Inbox| it.pull_subject == subject || subject.starts_with(&it.prefix);
-            if let Some(inbox) = inbox.as_mut().filter(is_denied) {
-                inbox.is_subscribed = false;
-                return LinkEvent::Denied(Some(source), blocker);
+        for (lane, source, inbox) in self.all() {
+            let rest = subject.strip_prefix(&inbox.prefix);
+            if inbox.pull_subject == subject || rest.is_some_and(|rest| rest.starts_with('.')) {
+                inbox.subscribed = 0;
+                return denial(lane, source, blocker);
             }
         }
         if !subject.starts_with(ACK_PREFIX) {

@@ -165,6 +165,7 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
             [
                 status.pipeline.clone(),
                 it.partition.to_string(),
+                known(it.owner.clone()),
                 it.lag.to_string(),
                 it.unacked.to_string(),
             ]
@@ -172,7 +173,7 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
     }));
     if !rows.is_empty() {
         output::line("")?;
-        output::table(&["PIPELINE", "PARTITION", "LAG", "UNACKED"], rows)?;
+        output::table(&["PIPELINE", "PARTITION", "OWNER", "LAG", "UNACKED"], rows)?;
     }
     Ok(())
 }

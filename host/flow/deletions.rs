@@ -157,7 +157,8 @@ impl Flow {
         {
             self.deletions.gaps_asked_at = Some(now);
             let sequences = consumer.floor.saturating_add(1)..=consumer.reached;
-            self.port.look_up(Asker::Gaps(consumer.clone().into()), Lookup::Gaps(sequences));
+            let lookup = Lookup::Gaps(consumer.name.stream.clone(), sequences);
+            self.port.look_up(Asker::Gaps(consumer.clone().into()), lookup);
         }
     }
 

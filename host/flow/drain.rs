@@ -14,16 +14,17 @@ use crate::model::{Cause, Failure, Settlement, Source};
 /// Open pulls have run dry when nothing has come for this long.
 const QUIET: Duration = Duration::from_millis(100);
 /// Once nothing is held, a host does not wait longer than this for a broker that is away.
-const LEAVE_WITHIN: Duration = Duration::from_secs(2);
+pub(super) const LEAVE_WITHIN: Duration = Duration::from_secs(2);
 
 impl Flow {
     /// A drain finishes calls and writes. It does not wait out an outage or a rate, unless a message
-    /// that is handed back would be lost.
+    /// that is handed back would be lost. A partition's calls would wait behind others', so it makes none.
     pub(super) fn call_policy(&self) -> Policy {
         match self.shard.phase {
             Phase::Running => Policy::All,
             Phase::Draining(Drain { stage, .. })
                 if stage <= Stage::Finishing
+                    && self.share.is_none()
                     && !(self.dispatcher.holds_back() && self.shard.has_retries) =>
             {
                 Policy::Flush

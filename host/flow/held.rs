@@ -226,8 +226,16 @@ impl Entry {
     }
 }
 
+/// What the flows of other partitions hold of the same budget.
+#[derive(Clone, Copy, Default)]
+pub struct Elsewhere {
+    pub bytes: usize,
+    pub at_work: usize,
+}
+
 pub struct Held {
     pub budget: Budget,
+    pub elsewhere: Elsewhere,
     /// Memory that outputs and dead letters take.
     pub write_bytes: usize,
     /// A heavier message stays whole, since its stream could not supply it again.
@@ -247,6 +255,7 @@ impl Held {
     pub fn new(budget: Budget) -> Self {
         Self {
             budget,
+            elsewhere: Elsewhere::default(),
             write_bytes: 0,
             max_reread: None,
             unfetched: Default::default(),
@@ -383,7 +392,7 @@ impl Held {
 
     /// The same for a message of any weight, whose fetch may then block the pipeline and say why.
     pub fn drop_any_payload(&mut self, slot: Slot) {
-        let is_short = self.inputs.bytes > self.budget.total.bytes / 4;
+        let is_short = self.inputs.bytes + self.elsewhere.bytes > self.budget.total.bytes / 4;
         let can_fetch = |entry: &&mut Entry| {
             entry.key.source == Source::Stream
                 && entry.custody == Custody::Broker
@@ -444,6 +453,11 @@ impl Held {
 
     pub fn total_of(&self, source: Source) -> Amount {
         self.tally[source as usize].iter().copied().sum()
+    }
+
+    /// Whole messages that will soon leave room.
+    pub fn at_work(&self) -> usize {
+        self.count(&[Kind::Preparing, Kind::Ready, Kind::Dispatched, Kind::Writing])
     }
 
     /// Messages that are in a call, or on their way to one.

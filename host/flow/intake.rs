@@ -44,6 +44,7 @@ impl Flow {
                     core.trouble = None;
                 }
             }
+            LinkEvent::DeniedInLane(..) => {}
             LinkEvent::Denied(None, blocker) => self.shard.link.deny_acks(blocker, now),
             LinkEvent::Denied(Some(source), blocker) => {
                 let origin = self.shard.origin_mut(source);
@@ -102,6 +103,9 @@ impl Flow {
         if !origin.on_status(index, serial, status, self.port.now) {
             return;
         }
+        if let Some(share) = &mut self.share {
+            share.on_status(status);
+        }
         match status {
             PullStatus::TooLarge => return self.follow_sizes(),
             PullStatus::Unserved(_) => {}
@@ -123,6 +127,9 @@ impl Flow {
         let outgrown = self.shard.origins().map(|origin| 2 * origin.outgrown);
         self.held.budget =
             Budget::new(&self.settings, outgrown.fold(self.shard.link.max_payload, usize::max));
+        if let Some(share) = &self.share {
+            self.held.budget.total.bytes = self.held.budget.total.bytes.max(share.total());
+        }
     }
 
     /// Whether messages can be asked for, though an outage or the budget may leave no room.
@@ -143,8 +150,9 @@ impl Flow {
         let now = self.port.now;
         self.dispatcher.window.advance(now);
         self.listen();
-        let capacity = match self.copier {
-            Some(_) => Copier::CAPACITY,
+        let capacity = match &self.share {
+            Some(share) => share.call_capacity,
+            None if self.copier.is_some() => Copier::CAPACITY,
             None => self.dispatcher.call_capacity(&self.held),
         };
         let may_pull = self.may_pull();
@@ -163,8 +171,8 @@ impl Flow {
                 _ if origin.asked().messages == 0 => self.side_pull_size(source, capacity),
                 _ => None,
             };
-            if let Some(amount) = amount {
-                self.shard.origin_mut(source).pull(amount, capacity, &mut self.port);
+            if let Some((amount, longest)) = amount.and_then(|it| self.fit_pull(source, it)) {
+                self.shard.origin_mut(source).pull(amount, capacity, longest, &mut self.port);
             }
         }
         let (is_pulling, ack_wait) =

@@ -102,6 +102,8 @@ pub enum Output {
     Listen,
     /// End every pull and subscription.
     Unsubscribe,
+    /// The same for the pulls of one flow among several.
+    UnsubscribeLane(usize),
     Ack(AckCommand),
     /// Ack these sequences, which the stream has deleted, as if they had come in the delivery with this
     /// number. No real one can give a handle for them.
@@ -165,6 +167,12 @@ pub enum Lookup {
         depth: Depth,
         is_busy: bool,
     },
+    /// A snapshot with the queue and these partitions' consumers: [`Found::Partitions`].
+    Partitions {
+        partitions: Vec<u16>,
+        depth: Depth,
+        is_busy: bool,
+    },
     /// Gives [`Found::Value`] or [`Found::Nothing`].
     Read(ControlKey),
     /// Gives [`Found::Timed`].
@@ -192,7 +200,7 @@ pub enum Lookup {
     /// Whether the source's stream still has this message: [`Found::Done`] or [`Found::Nothing`].
     Exists(Claimant),
     /// Gives [`Found::Gaps`].
-    Gaps(RangeInclusive<u64>),
+    Gaps(Arc<str>, RangeInclusive<u64>),
     /// Takes a dedupe key that is free, the claimant's own, or at the revision `replacing`. Gives
     /// [`Found::Done`] or [`Found::Taken`].
     Claim {
@@ -239,6 +247,9 @@ pub enum ControlKey {
     Ledger,
     HandBacks,
     Rate,
+    /// Which host has which partitions.
+    Partitions,
+    PartitionHandBacks(u16),
 }
 
 /// A message, and where it is pending.
@@ -267,6 +278,7 @@ pub enum Found {
     Conflict,
     Probe(Box<Probe>),
     Snapshot(Box<Snapshot>),
+    Partitions(Box<crate::model::PartitionsSnapshot>),
     Value(KvEntry),
     Revision(u64),
     Queue(Box<Queue>),
@@ -314,6 +326,8 @@ pub(super) enum Asker {
     Audit(Slot),
     Gaps(Box<ConsumerSnapshot>),
     Leaving,
+    /// One of the flows of a pipeline with partitions, and its own asker.
+    Lane(Box<(super::partitions::Ticket, Asker)>),
     Renewal(Slot),
     /// For a clean-up that a sweep would do otherwise.
     Nobody,
@@ -353,6 +367,12 @@ pub enum Event {
 pub enum Change {
     Active,
     Deposed,
+    /// This host now copies messages to their partitions.
+    Copying,
+    /// This host now has these partitions.
+    Partitions(Vec<u16>),
+    /// It could not renew its lease on them.
+    LeaseEnded,
     GivingWay(Blocker),
     Paused,
     Resumed,

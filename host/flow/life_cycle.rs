@@ -11,7 +11,7 @@ use crate::model::{Blocker, Source};
 /// How long a drain waits for its open pulls to run dry.
 const MAX_QUIETING: Duration = Duration::from_secs(2);
 /// How long a host that gives way waits for its calls and writes.
-const GIVE_WAY_WITHIN: Duration = Duration::from_secs(5);
+pub(super) const GIVE_WAY_WITHIN: Duration = Duration::from_secs(5);
 
 impl Flow {
     pub(super) fn stop(&mut self, cause: Stop) {
@@ -166,7 +166,8 @@ impl Flow {
 
     /// A trouble of the leader's that another host may not have, and when it has lasted too long.
     pub(super) fn own_trouble(&self) -> Option<(Instant, &Blocker)> {
-        let leadership = self.shard.ownership.leadership()?;
+        // For a partition, the host judges that.
+        let leadership = self.shard.ownership.leadership().filter(|_| self.share.is_none())?;
         let (led_since, _) = leadership.acting.filter(|_| self.shard.phase == Phase::Running)?;
         let writes = self.outbox.lost.as_ref().map(|(since, blocker)| (*since, blocker));
         let troubles = [

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::dedupe::Claim;
-use super::held::{Custody, Entry, Fate, Kind, Slot, State, Wait};
+use super::held::{Custody, Entry, Fate, Slot, State, Wait};
 use super::io::{Asker, CallNumber};
 use super::steps::{self, Step, Steps};
 use super::verdict::{Asked, Blame};
@@ -173,9 +173,9 @@ impl Flow {
 
     /// Fetches may go a little past where pulls stop, so that pulls cannot starve them.
     fn has_room_to_fetch(&self) -> bool {
-        self.held.inputs().bytes < self.held.budget.total.bytes / 8 * 5
-            || self.held.count(&[Kind::Preparing, Kind::Ready, Kind::Dispatched, Kind::Writing])
-                == 0
+        let held = &self.held;
+        held.inputs().bytes + held.elsewhere.bytes < held.budget.total.bytes / 8 * 5
+            || held.at_work() + held.elsewhere.at_work == 0
     }
 
     pub(super) fn look_up(&mut self, slot: Slot, lookup: Lookup) {

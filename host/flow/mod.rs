@@ -21,6 +21,7 @@ pub mod key;
 mod life_cycle;
 mod message;
 mod outbox;
+mod partitions;
 mod records;
 mod refresh;
 mod routes;
@@ -45,6 +46,7 @@ pub use io::{
     Announcement, Call, Change, Claimant, ControlKey, Depth, Event, Found, Holder, Input, Lookup,
     LookupId, Mark, Now, Output, Role, Settings, Status, Stop,
 };
+pub use partitions::Flows;
 pub use upkeep::keep_alive_every;
 pub use verdict::{Asked, Backoff, Verdict};
 pub use window::Budget;
@@ -84,6 +86,8 @@ pub struct Flow {
     refresher: Refresher,
     upkeep: Upkeep,
     backoff: Backoff,
+    /// For a partition's flow.
+    share: Option<Box<partitions::Share>>,
     sizes: Arc<SizeLimits>,
     /// Whether an input has come since the last [`Self::advance`].
     has_news: bool,
@@ -110,6 +114,7 @@ impl Flow {
             upkeep: Upkeep::default(),
             backoff: Backoff::new(settings.pipeline.retry.clone(), seed),
             sizes: Arc::new(SizeLimits { max_payload, streams: Vec::new() }),
+            share: None,
             has_news: true,
             settings,
             port,
@@ -205,7 +210,7 @@ impl Flow {
             Asker::Gaps(consumer) => self.on_gaps(*consumer, found),
             Asker::Audit(slot) => self.on_audit(slot, found),
             Asker::Leaving => self.shard.phase = shard::Phase::Stopped,
-            Asker::Nobody => {}
+            Asker::Nobody | Asker::Lane(_) => {}
             Asker::Renewal(slot) => self.on_renewal(slot),
         }
     }

@@ -68,6 +68,12 @@ impl Outbox {
         }
     }
 
+    /// Uses none of an earlier outbox's ids, whose answers may still come.
+    pub fn follow(&mut self, earlier: Self) {
+        self.pending = earlier.pending;
+        self.pending.clear();
+    }
+
     pub fn blocker(&self) -> Option<&Blocker> {
         self.stall.as_ref().map(|stall| &stall.blocker)
     }

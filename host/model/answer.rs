@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Blocker, BlockerKind, WriteId};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum WriterEvent {
     Answer(WriteId, Answer),
     /// The writes in flight get no answer. Until `Opened`, new ones are answered `Unsent`.
@@ -19,7 +19,7 @@ pub enum WriterEvent {
     },
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Answer {
     /// The sequence in the stream; 0 for a core write.
     Done(u64),

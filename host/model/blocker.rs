@@ -72,6 +72,16 @@ impl BlockerKind {
     }
 }
 
+impl Blocker {
+    pub fn unowned(partitions: &std::collections::BTreeSet<u16>) -> Self {
+        let noun = if partitions.len() == 1 { "partition" } else { "partitions" };
+        BlockerKind::Takeover.because(format!(
+            "no host runs {noun} {}; if their owner has died, others take over within ack_wait",
+            super::text::ranges(partitions.iter().copied())
+        ))
+    }
+}
+
 impl fmt::Display for Blocker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.detail)

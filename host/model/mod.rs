@@ -42,6 +42,9 @@ pub use probe::{AckPrefix, Probe};
 pub use pull::{LinkEvent, Pull, PullSlot, PullStatus};
 pub use seal::Seal;
 pub use secret::{Mask, Secret};
-pub use snapshot::{ConsumerName, ConsumerSnapshot, Share, Snapshot, StreamSnapshot, Undelivered};
+pub use snapshot::{
+    ConsumerName, ConsumerSnapshot, PartitionsSnapshot, Share, Snapshot, StreamSnapshot,
+    Undelivered,
+};
 pub use status::{HostStatus, Measure, State, Usage};
 pub use write::{Route, SizeLimits, Stamp, StreamLimit, Write, WriteId};

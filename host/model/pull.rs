@@ -14,6 +14,18 @@ pub struct PullSlot {
 
 impl PullSlot {
     pub const PER_SOURCE: usize = 2;
+
+    /// Where several flows share a connection, each has a lane of slots. A lone flow has lane 0.
+    pub fn put_in_lane(&mut self, lane: usize) {
+        self.index += lane * Self::PER_SOURCE;
+    }
+
+    /// Undoes that, and returns the lane.
+    pub fn take_lane(&mut self) -> usize {
+        let lane = self.index / Self::PER_SOURCE;
+        self.index %= Self::PER_SOURCE;
+        lane
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -66,4 +78,6 @@ pub enum LinkEvent {
     Flushed,
     /// The account may not pull or listen there; for `None`, it may not ack.
     Denied(Option<Source>, Blocker),
+    /// The same for a pull in a lane other than 0.
+    DeniedInLane(usize, Source, Blocker),
 }

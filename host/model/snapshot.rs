@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Amount, SizeLimits, Source};
+use super::{Amount, Blocker, SizeLimits, Source};
 
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
@@ -23,6 +23,17 @@ pub struct Snapshot {
     /// Where the timer stream has a size limit, at which it would evict: the bytes that it may still
     /// take. An eighth of the limit is kept back, for timers that are firing or on their way.
     pub timer_room: Option<u64>,
+}
+
+/// One look at the broker, for the copier and some partitions.
+#[derive(Debug)]
+pub struct PartitionsSnapshot {
+    pub pipeline: Snapshot,
+    /// Read before the consumers.
+    pub queue: Option<StreamSnapshot>,
+    pub queue_created: Timestamp,
+    /// One for each partition that was asked about.
+    pub consumers: Vec<Result<ConsumerSnapshot, Blocker>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -40,6 +40,9 @@ pub struct HostStatus {
     pub settings_tag: Option<String>,
     /// Messages that this host holds now.
     pub held: usize,
+    /// The partitions that this host has, in a pipeline with any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partitions: Option<Vec<u16>>,
     /// Calls that wait for memory now.
     #[serde(default)]
     pub waiting_for_memory: usize,

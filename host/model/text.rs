@@ -73,6 +73,16 @@ pub fn count(number: impl fmt::Display, noun: &str) -> String {
     format!("{number} {noun}{plural}")
 }
 
+/// "0-3, 7", for numbers in rising order.
+pub fn ranges(numbers: impl IntoIterator<Item = u16>) -> String {
+    let numbers = Vec::from_iter(numbers);
+    let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        one => one.iter().map(u16::to_string).collect(),
+    });
+    runs.collect::<Vec<_>>().join(", ")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

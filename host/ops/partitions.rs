@@ -1,17 +1,35 @@
 //! What waits in each partition of a pipeline's queue.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use crate::broker::{Broker, ConsumerInfo};
 use crate::config::MAX_PARTITIONS;
-use crate::model::{Blocker, Namespace};
+use crate::model::{Blocker, HostStatus, Namespace, State};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct PartitionStatus {
     pub partition: u16,
+    /// The host that says that it has it.
+    pub owner: Option<String>,
     /// All that is in it: its backlog, and what its owner holds.
     pub lag: u64,
     pub unacked: u64,
+}
+
+/// Returns a blocker if hosts run the pipeline, and none of them has one of its partitions.
+pub fn find_owners(partitions: &mut [PartitionStatus], hosts: &[HostStatus]) -> Option<Blocker> {
+    for status in partitions.iter_mut() {
+        let has_it =
+            |host: &&HostStatus| host.partitions.iter().flatten().any(|it| *it == status.partition);
+        status.owner = hosts.iter().find(has_it).map(|host| host.host.clone());
+    }
+    let unowned = partitions.iter().filter(|it| it.owner.is_none()).map(|it| it.partition);
+    let is_run = hosts.iter().any(|host| matches!(host.state, State::Running | State::Standby));
+    Some(unowned.collect::<BTreeSet<_>>())
+        .filter(|it| is_run && !it.is_empty())
+        .map(|it| Blocker::unowned(&it))
 }
 
 /// Those beyond `count` are left from an earlier layout, and are listed until they are empty.
@@ -27,7 +45,12 @@ pub async fn of_pipeline(
         let name = Namespace::queue_consumer(partition);
         let found = consumers.iter().find(|consumer| consumer.name == name)?;
         let (lag, unacked) = (found.backlog + found.unacked, found.unacked);
-        (partition < count || lag > 0).then_some(PartitionStatus { partition, lag, unacked })
+        (partition < count || lag > 0).then_some(PartitionStatus {
+            partition,
+            owner: None,
+            lag,
+            unacked,
+        })
     });
     Ok(statuses.collect())
 }

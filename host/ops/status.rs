@@ -167,7 +167,10 @@ async fn of_pipeline(
         }
         partitions::add_to(consumer, &partitions);
     }
+    let unowned = partitions::find_owners(&mut partitions, &hosts);
     let states = hosts.iter().map(|host| host.state).chain(is_paused.then_some(State::Paused));
+    let states = states.chain(unowned.as_ref().map(|_| State::Blocked));
+    notes.extend(unowned.map(|blocker| blocker.detail).filter(|it| !notes.contains(it)));
     PipelineStatus {
         state: states.max().unwrap_or(State::Stopped),
         pace: None,

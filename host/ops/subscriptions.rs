@@ -9,12 +9,15 @@ const OF_THE_HOST: usize = 3;
 /// Its pauses, its stream's deletion, and two for deleted messages.
 const OF_A_CONSUMER: usize = 4;
 
-/// On the control connection, or on a core pipeline's own if that takes more.
+/// On the control connection, or on a pipeline's own if that takes more.
 pub fn needed(config: &Config) -> usize {
     let is_core = |pipeline: &&Pipeline| pipeline.mode == Mode::Core;
     let shared = config.pipelines.values().map(|it| if is_core(&it) { 1 } else { OF_A_CONSUMER });
     let core = config.pipelines.values().filter(is_core);
     let own = core.map(|pipeline| PullSlot::PER_SOURCE + pipeline.subjects.len());
+    // The copier reads the stream, replays and timers.
+    let counts = config.pipelines.values().filter_map(|pipeline| pipeline.partitions);
+    let own = own.chain(counts.map(|count| PullSlot::PER_SOURCE * (3 + usize::from(count))));
     let of_crons = usize::from(!config.cron.is_empty());
     own.fold(OF_THE_HOST + of_crons + shared.sum::<usize>(), usize::max)
 }

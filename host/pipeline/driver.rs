@@ -17,14 +17,14 @@ use super::report::Reporter;
 use super::workers::Workers;
 use crate::broker::provision::Pass;
 use crate::broker::{PipelineLink, Writer};
-use crate::flow::{Call, Flow, Input, Now, Output, Status, Stop};
+use crate::flow::{Call, Flows, Input, Now, Output, Status, Stop};
 use crate::model::{State, Write, WriteId, clock};
 
 const NEVER: Duration = Duration::from_secs(3_600);
 
 struct Driver {
     spec: PipelineSpec,
-    flow: Flow,
+    flow: Flows,
     link: Option<PipelineLink>,
     workers: Workers,
     writer: Writer,
@@ -96,9 +96,10 @@ impl Driver {
     fn new(spec: PipelineSpec, first_pass: Pass) -> Self {
         let PipelineSpec { pipeline, plan, services } = &spec;
         pipeline.loaded(plan);
+        pipeline.health.set_partitions(pipeline.settings.partitions.map(|_| Vec::new()));
         let seed = getrandom::u64().unwrap_or_else(|_| fastrand::u64(..));
         Self {
-            flow: Flow::new(spec.flow_settings(), services.broker.max_payload(), seed, now()),
+            flow: Flows::new(spec.flow_settings(), services.broker.max_payload(), seed, now()),
             link: None,
             workers: Workers::start(spec.clone()),
             writer: services.broker.writer(),
@@ -145,7 +146,8 @@ impl Driver {
                 (Output::Listen, Some(link)) => {
                     link.listen(&pipeline.settings.subjects, pipeline.consumer())
                 }
-                (Output::Unsubscribe, Some(link)) => link.unsubscribe(),
+                (Output::Unsubscribe, Some(link)) => link.unsubscribe(0),
+                (Output::UnsubscribeLane(lane), Some(link)) => link.unsubscribe(lane),
                 (Output::Flush, Some(link)) => link.flush(),
                 (
                     Output::Ack(_)
@@ -154,6 +156,7 @@ impl Driver {
                     | Output::Pull(_)
                     | Output::Listen
                     | Output::Unsubscribe
+                    | Output::UnsubscribeLane(_)
                     | Output::Flush,
                     None,
                 ) => {}

@@ -37,6 +37,7 @@ struct Inner {
     seal: Option<Arc<Seal>>,
     waits: Option<Arc<Waits>>,
     held: usize,
+    partitions: Option<Vec<u16>>,
     tally: Tally,
     reload_error: Option<String>,
     deleted_unacked: u64,
@@ -57,6 +58,7 @@ impl Health {
             seal: None,
             waits: None,
             held: 0,
+            partitions: None,
             tally: Tally::default(),
             reload_error: None,
             deleted_unacked: 0,
@@ -86,6 +88,7 @@ impl Health {
             handler_digest: inner.digest.clone(),
             settings_tag: inner.seal.as_ref().map(|seal| seal.tag.clone()),
             held: inner.held,
+            partitions: inner.partitions.clone(),
             waiting_for_memory: inner.waits.as_ref().map_or(0, |waits| waits.calls()),
             settled: inner.tally.settled,
             failed: inner.tally.failed,
@@ -102,6 +105,10 @@ impl Health {
 
     pub fn set_reload_error(&self, error: Option<&str>) {
         self.inner.lock().reload_error = error.map(|error| text::clip(error, 2_000));
+    }
+
+    pub(super) fn set_partitions(&self, partitions: Option<Vec<u16>>) {
+        self.inner.lock().partitions = partitions;
     }
 
     pub fn seal(&self) -> Option<Arc<Seal>> {

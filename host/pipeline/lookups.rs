@@ -152,8 +152,15 @@ impl Context {
                 let snapshot = self.monitor.lock().await.look(&self.spec, depth, is_busy).await?;
                 Ok(Found::Snapshot(Box::new(snapshot)))
             }
+            Lookup::Partitions { partitions, depth, is_busy } => {
+                let monitor = &mut *self.monitor.lock().await;
+                let snapshot =
+                    super::partitions::look(monitor, &self.spec, &partitions, depth, is_busy);
+                Ok(Found::Partitions(Box::new(snapshot.await?)))
+            }
             Lookup::Read(key) => {
-                let may_be_absent = key != ControlKey::LeaderLease;
+                let may_be_absent =
+                    !matches!(key, ControlKey::LeaderLease | ControlKey::Partitions);
                 let (buckets, bucket, key) = self.control(key);
                 if may_be_absent && !buckets.has_entry(&bucket, &key).await? {
                     return Ok(Found::Nothing);
@@ -192,8 +199,8 @@ impl Context {
                 self.broker().purge(&stream, &filter, None).await.map(done)
             }
             Lookup::Exists(claimant) => self.exists(claimant).await,
-            Lookup::Gaps(sequences) => {
-                let stream = self.broker().stream_with_gaps(self.stream()).await?;
+            Lookup::Gaps(stream, sequences) => {
+                let stream = self.broker().stream_with_gaps(&stream).await?;
                 let gaps = stream.into_iter().flat_map(|stream| stream.state.deleted);
                 Ok(Found::Gaps(gaps.filter(|gap| sequences.contains(gap)).take(MAX_GAPS).collect()))
             }
@@ -238,15 +245,20 @@ impl Context {
     fn control(&self, key: ControlKey) -> (Buckets, String, String) {
         let prefix = match key {
             ControlKey::LeaderLease => "active",
+            ControlKey::HandBacks | ControlKey::PartitionHandBacks(_) => "handed-back",
             ControlKey::Ledger => crate::stored::ledger::KEY_PREFIX,
-            ControlKey::HandBacks => "handed-back",
             ControlKey::Rate => "rate",
+            ControlKey::Partitions => "partitions",
+        };
+        let suffix = match key {
+            ControlKey::PartitionHandBacks(partition) => format!(".{partition}"),
+            _ => String::new(),
         };
         let bucket = self.spec.services.config.namespace.control_bucket();
         (
             Buckets::control(self.broker().clone()),
             bucket,
-            format!("{prefix}.{}", self.spec.pipeline.name),
+            format!("{prefix}.{}{suffix}", self.spec.pipeline.name),
         )
     }
 

@@ -7,6 +7,7 @@ mod health;
 mod lookups;
 mod metrics;
 mod monitor;
+mod partitions;
 mod report;
 mod skips;
 mod vigil;

@@ -111,6 +111,25 @@ impl Reporter {
         let pipeline = &self.pipeline.name;
         match change {
             Change::Active => tracing::info!(pipeline, "this host is now the active one"),
+            Change::Copying => {
+                tracing::info!(pipeline, "this host now copies messages to their partitions")
+            }
+            Change::Deposed if settings.partitions.is_some() => {
+                tracing::warn!(pipeline, "this host no longer copies messages to their partitions")
+            }
+            Change::Partitions(owned) => {
+                self.pipeline.health.set_partitions(Some(owned.clone()));
+                match text::ranges(owned.iter().copied()) {
+                    none if none.is_empty() => {
+                        tracing::info!(pipeline, "this host has no partitions now")
+                    }
+                    owned => tracing::info!(pipeline, "this host now has partitions {owned}"),
+                }
+            }
+            Change::LeaseEnded => tracing::warn!(
+                pipeline,
+                "this host could not renew its lease on its partitions; what it held comes again"
+            ),
             Change::Deposed => {
                 tracing::warn!(
                     pipeline,

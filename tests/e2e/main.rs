@@ -31,6 +31,7 @@ mod observing;
 mod outages;
 mod outcomes;
 mod ownership;
+mod partitions;
 mod patterns;
 mod pausing;
 mod purges;

@@ -15,6 +15,7 @@ use super::page::{Page, Problem, Section};
 use super::widgets::{self, plain, with_code};
 use crate::config::{Allow, Limits, Pipeline, Size};
 use crate::model::{self, HostStatus, Measure, Usage, text};
+use crate::ops::partitions::PartitionStatus;
 use crate::ops::pause::set_paused;
 use crate::ops::status::PipelineStatus;
 use crate::ops::stores::Figures;
@@ -56,6 +57,9 @@ pub async fn show(
             div {
                 section { h2 { "Hosts" } div.card { (hosts(&status.hosts)) } }
                 (stores(&status.stores))
+                @if !status.partitions.is_empty() {
+                    section { h2 { "Partitions" } div.card { (partitions(&status.partitions)) } }
+                }
                 section { h2 { "Use against limits" } div.card { (usage(&status.hosts, &settings.limits)) } }
                 section { h2 { "Grants" } div.card { (grants(&settings.allow)) } }
                 section { h2 { "Config" } div.card { (own_config(settings)) } }
@@ -159,6 +163,22 @@ fn hosts(hosts: &[HostStatus]) -> Markup {
                     td.number data-label="Settled" { (text::grouped(host.settled)) }
                 } } }
             }
+        }
+    }
+}
+
+fn partitions(partitions: &[PartitionStatus]) -> Markup {
+    html! {
+        table.stack #partitions {
+            thead { tr { th { "Partition" } th { "Owner" } th.number { "Lag" } th.number { "Unacked" } } }
+            tbody { @for status in partitions { tr {
+                th scope="row" { (status.partition) }
+                td data-label="Owner" {
+                    @if let Some(owner) = &status.owner { (plain(owner)) } @else { span.quiet { "nobody" } }
+                }
+                td.number data-label="Lag" { (text::grouped(status.lag)) }
+                td.number data-label="Unacked" { (text::grouped(status.unacked)) }
+            } } }
         }
     }
 }

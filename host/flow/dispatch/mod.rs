@@ -38,6 +38,8 @@ pub enum Policy {
 pub struct Dispatcher {
     pub outages: Outages,
     pub window: Window,
+    /// How many calls may run or queue for the workers, where nothing else limits that.
+    pub most_out: usize,
     pace: Option<Pace>,
     shared: Option<Box<SharedRate>>,
     batch: Option<Batch>,
@@ -57,6 +59,7 @@ impl Dispatcher {
         let mut dispatcher = Self {
             outages: Outages::default(),
             window: Window::new(now),
+            most_out: usize::MAX,
             pace: None,
             shared: None,
             batch: None,
@@ -127,6 +130,17 @@ impl Dispatcher {
         if entry.waits == 0 { &mut self.untried } else { &mut self.tried }.push_back(slot);
     }
 
+    /// The number of the latest call.
+    pub fn calls(&self) -> CallNumber {
+        self.calls
+    }
+
+    /// For a call that was made elsewhere.
+    pub fn number_a_call(&mut self) -> CallNumber {
+        self.calls += 1;
+        self.calls
+    }
+
     pub fn returned(&mut self, call: &Call) {
         if call.number > self.aborted {
             self.calls_out -= 1;
@@ -183,7 +197,7 @@ impl Dispatcher {
     /// batches would go out half full. While an outage is suspected, a queue would stampede.
     fn max_calls_out(&self) -> usize {
         match self.outages.suspects() {
-            0 if self.batch.is_none() && !self.is_paced() => usize::MAX,
+            0 if self.batch.is_none() && !self.is_paced() => self.most_out,
             0 if self.batch.is_none() && self.pace.is_none() => {
                 self.concurrency + self.shared.as_ref().map_or(0, |shared| shared.queue_length())
             }

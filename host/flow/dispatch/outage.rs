@@ -65,6 +65,11 @@ impl Outages {
         self.streak.as_ref().filter(is_shown).map(|streak| &streak.blocker)
     }
 
+    /// What the latest suspect met.
+    pub fn cause(&self) -> Option<&Blocker> {
+        self.streak.as_ref().map(|streak| &streak.blocker)
+    }
+
     /// Since when the host itself has been unable to run calls.
     pub fn host_fault(&self) -> Option<(Instant, &Blocker)> {
         let streak = self.streak.as_ref().filter(|it| it.blocker.kind == BlockerKind::Host)?;

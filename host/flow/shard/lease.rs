@@ -45,8 +45,12 @@ enum Wish {
 enum Next {
     Read(Instant),
     Reading,
-    Taking { until: Instant },
+    Taking {
+        until: Instant,
+    },
     Releasing,
+    /// Nothing: the host's lease on its partitions stands for this one.
+    Granted,
 }
 
 /// The value of the key.
@@ -55,6 +59,15 @@ struct Holder {
     token: String,
     /// Others take over once the key has not changed for this long by their own clocks.
     term: Duration,
+}
+
+pub fn lease_term(ack_wait: Duration) -> Duration {
+    ack_wait.max(Duration::from_secs(1))
+}
+
+/// The holder stops before others may start, even if its clock runs a little slow.
+pub fn safe_part(term: Duration) -> Duration {
+    term.mul_f64(0.9)
 }
 
 impl LeaderLease {
@@ -73,7 +86,7 @@ impl LeaderLease {
     }
 
     pub fn set_term(&mut self, ack_wait: Duration) {
-        self.term = ack_wait.max(Duration::from_secs(1));
+        self.term = lease_term(ack_wait);
     }
 
     pub fn term(&self) -> Duration {
@@ -88,6 +101,14 @@ impl LeaderLease {
         match self.standing {
             Standing::Active { until } if now < until => Some(until),
             _ => None,
+        }
+    }
+
+    /// From now on the caller says for how long the lease is held, and it has no key.
+    pub fn grant(&mut self, until: Option<Instant>) {
+        self.next = Next::Granted;
+        if matches!(self.wish, Wish::Hold(_)) {
+            self.standing = until.map_or(Standing::Standby, |until| Standing::Active { until });
         }
     }
 
@@ -112,6 +133,9 @@ impl LeaderLease {
     }
 
     pub fn advance(&mut self, port: &mut Port) {
+        if matches!(self.next, Next::Granted) && self.is_releasing() {
+            self.wish = Wish::Released;
+        }
         if self.next_timeout().is_some_and(|at| port.now >= at) {
             self.next = Next::Reading;
             port.look_up(Asker::Lease, Lookup::Read(ControlKey::LeaderLease));
@@ -166,8 +190,7 @@ impl LeaderLease {
                 return;
             }
             Wish::Hold(_) => {
-                // The holder stops before others may start, even if its clock runs a little slow.
-                let until = now + self.term.mul_f64(0.9);
+                let until = now + safe_part(self.term);
                 // A shorter term binds as soon as it may have been stored.
                 if let Standing::Active { until: old } = &mut self.standing {
                     *old = until.min(*old);

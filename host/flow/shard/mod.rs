@@ -11,9 +11,10 @@ mod phase;
 
 use std::time::{Duration, Instant};
 
-pub use lease::Standing;
+pub use lease::{Standing, lease_term, safe_part};
 pub use order::{Order, Place};
 pub use origin::Listening;
+pub use ownership::PATIENCE;
 pub use phase::{Drain, Phase, Reason, Stage, Stopping};
 
 use super::held::{Entry, Held, Slot};

@@ -14,8 +14,8 @@ const LONG_PULL: Duration = Duration::from_secs(30);
 /// burst would all go to this host.
 const BRIEF_PULL: Duration = Duration::from_millis(500);
 const HEARTBEAT: Duration = Duration::from_secs(2);
-/// A pull that has missed three heartbeats is gone.
-const SILENCE: Duration = Duration::from_secs(7);
+/// For one of many partitions.
+const SPARING_HEARTBEAT: Duration = Duration::from_secs(5);
 const REST_AFTER_REFUSAL: Duration = Duration::from_millis(500);
 /// A leader change leaves a few pulls unserved. This many in a row are a blocker.
 const MAX_UNSERVED: u32 = 10;
@@ -35,6 +35,9 @@ pub struct Origin {
     pub outgrown: usize,
     source: Source,
     pulls: [Option<OpenPull>; PullSlot::PER_SOURCE],
+    /// How many of those it uses.
+    slots: usize,
+    heartbeat: Duration,
     unserved: u32,
     crowded_since: Option<Instant>,
     rest_until: Option<Instant>,
@@ -58,6 +61,11 @@ struct OpenPull {
     heard_at: Instant,
 }
 
+/// A pull that has missed three heartbeats is gone.
+fn silence(heartbeat: Duration) -> Duration {
+    heartbeat * 7 / 2
+}
+
 impl Origin {
     pub fn new(source: Source, acks: Acks, listening: Listening) -> Self {
         Self {
@@ -69,10 +77,18 @@ impl Origin {
             outgrown: 0,
             source,
             pulls: Default::default(),
+            slots: PullSlot::PER_SOURCE,
+            heartbeat: HEARTBEAT,
             unserved: 0,
             crowded_since: None,
             rest_until: None,
         }
+    }
+
+    /// Keeps one pull open at most, with few heartbeats.
+    pub fn be_sparing(&mut self) {
+        self.slots = 1;
+        self.heartbeat = SPARING_HEARTBEAT;
     }
 
     pub fn asked(&self) -> Amount {
@@ -88,11 +104,18 @@ impl Origin {
     }
 
     pub fn can_pull(&self) -> bool {
-        self.may_pull && !self.is_resting() && self.pulls.iter().any(Option::is_none)
+        self.may_pull && !self.is_resting() && self.pulls[..self.slots].iter().any(Option::is_none)
     }
 
-    /// A pull for more messages than the host has `capacity` to call at once is brief.
-    pub fn pull(&mut self, amount: Amount, capacity: usize, port: &mut Port) {
+    /// A pull for more messages than the host has `capacity` to call at once is brief. None lasts
+    /// beyond `longest`.
+    pub fn pull(
+        &mut self,
+        amount: Amount,
+        capacity: usize,
+        longest: Option<Duration>,
+        port: &mut Port,
+    ) {
         let free = self.pulls.iter().position(Option::is_none);
         let Some((consumer, index)) = self.consumer.as_ref().zip(free) else { return };
         let amount = Amount {
@@ -107,7 +130,7 @@ impl Origin {
             // The pull of a host that freezes would otherwise take the same messages again and again.
             ack_wait => ack_wait.clamp(2 * BRIEF_PULL, LONG_PULL),
         };
-        let expires = consumer.max_expires.map_or(wanted, |most| most.min(wanted));
+        let expires = consumer.max_expires.into_iter().chain(longest).fold(wanted, Duration::min);
         let serial = port.serial();
         self.pulls[index] = Some(OpenPull {
             serial,
@@ -122,7 +145,7 @@ impl Origin {
             consumer: consumer.name.clone(),
             amount,
             expires,
-            heartbeat: if expires > 2 * HEARTBEAT { HEARTBEAT } else { Duration::ZERO },
+            heartbeat: if expires > 2 * self.heartbeat { self.heartbeat } else { Duration::ZERO },
         }));
     }
 
@@ -217,8 +240,9 @@ impl Origin {
     /// Ends a rest that is over, and forgets pulls that have gone silent.
     pub fn expire(&mut self, now: Instant) {
         self.rest_until.take_if(|until| now >= *until);
+        let heartbeat = self.heartbeat;
         for slot in &mut self.pulls {
-            if slot.take_if(|pull| now >= pull.heard_at + SILENCE).is_none() {
+            if slot.take_if(|pull| now >= pull.heard_at + silence(heartbeat)).is_none() {
                 continue;
             }
             self.unserved = self.unserved.saturating_add(MAX_UNSERVED / 4);
@@ -233,6 +257,11 @@ impl Origin {
     }
 
     pub fn next_timeout(&self) -> Option<Instant> {
-        self.pulls.iter().flatten().map(|pull| pull.heard_at + SILENCE).chain(self.rest_until).min()
+        self.pulls
+            .iter()
+            .flatten()
+            .map(|pull| pull.heard_at + silence(self.heartbeat))
+            .chain(self.rest_until)
+            .min()
     }
 }

@@ -11,7 +11,7 @@ use crate::model::Blocker;
 
 /// How long an active host that cannot run calls keeps trying. It doubles each time that the host
 /// gives way and gets the lease back, up to the second.
-const PATIENCE: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(60));
+pub const PATIENCE: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(60));
 
 pub enum Ownership {
     Shared,

@@ -42,6 +42,8 @@ pub struct Broker {
     pub consumers: Vec<Consumer>,
     pub listeners: Vec<Peer>,
     pub queue: super::queue::Queue,
+    /// By their consumers.
+    pub partitions: BTreeMap<usize, super::partitions::Copies>,
     pub control: BTreeMap<ControlKey, KvEntry>,
     /// The revision, holder and state of each dedupe key.
     pub claims: BTreeMap<Id, (u64, Claimant, Mark)>,
@@ -89,6 +91,7 @@ impl Broker {
             consumers: vec![side(Source::Replay), side(Source::Advisory), side(Source::Timer)],
             listeners: Vec::new(),
             queue: Default::default(),
+            partitions: BTreeMap::new(),
             control: BTreeMap::new(),
             claims: BTreeMap::new(),
             revision: 0,
@@ -175,6 +178,9 @@ impl Broker {
     }
 
     fn serve_one(&mut self, id: usize) -> bool {
+        if self.partitions.contains_key(&id) {
+            return self.serve_copy(id);
+        }
         let (consumer, now) = (&mut self.consumers[id], self.now);
         let Some(mut pull) = consumer.pulls.front().copied() else { return false };
         let (source, stream) = (consumer.source, &self.streams[consumer.source as usize]);
@@ -247,8 +253,12 @@ impl Broker {
         };
         let (consumer, ack_wait) =
             (&mut self.consumers[id as usize], self.account.settings.ack_wait.0);
+        let settled = consumer.hear(sequence, number, command.settlement, self.now, ack_wait);
+        if self.partitions.contains_key(&(id as usize)) {
+            return settled.into_iter().for_each(|it| self.settle_copy(id as usize, it));
+        }
         let stream = &mut self.streams[consumer.source as usize];
-        for sequence in consumer.hear(sequence, number, command.settlement, self.now, ack_wait) {
+        for sequence in settled {
             if let Some(index) =
                 stream.get(&sequence).filter(|it| !self.queue.copied.contains_key(it))
             {
@@ -322,7 +332,8 @@ impl Broker {
         self.account.items[index].is_excused = true;
         self.account.items[index].is_evicted = how == Deletion::Evict;
         self.undelivered += u64::from(sequence > self.consumers[DURABLE].reached);
-        for consumer in &mut self.consumers[DURABLE..] {
+        let readers = self.consumers.len() - self.partitions.len();
+        for consumer in &mut self.consumers[DURABLE..readers] {
             if how == Deletion::PurgeSubject && self.keeps_purged_pending {
                 continue;
             }
@@ -341,14 +352,22 @@ impl Broker {
         }
     }
 
-    /// Ends the durable consumer's pulls.
+    /// Ends the durable consumer's pulls. A change of leader ends one partition's too.
     pub fn end_pulls(&mut self, status: PullStatus) {
-        for pull in std::mem::take(&mut self.consumers[DURABLE].pulls) {
+        let is_deletion = status == PullStatus::ConsumerDeleted;
+        let partition =
+            self.random.choice(self.partitions.keys().copied()).filter(|_| !is_deletion);
+        let ids = [DURABLE].into_iter().chain(partition);
+        for pull in Vec::from_iter(ids.flat_map(|id| std::mem::take(&mut self.consumers[id].pulls)))
+        {
             self.tell(&pull, status.clone());
         }
     }
 
     pub fn is_drained(&self, id: usize) -> bool {
+        if let Some(copies) = self.partitions.get(&id) {
+            return copies.is_empty();
+        }
         let consumer = &self.consumers[id];
         let is_stored = |sequence| self.streams[consumer.source as usize].contains_key(sequence);
         consumer.is_deleted

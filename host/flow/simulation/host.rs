@@ -10,14 +10,14 @@ use super::consumer::Peer;
 use super::requests::Request;
 use super::world::{SECOND, Sabotage, World};
 use crate::flow::held::{Custody, Fate};
-use crate::flow::{Call, Change, ControlKey, Event, Flow, Input, Lookup, Output, Status};
+use crate::flow::{Call, Change, ControlKey, Event, Flows, Input, Lookup, Output, Status};
 use crate::model::*;
 use crate::stored::ledger::Ledger;
 
 const OUTPUT_BYTES: usize = 1_500;
 
 pub struct Host {
-    pub flow: Flow,
+    pub flow: Flows,
     /// Tells this process from others that had its place, and each of its connections from the rest.
     pub process: u64,
     pub connection: u64,
@@ -63,6 +63,7 @@ impl World {
             }
             self.carry_out(index, output);
         }
+        self.check_owners();
         self.start_calls(index);
         let (start, now) = (self.start, self.broker.now);
         let Some(host) = &mut self.hosts[index] else { return };
@@ -102,6 +103,9 @@ impl World {
             }
             Output::Listen => self.send_to_broker(index, Channel::Link, Request::Listen),
             Output::Unsubscribe => self.send_to_broker(index, Channel::Link, Request::Unsubscribe),
+            Output::UnsubscribeLane(lane) => {
+                self.send_to_broker(index, Channel::Link, Request::UnsubscribeLane(lane))
+            }
             Output::Flush => self.send_to_broker(index, Channel::Link, Request::Flush),
             Output::Ack(command) => {
                 self.send_to_broker(index, Channel::Link, Request::Ack(command))
@@ -134,6 +138,12 @@ impl World {
                     let mut ledger = Ledger::decode(value).unwrap();
                     (ledger.head.through, ledger.bookings) = (None, Vec::new());
                     *value = ledger.encode().into();
+                }
+                if let Lookup::Write(ControlKey::Partitions, Some(value), _) = &mut lookup
+                    && self.sabotage == Some(Sabotage::ShortenLeases)
+                {
+                    *value =
+                        String::from_utf8_lossy(value).replace("_ms\":2000", "_ms\":200").into();
                 }
                 let latency = self.latency();
                 self.schedule(latency, Due::Lookup { host: index, process, consumer, id, lookup });
@@ -184,19 +194,20 @@ impl World {
 
     fn show(&mut self, index: usize, mut status: Status) {
         let Some(host) = &mut self.hosts[index] else { return };
-        for (_, entry) in host.flow.held.iter().filter(|(_, it)| it.awaits_call() && !it.is_stub())
-        {
+        let flows = host.flow.each();
+        let entries = || flows.iter().flat_map(|flow| flow.held.iter());
+        for (_, entry) in entries().filter(|(_, it)| it.awaits_call() && !it.is_stub()) {
             if matches!(entry.custody, Custody::Host { .. }) && host.consumer == DURABLE {
                 let item = &mut self.broker.account.items[self.broker.ids[&entry.message.id]];
                 item.had_last_copy |= item.is_evicted && self.broker.is_evicting;
             }
         }
-        let (budget, settings) = (host.flow.held.budget, &self.settings.pipeline);
+        let (budget, settings) = (host.flow.budget(), &self.settings.pipeline);
         // Calls that are under way cannot be told that the room has gone. Replays have a share
         // beside the stream's, and fetches one beside that of the pulls.
         let in_calls = self.most_in_calls * (OUTPUTS * (OUTPUT_BYTES + 200) + 2 * MAX_PAYLOAD);
         // Last copies become dead letters all at once, and are held twice until those are stored.
-        let last_copies = host.flow.held.iter().map(|(_, entry)| entry).filter(|entry| {
+        let last_copies = entries().map(|(_, entry)| entry).filter(|entry| {
             matches!((entry.custody, &entry.fate), (Custody::Host { .. }, Fate::DeadLetter(..)))
         });
         // A turn is held beside its record, and then beside its outputs. Open records have a quarter.

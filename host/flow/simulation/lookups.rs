@@ -12,6 +12,9 @@ impl Broker {
     pub fn look_up(&mut self, lookup: Lookup, consumer: usize) -> Found {
         match lookup {
             Lookup::Snapshot { .. } => Found::Snapshot(Box::new(self.snapshot(consumer))),
+            Lookup::Partitions { partitions, .. } => {
+                self.look_at_partitions(self.snapshot(consumer), &partitions)
+            }
             Lookup::Probe(consumers) => {
                 let with_prefix = |it: Arc<ConsumerName>| (it.clone(), AckPrefix(it.name.clone()));
                 Found::Probe(Box::new(Probe {
@@ -63,12 +66,24 @@ impl Broker {
                 self.account.reported(report.letter as usize, report.ending);
                 Found::Done
             }
-            Lookup::Gaps(sequences) => {
+            Lookup::Gaps(stream, sequences) if &*stream != "IN" => {
+                Found::Gaps(sequences.filter(|it| !self.queue.stored.contains_key(it)).collect())
+            }
+            Lookup::Gaps(_, sequences) => {
                 let stream = &self.streams[Source::Stream as usize];
                 Found::Gaps(sequences.filter(|sequence| !stream.contains_key(sequence)).collect())
             }
-            Lookup::FetchCopy { .. } | Lookup::CopyExists(..) | Lookup::FreeCopy(..) => {
-                unreachable!("no source delivers copies")
+            Lookup::FetchCopy { position, attempt } => {
+                let message = self.queue.open(position.sequence, attempt);
+                message.map_or(Found::Nothing, |message| Found::Message(Box::new(message)))
+            }
+            Lookup::CopyExists(_, sequence) => match self.queue.stored.contains_key(&sequence) {
+                true => Found::Done,
+                false => Found::Nothing,
+            },
+            Lookup::FreeCopy(_, filter) => {
+                self.queue.purge(&filter);
+                Found::Done
             }
             Lookup::Record(name) => Found::Record(name, Box::new(self.stores.read(name))),
             Lookup::FreeRecordParts(name, before) => {

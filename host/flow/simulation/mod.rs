@@ -1,7 +1,7 @@
 //! Runs several flows against a model of the broker, through seeded faults, in virtual time.
 //!
 //! `SIM_SEEDS` sets how many seeds run, and `SIM_FIRST` the first. With `SIM_SEEDS=1` every input and
-//! output is printed.
+//! output is printed. `SIM_ONLY` leaves out the seeds whose settings lack that text.
 
 mod account;
 mod agenda;
@@ -11,6 +11,7 @@ mod copying;
 mod faults;
 mod host;
 mod lookups;
+mod partitions;
 mod progress;
 mod queue;
 mod rate;
@@ -43,6 +44,7 @@ const CHOICES: &[&[&str]] = &[
     &["", "batch.size = 3"],
     &[
         "",
+        "partitions = 5",
         "state = true",
         "timers = true",
         BOTH,
@@ -95,7 +97,9 @@ fn world_of(seed: u64) -> World {
         pipeline.max_ack_pending = random.choice([12, 60, 20_000]).unwrap();
     }
     let has_max_deliver = pipeline.mode == Mode::Adopt && random.bool();
-    let mut world = World::new(seed, pipeline, random.usize(2..=3), BUDGET);
+    let most_hosts = if pipeline.partitions.is_some() { 4 } else { 3 };
+    pipeline.partitions = pipeline.partitions.map(|most| random.u16(1..=most));
+    let mut world = World::new(seed, pipeline, random.usize(2..=most_hosts), BUDGET);
     world.broker.consumers[DURABLE].max_deliver = has_max_deliver.then_some(3);
     world.broker.keeps_purged_pending = random.bool();
     world.longest_call = Duration::from_millis(random.choice([2, 100, 100, 600]).unwrap());
@@ -151,9 +155,13 @@ fn setting(name: &str, default: u64) -> u64 {
 fn every_combination_keeps_the_invariants_through_faults() {
     let (first, count) = (setting("SIM_FIRST", 0), setting("SIM_SEEDS", 1_000));
     let (next, messages, hard) = (AtomicU64::new(first), AtomicU64::new(0), AtomicU64::new(0));
+    let only = std::env::var("SIM_ONLY").unwrap_or_default();
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-        let failures = seeds.take_while(|seed| *seed < first + count).filter_map(|seed| {
+        let seeds = seeds.take_while(|seed| *seed < first + count);
+        let is_wanted =
+            |seed: &u64| COMBINATIONS[*seed as usize % COMBINATIONS.len()].0.contains(&only);
+        let failures = seeds.filter(is_wanted).filter_map(|seed| {
             let mut world = world_of(seed);
             world.is_traced = count == 1;
             let result = run(&mut world);
@@ -184,6 +192,7 @@ fn each_invariant_can_fail() {
         (Invariant::NoRerun, Sabotage::LoseRecords, "ack = 'all'"),
         (Invariant::InOrder, Sabotage::HidePending, "order.key = 'subject:2'"),
         (Invariant::AllAttempts, Sabotage::LoseRecords, "order.key = 'subject:2'"),
+        (Invariant::InOrder, Sabotage::ShortenLeases, "order.key = 'subject:2' partitions = 5"),
         (Invariant::NeverSilent, Sabotage::HideBlockers, ""),
         (Invariant::WithinRate, Sabotage::HideBookings, ""),
         (Invariant::InBudget, Sabotage::IgnorePullSizes, ""),

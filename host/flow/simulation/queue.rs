@@ -19,7 +19,7 @@ pub struct Queue {
     /// When each item was last copied.
     pub copied: BTreeMap<usize, Duration>,
     /// Where each key's messages have gone.
-    homes: BTreeMap<u16, String>,
+    pub homes: BTreeMap<u16, String>,
     /// One in this many writes is lost, as in a change of leader, and as many answers.
     pub loses_one_in: Option<u8>,
     pub ignores_expectations: bool,
@@ -106,6 +106,9 @@ impl Broker {
         let sequence = queue.append(write.subject.clone(), write.payload.clone());
         if let Some(message) = partition(&write.subject).and_then(|_| queue.open(sequence, 1)) {
             self.check_copy(&message, &write.subject);
+        }
+        if let Some(partition) = partition(&write.subject) {
+            self.add_copy(partition, sequence);
         }
         Answer::Stored(sequence, Keeper::new("CADDIS_QUEUE_p", self.domain))
     }

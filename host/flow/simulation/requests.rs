@@ -14,6 +14,7 @@ pub enum Request {
     Pull(Pull),
     Listen,
     Unsubscribe,
+    UnsubscribeLane(usize),
     Flush,
     Ack(AckCommand),
     TryAcks,
@@ -107,6 +108,7 @@ impl World {
             Request::Listen if is_current => self.broker.listeners.push(peer),
             Request::Pull(_) | Request::Listen => {}
             Request::Unsubscribe => self.broker.unsubscribe(peer),
+            Request::UnsubscribeLane(lane) => self.broker.unsubscribe_lane(peer, lane),
             Request::Flush => self.broker.sent.push(Sent::To(peer, LinkEvent::Flushed)),
             Request::Ack(_) | Request::AckDeleted(..) | Request::TryAcks
                 if self.broker.denies_acks =>

@@ -12,7 +12,7 @@ use super::broker::{Broker, DURABLE, MAX_PAYLOAD, PARTS_GRACE};
 use super::host::Host;
 use super::requests::Request;
 use crate::config::{Config, Mode, Pipeline};
-use crate::flow::{Flow, Input, Now, Settings, Status};
+use crate::flow::{Flow, Flows, Input, Now, Role, Settings, Status};
 use crate::model::*;
 
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -24,6 +24,7 @@ pub enum Sabotage {
     LoseRecords,
     LoseBookings,
     HidePending,
+    ShortenLeases,
     HideBlockers,
     IgnorePullSizes,
     ForgetPositions,
@@ -141,8 +142,16 @@ impl World {
 
     pub fn start_host(&mut self, index: usize) {
         let is_ephemeral = self.settings.pipeline.mode == Mode::Ephemeral;
+        let (settings, seed, now) = (self.settings.clone(), self.random.u64(..), self.clock());
+        let flow = match settings.role {
+            Role::Whole => Flows::new(settings, MAX_PAYLOAD, seed, now),
+            _ => Flows::Whole(Box::new(Flow::new(settings, MAX_PAYLOAD, seed, now))),
+        };
+        if matches!(flow, Flows::Partitioned(_)) {
+            self.broker.add_partitions();
+        }
         self.hosts[index] = Some(Host {
-            flow: Flow::new(self.settings.clone(), MAX_PAYLOAD, self.random.u64(..), self.clock()),
+            flow,
             process: self.serial(),
             connection: self.serial(),
             consumer: if is_ephemeral { self.broker.add_consumer() } else { DURABLE },

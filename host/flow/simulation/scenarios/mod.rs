@@ -3,6 +3,7 @@
 mod deletions;
 mod handovers;
 mod outages;
+mod partitions;
 mod rates;
 mod state;
 mod timers;
