@@ -22,6 +22,7 @@ mod records;
 mod resources;
 mod silence;
 mod status;
+mod versions;
 mod write;
 
 use std::sync::Arc;
@@ -39,6 +40,7 @@ pub use read::{Lookup, Need, Scan, StoredMessage};
 pub use records::Records;
 pub use resources::{ClusterInfo, ConsumerInfo, StreamInfo};
 pub use status::Roll;
+pub use versions::VersionStore;
 pub use write::PendingWrite;
 
 use crate::config::Connection;

@@ -110,6 +110,13 @@ pub(super) fn mistakes(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<
     if let Some((key, why)) = pipeline.unfit_for(retention.unwrap_or_default()) {
         refuse(&[key], why);
     }
+    if pipeline.handler.is_none() && !pipeline.deploy {
+        found.push(Mistake::new(
+            &["pipelines", name],
+            "it has no handler",
+            "add a line `handler = ...`, or `deploy = true`",
+        ));
+    }
     found.extend(super::per_key::mistake(name, pipeline));
     found
 }

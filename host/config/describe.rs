@@ -19,7 +19,8 @@ impl Pipeline {
             |value: &dyn fmt::Display| always(value).filter(|_| self.mode != Mode::Core);
         let if_retries = |value: &dyn fmt::Display| always(value).filter(|_| self.has_retries());
         let rows = [
-            ("handler", always(&self.handler.display())),
+            ("handler", self.handler.as_ref().map(|file| file.display().to_string())),
+            ("deploy", self.deploy.then(|| "true".into())),
             ("mode", always(&self.mode)),
             ("stream", if_stream(&self.stream)),
             (

@@ -281,6 +281,11 @@ impl Config {
         self.cache_dir.as_ref().map(|dir| self.locate(dir))
     }
 
+    /// Where the pipeline's `handler` is, if it has one.
+    pub fn handler_file(&self, pipeline: &Pipeline) -> Option<PathBuf> {
+        pipeline.handler.as_ref().map(|file| self.locate(file))
+    }
+
     /// More certificate authorities for handlers' HTTPS calls.
     pub fn http_ca(&self) -> Option<PathBuf> {
         self.http.ca.as_ref().map(|file| self.locate(file))

@@ -20,8 +20,11 @@ use crate::model::{Cause, subject};
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as [pipelines.price]")]
 pub struct Pipeline {
-    /// The .wasm component, relative to this file.
-    pub handler: PathBuf,
+    /// The .wasm component, relative to this file. With `deploy`, it runs until the first deploy.
+    pub handler: Option<PathBuf>,
+    /// Takes new versions of the handler from `caddis deploy`.
+    #[serde(default)]
+    pub deploy: bool,
     /// The stream to read. Empty in core mode.
     #[serde(default)]
     pub stream: StreamName,

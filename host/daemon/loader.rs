@@ -79,6 +79,7 @@ impl Loader {
                 name: name.to_string(),
                 settings,
                 plan,
+                canary: None,
                 health,
                 meters,
             }));

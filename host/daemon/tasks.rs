@@ -130,7 +130,7 @@ pub async fn keep_sweeping(broker: Broker, roster: watch::Receiver<Roster>) {
 async fn wait_for_handler(pipeline: &Pipeline, services: &Services) -> Arc<Plan> {
     let Services { config, compiler, guests, .. } = services;
     let inputs = || {
-        let file = std::fs::metadata(config.locate(&pipeline.settings.handler)).ok();
+        let file = config.handler_file(&pipeline.settings).and_then(|file| file.metadata().ok());
         (
             file.map(|file| (file.len(), file.modified().ok(), file.permissions())),
             config.guest_config(&pipeline.name).is_ok(),

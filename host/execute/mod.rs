@@ -67,8 +67,11 @@ impl Plan {
             let loaded = Handler::load(file, settings, compiler, guests).await;
             loaded.map_err(|error| ConfigError::plain(&error.to_string(), error.help))
         } else {
-            let loaded =
-                Handler::load(&config.locate(&pipeline.handler), settings, compiler, guests).await;
+            let file = config.handler_file(pipeline).ok_or_else(|| {
+                let problem = format!("nothing is deployed to pipeline `{name}`");
+                ConfigError::plain(&problem, "run `caddis deploy`, or give it a `handler`")
+            })?;
+            let loaded = Handler::load(&file, settings, compiler, guests).await;
             let key = ["pipelines", name, "handler"];
             loaded.map_err(|error| config.explain(Mistake::new(&key, &error, error.help)))
         };

@@ -37,7 +37,8 @@ impl fmt::Display for Namespace {
 }
 
 impl Namespace {
-    const BRANCHES: &[&str] = &["dlq", "parts", "queue", "replay", "state", "status", "timers"];
+    const BRANCHES: &[&str] =
+        &["code", "deploy", "dlq", "parts", "queue", "replay", "state", "status", "timers"];
 
     pub fn as_str(&self) -> &str {
         &self.0
@@ -91,7 +92,7 @@ impl Namespace {
 
     /// Whether it is one of [`Self::own_streams`], or one that Caddis makes for some pipeline.
     pub fn is_own_stream(&self, name: &str) -> bool {
-        let kinds = [Self::state_stream, Self::timer_stream, Self::queue_stream];
+        let kinds = [Self::state_stream, Self::timer_stream, Self::queue_stream, Self::code_stream];
         self.own_streams().iter().any(|own| own == name)
             || kinds.iter().any(|kind| name.starts_with(&kind(self, "")))
     }
@@ -140,6 +141,20 @@ impl Namespace {
 
     pub fn timer_subject(&self, pipeline: &str, rest: &str) -> String {
         format!("{self}.timers.{pipeline}.{rest}")
+    }
+
+    /// Holds the components that were deployed to a pipeline, in chunks.
+    pub fn code_stream(&self, pipeline: &str) -> String {
+        format!("{}_CODE_{pipeline}", self.0.to_ascii_uppercase())
+    }
+
+    pub fn code_subject(&self, pipeline: &str, rest: &str) -> String {
+        format!("{self}.code.{pipeline}.{rest}")
+    }
+
+    /// Where commands talk to a pipeline's hosts about its versions. No stream stores it.
+    pub fn deploy_subject(&self, pipeline: &str, rest: &str) -> String {
+        format!("{self}.deploy.{pipeline}.{rest}")
     }
 
     /// Captures an adopted consumer's advisories.

@@ -29,6 +29,7 @@ use crate::execute::Plan;
 use crate::flow::{self, Budget};
 use crate::model::{Amount, CronReports, HostStatus, Secret};
 use crate::sandbox::{Compiler, Grants, GuestRuntime};
+use crate::stored::versions;
 use crate::telemetry::Tracer;
 
 /// What all the pipelines of a host share.
@@ -53,9 +54,18 @@ pub struct Pipeline {
     pub settings: config::Pipeline,
     /// Its handler, as that reading found it.
     pub plan: Result<Arc<Plan>, ConfigError>,
+    /// While a deploy tries a second version beside `plan`.
+    pub canary: Option<Canary>,
     pub health: Arc<Health>,
     /// Absent where nothing would read them.
     pub meters: Option<Arc<Meters>>,
+}
+
+/// A version on trial, as this host has loaded it.
+#[derive(Clone)]
+pub struct Canary {
+    pub plan: Arc<Plan>,
+    pub terms: versions::Canary,
 }
 
 impl Pipeline {

@@ -4,3 +4,4 @@ pub mod copy;
 pub mod ledger;
 pub mod record;
 pub mod timer;
+pub mod versions;

@@ -78,7 +78,11 @@ fn every_recipe_of_the_cookbook_handles_a_message() {
             Rig::with_config(Version::Newest, &recipe),
         );
         config.pipelines.values().for_each(|pipeline| {
-            _ = fs::copy(guest("unruly"), rig.path(pipeline.handler.to_str().unwrap())).unwrap()
+            _ = fs::copy(
+                guest("unruly"),
+                rig.path(pipeline.handler.as_ref().unwrap().to_str().unwrap()),
+            )
+            .unwrap()
         });
         let pipeline = config.pipelines.values().next().unwrap();
         if pipeline.mode == Mode::Adopt {

@@ -77,7 +77,7 @@ impl Watcher {
     }
 
     fn handlers(&self) -> impl Iterator<Item = PathBuf> {
-        self.config.pipelines.values().map(|pipeline| self.config.locate(&pipeline.handler))
+        self.config.pipelines.values().filter_map(|pipeline| self.config.handler_file(pipeline))
     }
 
     fn products(&self) -> Stamps {

@@ -202,7 +202,7 @@ fn pipeline_of(config: &Config, handler: &Path) -> Result<Option<String>, anyhow
         let found = config
             .pipelines
             .iter()
-            .filter(|(_, pipeline)| is_it(&config.locate(&pipeline.handler)));
+            .filter(|(_, pipeline)| config.handler_file(pipeline).is_some_and(|it| is_it(&it)));
         found.map(|(name, _)| &**name).collect()
     };
     let mut names = those(&|path| {
