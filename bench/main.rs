@@ -11,6 +11,7 @@ mod chart;
 mod commands;
 mod comparison;
 mod console;
+mod deploys;
 mod footprint;
 mod latency;
 mod letters;
@@ -62,6 +63,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("idle-partitions", partitions::idle),
     ("neighbour", scaling::beside_spinners),
     ("commands", commands::for_authors),
+    ("deploys", deploys::under_load),
     ("console", console::with_many_letters),
     ("letters", letters::a_million),
 ];

@@ -70,6 +70,7 @@ impl Admin {
         let state_bytes = gauges("state_bytes", "The size of the store of state");
         let fill = gauges("store_fill_ratio", "How full a store with a size is; at 1 it blocks");
         let reload_failed = gauges("reload_failed", "1 while the last reload was refused");
+        let handler = gauges("handler_info", "1 for the digest of the handler that this host runs");
         let held = gauges("held_messages", "Messages that this host holds");
         let lag = gauges("partition_lag_messages", "Messages that are in the partition");
         let owned = gauges("partition_owned", "1 while this host has the partition");
@@ -118,6 +119,9 @@ impl Admin {
             state_bytes(labels, stores.state_bytes.map(|it| it as f64));
             for Fill { kind, share } in stores.fills.into_iter().flatten() {
                 fill(&with("store", &kind.to_string()), Some(share));
+            }
+            if let Some(digest) = &status.handler_digest {
+                handler(&with("digest", digest), flag(true));
             }
             reload_failed(labels, flag(status.reload_error.is_some()));
             backlog(labels, waiting.map(|waiting| waiting.backlog as f64));

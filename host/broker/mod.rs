@@ -5,11 +5,13 @@ mod advisories;
 mod api;
 mod api_queue;
 mod claims;
+mod code;
 mod comparison;
 mod consumers;
 mod control;
 mod cron;
 mod delete;
+mod deploys;
 mod key_reads;
 mod kv;
 pub mod link;
@@ -33,6 +35,9 @@ use tokio::sync::{OnceCell, broadcast};
 pub use advisories::Advisory;
 pub use api::ApiError;
 pub use claims::{Claims, FirstWrite};
+pub use deploys::{
+    DeployAnswer, DeployReport, DeployRequest, Fleet, deploy_inbox, deploy_permissions,
+};
 pub use kv::{Buckets, Unwritten};
 pub use link::{ConnectError, Notice, Subscription, Writer};
 pub use pull::PipelineLink;

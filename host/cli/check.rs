@@ -8,11 +8,13 @@ use serde_json::json;
 
 use super::context::connect;
 use super::{Context, output};
-use crate::broker::provision::Needs;
+use crate::broker::deploy_permissions;
+use crate::broker::provision::{Needs, Permissions};
 use crate::config::{Config, ConfigError, GuestConfig};
 use crate::daemon::Loader;
 use crate::execute::Purpose;
 use crate::model::text::{self, Line};
+use crate::model::{Blocker, BlockerKind};
 use crate::ops::check::{Finding, Level, Survey};
 use crate::ops::cron;
 
@@ -34,7 +36,7 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
         show(&Level::Warning.says(error.summary()), args.json)?;
     }
     config.warnings().into_iter().try_for_each(|it| show(&Level::Warning.says(it), args.json))?;
-    check_handlers(&config, args.json).await?;
+    check_handlers(&config, &args).await?;
     cron::next_ticks(&config).try_for_each(|finding| show(&finding, args.json))?;
 
     let mut survey = Survey::new(config.clone());
@@ -43,6 +45,9 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     survey.findings.iter().try_for_each(|finding| show(finding, args.json))?;
     if !config.provision {
         show_needs(&survey.needs()?, args.json)?;
+    }
+    for (name, _) in config.pipelines.iter().filter(|(_, pipeline)| pipeline.deploy) {
+        show_deployer(name, &deploy_permissions(&config.namespace, name), args.json)?;
     }
     asked?;
     if let errors @ 1.. =
@@ -56,18 +61,45 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     Ok(show(&Level::Ok.says(format!("{} is valid", config.path().display())), args.json)?)
 }
 
-async fn check_handlers(config: &Arc<Config>, json: bool) -> anyhow::Result<()> {
-    let loader = Loader::new(config.clone())?;
+async fn check_handlers(config: &Arc<Config>, args: &Args) -> anyhow::Result<()> {
+    let (mut loader, json) = (Loader::new(config.clone())?, args.json);
     let mut mistakes = Vec::new();
-    for name in config.pipelines.keys() {
+    // What is wrong with the broker is said later.
+    let broker = match !args.offline && config.pipelines.values().any(|it| it.deploy) {
+        true => connect(&config.connection()?).await.ok(),
+        false => None,
+    };
+    for (name, pipeline) in &config.pipelines {
         // A check often runs where the secrets are not.
         if let Err(error) = config.guest_config(name) {
             show(&Level::Warning.says(error.summary()), json)?;
         }
+        let is_live = match &broker {
+            Some(broker) => loader.use_live(broker, name).await,
+            None => Ok(false),
+        };
+        let is_live = match is_live {
+            Ok(is_live) => is_live,
+            Err(error) => {
+                let problem = format!("pipeline `{name}`: {error:#}");
+                match error.downcast_ref::<Blocker>().map(|blocker| blocker.kind) {
+                    Some(BlockerKind::Handler) => mistakes.push(ConfigError::plain(&problem, "")),
+                    _ => show(&Level::Warning.says(problem), json)?,
+                }
+                continue;
+            }
+        };
+        if !is_live && pipeline.handler.is_none() {
+            let state =
+                if broker.is_some() { "waits for its first deploy" } else { "takes deploys" };
+            show(&Level::Ok.says(format!("pipeline `{name}` {state}")), json)?;
+            continue;
+        }
+        let kind = if is_live { "live version" } else { "handler" };
         match loader.load_with(name, GuestConfig::default(), Purpose::Production).await {
             Ok(plan) => show(
                 &Level::Ok
-                    .says(format!("pipeline `{name}` has handler {}", &plan.handler.digest[..12])),
+                    .says(format!("pipeline `{name}` has {kind} {}", &plan.handler.digest[..12])),
                 json,
             )?,
             Err(mistake) => mistakes.push(mistake),
@@ -112,9 +144,23 @@ fn show_needs(needs: &Needs, json: bool) -> io::Result<()> {
         .consumers
         .iter()
         .try_for_each(|need| output::line(format!("  {}: {}", need.stream, need.config)))?;
-    output::line("\nPermissions, for the user in the server's config:\n  permissions: {")?;
+    output::line("\nPermissions, for the user in the server's config:")?;
+    show_permissions(&needs.permissions)
+}
+
+fn show_deployer(pipeline: &str, permissions: &Permissions, json: bool) -> io::Result<()> {
+    if json {
+        let deployer = json!({ "pipeline": pipeline, "permissions": permissions });
+        return output::json(&json!({ "deployer": deployer }));
+    }
+    output::line(format!("\nA user with these can deploy to `{pipeline}`, and do nothing else:"))?;
+    show_permissions(permissions)
+}
+
+fn show_permissions(permissions: &Permissions) -> io::Result<()> {
+    output::line("  permissions: {")?;
     for (verb, subjects) in
-        [("publish", &needs.permissions.publish), ("subscribe", &needs.permissions.subscribe)]
+        [("publish", &permissions.publish), ("subscribe", &permissions.subscribe)]
     {
         output::line(format!("    {verb}: ["))?;
         subjects

@@ -53,17 +53,27 @@ impl Context {
 
     /// While `caddis dev` runs the same file, the broker is its private one, unless a URL is given.
     pub async fn visit_with(&self, config: Config) -> anyhow::Result<(Arc<Config>, Broker)> {
+        self.visit_with_inbox(config, None).await
+    }
+
+    /// `inbox` takes the place of the config's inbox prefix.
+    pub async fn visit_with_inbox(
+        &self,
+        config: Config,
+        inbox: Option<String>,
+    ) -> anyhow::Result<(Arc<Config>, Broker)> {
         let private = match self.url() {
             Some(url) => dev::running_url(self.path()).filter(|private| url == private),
             None => dev::wait_for_url(self.path()).await?,
         };
-        let (connection, config) = match private {
+        let (mut connection, config) = match private {
             Some(url) => (Connection::to(&url)?, config.for_private_broker()),
             None => {
                 let config = config.in_environment(self.url());
                 (config.connection()?, config)
             }
         };
+        connection.inbox_prefix = inbox.unwrap_or(connection.inbox_prefix);
         Ok((Arc::new(config), connect(&connection).await?))
     }
 }

@@ -27,7 +27,7 @@ const MAX_CARRIED_BYTES: usize = 256 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Its name in the config, whose `handler` is the old version
+    /// Its name in the config, whose live version or `handler` is the old one
     pipeline: String,
     /// The new version
     #[arg(value_name = "NEW.wasm")]
@@ -61,7 +61,8 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
             "compare on its dead letters, with --dlq"
         ));
     }
-    let (loader, secrets) = (Loader::new(config.clone())?, config.guest_config(name)?);
+    let (mut loader, secrets) = (Loader::new(config.clone())?, config.guest_config(name)?);
+    loader.use_live(&broker, name).await?;
     let mut old = loader.stage(name, secrets.clone(), None).await?;
     let mut new = loader.stage(name, secrets, Some(&args.new)).await?;
     if old.plan.handler.digest == new.plan.handler.digest {
@@ -74,7 +75,7 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let mut running = hosts.into_iter().filter_map(|host| host.handler_digest);
     if let Some(other) = running.find(|digest| *digest != old.plan.handler.digest) {
         eprintln!(
-            "Note: a host runs handler {:.12}, and not the file that counts as old here.",
+            "Note: a host runs handler {:.12}, and not the one that counts as old here.",
             Line(&other).to_string()
         );
     }

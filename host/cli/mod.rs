@@ -4,6 +4,7 @@ mod backup;
 mod build;
 mod check;
 mod context;
+mod deploy;
 mod dev;
 mod diff;
 mod dlq;
@@ -12,6 +13,7 @@ mod invoke;
 mod new;
 mod output;
 mod pause;
+mod progress;
 mod prompt;
 mod publish;
 mod run;
@@ -38,7 +40,7 @@ use context::Context;
     name = "caddis",
     version,
     after_help = examples(&["new greeter", "dev", "publish names.new sample.json"])
-        + "\n\nExit status: 0 for success, 1 for a failure, 2 for a wrong call or config."
+        + "\n\nExit status: 0 for success, 1 for a failure, 2 for a wrong call or config, 3 for a canary that was rolled back."
 )]
 struct Cli {
     #[command(flatten)]
@@ -79,6 +81,18 @@ enum Command {
     /// Run the pipelines; SIGHUP reloads, and SIGTERM drains
     #[command(after_help = examples(&["run", "run -c /etc/caddis/config.toml --log-format json"]))]
     Run,
+    /// Give every running host a new version of a pipeline's handler
+    #[command(after_help = examples(&["deploy price price.wasm --note fix-rounding", "deploy price price.wasm --canary 10 --for 5m"]))]
+    Deploy(deploy::Args),
+    /// End a canary now, and make it the live version
+    #[command(after_help = examples(&["promote price"]))]
+    Promote(deploy::Target),
+    /// End a canary, or go back to an earlier version
+    #[command(after_help = examples(&["rollback price", "rollback price 3fa9c1"]))]
+    Rollback(deploy::RollbackArgs),
+    /// List the versions that were deployed to a pipeline
+    #[command(after_help = examples(&["versions price", "versions price --json"]))]
+    Versions(deploy::Target),
     /// Store test messages
     #[command(after_help = examples(&["publish orders.new order.json -H Tenant:north", "publish orders.new orders.jsonl --lines"]))]
     Publish(publish::Args),
@@ -133,7 +147,7 @@ pub fn main() -> ExitCode {
         return ExitCode::from(2);
     }
     eprintln!("error: {}", Line(&concealed::hide(format!("{error:#}"))));
-    ExitCode::FAILURE
+    if error.is::<deploy::RolledBack>() { ExitCode::from(3) } else { ExitCode::FAILURE }
 }
 
 fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
@@ -165,6 +179,10 @@ fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
             Command::Run => run::run(&context).await,
             Command::Dev => dev::run(&context).await,
             Command::Check(args) => check::run(&context, args).await,
+            Command::Deploy(args) => deploy::deploy(&context, args).await,
+            Command::Promote(target) => deploy::promote(&context, target).await,
+            Command::Rollback(args) => deploy::roll_back(&context, args).await,
+            Command::Versions(target) => deploy::versions(&context, target).await,
             Command::Publish(args) => publish::run(&context, args).await,
             Command::Status(args) => status::run(&context, args).await,
             Command::Pause(args) => pause::run(&context, args, true).await,

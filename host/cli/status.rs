@@ -104,6 +104,11 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
         vec![("TIMERS", |it| it.stores.timers), ("KEYS", |it| it.stores.state_keys)];
     optional.retain(|(_, figure)| statuses.iter().any(|status| figure(status).is_some()));
     header.extend(optional.iter().map(|(name, _)| name));
+    type Digest = fn(&PipelineStatus) -> Option<&String>;
+    let mut digests: Vec<(&str, Digest)> =
+        vec![("LIVE", |it| it.live.as_ref()), ("CANARY", |it| it.canary.as_ref())];
+    digests.retain(|(_, digest)| statuses.iter().any(|status| digest(status).is_some()));
+    header.extend(digests.iter().map(|(name, _)| name));
     if is_watching {
         header.extend(["IN/S", "OUT/S", "DRAINS IN"]);
         clear_screen()?;
@@ -122,6 +127,7 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
         ];
         let counts = counts.into_iter().chain(optional.iter().map(|(_, figure)| figure(status)));
         row.extend(counts.map(|count| known(count.map(|count| count.to_string()))));
+        row.extend(digests.iter().map(|(_, it)| known(it(status).map(|it| format!("{it:.12}")))));
         if is_watching {
             let pace = status.pace.as_ref();
             row.extend(

@@ -25,6 +25,9 @@ pub struct Args {
     /// Use the handlers as they are, without the `build` of [dev]
     #[arg(long)]
     no_build: bool,
+    /// Use the live version of each pipeline that takes deploys, also if it has a `handler`
+    #[arg(long)]
+    live: bool,
     /// Print one JSON object for each case
     #[arg(long)]
     json: bool,
@@ -47,7 +50,13 @@ async fn run_cases(context: &Context, args: Args) -> anyhow::Result<()> {
     if !args.no_build {
         build(&config).await?;
     }
-    let loader = Loader::new(config.clone())?;
+    let mut loader = Loader::new(config.clone())?;
+    for (name, pipeline) in &config.pipelines {
+        let has_cases = cases.iter().any(|(_, case)| *case.pipeline == **name);
+        if has_cases && pipeline.deploy && (args.live || pipeline.handler.is_none()) {
+            loader.use_live(&context.visit().await?.1, name).await?;
+        }
+    }
     let mut loaded: Option<(_, Stage)> = None;
     let mut failed = 0;
     for (place, case) in &cases {

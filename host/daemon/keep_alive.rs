@@ -63,9 +63,12 @@ pub async fn while_blocked(mut versions: Versions) {
             }
             let (stream, name) = (&pipeline.settings.stream, pipeline.consumer());
             loop {
-                let pause = match pipeline.status("").blocker {
-                    Some(_) => keep_once(&services.broker, stream, name).await,
-                    None => Some(NOTICE_BLOCKER_WITHIN),
+                let status = pipeline.status("");
+                // A deployed version is first compiled after the host has started.
+                let is_loading = pipeline.settings.deploy && status.handler_digest.is_none();
+                let pause = match status.blocker.is_some() || is_loading {
+                    true => keep_once(&services.broker, stream, name).await,
+                    false => Some(NOTICE_BLOCKER_WITHIN),
                 };
                 sleep(pause.unwrap_or(LOOK_AGAIN_AFTER)).await;
             }

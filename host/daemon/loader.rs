@@ -1,11 +1,13 @@
 //! Everything that a host needs to load and run handlers, before it has a broker.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context as _;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::broker::{Broker, VersionStore};
 use crate::config::{Config, ConfigError, GuestConfig, Mistake};
 use crate::execute::{Plan, Purpose};
 use crate::model::SizeLimits;
@@ -13,6 +15,7 @@ use crate::outbound::{Sender, SystemResolver};
 use crate::pipeline::{Health, Metrics, Pipeline, Roster};
 use crate::rehearse::Stage;
 use crate::sandbox::{Budget, Compiler, GuestRuntime};
+use crate::stored::versions::Component;
 
 const SHORTEST_SAFE_TOKEN: usize = 16;
 
@@ -21,6 +24,8 @@ pub struct Loader {
     pub guests: Arc<GuestRuntime>,
     pub http: Arc<Sender>,
     pub compiler: Arc<Compiler>,
+    /// By pipeline, the deployed versions that take the place of their `handler`.
+    live: BTreeMap<String, (VersionStore, Component)>,
 }
 
 impl Loader {
@@ -47,7 +52,19 @@ impl Loader {
                 ))
             },
         )?;
-        Ok(Self { compiler: Arc::new(compiler(&config)?), guests, http: Arc::new(http), config })
+        let compiler = Arc::new(compiler(&config)?);
+        Ok(Self { compiler, guests, http: Arc::new(http), config, live: BTreeMap::new() })
+    }
+
+    /// From now on the pipeline's own handler is its live version. Returns whether it has one.
+    pub async fn use_live(&mut self, broker: &Broker, pipeline: &str) -> anyhow::Result<bool> {
+        if !self.config.pipeline(pipeline)?.deploy {
+            return Ok(false);
+        }
+        let store = VersionStore::new(broker, &self.config.namespace, pipeline);
+        let Some(component) = store.read().await?.to_run()?.cloned() else { return Ok(false) };
+        self.live.insert(pipeline.into(), (store, component));
+        Ok(true)
     }
 
     /// Loads every pipeline. Those that are `running` already keep their health and counts.
@@ -74,7 +91,11 @@ impl Loader {
                     config.has_admin().then(|| Arc::new(metrics.for_pipeline(name))),
                 ),
             };
-            let (plan, settings) = (self.load(name).await, settings.clone());
+            let plan = match settings.deploy {
+                true => Err(ConfigError::plain("the broker has yet to say what is deployed", "")),
+                false => self.load(name).await,
+            };
+            let settings = settings.clone();
             pipelines.push(Arc::new(Pipeline {
                 name: name.to_string(),
                 settings,
@@ -108,6 +129,16 @@ impl Loader {
         secrets: GuestConfig,
         purpose: Purpose<'_>,
     ) -> Result<Arc<Plan>, ConfigError> {
+        if let Some((store, component)) = self.live.get(pipeline)
+            && !matches!(purpose, Purpose::Rehearsal(Some(_)))
+        {
+            let Self { config, compiler, guests, .. } = self;
+            let deployed = (&*component.digest, store.fetch(component));
+            let plan =
+                Plan::load_deployed(config, pipeline, secrets, purpose, deployed, compiler, guests);
+            let explain = |why| ConfigError::plain(&format!("pipeline `{pipeline}`: {why}"), "");
+            return plan.await.map(Arc::new).map_err(explain);
+        }
         Plan::load(&self.config, pipeline, secrets, purpose, &self.compiler, &self.guests)
             .await
             .map(Arc::new)

@@ -1,6 +1,7 @@
 //! Wires a host together, keeps its pipelines running, reloads them, and shuts it down.
 
 mod crons;
+mod deploys;
 mod keep_alive;
 mod layout;
 mod loader;
@@ -53,7 +54,7 @@ impl Daemon {
         let (metrics, tracer) = (Metrics::default(), Tracer::from_environment()?);
         let loader = Loader::new(Arc::new(config))?;
         let roster = loader.roster(&[], &metrics).await?;
-        refuse_if_all_broken(roster.pipelines.iter().map(|it| it.plan.as_ref().err().cloned()))?;
+        refuse_if_all_broken(roster.pipelines.iter().map(|it| it.mistake()))?;
         Ok(Self { loader, roster, metrics, tracer, observer: None, link_signs_in: false })
     }
 

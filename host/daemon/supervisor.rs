@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::{Loader, crons, keep_alive, refuse_if_all_broken, stores, tasks};
+use super::{Loader, crons, deploys, keep_alive, refuse_if_all_broken, stores, tasks};
 use crate::broker::provision::Pass;
 use crate::config::{Config, ConfigError};
 use crate::model::{Blocker, BlockerKind, text};
@@ -37,7 +37,7 @@ impl Supervisor {
         refuse_if_all_broken(loaded.pipelines.iter().zip(&blockers).map(|(pipeline, blocker)| {
             let conflict = blocker.as_ref().filter(|blocker| blocker.kind == BlockerKind::Conflict);
             let conflict = conflict.map(|blocker| ConfigError::plain(&blocker.detail, ""));
-            pipeline.plan.as_ref().err().cloned().or(conflict)
+            pipeline.mistake().or(conflict)
         }))?;
         problems.retain(|problem| {
             problem.kind == BlockerKind::Broker || !blockers.iter().flatten().any(|b| b == problem)
@@ -72,7 +72,7 @@ impl Supervisor {
         let config = Arc::new(config.succeeding(&old.config)?);
         let _keeping = keep_alive::while_reloading(&old.broker, &old.config, &config);
         let loader = Loader::with_guests(config.clone(), old.guests.clone())?;
-        let loaded = loader.roster(&running, &self.metrics).await?;
+        let mut loaded = loader.roster(&running, &self.metrics).await?;
         let services = Arc::new(Services {
             provisioner: old.provisioner.succeeded_by(config.clone()),
             grants: Grants { http: loader.http.clone(), ..old.grants.clone() },
@@ -85,7 +85,7 @@ impl Supervisor {
             drain: old.drain.clone(),
             config,
         });
-        match self.prepare(&loaded, &services).await {
+        match self.prepare(&mut loaded, &services).await {
             Ok(problems) => {
                 self.services = services;
                 self.assign(loaded, problems, std::iter::repeat(Pass::Start));
@@ -103,10 +103,22 @@ impl Supervisor {
 
     /// Makes what a reload needs, unless it would block a pipeline. What is blocked already is no
     /// reason to refuse, or it would hold up every other change. Returns the problems that are left.
-    async fn prepare(&self, loaded: &Roster, next: &Services) -> Result<Vec<Blocker>, ConfigError> {
+    async fn prepare(
+        &self,
+        loaded: &mut Roster,
+        next: &Services,
+    ) -> Result<Vec<Blocker>, ConfigError> {
         let running = self.roster.borrow().pipelines.clone();
         let before = |name: &str| running.iter().find(|pipeline| pipeline.name == name);
-        let newly_broken = loaded.pipelines.iter().filter_map(|pipeline| {
+        let mut judged = Vec::new();
+        for pipeline in &mut loaded.pipelines {
+            if pipeline.settings.deploy {
+                let Some(vetted) = deploys::vet(pipeline, next).await else { continue };
+                *pipeline = Arc::new(vetted);
+            }
+            judged.push(pipeline.clone());
+        }
+        let newly_broken = judged.iter().filter_map(|pipeline| {
             let never_ran =
                 before(&pipeline.name).is_some_and(|old| old.status("").handler_digest.is_none());
             pipeline.plan.as_ref().err().filter(|_| !never_ran).cloned()
@@ -177,7 +189,9 @@ impl Supervisor {
                     self.tasks.spawn(tasks::keep_redriving(versions.clone()));
                     self.tasks.spawn(stores::keep_tending(versions.clone()));
                     self.tasks.spawn(keep_alive::while_blocked(versions.clone()));
-                    self.tasks.spawn(tasks::keep_running(versions, pass));
+                    let (to, deployed) = watch::channel(versions.borrow().clone());
+                    self.tasks.spawn(deploys::keep_following(versions, to));
+                    self.tasks.spawn(tasks::keep_running(deployed, pass));
                     sender
                 }
             };

@@ -144,6 +144,8 @@ async fn wait_for_handler(pipeline: &Pipeline, services: &Services) -> Arc<Plan>
     loop {
         match &plan {
             Ok(plan) => return plan.clone(),
+            // Its handler comes with a later version.
+            Err(_) if pipeline.settings.deploy => pending().await,
             Err(error) => {
                 pipeline.health.set_blocker(Some(BlockerKind::Handler.because(error.summary())))
             }

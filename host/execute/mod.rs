@@ -6,7 +6,9 @@ use std::sync::Arc;
 use smallvec::smallvec;
 
 use crate::config::{Config, ConfigError, GuestConfig, Mistake};
-use crate::model::{Cause, Cost, IdBuilder, Message, Outcome, Outcomes, SizeLimits};
+use crate::model::{
+    Blocker, BlockerKind, Cause, Cost, IdBuilder, Message, Outcome, Outcomes, SizeLimits,
+};
 use crate::sandbox::{Compiler, Grants, GuestRuntime, Handler, OutputRules, Sandbox, Settings};
 use crate::telemetry::Tracer;
 
@@ -44,32 +46,14 @@ impl Plan {
         guests: &GuestRuntime,
     ) -> Result<Self, ConfigError> {
         let pipeline = config.pipeline(name)?;
-        let mut reserved = config.namespace.own_subjects();
-        reserved.extend(config.inbox_prefix().ok().map(|prefix| format!("{prefix}.>")));
-        let settings = Settings {
-            pipeline: name.into(),
-            limits: pipeline.limits,
-            concurrency: pipeline.concurrency,
-            host_concurrency: config.pipelines.values().map(|each| each.concurrency).sum(),
-            host_pipelines: config.pipelines.len(),
-            takes_batches: pipeline.batch.is_some(),
-            is_rehearsal: matches!(purpose, Purpose::Rehearsal(_)),
-            reuse: pipeline.reuses_instances(),
-            config: secrets,
-            allow: pipeline.allow.clone(),
-            reserved,
-            ids: IdBuilder::default().bytes(config.namespace.as_str()).bytes(name),
-            order_key: pipeline.order_key().cloned(),
-            max_value: pipeline.state.map(|state| state.max_value),
-            has_timers: pipeline.timers.is_some(),
-        };
+        let settings = settings(config, name, secrets, purpose)?;
         let handler = if let Purpose::Rehearsal(Some(file)) = purpose {
             let loaded = Handler::load(file, settings, compiler, guests).await;
             loaded.map_err(|error| ConfigError::plain(&error.to_string(), error.help))
         } else {
             let file = config.handler_file(pipeline).ok_or_else(|| {
-                let problem = format!("nothing is deployed to pipeline `{name}`");
-                ConfigError::plain(&problem, "run `caddis deploy`, or give it a `handler`")
+                let fix = "run `caddis deploy`, or give it a `handler`";
+                ConfigError::plain(&format!("nothing is deployed to pipeline `{name}`; {fix}"), "")
             })?;
             let loaded = Handler::load(&file, settings, compiler, guests).await;
             let key = ["pipelines", name, "handler"];
@@ -77,6 +61,50 @@ impl Plan {
         };
         Ok(Self { handler: Arc::new(handler?) })
     }
+
+    /// For a deployed version: its digest, and its bytes, which are not awaited if it is in memory.
+    pub async fn load_deployed(
+        config: &Config,
+        name: &str,
+        secrets: GuestConfig,
+        purpose: Purpose<'_>,
+        (digest, wasm): (&str, impl Future<Output = Result<Vec<u8>, Blocker>>),
+        compiler: &Compiler,
+        guests: &GuestRuntime,
+    ) -> Result<Self, Blocker> {
+        let settings = settings(config, name, secrets, purpose)
+            .map_err(|error| BlockerKind::Handler.because(error.summary()))?;
+        let handler = Handler::load_deployed(digest, wasm, settings, compiler, guests).await?;
+        Ok(Self { handler: Arc::new(handler) })
+    }
+}
+
+fn settings(
+    config: &Config,
+    name: &str,
+    secrets: GuestConfig,
+    purpose: Purpose<'_>,
+) -> Result<Settings, ConfigError> {
+    let pipeline = config.pipeline(name)?;
+    let mut reserved = config.namespace.own_subjects();
+    reserved.extend(config.inbox_prefix().ok().map(|prefix| format!("{prefix}.>")));
+    Ok(Settings {
+        pipeline: name.into(),
+        limits: pipeline.limits,
+        concurrency: pipeline.concurrency,
+        host_concurrency: config.pipelines.values().map(|each| each.concurrency).sum(),
+        host_pipelines: config.pipelines.len(),
+        takes_batches: pipeline.batch.is_some(),
+        is_rehearsal: matches!(purpose, Purpose::Rehearsal(_)),
+        reuse: pipeline.reuses_instances(),
+        config: secrets,
+        allow: pipeline.allow.clone(),
+        reserved,
+        ids: IdBuilder::default().bytes(config.namespace.as_str()).bytes(name),
+        order_key: pipeline.order_key().cloned(),
+        max_value: pipeline.state.map(|state| state.max_value),
+        has_timers: pipeline.timers.is_some(),
+    })
 }
 
 /// Runs one call at a time; a pipeline has up to `concurrency` of them.

@@ -4,6 +4,7 @@ mod batches;
 pub mod check;
 pub mod cron;
 pub mod dead_letters;
+pub mod deploy;
 mod drop;
 pub mod export;
 pub mod index;

@@ -9,10 +9,11 @@ use serde::Serialize;
 use super::partitions::{self, PartitionStatus};
 use super::stores::Figures;
 use super::subscriptions;
-use crate::broker::{Broker, Roll};
+use crate::broker::{Broker, Roll, VersionStore};
 use crate::config::{Config, Mode};
 use crate::letter_store::Store;
 use crate::model::{Blocker, HostStatus, State, text};
+use crate::stored::versions::Record;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct PipelineStatus {
@@ -28,6 +29,11 @@ pub struct PipelineStatus {
     pub replaying: u64,
     #[serde(flatten)]
     pub stores: Figures,
+    /// The digests of the deployed versions, with `deploy = true`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub live: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canary: Option<String>,
     pub hosts: Vec<HostStatus>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub partitions: Vec<PartitionStatus>,
@@ -168,12 +174,19 @@ async fn of_pipeline(
         partitions::add_to(consumer, &partitions);
     }
     let unowned = partitions::find_owners(&mut partitions, &hosts);
+    let mut versions = Record::default();
+    if pipeline.is_some_and(|pipeline| pipeline.deploy) {
+        let store = VersionStore::new(broker, &config.namespace, &name);
+        versions = store.read().await.unwrap_or_default();
+    }
     let states = hosts.iter().map(|host| host.state).chain(is_paused.then_some(State::Paused));
     let states = states.chain(unowned.as_ref().map(|_| State::Blocked));
     notes.extend(unowned.map(|blocker| blocker.detail).filter(|it| !notes.contains(it)));
     PipelineStatus {
         state: states.max().unwrap_or(State::Stopped),
         pace: None,
+        live: versions.live.map(|live| live.component.digest),
+        canary: versions.canary.map(|canary| canary.version.component.digest),
         detail: notes.join("; "),
         backlog: consumer.as_ref().map(|consumer| consumer.backlog),
         unacked: match shared {

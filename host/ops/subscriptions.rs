@@ -8,6 +8,8 @@ use crate::model::PullSlot;
 const OF_THE_HOST: usize = 3;
 /// Its pauses, its stream's deletion, and two for deleted messages.
 const OF_A_CONSUMER: usize = 4;
+/// The roll of a deploy, and its requests.
+const FOR_DEPLOYS: usize = 2;
 
 /// On the control connection, or on a pipeline's own if that takes more.
 pub fn needed(config: &Config) -> usize {
@@ -19,7 +21,8 @@ pub fn needed(config: &Config) -> usize {
     let counts = config.pipelines.values().filter_map(|pipeline| pipeline.partitions);
     let own = own.chain(counts.map(|count| PullSlot::PER_SOURCE * (3 + usize::from(count))));
     let of_crons = usize::from(!config.cron.is_empty());
-    own.fold(OF_THE_HOST + of_crons + shared.sum::<usize>(), usize::max)
+    let deploys = config.pipelines.values().filter(|it| it.deploy).count() * FOR_DEPLOYS;
+    own.fold(OF_THE_HOST + of_crons + deploys + shared.sum::<usize>(), usize::max)
 }
 
 pub fn shortage(needed: usize) -> String {

@@ -10,6 +10,7 @@ use super::skips::Skipped;
 use crate::model::text::{self, Line};
 use crate::model::{Blocker, BlockerKind, HostStatus, Seal, State, Undelivered};
 use crate::sandbox::Waits;
+use crate::stored::versions::Record;
 
 /// A lasting blocker is logged again this often.
 const REMINDER: Duration = Duration::from_secs(60);
@@ -24,6 +25,8 @@ pub(super) struct Tally {
 
 pub struct Health {
     pipeline: String,
+    /// The record of its deployed versions, as last read. It outlasts reloads and the broker.
+    pub versions: Mutex<Option<Record>>,
     inner: Mutex<Inner>,
 }
 
@@ -67,7 +70,7 @@ impl Health {
             passed_over: 0,
             shed: 0,
         };
-        Self { pipeline: pipeline.into(), inner: Mutex::new(inner) }
+        Self { pipeline: pipeline.into(), versions: Mutex::default(), inner: Mutex::new(inner) }
     }
 
     pub(super) fn watch(&self, waits: Arc<Waits>) {

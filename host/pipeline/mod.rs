@@ -22,8 +22,8 @@ pub use health::Health;
 pub use metrics::{Labels, Meters, Metrics};
 pub use report::Observer;
 
-use crate::broker::Broker;
 use crate::broker::provision::Provisioner;
+use crate::broker::{Broker, VersionStore};
 use crate::config::{self, Config, ConfigError};
 use crate::execute::Plan;
 use crate::flow::{self, Budget};
@@ -45,6 +45,12 @@ pub struct Services {
     pub crons: CronReports,
     /// Once cancelled, pipelines finish what they hold.
     pub drain: CancellationToken,
+}
+
+impl Services {
+    pub fn versions(&self, pipeline: &str) -> VersionStore {
+        VersionStore::new(&self.broker, &self.config.namespace, pipeline)
+    }
 }
 
 /// One pipeline of one reading of the config.
@@ -71,6 +77,11 @@ pub struct Canary {
 impl Pipeline {
     pub fn consumer(&self) -> &str {
         self.settings.consumer(&self.name)
+    }
+
+    /// Why its handler cannot be loaded. One that takes deploys can be mended by the next.
+    pub fn mistake(&self) -> Option<ConfigError> {
+        self.plan.as_ref().err().filter(|_| !self.settings.deploy).cloned()
     }
 
     pub fn status(&self, host: &str) -> HostStatus {

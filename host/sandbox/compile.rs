@@ -21,6 +21,7 @@ use crate::model::text;
 pub const COMPILE_COMMAND: &str = "compile-handler";
 
 const MAX_MEMORY_BYTES: u64 = 4 << 30;
+const SMALL_BYTES: usize = 4 << 20;
 
 /// Native code, and then one byte: zero if its instances can be reset, or else the obstacle.
 pub(super) struct Artifact(Vec<u8>);
@@ -41,13 +42,19 @@ pub struct Compiler {
     cache: Option<Cache>,
     time_limit: Duration,
     /// One child at a time: each uses every core, and the next may find its result in the cache.
-    turn: Mutex<()>,
+    /// Small components have a turn of their own, so that no interpreter holds them up.
+    turns: [Mutex<()>; 2],
 }
 
 impl Compiler {
     /// `program` is the `caddis` binary.
     pub fn new(program: PathBuf) -> Self {
-        Self { program, cache: None, time_limit: Duration::from_secs(120), turn: Mutex::new(()) }
+        Self {
+            program,
+            cache: None,
+            time_limit: Duration::from_secs(120),
+            turns: Default::default(),
+        }
     }
 
     pub fn with_cache(self, folder: PathBuf) -> io::Result<Self> {
@@ -69,7 +76,7 @@ impl Compiler {
         (reset::VERSION, layout.engine()?.precompile_compatibility_hash()).hash(&mut settings);
         let key = format!("{digest}-{:016x}", settings.finish());
 
-        let _turn = self.turn.lock().await;
+        let _turn = self.turns[usize::from(wasm.len() > SMALL_BYTES)].lock().await;
         if let Some(artifact) = self.cache.as_ref().and_then(|cache| cache.read(&key)) {
             return Ok(Artifact(artifact));
         }

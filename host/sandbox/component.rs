@@ -8,12 +8,13 @@ use parking_lot::Mutex;
 
 use super::budget::{Budget, Outputs, Reservation, Waits};
 use super::code::{Code, Entry, Refusal};
+use super::library::Library;
 use super::limiter::OVERHEAD_BYTES;
 use super::schedule::Share;
 use super::transcript::{LogLine, LogRate};
 use super::{Compiler, GuestRuntime, Layout};
 use crate::config::{Allow, GuestConfig, Key, Limits, Size};
-use crate::model::{Fence, Http, IdBuilder, KeyValue};
+use crate::model::{Blocker, BlockerKind, Fence, Http, IdBuilder, KeyValue};
 
 /// How one pipeline runs its handler.
 pub struct Settings {
@@ -78,6 +79,11 @@ pub struct LoadError {
     pub help: &'static str,
 }
 
+fn library(settings: &Settings, guests: &GuestRuntime) -> Result<Arc<Library>, Refusal> {
+    let layout = if settings.is_rehearsal { Layout::Detailed } else { Layout::for_this_process() };
+    guests.library(layout, settings.host_concurrency)
+}
+
 impl Handler {
     pub async fn load(
         path: &Path,
@@ -86,11 +92,31 @@ impl Handler {
         guests: &GuestRuntime,
     ) -> Result<Self, LoadError> {
         let fail = |(problem, help): Refusal| LoadError { path: path.to_owned(), problem, help };
-        let layout =
-            if settings.is_rehearsal { Layout::Detailed } else { Layout::for_this_process() };
-        let library = guests.library(layout, settings.host_concurrency).map_err(fail)?;
-        let code = library.load(path, compiler).await.map_err(fail)?;
-        let entry = code.entry(settings.takes_batches, settings.limits.memory).map_err(fail)?;
+        let code = library(&settings, guests).map_err(fail)?.load(path, compiler).await;
+        Self::new(code.map_err(fail)?, settings, guests).map_err(fail)
+    }
+
+    /// `wasm` gives bytes that have this digest. It is not awaited if their code is in memory.
+    pub async fn load_deployed(
+        digest: &str,
+        wasm: impl Future<Output = Result<Vec<u8>, Blocker>>,
+        settings: Settings,
+        compiler: &Compiler,
+        guests: &GuestRuntime,
+    ) -> Result<Self, Blocker> {
+        let fail = |(problem, help): Refusal| {
+            BlockerKind::Handler.because(format!("version {digest:.12} {problem}; {help}"))
+        };
+        let library = library(&settings, guests).map_err(fail)?;
+        let code = match library.find(digest) {
+            Some(code) => code,
+            None => library.add(&wasm.await?, digest.into(), compiler).await.map_err(fail)?,
+        };
+        Self::new(code, settings, guests).map_err(fail)
+    }
+
+    fn new(code: Arc<Code>, settings: Settings, guests: &GuestRuntime) -> Result<Self, Refusal> {
+        let entry = code.entry(settings.takes_batches, settings.limits.memory)?;
         if let (Err(obstacle), false) = (&code.reset, settings.reuse || settings.is_rehearsal) {
             let pipeline = &*settings.pipeline;
             tracing::info!(

@@ -29,7 +29,9 @@ pub struct Library {
     /// How many calls its pool has room for.
     calls: usize,
     linker: Linker<State>,
-    loaded: Mutex<HashMap<Key, Weak<Code>>>,
+    loaded: parking_lot::Mutex<HashMap<Key, Weak<Code>>>,
+    /// Files are loaded in turn, so that one which many pipelines name is read once.
+    reading: Mutex<()>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -64,7 +66,14 @@ impl Library {
         wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
         super::wasi_http::add_to_linker(&mut linker)?;
         Plugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
-        Ok(Self { wanted, layout, calls, linker, loaded: Mutex::default() })
+        Ok(Self {
+            wanted,
+            layout,
+            calls,
+            linker,
+            loaded: Default::default(),
+            reading: Mutex::default(),
+        })
     }
 
     pub fn engine(&self) -> &Engine {
@@ -76,22 +85,39 @@ impl Library {
     }
 
     pub async fn load(&self, path: &Path, compiler: &Compiler) -> Result<Arc<Code>, Refusal> {
-        let mut loaded = self.loaded.lock().await;
+        let _turn = self.reading.lock().await;
         let file = settled(&inspect(path).await?);
-        if let Some(code) = file.as_ref().and_then(|file| loaded.get(file)?.upgrade()) {
+        if let Some(code) = file.as_ref().and_then(|file| self.loaded.lock().get(file)?.upgrade()) {
             return Ok(code);
         }
-        let wasm = read_component(path).await?;
+        let wasm = tokio::fs::read(path).await.map_err(unreadable)?;
         let digest = hex::encode(Sha256::digest(&wasm));
-        let code = match loaded.get(&Key::Digest(digest.clone())).and_then(Weak::upgrade) {
+        let code = match self.find(&digest) {
             Some(code) => code,
-            None => Arc::new(Code::new(&wasm, digest, compiler, self.layout, &self.linker).await?),
+            None => self.add(&wasm, digest, compiler).await?,
         };
-        loaded.retain(|_, code| code.strong_count() > 0);
-        for key in file.into_iter().chain([Key::Digest(code.digest.clone())]) {
-            loaded.insert(key, Arc::downgrade(&code));
-        }
+        self.loaded.lock().extend(file.map(|file| (file, Arc::downgrade(&code))));
         Ok(code)
+    }
+
+    pub fn find(&self, digest: &str) -> Option<Arc<Code>> {
+        self.loaded.lock().get(&Key::Digest(digest.into()))?.upgrade()
+    }
+
+    /// `digest` is the SHA-256 of `wasm`.
+    pub async fn add(
+        &self,
+        wasm: &[u8],
+        digest: String,
+        compiler: &Compiler,
+    ) -> Result<Arc<Code>, Refusal> {
+        check_header(wasm)?;
+        let code = Arc::new(Code::new(wasm, digest, compiler, self.layout, &self.linker).await?);
+        let mut loaded = self.loaded.lock();
+        loaded.retain(|_, code| code.strong_count() > 0);
+        // Another pipeline may have been given the same component meanwhile.
+        let first = loaded.entry(Key::Digest(code.digest.clone())).or_insert(Arc::downgrade(&code));
+        Ok(first.upgrade().unwrap_or(code))
     }
 }
 
@@ -123,10 +149,17 @@ async fn inspect(path: &Path) -> Result<Metadata, Refusal> {
     Ok(metadata)
 }
 
-async fn read_component(path: &Path) -> Result<Vec<u8>, Refusal> {
-    let wasm = tokio::fs::read(path).await.map_err(unreadable)?;
+/// Refuses what is no component, or is cut short, without compiling it.
+pub fn check_whole(wasm: &[u8]) -> Result<(), Refusal> {
+    check_header(wasm)?;
+    wasmparser::Parser::new(0).parse_all(wasm).try_for_each(|part| part.map(drop)).map_err(
+        |error| (format!("is cut short or damaged: {error}"), "copy it again, or build it again"),
+    )
+}
+
+fn check_header(wasm: &[u8]) -> Result<(), Refusal> {
     match wasm.strip_prefix(b"\0asm") {
-        Some([_, _, 1, 0, ..]) => Ok(wasm),
+        Some([_, _, 1, 0, ..]) => Ok(()),
         Some([1, 0, 0, 0, ..]) => {
             Err(("is a core WebAssembly module, not a component".into(), BUILD_HELP))
         }

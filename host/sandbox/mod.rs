@@ -33,6 +33,7 @@ pub use caller::Sandbox;
 pub use compile::{COMPILE_COMMAND, Compiler, compile_from_stdin};
 pub use component::{Grants, Handler, LoadError, Settings};
 pub use engine::Layout;
+pub use library::check_whole;
 pub use outputs::OutputRules;
 pub use schedule::GuestRuntime;
 pub use transcript::LogLine;

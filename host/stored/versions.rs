@@ -5,12 +5,15 @@
 //! between two changes leaves at most a staged version, which runs nowhere and which the next deploy
 //! replaces. A change may be repeated if its answer was lost.
 
+#[cfg(test)]
+mod tests;
+
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Id;
+use crate::model::{Blocker, BlockerKind, Id};
 
 /// Its key is this and the pipeline's name.
 pub const KEY_PREFIX: &str = "versions";
@@ -198,6 +201,15 @@ impl Record {
         self.earlier.iter().find(|version| version.rolled_back.is_none())
     }
 
+    /// The live version's component, or `None` for the pipeline's `handler`.
+    pub fn to_run(&self) -> Result<Option<&Component>, Blocker> {
+        if self.live.is_none() && self.is_lost {
+            let problem = "the record of the pipeline's versions is lost; deploy it again";
+            return Err(BlockerKind::Handler.because(problem));
+        }
+        Ok(self.live.as_ref().map(|live| &live.component))
+    }
+
     /// What the store must keep.
     pub fn components(&self) -> impl Iterator<Item = &Component> {
         let staged = self.staged.iter().map(|staged| &staged.version);
@@ -278,11 +290,8 @@ impl Record {
         if self.live.as_ref().is_some_and(|it| it.component.digest == version.component.digest) {
             return Err(Refusal::LiveAlready);
         }
-        let is_sound = (1..=100).contains(&percent) && !lasts.is_zero() && lasts <= LONGEST_CANARY;
-        let until = version.deployed_at.checked_add(lasts).ok().filter(|_| is_sound);
-        let until = until.ok_or_else(|| {
-            Refusal::Invalid("a canary takes 1 to 100 percent, for at most 7 days".into())
-        })?;
+        trial.check(false)?;
+        let until = version.deployed_at.checked_add(lasts).unwrap_or(Timestamp::MAX);
         self.canary = Some(Canary { version, percent, until, is_state_compatible });
         Ok(())
     }
@@ -319,7 +328,28 @@ impl Version {
     }
 }
 
+impl Trial {
+    pub fn check(self, has_state: bool) -> Result<(), Refusal> {
+        let problem = if !(1..=100).contains(&self.percent) {
+            "a canary takes 1 to 100 percent of the messages"
+        } else if self.lasts.is_zero() || self.lasts > LONGEST_CANARY {
+            "a canary lasts more than no time, and at most 7 days"
+        } else if has_state && !self.is_state_compatible {
+            "the pipeline has state, and a rollback leaves what the canary wrote; if each version \
+             can read the other's state, say so with --state-compatible"
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::Invalid(problem.into()))
+    }
+}
+
 impl Component {
+    /// Of each chunk but the last.
+    pub fn chunk_bytes(&self) -> usize {
+        self.bytes.div_ceil(self.chunks.max(1).into()).max(1) as usize
+    }
+
     /// The digest goes into subjects, and the sizes bound what hosts fetch.
     fn check(&self) -> Result<(), Refusal> {
         let is_digit = |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');

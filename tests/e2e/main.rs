@@ -14,6 +14,7 @@ mod containment;
 mod cron;
 mod dead_letters;
 mod deletions;
+mod deploys;
 mod docs;
 mod examples;
 mod faults;

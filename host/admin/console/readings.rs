@@ -114,6 +114,8 @@ fn own_view(app: &App) -> Vec<PipelineStatus> {
     let view = roster.pipelines.iter().map(|pipeline| {
         let host = pipeline.status("this host");
         PipelineStatus {
+            live: None,
+            canary: None,
             partitions: Vec::new(),
             pipeline: pipeline.name.clone(),
             state: host.state,

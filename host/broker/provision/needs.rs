@@ -114,6 +114,14 @@ impl Needs {
                 );
             }
             needs.stores(config, name, pipeline);
+            if pipeline.deploy {
+                let (stream, talk) =
+                    (namespace.code_stream(name), namespace.deploy_subject(name, ">"));
+                needs.read_large(&stream, true);
+                needs.call(&format!("STREAM.PURGE.{stream}"));
+                needs.publish([namespace.code_subject(name, ">"), talk.clone()]);
+                needs.subscribe([talk]);
+            }
             if pipeline.mode == Mode::Core {
                 needs.subscribe(pipeline.subjects.iter().map(ToString::to_string));
                 // Answers go to the requesters' inboxes.

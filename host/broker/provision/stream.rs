@@ -76,6 +76,7 @@ pub fn specs(config: &Config, user: Option<&str>, source_replicas: u64) -> Vec<S
                 .as_ref()
                 .map(|dedupe| own_bucket(config.namespace.dedupe_bucket(name), Some(dedupe.ttl))),
         );
+        specs.extend(pipeline.deploy.then(|| StreamSpec::code(config, name, source_replicas)));
         let stores = StoreSpec::all_of(name, pipeline);
         specs.extend(stores.map(|store| store.spec(config, pipeline, source_replicas)));
     }
@@ -152,6 +153,21 @@ impl StreamSpec {
         (spec.config.retention, spec.config.discard, spec.config.num_replicas) =
             (Retention::Workqueue, Discard::New, replicas);
         spec.marked(config)
+    }
+
+    /// Holds the components that are deployed to a pipeline. The hosts prune it.
+    fn code(config: &Config, pipeline: &str, replicas: u64) -> Self {
+        let subjects = vec![config.namespace.code_subject(pipeline, ">")];
+        let mut spec = Self::new(config.namespace.code_stream(pipeline), subjects);
+        spec.config.description = format!("The deployed versions of Caddis pipeline {pipeline}");
+        spec.config.num_replicas = replicas;
+        // A chunk that is sent again replaces itself.
+        spec.config.max_msgs_per_subject = 1;
+        spec.config.rest.insert("allow_direct".into(), true.into());
+        spec.state("retention", Some(Retention::Limits), |c| &mut c.retention);
+        spec.state("discard", Some(Discard::New), |c| &mut c.discard);
+        spec.stated.push("max_age");
+        spec
     }
 
     fn state<T>(

@@ -23,8 +23,8 @@ use report::Report;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The component; with --dlq, the default is the pipeline's own
-    #[arg(value_name = "HANDLER.wasm", required_unless_present = "dlq")]
+    /// The component; with --dlq or --pipeline, the default is the pipeline's own, or its live version
+    #[arg(value_name = "HANDLER.wasm", required_unless_present_any = ["dlq", "pipeline"])]
     handler: Option<PathBuf>,
     /// The payload, byte for byte; standard input if it is left out or `-`
     file: Option<PathBuf>,
@@ -99,7 +99,10 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
         }
     }
     let message = Arc::new(keys.prepare(message, now));
-    let loader = Loader::new(config.clone())?;
+    let mut loader = Loader::new(config.clone())?;
+    if settings.deploy && args.handler.is_none() {
+        loader.use_live(&context.visit().await?.1, &pipeline).await?;
+    }
     let mut stage =
         loader.stage(&pipeline, config.guest_config(&pipeline)?, args.handler.as_deref()).await?;
     stage.sizes = sizes;
