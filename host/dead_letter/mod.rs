@@ -104,6 +104,12 @@ impl DeadLetter {
         Message { id: self.id.parse().unwrap_or(message.id), replays: self.replays, ..message }
     }
 
+    /// For a letter that was read whole. A timer has no subject, and has headers. The letter of a
+    /// message that could not be read from its stream has neither.
+    pub fn holds_message(&self) -> bool {
+        !self.subject.is_empty() || !self.header_block.is_empty()
+    }
+
     /// About the memory that holding it takes.
     pub fn weight(&self) -> usize {
         let texts = [&self.reason, &self.backtrace, &self.guest_output].map(String::len);

@@ -74,7 +74,6 @@ async fn replay_due(
         letter.pipeline == pipeline
             && letter.failed_at <= failed_by
             && letter.replays == round
-            && !letter.subject.is_empty()
             && redrive.causes.iter().any(|cause| cause.name() == letter.cause)
     };
     let (mut replayed, probed) = (0, OnceCell::new());
@@ -86,7 +85,9 @@ async fn replay_due(
                 Ok(None)
             }
             // Another host may have been quicker, or the stream may have been made again.
-            Ok(letter) => Ok(letter.filter(is_chosen).map(|letter| (sequence, letter))),
+            Ok(letter) => Ok(letter
+                .filter(|it| is_chosen(it) && it.holds_message())
+                .map(|letter| (sequence, letter))),
         }
     };
     // A try may take seconds, so the first letter that is still held up ends these, and goes last.

@@ -92,7 +92,7 @@ impl Run {
             Batches::of(listing, Detail::Whole, rate.map(Throttle::new), self.stop.clone());
         let work = async {
             while let Some(mut batch) = batches.next().await? {
-                for (sequence, _) in batch.extract_if(.., |(_, letter)| letter.subject.is_empty()) {
+                for (sequence, _) in batch.extract_if(.., |(_, letter)| !letter.holds_message()) {
                     self.pass_over(sequence, "it holds no message");
                 }
                 if let Some(payload) = payload {

@@ -54,7 +54,7 @@ pub async fn show(
         div.heading {
             h1 { "Dead letter " (sequence) }
             div.actions {
-                @if !letter.subject.is_empty() {
+                @if letter.holds_message() {
                     a.button.primary href={ "/letters/confirm?action=replay&seq=" (sequence) } { "Replay…" }
                     a.button href={ "/letters/" (sequence) "/edit" } { "Edit and replay…" }
                 }
