@@ -35,6 +35,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "the stream of {{ $labels.pipeline }} deletes unread messages, which may be another consumer's; see caddis status"
+      - alert: CaddisStoreNearlyFull
+        expr: max by (pipeline, store) (caddis_store_fill_ratio) > 0.8
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.pipeline }} will block when its store is full; raise {{ $labels.store }}.max_bytes"
       - alert: CaddisAbsent
         expr: absent(caddis_broker_connected)
         for: 5m

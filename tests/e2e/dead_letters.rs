@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// Stores bytes that a client library would refuse to send.
-fn publish_raw(server: &Server, subject: &[u8], headers: &[u8], payload: &[u8]) {
+pub fn publish_raw(server: &Server, subject: &[u8], headers: &[u8], payload: &[u8]) {
     let mut socket = TcpStream::connect(("127.0.0.1", server.port.number)).unwrap();
     let sizes = format!(" reply {} {}\r\n", headers.len(), headers.len() + payload.len());
     let opening = b"CONNECT {\"verbose\":false,\"headers\":true}\r\nSUB reply 1\r\nHPUB ";

@@ -49,3 +49,4 @@ mod silences;
 mod starting;
 mod state;
 mod support;
+mod timers;

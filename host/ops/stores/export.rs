@@ -1,12 +1,17 @@
 //! Turns a pipeline's state into the lines of a backup.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::backup::{Entry, Heading, VERSION, Written};
 use super::{StoreKind, Stores};
-use crate::model::Blocker;
+use crate::broker::StreamInfo;
+use crate::model::{Blocker, clock};
 use crate::stored::record::Name;
+
+const WAIT_FOR_COPIES: Duration = Duration::from_secs(5);
 
 /// Where an export goes.
 pub trait Sink {
@@ -49,13 +54,21 @@ impl Stores<'_> {
     }
 
     /// The sequence up to which every message of the source has had its effect, or 0 if copies of
-    /// earlier ones may still wait.
+    /// earlier ones go on waiting.
     async fn settled_in_order(self) -> Result<u64, Blocker> {
         let (stream, consumer) = (&self.pipeline.stream, self.pipeline.consumer(self.name));
         let floor = self.broker.consumer(stream, consumer).await?.map_or(0, |it| it.floor());
+        let until = clock::now() + WAIT_FOR_COPIES;
         for queue in self.queues() {
-            if self.broker.stream(&queue).await?.is_some_and(|it| it.state.messages > 0) {
-                return Ok(0);
+            let mut last_copy = None;
+            while let Some(StreamInfo { state, .. }) = self.broker.stream(&queue).await?
+                && state.messages > 0
+                && state.first_seq <= *last_copy.get_or_insert(state.last_seq)
+            {
+                if clock::now() > until {
+                    return Ok(0);
+                }
+                tokio::time::sleep(WAIT_FOR_COPIES / 50).await;
             }
         }
         Ok(floor)

@@ -5,6 +5,7 @@ mod browser;
 mod letters;
 mod on_call;
 mod slips;
+mod stores;
 
 use crate::support::*;
 

@@ -20,6 +20,18 @@ tests:
         exp_alerts:
           - exp_labels: { pipeline: growing, severity: warning }
             exp_annotations: { summary: growing is falling behind; see caddis status --watch }
+  - name: a store fires once it stays over eight tenths
+    interval: 1m
+    input_series:
+      - { series: 'caddis_store_fill_ratio{pipeline="p",store="timers"}', values: 0.9x10 }
+      - { series: 'caddis_store_fill_ratio{pipeline="p",store="state"}', values: 0.7x10 }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: CaddisStoreNearlyFull, exp_alerts: [] }
+      - eval_time: 8m
+        alertname: CaddisStoreNearlyFull
+        exp_alerts:
+          - exp_labels: { pipeline: p, store: timers, severity: warning }
+            exp_annotations: { summary: p will block when its store is full; raise timers.max_bytes }
   - name: a blocker fires once it has lasted
     interval: 1m
     input_series:

@@ -21,6 +21,8 @@ pub struct Row {
     pub api: &'static str,
     /// More keys for the source stream.
     pub source: &'static str,
+    /// With `state`, and perhaps `timers`, a second pipeline uses those.
+    pub stores: &'static str,
 }
 
 impl Row {
@@ -35,7 +37,7 @@ impl Row {
 
         let project = self.project(true, free, &port);
         wait_until("JetStream to answer", || project.caddis("status").code == 0);
-        do_job(&project, &site.admin, &port);
+        do_job(&project, &site.admin, &port, self.stores);
         for name in site.admin.api("STREAM.NAMES", Value::Null)["streams"].as_array().unwrap() {
             site.admin.try_api(&format!("STREAM.DELETE.{}", name.as_str().unwrap()), Value::Null);
         }
@@ -53,13 +55,17 @@ impl Row {
             site.admin
                 .put_consumer(consumer["stream"].as_str().unwrap(), consumer["config"].clone());
         }
-        do_job(&project, &site.admin, &port);
+        do_job(&project, &site.admin, &port, self.stores);
         site.servers.iter().for_each(|server| assert_lacks(server.process().log(), "Violation"));
         site
     }
 
     fn project(self, provision: bool, login: &str, admin: &Port) -> Project {
-        let Self { top, api, source } = self;
+        let Self { top, api, source, stores } = self;
+        let stateful = match stores {
+            "" => String::new(),
+            stores => pipeline("s", &format!("order.key = \"subject\"\n{stores}")),
+        };
         let settings = "allow.kv = [\"b\"]\nretry = { max_attempts = 2, initial_delay = \"50ms\" }";
         Project::new(&format!(
             r#"provision = {provision}
@@ -74,6 +80,7 @@ impl Row {
             [streams.IN]
             subjects = ["in.>"]
             {source}
+            {stateful}
             {}"#,
             admin.number,
             pipeline("p", settings)
@@ -88,7 +95,7 @@ fn needs(project: &Project, options: &str) -> Value {
     found.unwrap_or_else(|| panic!("no needs in {}", check.all()))
 }
 
-fn do_job(project: &Project, nats: &Client, admin: &Port) {
+fn do_job(project: &Project, nats: &Client, admin: &Port, stores: &str) {
     assert_lacks(project.caddis("check").text(), "denied");
     let mut host = project.run();
     let handle = |script: &str, outputs: usize| {
@@ -121,10 +128,32 @@ fn do_job(project: &Project, nats: &Client, admin: &Port) {
     nats.wait_for_count("OUT", 4);
     nats.wait_until_settled("IN", "p");
     assert_eq!((nats.count("OUT"), nats.count("CADDIS_DLQ")), (4, 0));
+    if !stores.is_empty() {
+        use_stores(project, nats, stores.contains("timers"));
+    }
     let checked = project.caddis("check").text();
     ["will ", "warning"].iter().for_each(|part| assert_lacks(&checked, part));
     host.stop();
     ["blocked", "denied"].iter().for_each(|part| assert_lacks(host.log(), part));
+}
+
+fn use_stores(project: &Project, nats: &Client, has_timers: bool) {
+    // Enough for a scan to take a consumer.
+    let keys: String =
+        (0..40).map(|key| format!("{}\n", json!({ "key": key, "value": 1 }))).collect();
+    project.caddis_with_input("state import s", keys.as_bytes()).succeeded();
+    project.caddis(r#"state set s in.s {"total":1}"#).succeeded();
+    nats.publish("in.s", "add 2");
+    nats.wait_for_count("OUT", 5);
+    assert_eq!(project.caddis("state get s in.s").json()[0]["total"], 3);
+    assert_eq!(project.caddis("state list s --json").json().len(), 41);
+    if has_timers {
+        nats.publish("in.s", "remind +0; remind +3600000 later");
+        nats.wait_for_count("OUT", 6);
+        wait_until("one timer", || project.caddis("timers list s --json").json().len() == 1);
+        project.caddis("timers cancel s --key in.s").succeeded();
+    }
+    project.caddis("state reset s --yes").succeeded();
 }
 
 /// The users `admin` and `app` for a server's config.

@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use super::job::{Row, Site, logins, users};
 use crate::support::*;
 
+const STATE_AND_TIMERS: &str = "state = true\ntimers = true";
+
 /// The tests' own client signs in as `admin` without saying so.
 fn authorization(permissions: &Value) -> String {
     format!("authorization {{ {} }}\nno_auth_user: admin", users(permissions))
@@ -57,7 +59,7 @@ fn operator_mode_with_tiers_and_required_sizes() {
 fn mutual_tls_with_the_handshake_first() {
     let files = Certificates::new();
     let [ca, cert, key] = ["ca", "cert", "key"].map(|name| files.path(name));
-    Row::default().passes(|permissions| {
+    Row { stores: "state = true", ..Row::default() }.passes(|permissions| {
         let tls = format!(
             "tls {{ ca_file: {ca:?}, cert_file: {cert:?}, key_file: {key:?}, verify: true, handshake_first: true }}"
         );
@@ -91,7 +93,8 @@ fn a_hub_and_a_leaf_with_two_domains() {
     let cases = [(Version::Newest, "domain = \"hub\"", 0), (Version::Oldest, "", 1)];
     side_by_side(cases, |(version, api, home)| {
         let link = Port::reserve();
-        let site = Row { api, ..Row::default() }.passes(|permissions| {
+        let stores = if version == Version::Newest { STATE_AND_TIMERS } else { "" };
+        let site = Row { api, stores, ..Row::default() }.passes(|permissions| {
             let start = |domain: &str, leafnodes: String| {
                 let jetstream = format!("jetstream {{ store_dir: STORE, domain: {domain} }}");
                 let users = authorization(permissions);
@@ -119,10 +122,11 @@ fn a_hub_and_a_leaf_with_two_domains() {
 
 #[test]
 fn an_imported_api() {
-    Row { api: "api_prefix = \"shared.api\"", ..Row::default() }.passes(|permissions| {
+    Row { api: "api_prefix = \"shared.api\"", stores: STATE_AND_TIMERS, ..Row::default() }.passes(|permissions| {
         let calls = ["INFO", "STREAM.>", "CONSUMER.>", "DIRECT.>"];
         let calls = calls.map(|call| (format!("$JS.API.{call}"), format!("shared.api.{call}")));
         let same = ["$JS.ACK.>", "out.>", "caddis.dlq.>", "caddis.parts.>", "caddis.replay.>"];
+        let same = same.into_iter().chain(["caddis.state.>", "caddis.timers.>"]);
         let services = calls
             .into_iter()
             .chain([("$KV.>".into(), "shared.api.$KV.>".into())])
