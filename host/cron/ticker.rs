@@ -258,7 +258,8 @@ impl Ticker {
         if in_doubt_since.is_some_and(|at| !remembers(at)) {
             return self.write(Record { unconfirmed: Some(old.tick), ..passed(record, old.tick) });
         }
-        let conflicts = record.conflicts.saturating_add(has_moved.into());
+        // Another host's silence says nothing about other publishers.
+        let conflicts = record.conflicts.saturating_add((has_moved && learnt.is_some()).into());
         let nonce = if learnt == Some(Learnt::IdSpoilt) { revision } else { old.nonce };
         // With that guard, no earlier write can be stored once the stream has moved on.
         let is_over = old.guard == Guard::Stream && has_moved && in_doubt_since.is_none();
@@ -288,16 +289,13 @@ fn passed(record: Record, tick: Timestamp) -> Record {
 
 /// Takes the strongest guard that other publishers leave a chance.
 fn claim(tick: Timestamp, conflicts: u32, nonce: u64, target: Target, now: Timestamp) -> Claim {
-    // Where acks delete messages, a subject's last sequence can come back, so that guard needs
-    // the help of the duplicate window.
-    let tries = match target.keeps_acked {
-        true => 2,
-        false if target.duplicate_window > ID_MARGIN => TRIES,
-        false => 5 * TRIES,
-    };
+    // A weaker guard needs the help of the duplicate window, so a short one is worth more tries.
+    let tries = if target.duplicate_window > ID_MARGIN { TRIES } else { 5 * TRIES };
+    // The subject's last sequence is as good as the stream's, unless acks bring an earlier one back.
+    let on_stream = if target.keeps_acked { 2 } else { tries };
     let guard = match conflicts {
-        _ if conflicts < tries => Guard::Stream,
-        _ if conflicts < tries + TRIES => Guard::Subject(target.last_on_subject),
+        _ if conflicts < on_stream => Guard::Stream,
+        _ if conflicts < on_stream + tries => Guard::Subject(target.last_on_subject),
         _ => Guard::Id,
     };
     let (place, after) = (target.place, target.last_sequence);
