@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::values::{ANY, between};
 use super::{Ack, Key, Mistake, Mode, Order, Pipeline};
-use crate::model::text;
+use crate::model::{Blocker, BlockerKind, text};
 
 /// Each has a consumer on the broker.
 pub const MAX_PARTITIONS: u16 = 256;
@@ -21,6 +21,14 @@ pub struct Layout {
 impl Layout {
     pub fn is_valid(&self) -> bool {
         self.partitions == 0 || self.partitions <= MAX_PARTITIONS && self.key().is_some()
+    }
+
+    /// Where this one is on record, and a file has another.
+    pub fn disagreement(&self, file: &Self) -> Blocker {
+        BlockerKind::Conflict.because(format!(
+            "the pipeline runs with {self}, and this host's file has {file}; give every host the same \
+             file. Once none has the old one, the hosts finish what is in the queue and change over by themselves"
+        ))
     }
 
     fn key(&self) -> Option<Key> {

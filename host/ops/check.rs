@@ -92,8 +92,9 @@ impl Survey {
         let mut filters = config.namespace.own_subjects();
         filters.extend(self.streams.values().flatten().cloned());
         // The visit keeps its answers, so what follows waits for no more.
-        let (preview, twins, _) = tokio::join!(
+        let (preview, layouts, twins, _) = tokio::join!(
             visit.preview(),
+            join_all(config.pipelines.keys().map(|name| broker.layout(&config.namespace, name))),
             super::twins::find(&config, broker),
             join_all(filters.iter().map(|filter| visit.stream_names(filter)))
         );
@@ -129,6 +130,15 @@ impl Survey {
                         ),
                     );
                 }
+            }
+        }
+        for ((name, pipeline), recorded) in config.pipelines.iter().zip(layouts) {
+            let own = pipeline.layout();
+            if let Some(recorded) = self.allowed(recorded)?.filter(|it| *it != own) {
+                self.add(
+                    Level::Warning,
+                    format!("pipeline `{name}`: {}", recorded.disagreement(&own)),
+                );
             }
         }
         self.find_overlaps(visit).await?;

@@ -11,6 +11,7 @@ mod connection_limits;
 mod connections;
 mod console;
 mod containment;
+mod copying;
 mod cron;
 mod dead_letters;
 mod deletions;

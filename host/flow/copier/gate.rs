@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use super::disagreement;
 use crate::config::Layout;
 use crate::flow::io::Asker;
 use crate::flow::{ControlKey, Flow, Found, Lookup, Role};
@@ -49,7 +48,7 @@ impl Flow {
         let blocker = match found {
             Ok(Found::Value(entry)) => match Ledger::decode(&entry.value) {
                 Ok(Ledger { head, .. }) if head.layout.partitions == 0 => None,
-                Ok(Ledger { head, .. }) => Some(disagreement(&head.layout, &Layout::default())),
+                Ok(Ledger { head, .. }) => Some(head.layout.disagreement(&Layout::default())),
                 Err(problem) => Some(BlockerKind::Conflict.because(problem)),
             },
             found => found.err(),

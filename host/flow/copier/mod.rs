@@ -109,7 +109,7 @@ impl Copier {
             pulling_since: now,
             was_reset: false,
             trouble: None,
-            disagreement: pipeline.next_layout.as_ref().map(|file| disagreement(&layout, file)),
+            disagreement: pipeline.next_layout.as_ref().map(|file| layout.disagreement(file)),
             wake_at: None,
             copied: Vec::new(),
             to_fetch: Vec::new(),
@@ -153,13 +153,6 @@ impl Copier {
         let is_stub = |(_, it): &(Slot, &Entry)| it.is_stub() && it.state() == State::Queued;
         to_fetch.extend(next.take(FETCHES_AT_ONCE).filter(is_stub).map(|(slot, _)| slot));
     }
-}
-
-fn disagreement(recorded: &Layout, file: &Layout) -> Blocker {
-    BlockerKind::Conflict.because(format!(
-        "the pipeline runs with {recorded}, and this host's file has {file}; give every host the same \
-         file. Once none has the old one, the hosts finish what is in the queue and change over by themselves"
-    ))
 }
 
 impl Flow {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::book::{Book, Standing};
-use super::{Copier, Queue, disagreement};
+use super::{Copier, Queue};
 use crate::flow::held::{Entry, State};
 use crate::flow::io::Asker;
 use crate::flow::steps::Step;
@@ -174,7 +174,7 @@ impl Flow {
                 copier.book = Book::open(Ledger { head: new, ..Ledger::default() }, now);
             }
             Some(Ledger { head, .. }) if head.layout != copier.layout => {
-                return Err(disagreement(&head.layout, &copier.layout));
+                return Err(head.layout.disagreement(&copier.layout));
             }
             // What it has in memory is the same, or later.
             Some(Ledger { head, .. }) if is_begun && head.writer == copier.token => {}

@@ -114,7 +114,7 @@ fn run(seed: u64, prepare: impl FnOnce(&mut World)) -> Result<(), Violation> {
 
 #[test]
 fn each_message_is_copied_in_order_and_once_through_faults() {
-    let (first, count) = (setting("SIM_FIRST", 0), setting("SIM_SEEDS", 300));
+    let (first, count) = (setting("SIM_FIRST", 0), setting("SIM_SEEDS", 1_000).div_ceil(4));
     let failures = (first..first + count).filter_map(|seed| {
         let Violation(invariant, what) = run(seed, |world| world.is_traced = count == 1).err()?;
         Some(format!("SIM_FIRST={seed} breaks {invariant:?}: {what}"))

@@ -23,6 +23,8 @@ pub struct Row {
     pub source: &'static str,
     /// With `state`, and perhaps `timers`, a second pipeline uses those.
     pub stores: &'static str,
+    /// More keys for the pipeline.
+    pub settings: &'static str,
 }
 
 impl Row {
@@ -61,7 +63,7 @@ impl Row {
     }
 
     fn project(self, provision: bool, login: &str, admin: &Port) -> Project {
-        let Self { top, api, source, stores } = self;
+        let Self { top, api, source, stores, settings: more } = self;
         let stateful = match stores {
             "" => String::new(),
             stores => pipeline("s", &format!("order.key = \"subject\"\n{stores}")),
@@ -83,7 +85,7 @@ impl Row {
             {stateful}
             {}"#,
             admin.number,
-            pipeline("p", settings)
+            pipeline("p", &format!("{settings}\n{more}"))
         ))
     }
 }

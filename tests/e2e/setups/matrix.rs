@@ -28,6 +28,18 @@ fn alone(server: Server) -> Site {
 }
 
 #[test]
+fn partitions_in_an_account_with_limits() {
+    side_by_side(Version::BOTH, |version| {
+        let row = Row { settings: "order.key = \"subject\"\npartitions = 3", ..Row::default() };
+        row.passes(|permissions| {
+            let limits = "max_file: 100MB, max_bytes_required: true, max_ack_pending: 500";
+            let account = format!("A {{ jetstream {{ {limits} }}, {} }}", users(permissions));
+            alone(Server::start(version, &format!("accounts {{ {account} }}\nno_auth_user: admin")))
+        });
+    });
+}
+
+#[test]
 fn operator_mode_with_tiers_and_required_sizes() {
     side_by_side(Version::BOTH, |version| {
         Row::default().passes(|permissions| {
