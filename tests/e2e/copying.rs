@@ -208,6 +208,23 @@ fn a_host_whose_file_differs_is_refused_and_never_overtakes_the_queue() {
 }
 
 #[test]
+fn state_and_reminders_outlast_a_change_of_partitions() {
+    let settings = |more| config(1, &format!("state = true\ntimers = true\n{more}"));
+    let rig = Rig::with_config(Version::Newest, &settings("partitions = 3"));
+    let host = rig.run();
+    publish(&rig.nats, "remind +1500 - add #1", 40);
+    for (round, more) in ["partitions = 5", "", "partitions = 2"].into_iter().enumerate() {
+        publish(&rig.nats, "sleep 20; add", 200);
+        assert_has(rig.reload(&host, &settings(more)), " reloaded ");
+        publish(&rig.nats, "add", 200);
+        rig.nats.wait_for_count("OUT", 400 * (round + 1));
+    }
+    let totals = rig.nats.echoes(1_240);
+    assert_eq!(totals.len(), 1_240);
+    assert_eq!(totals.iter().filter(|it| it["count"] == 31).count(), 40);
+}
+
+#[test]
 fn a_queue_that_is_deleted_is_made_again() {
     let rig = Rig::new(&keyed("partitions = 2"));
     let _host = rig.run();

@@ -1,8 +1,8 @@
 //! Writes the copies that are booked, and reads the answers.
 
 use super::{Copier, MAX_BOOKINGS, find, is_ready, partition_of};
-use crate::flow::held::{Slot, State};
-use crate::flow::{Flow, key};
+use crate::flow::held::{Entry, Slot, State};
+use crate::flow::{Flow, key, steps};
 use crate::model::{
     Answer, Blocker, BlockerKind, Header, IdBuilder, MessageKey, Refusal, Source, Write, WriteId,
 };
@@ -10,6 +10,12 @@ use crate::stored::copy;
 use crate::stored::ledger::Booking;
 
 const EXPECTED_LAST: &str = "Nats-Expected-Last-Sequence";
+
+/// A reminder has waited for the backlog before it was booked. To wait again for one that has grown
+/// since would be for ever, since that backlog comes after it.
+fn may_go(entry: &Entry) -> bool {
+    is_ready(entry) || entry.state() == State::Behind
+}
 
 impl Flow {
     pub(super) fn send_copies(&mut self, copier: &mut Copier) {
@@ -25,7 +31,7 @@ impl Flow {
                 self.send_copy(copier, copy::blank(copier.subjects[0].clone()));
                 continue;
             };
-            let Some((slot, entry)) = find(&self.held, key).filter(|(_, entry)| is_ready(entry))
+            let Some((slot, entry)) = find(&self.held, key).filter(|(_, entry)| may_go(entry))
             else {
                 return self.await_booked(copier);
             };
@@ -38,7 +44,9 @@ impl Flow {
             let writes = copy::encode(message, 1, subject.clone(), parts as usize, parts_id);
             let stored = (copier.cursor + parts - line) as usize;
             writes.into_iter().skip(stored).for_each(|write| self.send_copy(copier, write));
-            self.held.set_state(slot, State::Writing);
+            if let Some(entry) = self.held.set_state(slot, State::Writing) {
+                entry.steps = steps::in_a_copier();
+            }
             copier
                 .book
                 .at(line)

@@ -12,8 +12,9 @@ use crate::flow::{ControlKey, Role, Stop};
 use crate::model::{BlockerKind, State};
 use crate::stored::copy::{self, Content};
 use crate::stored::ledger::Ledger;
+use crate::stored::timer::{Scheduled, Subjects};
 
-const SETTINGS: &str = "order.key = 'subject:2'\npartitions = 4\n";
+const SETTINGS: &str = "order.key = 'subject:2'\npartitions = 4\ntimers = true";
 
 fn copiers(seed: u64, hosts: usize) -> World {
     let mut pipeline = parse(SETTINGS).unwrap();
@@ -72,6 +73,16 @@ impl World {
         }
     }
 
+    /// As if the message had set a reminder.
+    fn remind(&mut self, index: usize, after: Duration) {
+        let (timer, reminder) = self.new_timer(index, true, after);
+        let item = &mut self.broker.account.items[reminder];
+        item.is_excused = false;
+        item.alarm.iter_mut().for_each(|alarm| alarm.is_void = false);
+        let scheduled = Scheduled { timer, key: Some(item.key.to_string()) };
+        self.broker.store_timer(&Subjects::new(&self.settings.namespace, "p").schedule(&scheduled));
+    }
+
     fn recorded_layout(&self) -> Layout {
         Ledger::decode(&self.broker.control[&ControlKey::Ledger].value).unwrap().head.layout
     }
@@ -98,6 +109,9 @@ fn run(seed: u64, prepare: impl FnOnce(&mut World)) -> Result<(), Violation> {
                 random.choice([Kind::Malformed, Kind::Marker]).filter(|_| random.u8(..20) == 0);
             let is_replay = odd.is_none() && random.u8(..10) == 0;
             let index = world.publish(odd.unwrap_or(Kind::Healthy), random.u16(..12), 0, is_replay);
+            if random.u8(..10) == 0 {
+                world.remind(index, SECOND.mul_f64(random.f64()));
+            }
             // Its copy has parts.
             world.broker.account.items[index].bytes |= if random.u8(..8) == 0 { 3_072 } else { 0 };
             world.broker.account.items[index].bytes %= 3_900;
@@ -173,6 +187,19 @@ fn a_strangers_message_in_the_queue_costs_no_copy() -> Result<(), Violation> {
     world.finish_copying()?;
     assert_eq!(world.broker.queue.copied.len(), 33);
     Ok(())
+}
+
+#[test]
+fn a_reminder_that_was_booked_goes_before_a_backlog_that_came_since() -> Result<(), Violation> {
+    let world = &mut copiers(2, 1);
+    world.publish_many(1, None);
+    world.run_partitions(SECOND, None)?;
+    world.strike(Fault::Full(true));
+    world.remind(0, Duration::ZERO);
+    world.run_for(SECOND)?;
+    world.strike(Fault::Crash(0));
+    world.publish_many(1_000, None);
+    world.finish_copying()
 }
 
 #[test]

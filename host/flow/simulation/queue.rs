@@ -120,16 +120,25 @@ impl Broker {
         // while to notice.
         let remade_at = self.consumers[DURABLE].created;
         let before = queue.copied.insert(index, self.now);
-        let may_repeat = !remade_at.is_zero() && !item.is_replay && item.published_at <= remade_at;
+        let may_repeat = !remade_at.is_zero() && !item.is_replay && item.published_at <= remade_at
+            // The broker may fire a timer twice.
+            || item.alarm.is_some();
         let is_missing = |earlier: usize| {
             let other = &account.items[earlier];
             let is_exempt = other.is_replay || other.is_excused || other.kind == Kind::Marker;
             !is_exempt && !queue.copied.contains_key(&earlier)
         };
-        let is_in_turn = item.is_replay || queue.had_strangers || !(0..index).any(is_missing);
+        let is_in_turn = match &item.alarm {
+            Some(alarm) if message.replayed.is_none() => {
+                let is_earlier = |it: &usize| account.items[*it].published_at < alarm.due;
+                !(0..account.items.len()).filter(is_earlier).any(is_missing)
+            }
+            _ => item.is_replay || queue.had_strangers || !(0..index).any(is_missing),
+        };
         let is_at_home = queue.homes.entry(item.key).or_insert(subject.into()) == subject;
         let is_whole = item.kind == Kind::Marker || message.payload.len() == item.bytes;
-        let is_whole = is_whole && message.replayed.is_some() == item.is_replay;
+        let is_whole =
+            is_whole && message.replayed.is_some() == item.is_replay || item.alarm.is_some();
         for (invariant, holds, what) in [
             (Invariant::NoRerun, before.is_none() || may_repeat, "was copied twice"),
             (Invariant::InOrder, is_in_turn, "was copied before an earlier one"),

@@ -327,7 +327,12 @@ impl World {
     }
 
     /// It is an item from now on, but void until its run is committed.
-    fn new_timer(&mut self, parent: usize, is_reminder: bool, after: Duration) -> (Timer, usize) {
+    pub fn new_timer(
+        &mut self,
+        parent: usize,
+        is_reminder: bool,
+        after: Duration,
+    ) -> (Timer, usize) {
         let (items, due) = (&mut self.broker.account.items, self.broker.now + after);
         let kinds = [Kind::Flaky, Kind::Rejected, Kind::Healthy, Kind::Healthy, Kind::Healthy];
         let is_scripted = self.broker.stores.script.contains_key(&parent);
