@@ -13,6 +13,7 @@ mod comparison;
 mod console;
 mod deploys;
 mod footprint;
+mod keys;
 mod latency;
 mod letters;
 mod native;
@@ -62,6 +63,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("partitions", partitions::on_one_host),
     ("idle-partitions", partitions::idle),
     ("neighbour", scaling::beside_spinners),
+    ("keys", keys::beside_a_flood),
     ("commands", commands::for_authors),
     ("deploys", deploys::under_load),
     ("console", console::with_many_letters),

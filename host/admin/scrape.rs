@@ -17,6 +17,7 @@ use tokio::time::timeout;
 use super::Admin;
 use crate::config::Mode;
 use crate::letter_store::Store;
+use crate::model::text::Line;
 use crate::model::{BlockerKind, State};
 use crate::ops::partitions::{self, PartitionStatus};
 use crate::ops::stores::{Figures, Fill};
@@ -74,6 +75,10 @@ impl Admin {
         let held = gauges("held_messages", "Messages that this host holds");
         let lag = gauges("partition_lag_messages", "Messages that are in the partition");
         let owned = gauges("partition_owned", "1 while this host has the partition");
+        let parked = gauges("parked_messages", "Parked messages of the keys that this host owns");
+        let parked_keys = gauges("parked_keys", "Parked keys that this host owns");
+        let key_waiting =
+            gauges("key_waiting_messages", "What waits for each of this host's ten worst keys");
         let blocked = gauges("blocked", "1 while this kind of blocker stops the pipeline");
         let paused = gauges("paused", "1 while the pipeline is paused");
         let connected = gauges("broker_connected", "1 while this host has its broker");
@@ -142,6 +147,15 @@ impl Admin {
                 let is_owned =
                     status.partitions.as_ref().is_some_and(|own| own.contains(&partition));
                 owned(&of_partition(partition), flag(is_owned));
+            }
+            if let Some(keys) = &status.keys {
+                parked(labels, keys.parked.map(|count| count as f64));
+                parked_keys(labels, keys.parked.map(|_| keys.parked_keys as f64));
+                for key in &keys.waiting_keys {
+                    let mut labels = with("key", &Line(key.name()).to_string());
+                    labels.push(("why", key.why.to_string()));
+                    key_waiting(&labels, Some(key.waiting as f64));
+                }
             }
             paused(labels, flag(status.state == State::Paused));
             let blocker = if roster.services.is_none() {

@@ -1,16 +1,21 @@
-//! A pipeline's recorded layout, and the switch that pauses it: a key that outlives hosts, and a word
-//! that makes them read it.
+//! A pipeline's recorded layout, and the switches that pause it or its keys: entries that outlive
+//! hosts, and a word that makes them read those.
 
 use futures_util::{Stream, StreamExt as _};
 
 use super::kv::Unwritten;
 use super::{Broker, Buckets};
 use crate::config::Layout;
-use crate::model::{Blocker, BlockerKind, KvExpect, Namespace};
+use crate::model::{Blocker, BlockerKind, KvExpect, Namespace, PausedKeys};
 use crate::stored::ledger::{self, Ledger};
+use crate::stored::paused_keys;
 
 fn key(pipeline: &str) -> String {
     format!("paused.{pipeline}")
+}
+
+fn key_of_keys(pipeline: &str) -> String {
+    format!("paused-keys.{pipeline}")
 }
 
 fn changed_subject(namespace: &Namespace, pipeline: &str) -> String {
@@ -64,6 +69,43 @@ impl Broker {
     /// Has a pipeline's hosts look at the broker again.
     pub fn announce_change(&self, namespace: &Namespace, pipeline: &str) {
         self.announce(&changed_subject(namespace, pipeline));
+    }
+
+    pub async fn paused_keys(
+        &self,
+        namespace: &Namespace,
+        pipeline: &str,
+    ) -> Result<PausedKeys, Blocker> {
+        let (buckets, bucket) = (Buckets::control(self.clone()), namespace.control_bucket());
+        let key = key_of_keys(pipeline);
+        let entry = match buckets.has_entry(&bucket, &key).await? {
+            true => buckets.entry(&bucket, &key).await?,
+            false => None,
+        };
+        let Some(entry) = entry else { return Ok(PausedKeys::default()) };
+        let keys = paused_keys::decode(&entry.value).ok_or_else(|| {
+            BlockerKind::Conflict.because(format!(
+                "`{key}` in bucket `{bucket}` is damaged, or a newer version of Caddis wrote it; \
+                 upgrade, or delete it to resume every key"
+            ))
+        })?;
+        Ok(PausedKeys { revision: entry.revision, keys })
+    }
+
+    /// Replaces the revision that was read. Returns the new one, or `None` if another came between.
+    pub async fn set_paused_keys(
+        &self,
+        namespace: &Namespace,
+        pipeline: &str,
+        PausedKeys { revision, keys }: PausedKeys,
+    ) -> Result<Option<u64>, Blocker> {
+        let expect = if revision == 0 { KvExpect::Absent } else { KvExpect::Revision(revision) };
+        let (bucket, value) = (namespace.control_bucket(), Some(paused_keys::encode(keys)));
+        let written = Buckets::control(self.clone())
+            .put(&bucket, &key_of_keys(pipeline), value, expect)
+            .await;
+        self.announce(&changed_subject(namespace, pipeline));
+        written.map(Some).or_else(|unwritten| unwritten.into_blocker().map_or(Ok(None), Err))
     }
 
     pub fn pause_changes(

@@ -16,6 +16,7 @@ mod key_reads;
 mod kv;
 pub mod link;
 mod mapping;
+mod parking;
 mod probe;
 pub mod provision;
 mod pull;

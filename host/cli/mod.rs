@@ -99,11 +99,11 @@ enum Command {
     /// Show each pipeline's state and counts
     #[command(after_help = examples(&["status", "status --watch"]))]
     Status(status::Args),
-    /// Stop a pipeline on every host, until it is resumed
-    #[command(after_help = examples(&["pause price"]))]
+    /// Stop a pipeline, or one key, on every host, until it is resumed
+    #[command(after_help = examples(&["pause price", "pause deliver --key acme"]))]
     Pause(pause::Args),
     /// End a pause
-    #[command(after_help = examples(&["resume price"]))]
+    #[command(after_help = examples(&["resume price", "resume deliver --key acme"]))]
     Resume(pause::Args),
     /// Read, replay and drop dead letters
     #[command(subcommand, after_help = examples(&["dlq summary", "dlq show 42", "dlq replay 42"]))]

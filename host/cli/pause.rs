@@ -2,12 +2,15 @@
 
 use super::{Context, output};
 use crate::model::text;
-use crate::ops::pause::set_paused;
+use crate::ops::pause::{set_key_paused, set_paused};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Its name in the config
     pipeline: String,
+    /// Only this key, of a pipeline with `per_key`
+    #[arg(long)]
+    key: Option<String>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -15,16 +18,22 @@ pub struct Args {
 
 pub async fn run(
     context: &Context,
-    Args { pipeline, json }: Args,
+    Args { pipeline, key, json }: Args,
     is_paused: bool,
 ) -> anyhow::Result<()> {
     let (config, broker) = context.visit().await?;
-    let hosts = set_paused(&config, &broker, &pipeline, is_paused).await?;
+    let hosts = match &key {
+        Some(key) => set_key_paused(&config, &broker, &pipeline, key, is_paused).await?,
+        None => set_paused(&config, &broker, &pipeline, is_paused).await?,
+    };
     if json {
-        return Ok(output::json(
-            &serde_json::json!({ "pipeline": pipeline, "paused": is_paused, "hosts": hosts }),
-        )?);
+        let mut result =
+            serde_json::json!({ "pipeline": pipeline, "paused": is_paused, "hosts": hosts });
+        key.into_iter().for_each(|key| result["key"] = key.into());
+        return Ok(output::json(&result)?);
     }
     let verb = if is_paused { "paused" } else { "resumed" };
-    Ok(output::line(format!("{verb} `{pipeline}`, which runs on {}", text::count(hosts, "host")))?)
+    let key = key.map(|key| format!("key `{}` of ", text::Line(&key))).unwrap_or_default();
+    let hosts = text::count(hosts, "host");
+    Ok(output::line(format!("{verb} {key}`{pipeline}`, which runs on {hosts}"))?)
 }

@@ -100,8 +100,11 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
     let known = |value: Option<String>| value.unwrap_or("-".into());
     let mut header = vec!["PIPELINE", "STATE", "BACKLOG", "UNACKED", "DEAD", "REPLAYING", "HOSTS"];
     type Figure = fn(&PipelineStatus) -> Option<u64>;
-    let mut optional: Vec<(&str, Figure)> =
-        vec![("TIMERS", |it| it.stores.timers), ("KEYS", |it| it.stores.state_keys)];
+    let mut optional: Vec<(&str, Figure)> = vec![
+        ("TIMERS", |it| it.stores.timers),
+        ("KEYS", |it| it.stores.state_keys),
+        ("PARKED", PipelineStatus::parked),
+    ];
     optional.retain(|(_, figure)| statuses.iter().any(|status| figure(status).is_some()));
     header.extend(optional.iter().map(|(name, _)| name));
     type Digest = fn(&PipelineStatus) -> Option<&String>;
@@ -144,6 +147,7 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
     for status in statuses.iter().filter(|status| !status.detail.is_empty()) {
         output::line(format!("\n{}: {}", status.pipeline, Line(&status.detail)))?;
     }
+    show_keys(statuses)?;
 
     let hosts =
         statuses.iter().flat_map(|status| status.hosts.iter().map(move |host| (status, host)));
@@ -182,4 +186,31 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
         output::table(&["PIPELINE", "PARTITION", "OWNER", "LAG", "UNACKED"], rows)?;
     }
     Ok(())
+}
+
+fn show_keys(statuses: &[PipelineStatus]) -> io::Result<()> {
+    let mut rows = Vec::new();
+    for (pipeline, keys) in statuses.iter().filter_map(|it| Some((&it.pipeline, it.keys.as_ref()?)))
+    {
+        if !keys.paused_keys.is_empty() {
+            let quoted =
+                Vec::from_iter(keys.paused_keys.iter().map(|key| format!("`{}`", Line(key))));
+            output::line(format!("\n{pipeline}: paused keys: {}", quoted.join(", ")))?;
+        }
+        rows.extend(keys.waiting_keys.iter().map(|key| {
+            let reason = key.reason.as_ref().map(|reason| format!(": {}", Line(reason)));
+            [
+                pipeline.clone(),
+                Line(key.name()).to_string(),
+                key.waiting.to_string(),
+                key.parked.to_string(),
+                format!("{}{}", key.why, reason.unwrap_or_default()),
+            ]
+        }));
+    }
+    if rows.is_empty() {
+        return Ok(());
+    }
+    output::line("")?;
+    output::table(&["PIPELINE", "KEY", "WAITING", "PARKED", "WHY"], rows)
 }

@@ -108,6 +108,6 @@ pub(super) fn mistake(name: &str, pipeline: &Pipeline) -> Option<Mistake> {
             "this is more than all keys together may have in calls",
             "lower it, or raise the pipeline's `concurrency`",
         ),
-        _ => at(&[], "this version does not apply these limits yet", "remove `per_key`"),
+        _ => None,
     }
 }

@@ -125,9 +125,10 @@ impl Flow {
             _ if unchanged_for >= longest_absence.max(2 * ack_wait) => {
                 self.claim(slot, Some(holder.revision))
             }
-            // A partition's floor says nothing of a holder in another.
+            // A partition's floor says nothing of a holder in another, nor any floor of a parked one.
             Some(other)
                 if other.sequence <= self.shard.floor(other.source)
+                    && self.settings.pipeline.per_key.is_none()
                     && !self.delivers_copies(other.source) =>
             {
                 self.claim(slot, Some(holder.revision))

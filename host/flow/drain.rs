@@ -119,6 +119,7 @@ impl Flow {
         self.held.count(&[Kind::Dispatched, Kind::Counting, Kind::Finishing]) > 0
             || self.held.count(&[Kind::Committing, Kind::Writing]) > 0 && awaits_writes
             || self.hand_backs.is_under_way()
+            || self.shard.order.as_keys().is_some_and(|keys| keys.is_saving())
             || self.held.iter().any(|(_, entry)| is_awaited(entry))
     }
 
@@ -143,6 +144,7 @@ impl Flow {
                 self.port.push(Output::Log(Change::OutOfTime(left)));
             }
         }
+        self.forget_parked();
         let (now, mut pending) = (self.port.now, Vec::new());
         for slot in self.held.select(|entry| !matches!(entry.state(), State::HandingBack(_))) {
             let Some(entry) = self.held.get(slot) else { continue };

@@ -40,6 +40,8 @@ pub struct Entry {
     pub writes: Writes,
     /// Its place in its key's queue, for as long as it holds up those behind it.
     pub place: Option<Box<Place>>,
+    /// Under `per_key` it has this instead, for as long as it is held.
+    pub seat: Option<Box<super::keys::Seat>>,
     pub claim: Option<Box<Claim>>,
     /// Present while it uses its key's record.
     pub tie: Option<Tie>,
@@ -183,11 +185,11 @@ impl Entry {
 
     /// The hash of its key, while it is in that key's queue and has one.
     pub fn queue_key(&self) -> Option<Id> {
-        self.place.as_ref()?.key
+        self.place.as_ref().map_or_else(|| self.seat.as_ref()?.key, |place| place.key)
     }
 
     pub fn is_in_a_queue(&self) -> bool {
-        self.place.is_some()
+        self.place.is_some() || self.seat.as_ref().is_some_and(|seat| seat.holds_up_others())
     }
 
     /// Whether the host has only its position.
@@ -288,6 +290,7 @@ impl Held {
             fate: Fate::Open,
             writes: Writes::default(),
             place: None,
+            seat: None,
             claim: None,
             tie: None,
             wrapper: None,

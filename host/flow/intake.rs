@@ -227,11 +227,13 @@ impl Flow {
                 self.dispatcher.untried() + self.held.count(&[Kind::Unfetched, Kind::Preparing]);
             budget
                 .pull(outages.lookahead().saturating_sub(untried + asked.messages), inputs + asked)
+        } else if let Some(keys) = self.shard.order.as_keys() {
+            self.keys_pull(keys, asked, capacity)
         } else {
             let queued = match &self.shard.order {
                 _ if self.copier.is_some() => Copier::backlog(&self.held),
                 Order::ByKey(queues) => queues.soon_called(&self.held, capacity),
-                Order::Any | Order::Strict => 0,
+                Order::Any | Order::Strict | Order::InTurns(_) => 0,
             };
             self.dispatcher.window.demand(capacity, &self.held, queued, asked)
         }

@@ -142,6 +142,8 @@ pub struct Status {
     pub state: State,
     pub blocker: Option<Blocker>,
     pub held: Amount,
+    /// Present under `per_key`.
+    pub keys: Option<Arc<crate::model::KeysStatus>>,
     /// No call may start once those that have returned since made this many bytes of output.
     pub room_for_outputs: usize,
 }
@@ -221,6 +223,7 @@ pub enum Lookup {
     Report(Id, Report),
     /// Deletes the stored parts of a dead letter.
     FreeParts(Id),
+    Parking(super::Errand),
     /// Gives [`Found::Route`].
     Route {
         subject: String,
@@ -289,6 +292,7 @@ pub enum Found {
     Message(Box<Message>),
     /// One that is absent is empty, at revision 0.
     Record(record::Name, Box<record::Stored>),
+    Parked(Box<super::Parked>),
     /// The dedupe key is another message's, or with `None` its work is done.
     Taken(Option<Holder>),
     Route {
@@ -322,6 +326,7 @@ pub(super) enum Asker {
     Lease,
     Record,
     Rate(u64),
+    Parking(u64),
     Route(String),
     Audit(Slot),
     Gaps(Box<ConsumerSnapshot>),
@@ -381,6 +386,8 @@ pub enum Change {
     OutOfTime(usize),
     /// These messages go back to the broker with no record, so each loses an attempt.
     Unrecorded(usize),
+    /// The latest progress of this many parked keys is not stored, so some of their messages run again.
+    Unsaved(usize),
 }
 
 /// The time, and the outputs that have not been taken yet.
@@ -433,7 +440,7 @@ impl Port {
                     | Output::Write(..)
                     | Output::Ack(_)
                     | Output::Pull(_)
-                    | Output::Lookup(LookupId(Asker::Message(..)), _)
+                    | Output::Lookup(LookupId(Asker::Message(..) | Asker::Parking(_)), _)
             )
         });
     }

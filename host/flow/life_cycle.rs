@@ -36,6 +36,9 @@ impl Flow {
         }
         self.backoff.retry = settings.pipeline.retry.clone();
         self.dispatcher.configure(&settings.pipeline, now);
+        if let Some(keys) = self.shard.order.keys() {
+            keys.configure(&settings.pipeline, has_new_handler, now);
+        }
         self.routes.learn(&settings.declared_subjects, &settings);
         self.settings = settings;
         self.follow_sizes();
@@ -83,6 +86,7 @@ impl Flow {
         self.give_up_copies();
         self.port.push(Output::Log(Change::Deposed));
         self.dispatcher.abort_calls(&mut self.port);
+        self.forget_parked();
         for slot in self.held.select(|_| true) {
             self.abandon(slot);
         }

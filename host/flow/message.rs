@@ -107,6 +107,8 @@ impl Flow {
                     continue;
                 }
                 Step::Copy => self.await_copy(slot),
+                Step::Queue if self.shard.order.as_keys().is_some() => self.join_key(slot),
+                Step::Park => self.await_page(slot),
                 Step::Queue => self.shard.enqueue(slot, &mut self.held),
                 Step::Load => self.load(slot),
                 Step::Claim => self.claim(slot, None),
@@ -160,6 +162,7 @@ impl Flow {
         while let Some(slot) = self.shard.next_turn() {
             self.proceed(slot);
         }
+        self.advance_keys();
         while self.has_room_to_fetch()
             && let Some(slot) = self.held.unfetched.pop_front()
         {
@@ -226,6 +229,9 @@ impl Flow {
 
     pub(super) fn delay(&mut self, slot: Slot, delay: Duration, why: Wait) {
         self.put_record_aside(slot, why == Wait::Retry);
+        if matches!(why, Wait::Retry | Wait::Twin) {
+            self.give_up_turn(slot);
+        }
         let entry = self.held.set_state(slot, State::Delayed(self.port.now + delay, why));
         if entry.is_some_and(|it| it.awaits_call() && matches!(it.custody, Custody::Deleted { .. }))
         {
@@ -266,6 +272,13 @@ impl Flow {
         let (key, is_request) = (entry.key, entry.message.reply_to.is_some());
         if outcome.as_ref().is_some_and(|outcome| !outcome.is_outage()) {
             self.dispatcher.window.message_finished();
+            if let Some(keys) = self.shard.order.keys() {
+                keys.note_answer(
+                    entry,
+                    matches!(outcome, Some(Outcome::Outputs(..))),
+                    self.port.now,
+                );
+            }
         }
         let (blocker, asked) = match outcome {
             Some(Outcome::Outputs(writes, changes)) => {
@@ -273,6 +286,9 @@ impl Flow {
                 return self.succeed(slot, writes, changes);
             }
             Some(Outcome::Failed(failure)) => return self.fail(slot, failure.into(), Blame::Own),
+            Some(Outcome::Unavailable(failure)) if entry.seat.is_some() => {
+                return self.pause_key(slot, failure);
+            }
             Some(Outcome::Unavailable(failure)) => {
                 // Whoever sent a request cannot wait out an outage.
                 let blame = if is_request { Some(Blame::Straggler) } else { None };
@@ -378,6 +394,9 @@ impl Flow {
         self.untie(slot, true);
         let Some(entry) = self.held.set_state(slot, State::Unacked) else { return };
         self.shard.dequeue(entry);
+        if let Some(keys) = self.shard.order.keys() {
+            keys.note_finished(entry);
+        }
         let (message, was_announced) = (|| entry.message.clone(), entry.custody.was_announced());
         let event = match &entry.fate {
             Fate::Handled => Some(Event::Handled(message())),
@@ -418,6 +437,9 @@ impl Flow {
         self.set_writes(slot, Vec::new());
         let Some(mut entry) = self.held.remove(slot) else { return };
         self.shard.dequeue(&mut entry);
+        if let Some(keys) = self.shard.order.keys() {
+            keys.vacate(&mut entry);
+        }
         self.shard.acks(entry.key.source).release(entry.key);
         if let Some((ack, settlement)) = entry.ack.zip(settlement) {
             self.port.push(Output::Ack(ack.settle(settlement)));

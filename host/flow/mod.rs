@@ -18,6 +18,7 @@ mod held;
 mod intake;
 mod io;
 pub mod key;
+mod keys;
 mod life_cycle;
 mod message;
 mod outbox;
@@ -46,6 +47,7 @@ pub use io::{
     Announcement, Call, Change, Claimant, ControlKey, Depth, Event, Found, Holder, Input, Lookup,
     LookupId, Mark, Now, Output, Role, Settings, Status, Stop,
 };
+pub use keys::{Errand, Parked};
 pub use partitions::Flows;
 pub use upkeep::keep_alive_every;
 pub use verdict::{Asked, Backoff, Verdict};
@@ -97,9 +99,13 @@ impl Flow {
     /// `seed` is for jitter, and for the name under which this host holds the leader lease.
     pub fn new(settings: Settings, max_payload: usize, seed: u64, now: Now) -> Self {
         let mut port = Port::new(now);
+        let mut shard = Shard::new(&settings.pipeline, max_payload, seed, &mut port);
+        if let Some(keys) = keys::Keys::new(&settings, seed, port.now) {
+            shard.order = shard::Order::InTurns(keys);
+        }
         Self {
             held: Held::new(Budget::new(&settings, max_payload)),
-            shard: Shard::new(&settings.pipeline, max_payload, seed, &mut port),
+            shard,
             copier: Copier::new(&settings, seed, port.now),
             gate: Gate::default(),
             dispatcher: Dispatcher::new(&settings.pipeline, port.now),
@@ -156,6 +162,7 @@ impl Flow {
             self.shard.next_timeout(self.port.now),
             self.hand_backs.next_timeout(),
             self.timers.next_timeout(),
+            self.shard.order.as_keys().and_then(|keys| keys.next_timeout()),
             self.refresh_at(),
             self.upkeep_at(),
             self.copier.as_ref().and_then(|copier| copier.wake_at),
@@ -187,6 +194,7 @@ impl Flow {
         self.refresh();
         self.keep_up();
         self.has_news |= self.has_stirred_keys();
+        self.has_news |= self.shard.order.as_keys().is_some_and(|keys| keys.has_news());
         let status = self.status();
         self.port.push(Output::Status(status));
     }
@@ -204,6 +212,7 @@ impl Flow {
                 }
                 self.follow_lease();
             }
+            Asker::Parking(serial) => self.on_errand(serial, found),
             Asker::Record => self.on_record_answer(found),
             Asker::Rate(serial) => self.dispatcher.on_rate_answer(serial, found, self.port.now),
             Asker::Route(subject) => self.on_route(&subject, found),

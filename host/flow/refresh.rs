@@ -77,6 +77,7 @@ impl Flow {
         // Whatever blocks the pipeline may be something deleted, which a full look makes again.
         let blockers = [self.held.blocker(), self.outbox.blocker(), self.hand_backs.blocker()];
         let blockers = blockers.into_iter().chain([self.dispatcher.blocker(self.port.now)]);
+        let blockers = blockers.chain([self.parking_trouble()]);
         let is_mendable = blockers.flatten().any(|blocker| blocker.kind != BlockerKind::Broker);
         if is_mendable || self.pull_trouble().is_some() {
             self.refresher.request(Depth::Full);
@@ -126,6 +127,9 @@ impl Flow {
             let change = if snapshot.is_paused { Change::Paused } else { Change::Resumed };
             self.port.push(Output::Log(change));
         }
+        if let Some(keys) = self.shard.order.keys() {
+            keys.follow_pauses(&snapshot.paused_keys);
+        }
         if self.sizes != snapshot.sizes {
             self.sizes = snapshot.sizes;
             self.routes.learn_readers(&self.sizes);
@@ -163,6 +167,7 @@ impl Flow {
                 }
                 self.note_settled(consumer.floor);
                 self.count_pending(&consumer, asked_at);
+                self.follow_frontier(&consumer);
                 self.find_stall(before.as_ref(), &consumer);
                 self.suspect_gaps(&consumer);
             }
@@ -199,6 +204,9 @@ impl Flow {
     }
 
     pub(super) fn begin_catch_up(&mut self, consumer: &ConsumerSnapshot) {
+        if let Some(keys) = self.shard.order.keys() {
+            keys.begin_reading(consumer, self.settings.role);
+        }
         let Some(catch_up) = self.shard.ownership.catch_up() else { return };
         let is_from_an_earlier_consumer = |entry: &Entry| {
             entry.key.source == Source::Stream

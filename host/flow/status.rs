@@ -24,6 +24,7 @@ impl Flow {
             state: self.state(),
             blocker: self.blocker().cloned(),
             held: self.held.total() + Amount { messages: 0, bytes: self.records.bytes },
+            keys: self.shard.order.as_keys().map(|keys| keys.status()),
             room_for_outputs: self.held.budget.room_for_outputs(self.held.write_bytes),
         }
     }
@@ -67,6 +68,7 @@ impl Flow {
             .or(self.gate.blocker().filter(|_| matches!(shard.phase, Phase::TakingOver(_))))
             .or(self.timers.blocker())
             .or(self.hand_backs.blocker())
+            .or(self.parking_trouble())
             .or(shard.link.ack_denial())
             .or(self.dispatcher.blocker(now))
             .or(self.pull_trouble())

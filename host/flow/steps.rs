@@ -1,7 +1,7 @@
 //! What is left to do for one message. It is planned at admission, and again at the verdict.
 
 use super::held::{Entry, Fate};
-use crate::config::{Order, Pipeline};
+use crate::config::Pipeline;
 use crate::model::Source;
 
 /// Steps are taken in this order.
@@ -20,6 +20,8 @@ pub enum Step {
     Copy,
     /// Wait for its turn in its key's queue.
     Queue,
+    /// Wait for the page that parks it. Only a message that had to be fetched for that takes this step.
+    Park,
     /// Read its key's record.
     Load,
     /// Take its dedupe key.
@@ -83,7 +85,7 @@ pub fn at_admission(source: Source) -> Steps {
 pub fn before_call(settings: &Pipeline, entry: &Entry) -> Steps {
     let is_sound = entry.message.flaw.is_none();
     Steps::of(&[
-        (Step::Queue, is_sound && matches!(settings.order, Some(Order::By(_)))),
+        (Step::Queue, is_sound && settings.key().is_some()),
         (Step::Load, is_sound && settings.has_records()),
         (Step::Claim, is_sound && entry.claim.is_some()),
         (Step::Reject, !is_sound),

@@ -35,6 +35,9 @@ impl Flow {
 
     /// Asks whether a pending message is still stored.
     pub(super) fn exists(&self, claimant: Claimant) -> Lookup {
+        if claimant.source == Source::Parked {
+            return self.page_exists(claimant);
+        }
         let consumer = self.shard.consumer(claimant.source);
         match consumer.filter(|_| self.delivers_copies(claimant.source)) {
             Some(consumer) => Lookup::CopyExists(consumer.name.stream.clone(), claimant.sequence),

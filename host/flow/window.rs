@@ -77,6 +77,11 @@ impl Window {
         self.recent as usize
     }
 
+    /// How many messages finish within the horizon.
+    pub fn ahead(&self) -> usize {
+        (self.recent as usize).min(Self::MAX_AHEAD)
+    }
+
     pub fn message_finished(&mut self) {
         self.recent += 1.0;
     }

@@ -449,6 +449,7 @@ impl Flow {
                 entry.fate = Fate::Open;
                 entry.steps = Steps::of(&[(Step::Call, true)]);
                 self.set_writes(slot, Vec::new());
+                self.give_up_turn(slot);
                 self.proceed(slot);
             }
         }

@@ -73,11 +73,13 @@ pub enum Source {
     /// A timer that has fired.
     Timer,
     Core,
+    /// It was read back from the stream of parked messages, which has no consumer.
+    Parked,
 }
 
 impl Source {
-    pub const ALL: [Self; 5] =
-        [Self::Stream, Self::Replay, Self::Advisory, Self::Timer, Self::Core];
+    pub const ALL: [Self; 6] =
+        [Self::Stream, Self::Replay, Self::Advisory, Self::Timer, Self::Core, Self::Parked];
 }
 
 #[derive(Debug)]

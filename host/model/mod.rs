@@ -11,6 +11,7 @@ mod delivery;
 mod fence;
 pub mod headers;
 mod id;
+mod keys;
 mod message;
 mod namespace;
 mod outcome;
@@ -35,6 +36,7 @@ pub use delivery::{AckCommand, AckHandle, Amount, Delivery, MessageKey, Settleme
 pub use fence::Fence;
 pub use headers::Header;
 pub use id::{Id, IdBuilder};
+pub use keys::{Holdup, KeysStatus, PausedKeys, WaitingKey};
 pub use message::{Flaw, Message, Output, PastFailure, Position, Replayed};
 pub use namespace::Namespace;
 pub use outcome::{Cause, Cost, Failure, HostFault, Outcome, Outcomes};

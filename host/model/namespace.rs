@@ -37,8 +37,9 @@ impl fmt::Display for Namespace {
 }
 
 impl Namespace {
-    const BRANCHES: &[&str] =
-        &["code", "deploy", "dlq", "parts", "queue", "replay", "state", "status", "timers"];
+    const BRANCHES: &[&str] = &[
+        "code", "deploy", "dlq", "parked", "parts", "queue", "replay", "state", "status", "timers",
+    ];
 
     pub fn as_str(&self) -> &str {
         &self.0
@@ -92,7 +93,13 @@ impl Namespace {
 
     /// Whether it is one of [`Self::own_streams`], or one that Caddis makes for some pipeline.
     pub fn is_own_stream(&self, name: &str) -> bool {
-        let kinds = [Self::state_stream, Self::timer_stream, Self::queue_stream, Self::code_stream];
+        let kinds = [
+            Self::state_stream,
+            Self::timer_stream,
+            Self::queue_stream,
+            Self::code_stream,
+            Self::parked_stream,
+        ];
         self.own_streams().iter().any(|own| own == name)
             || kinds.iter().any(|kind| name.starts_with(&kind(self, "")))
     }
@@ -155,6 +162,14 @@ impl Namespace {
     /// Where commands talk to a pipeline's hosts about its versions. No stream stores it.
     pub fn deploy_subject(&self, pipeline: &str, rest: &str) -> String {
         format!("{self}.deploy.{pipeline}.{rest}")
+    }
+
+    pub fn parked_stream(&self, pipeline: &str) -> String {
+        format!("{}_PARKED_{pipeline}", self.0.to_ascii_uppercase())
+    }
+
+    pub fn parked_subject(&self, pipeline: &str, rest: &str) -> String {
+        format!("{self}.parked.{pipeline}.{rest}")
     }
 
     /// Captures an adopted consumer's advisories.

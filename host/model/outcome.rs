@@ -48,6 +48,11 @@ impl Outcome {
     pub fn is_outage(&self) -> bool {
         matches!(self, Self::Unavailable(_) | Self::HostFault(_))
     }
+
+    /// Whether other keys' calls must wait too.
+    pub fn holds_up_all(&self, is_per_key: bool) -> bool {
+        if is_per_key { matches!(self, Self::HostFault(_)) } else { self.is_outage() }
+    }
 }
 
 /// What a call used. Of several, as when a batch is halved, it is the most that any used.

@@ -15,6 +15,7 @@ pub struct Snapshot {
     pub stream: Option<StreamSnapshot>,
     /// By `caddis pause`.
     pub is_paused: bool,
+    pub paused_keys: super::PausedKeys,
     pub sizes: Arc<SizeLimits>,
     /// The name and the subjects of each stream behind the pipeline's grants, if they were read.
     pub outputs: Option<Vec<(String, Vec<String>)>>,

@@ -43,6 +43,9 @@ pub struct HostStatus {
     /// The partitions that this host has, in a pipeline with any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partitions: Option<Vec<u16>>,
+    /// Present under `per_key`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys: Option<super::KeysStatus>,
     /// Calls that wait for memory now.
     #[serde(default)]
     pub waiting_for_memory: usize,

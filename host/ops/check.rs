@@ -142,6 +142,7 @@ impl Survey {
             }
         }
         self.find_overlaps(visit).await?;
+        self.find_stranded(visit, broker).await;
         for blocker in self.allowed(twins)? {
             self.add(Level::Error, blocker.detail);
         }
@@ -201,6 +202,25 @@ impl Survey {
             self.add(level, format!("{problem}, so {result}; grant it"));
         }
         Ok(())
+    }
+
+    /// Nothing reads the parked messages of a pipeline that has lost its `per_key`.
+    async fn find_stranded(&mut self, visit: &Visit<'_>, broker: &Broker) {
+        let config = self.config.clone();
+        let all = format!("{}.parked.>", config.namespace);
+        let streams = visit.stream_names(&all).await.unwrap_or_default();
+        for (name, _) in config.pipelines.iter().filter(|(_, it)| it.per_key.is_none()) {
+            let stream = config.namespace.parked_stream(name);
+            if streams.contains(&stream)
+                && let Ok(Some(info)) = broker.stream(&stream).await
+                && info.state.messages > 0
+            {
+                let fix = format!("put it back until `parked` is 0, or delete stream {stream}");
+                let problem =
+                    format!("pipeline `{name}` has parked messages, which need `per_key`");
+                self.add(Level::Error, format!("{problem}; {fix}"));
+            }
+        }
     }
 
     /// A subject belongs to one stream, so one made elsewhere can stand in the way of ours.

@@ -8,6 +8,7 @@ pub mod deploy;
 mod drop;
 pub mod export;
 pub mod index;
+pub mod keys;
 pub mod partitions;
 pub mod pause;
 pub mod publish;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::future::{OptionFuture, join_all};
 use serde::Serialize;
 
+use super::keys::Keys;
 use super::partitions::{self, PartitionStatus};
 use super::stores::Figures;
 use super::subscriptions;
@@ -34,6 +35,9 @@ pub struct PipelineStatus {
     pub live: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub canary: Option<String>,
+    /// Present under `per_key`.
+    #[serde(flatten)]
+    pub keys: Option<Keys>,
     pub hosts: Vec<HostStatus>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub partitions: Vec<PartitionStatus>,
@@ -62,7 +66,14 @@ pub fn measure(statuses: &mut [PipelineStatus], earlier: &[PipelineStatus], elap
 
 impl PipelineStatus {
     pub fn waiting(&self) -> u64 {
-        self.backlog.unwrap_or(0) + self.unacked.unwrap_or(0) + self.replaying
+        self.backlog.unwrap_or(0)
+            + self.unacked.unwrap_or(0)
+            + self.replaying
+            + self.parked().unwrap_or(0)
+    }
+
+    pub fn parked(&self) -> Option<u64> {
+        self.keys.as_ref()?.parked
     }
 
     fn measure_since(&mut self, earlier: &Self, elapsed: Duration) {
@@ -182,7 +193,12 @@ async fn of_pipeline(
     let states = hosts.iter().map(|host| host.state).chain(is_paused.then_some(State::Paused));
     let states = states.chain(unowned.as_ref().map(|_| State::Blocked));
     notes.extend(unowned.map(|blocker| blocker.detail).filter(|it| !notes.contains(it)));
+    let keys = match pipeline.and_then(|pipeline| pipeline.per_key.as_ref()) {
+        Some(_) => Some(Keys::of(broker, &config.namespace, &name, &hosts).await),
+        None => None,
+    };
     PipelineStatus {
+        keys,
         state: states.max().unwrap_or(State::Stopped),
         pace: None,
         live: versions.live.map(|live| live.component.digest),

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::skips::Skipped;
 use crate::model::text::{self, Line};
-use crate::model::{Blocker, BlockerKind, HostStatus, Seal, State, Undelivered};
+use crate::model::{Blocker, BlockerKind, HostStatus, KeysStatus, Seal, State, Undelivered};
 use crate::sandbox::Waits;
 use crate::stored::versions::Record;
 
@@ -41,6 +41,7 @@ struct Inner {
     waits: Option<Arc<Waits>>,
     held: usize,
     partitions: Option<Vec<u16>>,
+    keys: Option<Arc<KeysStatus>>,
     tally: Tally,
     reload_error: Option<String>,
     deleted_unacked: u64,
@@ -62,6 +63,7 @@ impl Health {
             waits: None,
             held: 0,
             partitions: None,
+            keys: None,
             tally: Tally::default(),
             reload_error: None,
             deleted_unacked: 0,
@@ -92,6 +94,7 @@ impl Health {
             settings_tag: inner.seal.as_ref().map(|seal| seal.tag.clone()),
             held: inner.held,
             partitions: inner.partitions.clone(),
+            keys: inner.keys.as_deref().cloned(),
             waiting_for_memory: inner.waits.as_ref().map_or(0, |waits| waits.calls()),
             settled: inner.tally.settled,
             failed: inner.tally.failed,
@@ -104,6 +107,10 @@ impl Health {
             passed_over: inner.passed_over,
             shed: inner.shed,
         }
+    }
+
+    pub(super) fn set_keys(&self, keys: Arc<KeysStatus>) {
+        self.inner.lock().keys = Some(keys);
     }
 
     pub fn set_reload_error(&self, error: Option<&str>) {
@@ -121,6 +128,7 @@ impl Health {
     pub(super) fn loaded(&self, digest: &str, seal: Seal) {
         let mut inner = self.inner.lock();
         inner.digest = Some(digest.into());
+        inner.keys = None;
         inner.seal = Some(Arc::new(seal));
     }
 

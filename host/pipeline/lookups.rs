@@ -217,6 +217,10 @@ impl Context {
             }
             Lookup::Report(run, report) => self.store().report(run, report).await.map(done),
             Lookup::FreeParts(id) => self.store().free_parts(id).await.map(done),
+            Lookup::Parking(errand) => {
+                let namespace = &self.spec.services.config.namespace;
+                self.broker().parking(namespace, &self.spec.pipeline.name).run(errand).await
+            }
             Lookup::Route { subject, grants } => self.route(&subject, &grants).await,
             Lookup::Probe(consumers) => {
                 let namespace = &self.spec.services.config.namespace;

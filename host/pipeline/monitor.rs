@@ -70,6 +70,10 @@ impl Monitor {
             Err(blocker) if blocker.kind == BlockerKind::Missing => ask_if_paused().await,
             answer => answer,
         }?;
+        let paused_keys = match spec.pipeline.settings.per_key {
+            Some(_) => services.broker.paused_keys(&services.config.namespace, name).await?,
+            None => Default::default(),
+        };
         let stream_created = sources.stream.as_ref().map(|it| it.created).unwrap_or_default();
         let stream = stream.filter(|stream| stream.created == stream_created);
         let mut share = Share::Part;
@@ -107,6 +111,7 @@ impl Monitor {
             stream: stream.map(|stream| stream.snapshot(self.sizes.max_payload, share)),
             is_paused,
             timer_room: sources.stores.timer_room(),
+            paused_keys,
             sizes: self.sizes.clone(),
             outputs,
             domain: services.broker.domain().await?.map(String::from),

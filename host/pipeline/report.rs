@@ -152,6 +152,11 @@ impl Reporter {
                     text::count(left, "message")
                 );
             }
+            Change::Unsaved(count) => tracing::warn!(
+                pipeline,
+                "the progress of {} is not stored, so some of their messages may run again",
+                text::count(count, "parked key")
+            ),
             Change::Unrecorded(count) => tracing::warn!(
                 pipeline,
                 "cannot record the hand-back of {}, which costs each an attempt",
@@ -160,7 +165,7 @@ impl Reporter {
         }
     }
 
-    pub fn show(&mut self, Status { state, blocker, held, .. }: Status) {
+    pub fn show(&mut self, Status { state, blocker, held, keys, .. }: Status) {
         let health = &self.pipeline.health;
         if let Some((count, first)) = self.deleted.take() {
             let now = clock::now();
@@ -171,6 +176,9 @@ impl Reporter {
         // The process is still there, and a reload may be about to start the pipeline again.
         let state = if state == State::Stopped { State::Draining } else { state };
         health.set_activity(state, held.messages, std::mem::take(&mut self.tally));
+        if let Some(keys) = keys {
+            health.set_keys(keys);
+        }
         health.set_blocker(blocker);
     }
 

@@ -179,7 +179,8 @@ impl Shared {
         queue.computing -= usize::from(std::mem::take(is_computing));
         if let Some((call, outcomes)) = result {
             // The flow decides what runs in an outage, and the queue must not stampede first.
-            let is_outage = outcomes.iter().any(Outcome::is_outage);
+            let is_per_key = queue.spec.pipeline.settings.per_key.is_some();
+            let is_outage = outcomes.iter().any(|outcome| outcome.holds_up_all(is_per_key));
             queue.returned_bytes += outcomes.iter().map(Outcome::weight).sum::<usize>();
             let was_due = queue.returned_messages >= REPORT_EVERY;
             queue.returned_messages += outcomes.len();

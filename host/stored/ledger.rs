@@ -71,6 +71,7 @@ fn initial(source: Source) -> char {
         Source::Timer => 't',
         Source::Advisory => 'a',
         Source::Core => 'c',
+        Source::Parked => 'p',
     }
 }
 

@@ -2,6 +2,8 @@
 
 pub mod copy;
 pub mod ledger;
+pub mod page;
+pub mod paused_keys;
 pub mod record;
 pub mod timer;
 pub mod versions;

@@ -22,6 +22,7 @@ mod faults;
 mod fence;
 mod flow;
 mod hand_backs;
+mod keys;
 mod leadership;
 mod leaves;
 mod limits;

@@ -8,6 +8,7 @@ mod crons;
 mod diagram;
 mod filter;
 mod jobs;
+mod keys;
 mod letter;
 mod letters;
 mod overview;

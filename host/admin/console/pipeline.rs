@@ -60,6 +60,7 @@ pub async fn show(
                 @if !status.partitions.is_empty() {
                     section { h2 { "Partitions" } div.card { (partitions(&status.partitions)) } }
                 }
+                @if let Some(keys) = &status.keys { (super::keys::section(keys)) }
                 section { h2 { "Use against limits" } div.card { (usage(&status.hosts, &settings.limits)) } }
                 section { h2 { "Grants" } div.card { (grants(&settings.allow)) } }
                 section { h2 { "Config" } div.card { (own_config(settings)) } }
@@ -118,6 +119,7 @@ fn breakdown(status: &PipelineStatus) -> Markup {
         p.quiet.breakdown hidden[status.waiting() == 0] {
             "Of those waiting, " (widgets::count(status.backlog)) " were never delivered, "
             (widgets::count(status.unacked)) " are unacked and " (text::grouped(status.replaying)) " are replays."
+            @if let Some(parked @ 1..) = status.parked() { " The other " (text::grouped(parked)) " are parked." }
             @if let Some(seconds) = left { " At this pace they are done in " (widgets::span(seconds)) "." }
         }
     }

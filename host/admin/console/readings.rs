@@ -125,6 +125,7 @@ fn own_view(app: &App) -> Vec<PipelineStatus> {
             dead: 0,
             replaying: 0,
             stores: Default::default(),
+            keys: None,
             hosts: vec![host],
             pace: None,
         }

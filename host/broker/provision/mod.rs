@@ -12,6 +12,7 @@ mod fit_consumers;
 mod fit_streams;
 mod needs;
 mod outputs;
+mod parking;
 mod permissions;
 mod plan;
 mod prepare_consumers;

@@ -136,6 +136,9 @@ impl Needs {
                 terminated_subject(stream, &settings.name),
                 stream_deleted_subject(stream),
             ]);
+            if pipeline.per_key.is_some() {
+                needs.parking(&namespace.parked_stream(name), namespace.parked_subject(name, ">"));
+            }
             if pipeline.mode == Mode::Adopt {
                 let reader = advisory_reader(config, name, pipeline);
                 let spec = StreamSpec::advisories(config, name, &reader.filter_subject, replicas);
@@ -198,6 +201,13 @@ impl Gathering {
     fn stream(&mut self, spec: &StreamSpec) {
         self.needs.streams.push(json!(spec.config));
         self.call(&format!("STREAM.INFO.{}", spec.config.name));
+    }
+
+    fn parking(&mut self, stream: &str, subjects: String) {
+        let calls = ["INFO", "MSG.GET", "MSG.DELETE", "PURGE"];
+        let calls = calls.map(|call| format!("{}.STREAM.{call}.{stream}", self.api_prefix));
+        self.needs.vital.extend(calls.iter().chain([&subjects]).cloned());
+        self.publish(calls.into_iter().chain([subjects]));
     }
 
     fn read(&mut self, stream: &str) {

@@ -80,6 +80,10 @@ pub fn specs(config: &Config, user: Option<&str>, source_replicas: u64) -> Vec<S
         let stores = StoreSpec::all_of(name, pipeline);
         specs.extend(stores.map(|store| store.spec(config, pipeline, source_replicas)));
     }
+    for (name, pipeline) in users() {
+        let parking = |per_key| StreamSpec::parking(config, name, per_key, source_replicas);
+        specs.extend(pipeline.per_key.as_ref().map(parking));
+    }
     let control = own_bucket(config.namespace.control_bucket(), None);
     specs.push(StreamSpec { largest_default: CONTROL_BYTES, ..control });
     specs.extend(StreamSpec::dead_letters(config, source_replicas));

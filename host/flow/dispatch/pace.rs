@@ -25,6 +25,10 @@ impl Pace {
         self.next_at
     }
 
+    pub fn defer_to(&mut self, at: Instant) {
+        self.next_at = self.next_at.max(at);
+    }
+
     /// This many messages start now.
     pub fn spend(&mut self, messages: u32, now: Instant) {
         let from = if now > self.next_at + SLACK { now } else { self.next_at };

@@ -3,12 +3,13 @@
 //! Only a flow that has news, or whose timer is due, gets a round.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::share::Load;
 use crate::flow::outbox::Outbox;
 use crate::flow::{Flow, Input, Now};
-use crate::model::{Blocker, State};
+use crate::model::{Blocker, KeysStatus, State};
 
 pub const COPIER: usize = 0;
 
@@ -56,6 +57,10 @@ pub struct Lanes {
     news: VecDeque<usize>,
     timers: BTreeSet<(Instant, usize)>,
     blockers: BTreeMap<usize, Blocker>,
+    /// What each partition says under `per_key`, and all of them together.
+    keys: BTreeMap<usize, Arc<KeysStatus>>,
+    pub all_keys: Option<Arc<KeysStatus>>,
+    are_keys_stale: bool,
     /// How many partitions' flows are in each state.
     states: BTreeMap<State, usize>,
 }
@@ -71,6 +76,9 @@ impl Lanes {
             news: VecDeque::new(),
             timers: BTreeSet::new(),
             blockers: BTreeMap::new(),
+            keys: BTreeMap::new(),
+            all_keys: None,
+            are_keys_stale: false,
             states: BTreeMap::new(),
         }
     }
@@ -110,6 +118,7 @@ impl Lanes {
         self.load.replace(gone.load, Load::default());
         *self.states.entry(gone.state).or_default() -= 1;
         self.blockers.remove(&lane);
+        self.are_keys_stale |= self.keys.remove(&lane).is_some();
         self.starved.iter_mut().for_each(|line| line.retain(|it| *it != lane));
         if let Some(at) = gone.wake_at {
             self.timers.remove(&(at, lane));
@@ -209,6 +218,19 @@ impl Lanes {
                 (Some(place), false) => _ = line.remove(place),
                 _ => {}
             }
+        }
+    }
+
+    pub fn note_keys(&mut self, index: usize, keys: Arc<KeysStatus>) {
+        let before = self.keys.insert(index, keys.clone());
+        self.are_keys_stale |= before.is_none_or(|before| !Arc::ptr_eq(&before, &keys));
+    }
+
+    pub fn add_up_keys(&mut self) {
+        if std::mem::take(&mut self.are_keys_stale) {
+            let mut all = KeysStatus::merge(self.keys.values().map(|keys| &**keys));
+            all.parked.take_if(|_| self.keys.values().any(|keys| keys.parked.is_none()));
+            self.all_keys = Some(Arc::new(all));
         }
     }
 

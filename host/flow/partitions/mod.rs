@@ -184,6 +184,7 @@ impl Partitioned {
         self.choose_wish();
         self.sharing.advance(&mut self.port);
         self.show_partitions();
+        self.lanes.add_up_keys();
         let status = self.status();
         self.port.push(Output::Status(status));
     }
@@ -216,6 +217,7 @@ impl Partitioned {
             state: self.state(copier.map_or(State::Stopped, |copier| copier.state)),
             blocker: self.blocker(),
             held,
+            keys: self.lanes.all_keys.clone(),
             room_for_outputs: self.budget.room_for_outputs(load.write_bytes),
         }
     }

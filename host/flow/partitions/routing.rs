@@ -195,6 +195,9 @@ impl Partitioned {
         if std::mem::replace(&mut lane.makes_calls, makes_calls) && !makes_calls {
             self.recall(index);
         }
+        if let Some(keys) = status.keys {
+            self.lanes.note_keys(index, keys);
+        }
         self.lanes.end_round(index, status.state, status.blocker);
         self.retire_if_done(index);
     }

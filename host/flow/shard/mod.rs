@@ -58,7 +58,7 @@ impl Shard {
         let origin = |source| {
             let acks = match (source, settings.ack) {
                 (Source::Stream, Ack::All) => Acks::Cumulative(Default::default()),
-                (Source::Stream, Ack::None) | (Source::Core, _) => Acks::Never,
+                (Source::Stream, Ack::None) | (Source::Core | Source::Parked, _) => Acks::Never,
                 _ => Acks::Each(Vec::new()),
             };
             let listens = source == Source::Core && settings.mode == Mode::Core;
@@ -163,21 +163,29 @@ impl Shard {
     pub fn dequeue(&mut self, entry: &mut Entry) {
         if let (Order::ByKey(queues), Some(place)) = (&mut self.order, entry.place.take()) {
             queues.leave(&place);
+        } else if let Order::InTurns(keys) = &mut self.order {
+            keys.pass(entry);
         }
     }
 
     /// No key moves on while an earlier message of it may be missing, or in a drain.
-    pub fn next_turn(&mut self) -> Option<Slot> {
-        let Order::ByKey(queues) = &mut self.order else { return None };
-        let may_start = matches!(self.phase, Phase::Running)
+    pub fn may_start(&self) -> bool {
+        matches!(self.phase, Phase::Running)
             && self.ownership.catching_up_since().is_none()
-            && self.keyless.is_empty();
+            && self.keyless.is_empty()
+    }
+
+    pub fn next_turn(&mut self) -> Option<Slot> {
+        let may_start = self.may_start();
+        let Order::ByKey(queues) = &mut self.order else { return None };
         may_start.then(|| queues.next())?
     }
 
     pub fn promote(&mut self, slot: Slot, held: &mut Held) {
         if let Order::ByKey(queues) = &mut self.order {
             queues.promote(slot, held);
+        } else if let Some((keys, entry)) = self.order.keys().zip(held.get_mut(slot)) {
+            keys.promote(entry);
         }
     }
 

@@ -7,6 +7,7 @@ use slotmap::SlotMap;
 use crate::config::Key;
 use crate::flow::held::{Held, Kind, Slot, State, Wait};
 use crate::flow::key;
+use crate::flow::keys::Keys;
 use crate::model::{Id, Source, text};
 
 pub enum Order {
@@ -14,6 +15,18 @@ pub enum Order {
     /// The broker keeps it, with one message pending.
     Strict,
     ByKey(KeyQueues),
+    /// Under `per_key`, with an order key or without.
+    InTurns(Box<Keys>),
+}
+
+impl Order {
+    pub fn keys(&mut self) -> Option<&mut Keys> {
+        if let Self::InTurns(keys) = self { Some(keys) } else { None }
+    }
+
+    pub fn as_keys(&self) -> Option<&Keys> {
+        if let Self::InTurns(keys) = self { Some(keys) } else { None }
+    }
 }
 
 /// This many waiting messages of a key that is at work will soon be called.

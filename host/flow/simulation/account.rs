@@ -28,6 +28,8 @@ pub enum Invariant {
     Exact,
     /// In no stretch of time do all hosts together start more than `rate` allows.
     WithinRate,
+    /// Under `per_key`, each key stays within its concurrency and its rate.
+    InLimits,
 }
 
 #[derive(Clone, Debug)]
@@ -68,6 +70,8 @@ pub struct Item {
     pub published_at: Duration,
     pub calls: Vec<Duration>,
     pub deliveries: u32,
+    /// How many pages of parked messages have it.
+    pub copies: u32,
     /// The hosts that it was delivered to.
     pub holders: BTreeSet<usize>,
     /// Whether one of them crashed, froze or was cut off before it was settled.
@@ -106,6 +110,7 @@ impl Item {
             published_at,
             calls: Vec::new(),
             deliveries: 0,
+            copies: 0,
             holders: Default::default(),
             is_disturbed: false,
             failures: 0,
@@ -168,7 +173,7 @@ impl Account {
     }
 
     pub fn settled(&mut self, index: usize) {
-        let is_safe = self.is_safe(index);
+        let is_safe = self.is_safe(index) || self.items[index].copies > 0;
         self.check_item(Invariant::NothingLost, is_safe, index, "was acked with nothing stored");
     }
 
@@ -183,7 +188,7 @@ impl Account {
     }
 
     pub fn replay_settled(&mut self, index: usize) {
-        let is_reported = !self.items[index].reports.is_empty();
+        let is_reported = !self.items[index].reports.is_empty() || self.items[index].copies > 0;
         self.check_item(Invariant::NothingLost, is_reported, index, "was acked with no report");
     }
 
@@ -252,6 +257,9 @@ impl Account {
         let runs_ahead = self.settings.has_records() && !self.settings.allow.reaches_out();
         let is_in_turn = runs_ahead || is_in_turn();
         let is_alone = runs_ahead || is_alone;
+        if !runs_ahead {
+            self.check_limits(index, running, now);
+        }
         self.items[index].calls.push(now);
         let may_run = is_first || self.items[index].is_disturbed;
         self.check_item(Invariant::NoRerun, may_run, index, "ran after it was finished");

@@ -35,6 +35,8 @@ pub enum Due {
         id: LookupId,
         lookup: Lookup,
     },
+    /// It reaches the broker long after its host has given it up.
+    Errand(usize, crate::flow::Errand),
     PullTimer(PullTimer),
     Start(usize),
     Fault(Fault),
@@ -130,6 +132,7 @@ impl World {
                 let latency = self.latency();
                 self.schedule(latency, Due::Input(host, process, Input::Found(id, found)));
             }
+            Due::Errand(host, errand) => _ = self.run_errand(host, errand),
             Due::PullTimer(timer) => self.on_pull_timer(timer),
             Due::Start(host) => self.start_host(host),
             Due::Fault(fault) => self.strike(fault),

@@ -57,6 +57,7 @@ pub struct Broker {
     pub parts: BTreeMap<String, Duration>,
     pub is_paused: bool,
     pub meter: super::rate::Meter,
+    pub parking: super::parking::Parking,
     /// Whether the input stream has a size limit, and is at it.
     pub is_evicting: bool,
     /// What it says can be read again, and the heaviest message that was.
@@ -102,6 +103,7 @@ impl Broker {
             parts: BTreeMap::new(),
             is_paused: false,
             meter: Default::default(),
+            parking: Default::default(),
             is_evicting: false,
             max_reread: None,
             heaviest_reread: 0,

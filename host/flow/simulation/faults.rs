@@ -22,6 +22,7 @@ pub enum Fault {
     Twin(bool),
     ServiceDown(bool),
     ShortOfMemory(usize, bool),
+    Key(super::parking::KeyFault),
     Purge,
     PurgeKey(u16),
     Delete,
@@ -90,6 +91,7 @@ impl World {
             Fault::Full(false),
             Fault::ServiceDown(false),
             Fault::Twin(false),
+            Fault::Key(super::parking::KeyFault::Heal),
         ]) {
             self.strike(fault);
         }
@@ -137,6 +139,7 @@ impl World {
                 self.broker.is_paused = is_paused;
                 self.broker.sent.push(Sent::ToAll(Announcement::Changed));
             }
+            Fault::Key(fault) => self.strike_key(fault),
             Fault::Twin(has_twin) => self.broker.has_twin = has_twin,
             Fault::Full(is_full) => self.broker.is_full = is_full,
             Fault::ServiceDown(is_down) => self.service_is_down = is_down,

@@ -172,6 +172,11 @@ impl World {
             Output::Log(Change::OutOfTime(_)) => {
                 self.broker.account.disturb(index, self.broker.now + SECOND)
             }
+            Output::Log(Change::Unsaved(_)) => {
+                let parked = self.broker.account.items.iter_mut().filter(|it| it.copies > 0);
+                let was_full = self.broker.parking.has_refused_progress;
+                parked.for_each(|item| item.is_disturbed |= was_full);
+            }
             Output::Log(_) => {}
             Output::Status(status) => self.show(index, status),
         }
@@ -274,8 +279,9 @@ impl World {
             }
             self.meter_call(call.messages.len());
             let (serial, length) = (self.serial(), self.longest_call.mul_f64(self.random.f64()));
+            let key = self.broker.account.items[self.broker.ids[&call.messages[0].id]].key;
             self.schedule(
-                length,
+                self.broker.parking.slow.get(&key).copied().unwrap_or(length),
                 Due::CallEnd { host: index, process, serial, is_short_of_memory },
             );
             self.hosts[index].as_mut().unwrap().running.insert(serial, call);
@@ -291,7 +297,8 @@ impl World {
             true => vec![Outcome::HostFault(HostFault("no memory".into()))],
             false => call.messages.iter().map(|message| self.outcome(message)).collect(),
         };
-        if outcomes.iter().any(Outcome::is_outage) {
+        let is_per_key = self.settings.pipeline.per_key.is_some();
+        if outcomes.iter().any(|outcome| outcome.holds_up_all(is_per_key)) {
             self.recall(index);
         }
         self.input(index, Input::Returned(call, outcomes.into()));
@@ -305,7 +312,9 @@ impl World {
             Box::new(Failure { retry_after, ..Failure::new(cause, code, "") })
         };
         let outcome = match item.kind {
-            _ if self.service_is_down => Outcome::Unavailable(failure(Cause::Retry, None)),
+            _ if self.service_is_down || self.broker.parking.down.contains(&item.key) => {
+                Outcome::Unavailable(failure(Cause::Retry, None))
+            }
             Kind::Straggler(delay) if !self.is_healed => {
                 Outcome::Unavailable(failure(Cause::Retry, delay))
             }

@@ -73,6 +73,9 @@ impl Broker {
                 let stream = &self.streams[Source::Stream as usize];
                 Found::Gaps(sequences.filter(|sequence| !stream.contains_key(sequence)).collect())
             }
+            Lookup::CopyExists(stream, page) if stream.contains("PARKED") => {
+                if self.parking.pages.contains_key(&page) { Found::Done } else { Found::Nothing }
+            }
             Lookup::FetchCopy { position, attempt } => {
                 let message = self.queue.open(position.sequence, attempt);
                 message.map_or(Found::Nothing, |message| Found::Message(Box::new(message)))
@@ -90,6 +93,7 @@ impl Broker {
                 self.stores.free_parts(name, before);
                 Found::Done
             }
+            Lookup::Parking(_) => unreachable!("the world runs errands"),
             Lookup::FreeParts(_) => Found::Done,
             Lookup::Route { subject, .. } => {
                 Found::Route { is_stored: !subject.ends_with("stray"), is_grant_stored: true }
@@ -125,6 +129,7 @@ impl Broker {
             }),
             is_paused: self.is_paused,
             timer_room: self.stores.timer_room(self.streams[Source::Timer as usize].len()),
+            paused_keys: self.parking.paused.clone(),
             domain: Some(self.domain.into()),
             sizes: Arc::new(SizeLimits { max_payload: MAX_PAYLOAD, streams: self.output_limits() }),
             ..Default::default()

@@ -11,6 +11,7 @@ mod copying;
 mod faults;
 mod host;
 mod lookups;
+mod parking;
 mod partitions;
 mod progress;
 mod queue;
@@ -50,6 +51,7 @@ const CHOICES: &[&[&str]] = &[
         BOTH,
         "state = true\ntimers = true\nallow.http = ['http://a']",
     ],
+    &["", "per_key.key = 'subject:2'"],
 ];
 
 /// Every combination that the config allows.
@@ -96,6 +98,7 @@ fn world_of(seed: u64) -> World {
     if pipeline.order != Some(Order::Strict) {
         pipeline.max_ack_pending = random.choice([12, 60, 20_000]).unwrap();
     }
+    parking::choose_limits(&mut pipeline, &mut random);
     let has_max_deliver = pipeline.mode == Mode::Adopt && random.bool();
     let most_hosts = if pipeline.partitions.is_some() { 4 } else { 3 };
     pipeline.partitions = pipeline.partitions.map(|most| random.u16(1..=most));
@@ -134,6 +137,7 @@ fn run(world: &mut World) -> Result<(), Violation> {
             [SECOND / 2, 2 * SECOND].map(|most| most.mul_f64(world.random.f64().powi(2)));
         world.run_for(before)?;
         world.strike_at_random(may_be_hard);
+        world.strike_a_key();
         world.run_for(after)?;
     }
     // Now and then a fault lasts, which some host must then name.
@@ -193,6 +197,12 @@ fn each_invariant_can_fail() {
         (Invariant::InOrder, Sabotage::HidePending, "order.key = 'subject:2'"),
         (Invariant::AllAttempts, Sabotage::LoseRecords, "order.key = 'subject:2'"),
         (Invariant::InOrder, Sabotage::ShortenLeases, "order.key = 'subject:2' partitions = 5"),
+        (
+            Invariant::InOrder,
+            Sabotage::HideParked,
+            "order.key = 'subject:2' per_key.key = 'subject:2'",
+        ),
+        (Invariant::InLimits, Sabotage::RaiseLimits, "per_key.key = 'subject:2'"),
         (Invariant::NeverSilent, Sabotage::HideBlockers, ""),
         (Invariant::WithinRate, Sabotage::HideBookings, ""),
         (Invariant::InBudget, Sabotage::IgnorePullSizes, ""),

@@ -7,7 +7,7 @@ use super::agenda::Due;
 use super::host::Host;
 use super::world::{SECOND, World};
 use crate::flow::{Input, Status};
-use crate::model::{Amount, LinkEvent, State};
+use crate::model::{Amount, Holdup, LinkEvent, State};
 
 /// No progress for this much more than the longest retry delay needs a blocker.
 const SILENCE: Duration = Duration::from_secs(20);
@@ -55,6 +55,7 @@ impl World {
             .all(|host| host.as_ref().is_some_and(|host| host.status.held == Amount::default()))
             && (0..self.broker.consumers.len()).all(|consumer| self.broker.is_drained(consumer))
             && self.broker.stores.next_due().is_none()
+            && self.has_nothing_parked()
             && !self.agenda.values().any(is_arriving)
     }
 
@@ -62,7 +63,9 @@ impl World {
     pub fn watch(&mut self) {
         let (now, progress_at) = (self.broker.now, self.broker.account.progress_at);
         let is_explained = |host: &Host| {
+            let mut keys = host.status.keys.iter().flat_map(|keys| &keys.waiting_keys);
             host.status.blocker.is_some()
+                || keys.any(|key| matches!(key.why, Holdup::Paused | Holdup::Unavailable))
                 || matches!(host.status.state, State::Paused | State::Draining)
         };
         if self.hosts.iter().flatten().any(is_explained) {

@@ -59,9 +59,18 @@ impl World {
     ) -> Result<Found, Blocker> {
         let is_cut_off = self.hosts[host].as_ref().is_some_and(|host| host.is_cut_off);
         if is_cut_off && self.random.u8(..4) > 0 {
+            if let Lookup::Parking(errand) = lookup
+                && self.random.bool()
+            {
+                let delay = Duration::from_secs(4).mul_f64(self.random.f64());
+                self.schedule(delay, Due::Errand(host, errand));
+            }
             return Err(unreachable());
         }
-        let mut found = self.broker.look_up(lookup, consumer);
+        let mut found = match lookup {
+            Lookup::Parking(errand) => self.run_errand(host, errand)?,
+            lookup => self.broker.look_up(lookup, consumer),
+        };
         if let (Found::Snapshot(snapshot), Some(Sabotage::HidePending)) =
             (&mut found, self.sabotage)
         {

@@ -26,6 +26,8 @@ pub enum Sabotage {
     HidePending,
     ShortenLeases,
     HideBlockers,
+    HideParked,
+    RaiseLimits,
     IgnorePullSizes,
     ForgetPositions,
     HideBacklog,
@@ -141,6 +143,11 @@ impl World {
     }
 
     pub fn start_host(&mut self, index: usize) {
+        if let Some(per_key) = &mut self.settings.pipeline.per_key
+            && self.sabotage == Some(Sabotage::RaiseLimits)
+        {
+            per_key.rate = None;
+        }
         let is_ephemeral = self.settings.pipeline.mode == Mode::Ephemeral;
         let (settings, seed, now) = (self.settings.clone(), self.random.u64(..), self.clock());
         let flow = match settings.role {
@@ -163,6 +170,7 @@ impl World {
                 state: State::Starting,
                 blocker: None,
                 held: Amount::default(),
+                keys: None,
                 room_for_outputs: 0,
             },
             undelivered: 0,

@@ -49,11 +49,12 @@ struct Mark {
 }
 
 impl Stores<'_> {
-    /// The work queues through which copies of the source's messages pass, in that order.
+    /// The streams through which copies of the source's messages pass, in that order.
     pub(super) fn queues(self) -> Vec<String> {
-        Vec::from_iter(
-            self.pipeline.partitions.map(|_| self.config.namespace.queue_stream(self.name)),
-        )
+        let namespace = &self.config.namespace;
+        let queue = self.pipeline.partitions.map(|_| namespace.queue_stream(self.name));
+        let parked = self.pipeline.per_key.as_ref().map(|_| namespace.parked_stream(self.name));
+        queue.into_iter().chain(parked).collect()
     }
 }
 

@@ -81,7 +81,7 @@ fn read_outputs(site: &Site, inputs: Inputs, fates: &mut [Fate]) {
         fate.outputs += 1;
         largest_batch = largest_batch.max(batch);
         // The next host does not wait for a purged message, whose output may be on its way.
-        if pattern == Pattern::Ordered && !fate.is_purged {
+        if matches!(pattern, Pattern::Ordered | Pattern::Parked) && !fate.is_purged {
             fate.is_overtaken |= latest.insert(inputs.key(number), sequence) > Some(sequence);
         }
     });

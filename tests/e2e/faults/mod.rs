@@ -102,6 +102,9 @@ fn run(setup: Setup, mut random: fastrand::Rng) -> Tally {
         });
     }
     let deliveries = site.settle(sequences.iter().copied().max().unwrap()) as usize;
+    if setup.pattern == setup::Pattern::Parked {
+        site.wait_until_unparked();
+    }
     let tally = account::for_every_input(&site, inputs, &sequences, &counter);
     let tally = Tally { faults: schedule.len(), deliveries, ..tally };
     println!("{setup}: {tally}, in {:.0?}", began.elapsed());

@@ -5,17 +5,18 @@ use std::fmt;
 use super::site::Fault;
 use crate::support::Version::{self, Newest, Oldest};
 use Faults::{All, Clean, Leaders};
-use Pattern::{AckAll, Batch, Dedupe, Ordered, Plain};
+use Pattern::{AckAll, Batch, Dedupe, Ordered, Parked, Plain};
 
 pub const BATCH_SIZE: usize = 20;
 
 /// Runs start in this order, so those that can take longest come first. A 2.10 cluster can pause
 /// for minutes, and dedupe and replicas cost the broker most, so these get small shares.
-pub const SETUPS: [Setup; 19] = [
+pub const SETUPS: [Setup; 22] = [
     Setup::new(Plain, Oldest, 3, All, (2, 3)),
     Setup::new(Plain, Oldest, 3, Leaders, (1, 1)),
     Setup::new(Dedupe, Newest, 3, All, (1, 5)),
     Setup::new(Ordered, Newest, 3, All, (3, 5)),
+    Setup::new(Parked, Newest, 3, All, (3, 5)),
     Setup::new(AckAll, Newest, 3, All, (4, 5)),
     Setup::new(Plain, Newest, 3, All, (7, 7)),
     Setup::new(Plain, Newest, 1, All, (13, 7)),
@@ -23,10 +24,12 @@ pub const SETUPS: [Setup; 19] = [
     Setup::new(Batch, Newest, 1, All, (10, 6)),
     Setup::new(Ordered, Newest, 1, All, (4, 4)),
     Setup::new(Ordered, Oldest, 1, All, (4, 4)),
+    Setup::new(Parked, Oldest, 1, All, (4, 4)),
     Setup::new(AckAll, Newest, 1, All, (6, 4)),
     Setup::new(AckAll, Oldest, 1, All, (6, 4)),
     Setup::new(Dedupe, Oldest, 1, All, (2, 4)),
     Setup::new(Ordered, Newest, 1, Clean, (4, 7)),
+    Setup::new(Parked, Newest, 1, Clean, (4, 7)),
     Setup::new(Dedupe, Newest, 1, Clean, (2, 6)),
     Setup::new(AckAll, Oldest, 1, Clean, (6, 7)),
     Setup::new(Plain, Newest, 1, Clean, (8, 7)),
@@ -47,6 +50,8 @@ pub struct Setup {
 pub enum Pattern {
     Plain,
     Ordered,
+    /// Ordered too, and a key is parked as soon as two of its messages wait.
+    Parked,
     AckAll,
     /// Every input has a twin with the same key.
     Dedupe,
@@ -90,6 +95,7 @@ impl Setup {
         match self.pattern {
             Plain => String::new(),
             Ordered => "order.key = \"subject\"".into(),
+            Parked => "order.key = \"subject\"\nper_key.max_waiting = 1".into(),
             AckAll => "ack = \"all\"".into(),
             Dedupe => "dedupe.key = \"subject\"".into(),
             Batch => format!("batch.size = {BATCH_SIZE}"),

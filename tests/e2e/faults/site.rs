@@ -186,6 +186,18 @@ impl Site {
         deliveries
     }
 
+    /// A write that reached the broker after its host was deposed may stay behind.
+    pub fn wait_until_unparked(&mut self) {
+        wait_up_to(self.patience, "the parked messages to run", || {
+            let status = self.hosts[0].project.status("p");
+            let is_idle = |host: &Value| host["held"] == 0;
+            let is_known = |host: &Value| host["keys"]["parked"] == 0;
+            let hosts = status["hosts"].as_array()?;
+            (hosts.iter().all(is_idle) && hosts.iter().any(is_known)).then_some(())
+        });
+        assert_ne!(self.stream("CADDIS_PARKED_p")["state"]["last_seq"], 0, "nothing was parked");
+    }
+
     fn stream(&self, name: &str) -> Value {
         self.ask_leader(&format!("STREAM.INFO.{name}"))
     }

@@ -2,6 +2,7 @@
 
 mod deletions;
 mod handovers;
+mod keys;
 mod outages;
 mod partitions;
 mod rates;
