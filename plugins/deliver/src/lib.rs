@@ -1,4 +1,4 @@
-//! Posts each event on `hooks.<customer>` to that customer's URL. docs/webhooks.md walks through it.
+//! Posts each event on `hooks.<customer>` to that customer's URL. docs/delivering.md explains it.
 //!
 //! The bucket `destinations` has a value for each customer:
 //!

@@ -19,9 +19,16 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
         mock.grant()
     );
     let admin = Port::reserve();
-    let rig = Rig::new(&format!("{settings}\n[admin]\nlisten = \"127.0.0.1:{}\"", admin.number));
-    let host = rig.spawn("run");
+    let keeper = format!(
+        "handler = {handler:?}\norder.key = \"json:/key\"\nstate.max_value = 4\ntimers = true\nretry.max_attempts = 1\nallow.publish = [\"kept.>\"]"
+    );
+    let listen = format!("[admin]\nlisten = \"127.0.0.1:{}\"", admin.number);
+    let pipelines = config_of_p(&settings) + &pipeline("keeper", &keeper);
+    let config = format!("{pipelines}[streams.KEPT]\nsubjects = [\"kept.>\"]\n{listen}");
+    let rig = Rig::with_config(Version::Newest, &config);
+    let mut host = rig.spawn("run");
     wait_up_to(Duration::from_secs(300), "it to compile", || {
+        assert!(host.is_running());
         host.log().contains("INFO running").then_some(())
     });
     let send = |order: Value| {
@@ -79,12 +86,33 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
     assert_has(&rig.whole(&letters[2])["guest_output"], "src/handler.");
 
     more(&rig);
+    keep_state_and_timers(&rig);
 
     rig.nats.publish(
         "in.p",
         json!({ "do": "fetch", "url": format!("{}/never-up", mock.origin()) }).to_string(),
     );
     assert_has(rig.wait_until_blocked("p", "unavailable"), "503");
+}
+
+fn keep_state_and_timers(rig: &Rig) {
+    let add = |n: i32| json!({ "key": "é 1", "do": "add", "n": n });
+    let plain = |word: &str| json!({ "key": "é 1", "do": word });
+    for order in [add(2), add(-1), add(3), add(10_000), plain("clear"), add(7), plain("timers")] {
+        rig.nats.publish("in.keeper", order.to_string());
+    }
+    rig.nats.wait_for_count("KEPT", 5);
+    let mut kept = rig.nats.read("KEPT");
+    kept[3..].sort_by_key(|output| output.subject.to_string());
+    let texts = Vec::from_iter(kept.iter().map(|it| str::from_utf8(&it.payload).unwrap()));
+    assert_eq!(texts, ["2", "5", "7", "é", r#"["é 1","ü %",1.5,"note",7]"#]);
+    assert_eq!(kept[3].headers.as_ref().unwrap().get("Kind").unwrap().as_str(), "late");
+
+    [add(1), plain("timers")].iter().for_each(|order| rig.nats.publish("in.p", order.to_string()));
+    let letters = rig.dead_letters(9);
+    let mut codes = Vec::from_iter(letters[5..].iter().map(|it| it["code"].as_str().unwrap()));
+    codes.sort();
+    assert_eq!(codes, ["asked", "state-denied", "state-invalid", "timers-denied"]);
 }
 
 #[test]
