@@ -3,7 +3,8 @@
 use jiff::Timestamp;
 
 use super::{Broker, Buckets};
-use crate::model::{Blocker, BlockerKind, KvExpect, Namespace};
+use crate::model::{Blocker, BlockerKind, Id, KvExpect, Namespace};
+use crate::stored::tally::{self, Tallies, Tally};
 use crate::stored::versions::{Change, KEY_PREFIX, Record, Refusal};
 
 const MAX_CONFLICTS: usize = 50;
@@ -55,6 +56,33 @@ impl VersionStore {
             BlockerKind::Conflict.because(format!("key `{key}` of bucket `{bucket}` {problem}"))
         })?;
         Ok((record, KvExpect::Revision(found.revision)))
+    }
+
+    /// What the hosts have seen of a canary.
+    pub async fn tally(&self, canary: Id) -> Result<Tally, Blocker> {
+        self.share_tally(canary, "", &Tally::default()).await
+    }
+
+    /// The same, once what this host has seen is stored too.
+    pub async fn share_tally(&self, canary: Id, host: &str, own: &Tally) -> Result<Tally, Blocker> {
+        let (buckets, bucket, _) = self.place();
+        let key = format!("{}.{}", tally::KEY_PREFIX, self.pipeline);
+        for _ in 0..MAX_CONFLICTS {
+            let found = buckets.entry(&bucket, &key).await?;
+            let revision =
+                found.as_ref().map_or(KvExpect::Absent, |it| KvExpect::Revision(it.revision));
+            let mut all = Tallies::decode(found.as_ref().map_or(&[], |it| &it.value), canary);
+            if !all.set(host, own) {
+                return Ok(all.total());
+            }
+            let written = buckets.put(&bucket, &key, Some(all.encode().into()), revision).await;
+            match written.map_err(super::Unwritten::into_blocker) {
+                Ok(_) => return Ok(all.total()),
+                Err(Some(blocker)) => return Err(blocker),
+                Err(None) => {}
+            }
+        }
+        Err(BlockerKind::Broker.because("other hosts keep changing the canary's tally"))
     }
 
     /// Makes one change, tells the hosts, and returns the new record. After a blocker the change may

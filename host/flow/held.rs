@@ -9,6 +9,7 @@ use slotmap::SlotMap;
 use strum::{EnumCount, EnumDiscriminants};
 
 use super::Budget;
+use super::canary::Trial;
 use super::dedupe::Claim;
 use super::io::CallNumber;
 use super::records::Tie;
@@ -45,6 +46,7 @@ pub struct Entry {
     pub claim: Option<Box<Claim>>,
     /// Present while it uses its key's record.
     pub tie: Option<Tie>,
+    pub trial: Trial,
     /// Present if it came as a copy.
     pub wrapper: Option<Box<Wrapper>>,
     /// The deliveries that were no attempt, once the record of hand-backs has been read for it.
@@ -293,6 +295,7 @@ impl Held {
             seat: None,
             claim: None,
             tie: None,
+            trial: Trial::Unseen,
             wrapper: None,
             refund: None,
             waits: 0,

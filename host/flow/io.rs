@@ -34,6 +34,7 @@ pub struct Settings {
     pub namespace: Namespace,
     pub pipeline: Pipeline,
     pub handler_digest: String,
+    pub canary: Option<super::Canary>,
     /// Hides the handler's secrets in the subjects that it chooses.
     pub mask: Mask,
     /// The subjects of the streams that the file declares.
@@ -157,6 +158,8 @@ pub struct Call {
     pub(super) number: CallNumber,
     pub(super) slots: SmallVec<[Slot; 1]>,
     pub messages: SmallVec<[Arc<Message>; 1]>,
+    /// Without a canary, the live version takes every call.
+    pub version: super::Version,
     /// Since when the first of them has been ready.
     pub ready_at: Instant,
 }
@@ -356,6 +359,8 @@ pub enum Event {
         failure: Arc<Failure>,
         sequence: u64,
     },
+    /// How a message ended its first call, while the canary with this id ran.
+    Trial(Id, crate::stored::tally::Seen),
     /// A core message for which there was no room.
     Shed,
     /// The stream deleted these from the backlog.

@@ -40,6 +40,7 @@ impl Flow {
             keys.configure(&settings.pipeline, has_new_handler, now);
         }
         self.routes.learn(&settings.declared_subjects, &settings);
+        self.follow_canary(settings.canary);
         self.settings = settings;
         self.follow_sizes();
         self.refresher.request(Depth::Full);

@@ -13,7 +13,7 @@ use super::io::{Asker, CallNumber};
 use super::steps::{self, Step, Steps};
 use super::verdict::{Asked, Blame};
 use super::writes::leave_out;
-use super::{Call, Event, Flow, Found, Lookup, Output, Verdict};
+use super::{Call, Event, Flow, Found, Lookup, Output, Verdict, Version};
 use crate::dead_letter::{DeadLetter, Parts};
 use crate::model::{
     Blocker, BlockerKind, Cause, Changes, Delivery, Failure, Outcome, Outcomes, Settlement, Source,
@@ -121,7 +121,10 @@ impl Flow {
                 {
                     self.succeed(slot, vec![output], None)
                 }
-                Step::Call => self.dispatcher.enqueue(slot, &mut self.held, self.port.now),
+                Step::Call => {
+                    entry.choose_version(&self.settings);
+                    self.dispatcher.enqueue(slot, &mut self.held, self.port.now)
+                }
                 Step::Publish => self.publish(slot),
                 Step::Write => self.send_writes(slot),
                 Step::Report => {
@@ -245,7 +248,7 @@ impl Flow {
     }
 
     pub(super) fn on_return(&mut self, call: Call, outcomes: Outcomes) {
-        self.dispatcher.returned(&call);
+        self.dispatcher.returned(&call, &outcomes);
         let (mut outcomes, mut has_succeeded) = (outcomes.into_iter(), false);
         // Without the call's reference, a retry need not copy its message.
         drop(call.messages);
@@ -253,7 +256,7 @@ impl Flow {
             let outcome = outcomes.next();
             if self.held.state(slot) == Some(State::Dispatched(call.number)) {
                 has_succeeded |= matches!(outcome, Some(Outcome::Outputs(..)));
-                self.judge(slot, call.number, outcome);
+                self.judge(slot, call.number, call.version, outcome);
             }
         }
         if has_succeeded {
@@ -267,7 +270,10 @@ impl Flow {
         self.dispatcher.outages.end_call(call.number);
     }
 
-    fn judge(&mut self, slot: Slot, call: CallNumber, outcome: Option<Outcome>) {
+    fn judge(&mut self, slot: Slot, call: CallNumber, version: Version, outcome: Option<Outcome>) {
+        if self.judge_trial(slot, version, outcome.as_ref()) {
+            return;
+        }
         let Some(entry) = self.held.get_mut(slot) else { return };
         let (key, is_request) = (entry.key, entry.message.reply_to.is_some());
         if outcome.as_ref().is_some_and(|outcome| !outcome.is_outage()) {
@@ -392,6 +398,7 @@ impl Flow {
     /// Everything that the message leaves behind is stored, so the next one of its key may start.
     fn settle(&mut self, slot: Slot) {
         self.untie(slot, true);
+        self.end_trial(slot);
         let Some(entry) = self.held.set_state(slot, State::Unacked) else { return };
         self.shard.dequeue(entry);
         if let Some(keys) = self.shard.order.keys() {

@@ -7,6 +7,7 @@
 //! `message.rs` has the way of one message, from its delivery to its ack. Start there.
 
 mod backlog;
+mod canary;
 mod copier;
 mod dedupe;
 mod deletions;
@@ -41,6 +42,7 @@ mod writes;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use canary::{Canary, Ruling, Version, judge};
 pub use copier::{Census, Queue, partition_of};
 pub use dispatch::Pace;
 pub use io::{

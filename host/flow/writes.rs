@@ -116,6 +116,7 @@ impl Flow {
             // Once its verdict is committed, another attempt could only have the same outputs.
             return match is_committed {
                 true => self.dead_letter(slot, failure.into()),
+                false if self.falls_back(slot, &failure) => {}
                 false => self.fail(slot, failure.into(), Blame::Own),
             };
         }

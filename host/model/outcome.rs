@@ -122,6 +122,8 @@ pub struct Failure {
     pub handler_digest: Option<String>,
     /// The fingerprints of the call's outputs that were stored, although another was refused.
     pub stored_outputs: Vec<Id>,
+    /// Whether the handler stated it after it had sent a request or written to a bucket.
+    pub has_acted: bool,
 }
 
 impl Failure {
@@ -135,6 +137,7 @@ impl Failure {
             guest_output: String::new(),
             handler_digest: None,
             stored_outputs: Vec::new(),
+            has_acted: false,
         }
     }
 }

@@ -113,7 +113,8 @@ impl Driver {
 
     /// Calls that are under way end on the old handler.
     fn reload(&mut self, spec: PipelineSpec) -> Input {
-        let has_new_handler = !spec.plan.behaves_like(&self.spec.plan);
+        let has_new_handler = !spec.plan.behaves_like(&self.spec.plan)
+            || spec.pipeline.canary.is_none() && self.spec.pipeline.canary.is_some();
         spec.pipeline.loaded(&spec.plan);
         self.lookups.reload(&spec);
         self.workers.reload(spec.clone());

@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 
 use super::skips::Skipped;
 use crate::model::text::{self, Line};
-use crate::model::{Blocker, BlockerKind, HostStatus, KeysStatus, Seal, State, Undelivered};
+use crate::model::{Blocker, BlockerKind, HostStatus, Id, KeysStatus, Seal, State, Undelivered};
 use crate::sandbox::Waits;
+use crate::stored::tally;
 use crate::stored::versions::Record;
 
 /// A lasting blocker is logged again this often.
@@ -27,6 +28,8 @@ pub struct Health {
     pipeline: String,
     /// The record of its deployed versions, as last read. It outlasts reloads and the broker.
     pub versions: Mutex<Option<Record>>,
+    /// What this host has seen of the latest canary.
+    trial: Mutex<Option<(Id, tally::Tally)>>,
     inner: Mutex<Inner>,
 }
 
@@ -72,7 +75,23 @@ impl Health {
             passed_over: 0,
             shed: 0,
         };
-        Self { pipeline: pipeline.into(), versions: Mutex::default(), inner: Mutex::new(inner) }
+        Self {
+            pipeline: pipeline.into(),
+            versions: Mutex::default(),
+            trial: Mutex::default(),
+            inner: Mutex::new(inner),
+        }
+    }
+
+    pub(super) fn count_trial(&self, canary: Id, seen: &tally::Seen) {
+        let mut trial = self.trial.lock();
+        trial.take_if(|(id, _)| *id != canary);
+        trial.get_or_insert_with(|| (canary, Default::default())).1.count(seen);
+    }
+
+    pub fn tally_of(&self, canary: Id) -> tally::Tally {
+        let own = self.trial.lock().clone().filter(|(id, _)| *id == canary);
+        own.map(|(_, tally)| tally).unwrap_or_default()
     }
 
     pub(super) fn watch(&self, waits: Arc<Waits>) {

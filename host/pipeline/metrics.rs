@@ -7,9 +7,11 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+use strum::VariantNames as _;
 
 use crate::flow::Event;
 use crate::model::{Cause, Cost, Usage};
+use crate::stored::tally::Seen;
 
 pub type Labels = Vec<(&'static str, String)>;
 type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
@@ -18,6 +20,7 @@ type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 #[derive(Clone)]
 pub struct Metrics {
     messages: Family<Labels, Counter>,
+    trials: Family<Labels, Counter>,
     outputs: Family<Labels, Counter>,
     instances: Family<Labels, Counter>,
     handler_seconds: Histograms,
@@ -33,6 +36,8 @@ pub struct Meters {
     shed: Counter,
     retried: [Counter; Cause::ALL.len()],
     dead_lettered: [Counter; Cause::ALL.len()],
+    /// Its members come with the first canary.
+    trials: (Family<Labels, Counter>, Labels),
     outputs: Counter,
     instances: Counter,
     handler_seconds: Histogram,
@@ -47,6 +52,7 @@ impl Default for Metrics {
         let seconds = || Histogram::new(exponential_buckets(1e-5, 4.0, 13));
         Self {
             messages: Family::default(),
+            trials: Family::default(),
             outputs: Family::default(),
             instances: Family::default(),
             handler_seconds: Family::new_with_constructor(seconds),
@@ -63,9 +69,22 @@ impl Default for Metrics {
 
 impl Metrics {
     pub fn register(&self, registry: &mut Registry) {
-        let Self { messages, outputs, instances, handler_seconds, queue_seconds, fuel, memory } =
-            self.clone();
+        let Self {
+            messages,
+            trials,
+            outputs,
+            instances,
+            handler_seconds,
+            queue_seconds,
+            fuel,
+            memory,
+        } = self.clone();
         registry.register("messages", "Attempts that ended, by outcome and cause", messages);
+        registry.register(
+            "canary_messages",
+            "First calls while a canary ran, by version and result",
+            trials,
+        );
         registry.register("outputs", "Outputs stored or sent", outputs);
         registry.register(
             "handler_instances",
@@ -94,6 +113,7 @@ impl Metrics {
             shed: count("shed", ""),
             retried: Cause::ALL.map(|cause| count("retried", cause.name())),
             dead_lettered: Cause::ALL.map(|cause| count("dead_lettered", cause.name())),
+            trials: (self.trials.clone(), labels.clone()),
             outputs: self.outputs.get_or_create_owned(&labels),
             instances: self.instances.get_or_create_owned(&labels),
             handler_seconds: self.handler_seconds.get_or_create_owned(&labels),
@@ -112,6 +132,9 @@ impl Metrics {
         for (outcome, cause) in failures.chain([("handled", ""), ("skipped", ""), ("shed", "")]) {
             self.messages.remove(&with_outcome(&labels, outcome, cause));
         }
+        for result in Seen::VARIANTS {
+            self.trials.remove(&with_result(&labels, result));
+        }
         self.outputs.remove(&labels);
         self.instances.remove(&labels);
         for family in [&self.handler_seconds, &self.queue_seconds, &self.fuel, &self.memory] {
@@ -122,6 +145,10 @@ impl Metrics {
 
 fn with_outcome(labels: &Labels, outcome: &str, cause: &str) -> Labels {
     [&labels[..], &[("outcome", outcome.into()), ("cause", cause.into())]].concat()
+}
+
+fn with_result(labels: &Labels, result: &str) -> Labels {
+    [&labels[..], &[("result", result.into())]].concat()
 }
 
 impl Meters {
@@ -141,6 +168,10 @@ impl Meters {
             Event::Shed => &self.shed,
             Event::Retrying { failure, .. } => &self.retried[failure.cause as usize],
             Event::DeadLettered { failure, .. } => &self.dead_lettered[failure.cause as usize],
+            Event::Trial(_, seen) => {
+                let (family, labels) = &self.trials;
+                &family.get_or_create_owned(&with_result(labels, seen.into()))
+            }
             Event::Gone { .. } | Event::Undelivered(_) => return,
         };
         counter.inc();

@@ -120,6 +120,10 @@ impl PipelineSpec {
             namespace: config.namespace.clone(),
             pipeline: self.pipeline.settings.clone(),
             handler_digest: handler.digest.clone(),
+            canary: self.pipeline.canary.as_ref().map(|Canary { terms, .. }| flow::Canary {
+                id: terms.version.id,
+                percent: terms.percent,
+            }),
             mask: handler.settings.config.mask.clone(),
             declared_subjects: declared.map(ToString::to_string).collect(),
             drain_timeout: config.drain_timeout.0,

@@ -66,6 +66,7 @@ impl Reporter {
             }
             Event::Gone { was_announced: true, .. } => return,
             Event::Gone { key, .. } => return self.count_deleted(key.sequence),
+            Event::Trial(canary, seen) => return health.count_trial(*canary, seen),
             Event::Undelivered(undelivered) => return health.count_undelivered(*undelivered),
             Event::Shed => {
                 let total = health.count_shed();

@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::PipelineSpec;
 use super::vigil::Vigil;
 use crate::execute::{Plan, Runner};
-use crate::flow::Call;
+use crate::flow::{Call, Version};
 use crate::model::{Fence, HostFault, Outcome, Outcomes, SizeLimits, clock};
 use crate::sandbox::Grants;
 
@@ -173,7 +173,7 @@ impl Shared {
         &self,
         result: Option<Returned>,
         is_computing: &mut bool,
-        plan: &Arc<Plan>,
+        spec: &PipelineSpec,
     ) -> Next {
         let queue = &mut *self.queue.lock();
         queue.computing -= usize::from(std::mem::take(is_computing));
@@ -198,7 +198,7 @@ impl Shared {
             self.has_work.notify_last();
             return Next::Leave;
         }
-        if !Arc::ptr_eq(plan, &queue.spec.plan) {
+        if !Arc::ptr_eq(&spec.pipeline, &queue.spec.pipeline) {
             return Next::Switch(queue.spec.clone());
         }
         if queue.can_start() && !self.fence.is_open() {
@@ -239,25 +239,32 @@ impl Shared {
 }
 
 async fn work(shared: Arc<Shared>, mut spec: PipelineSpec) {
-    let runner_for = |PipelineSpec { plan, services, .. }: &PipelineSpec| {
+    let runner_for = |plan: &Arc<Plan>, PipelineSpec { services, .. }: &PipelineSpec| {
         let grants = Grants { fence: shared.fence.clone(), ..services.grants.clone() };
         Runner::new(plan.clone(), grants, Some(services.tracer.clone()))
     };
-    let (mut runner, mut result, mut is_computing) = (runner_for(&spec), None, false);
+    let (mut live, mut canary) = (runner_for(&spec.plan, &spec), None);
+    let (mut result, mut is_computing) = (None, false);
     loop {
         // Made first, so that it hears of a reload that comes right after the exchange.
         let woken = shared.has_work.notified();
-        let (call, sizes) = match shared.exchange(result.take(), &mut is_computing, &spec.plan) {
+        let (call, sizes) = match shared.exchange(result.take(), &mut is_computing, &spec) {
             Next::Run(call, sizes) => (call, sizes),
             Next::Wait => {
                 woken.await;
                 continue;
             }
             Next::Switch(next) => {
-                (runner, spec) = (runner_for(&next), next);
+                (live, canary, spec) = (runner_for(&next.plan, &next), None, next);
                 continue;
             }
             Next::Leave => return,
+        };
+        let runner = match &spec.pipeline.canary {
+            Some(it) if call.version == Version::Canary => {
+                canary.get_or_insert_with(|| runner_for(&it.plan, &spec))
+            }
+            _ => &mut live,
         };
         // A worker that only waits for its turn still counts as computing.
         shared.without_delaying_others(pin!(runner.take_turn()), &mut false).await;

@@ -42,6 +42,7 @@ struct Spent {
     trace: Vec<Header>,
     kv_calls: u32,
     http_calls: u32,
+    has_written: bool,
     /// By the call's own time.
     kv_waiting_since: Option<Duration>,
     kv_outage: Option<String>,
@@ -83,6 +84,12 @@ impl Calls {
         spent.kv_calls + spent.http_calls > 0
     }
 
+    /// The same, without reads of a bucket.
+    pub fn has_acted(&self) -> bool {
+        let spent = self.spent.lock();
+        spent.has_written || spent.http_calls > 0
+    }
+
     /// Why the host's own KV let this call down, if it did: it failed, or the call's time ran out
     /// in a long wait for it.
     pub fn kv_outage(&self) -> Option<String> {
@@ -109,7 +116,10 @@ impl Calls {
     ) -> Result<u64, CapabilityError> {
         let _charge = self.handler.budget.charge_if_large(value.as_ref().map_or(0, Vec::len));
         let write = self.grants.kv.write(bucket, key, value.map(Bytes::from), expect);
-        self.kv(bucket, key, self.fenced(write)).await
+        let result = self.kv(bucket, key, self.fenced(write)).await;
+        let may_be_stored = matches!(result, Ok(_) | Err(CapabilityError::Unavailable(_)));
+        self.spent.lock().has_written |= may_be_stored;
+        result
     }
 
     async fn kv<T>(

@@ -146,6 +146,7 @@ impl State {
         let mask = self.calls.transcript.mask();
         Failure {
             guest_output: self.calls.transcript.tail(),
+            has_acted: self.calls.has_acted(),
             retry_after: problem.retry_after_ms.map(Duration::from_millis),
             ..Failure::new(
                 cause,

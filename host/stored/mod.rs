@@ -5,5 +5,6 @@ pub mod ledger;
 pub mod page;
 pub mod paused_keys;
 pub mod record;
+pub mod tally;
 pub mod timer;
 pub mod versions;

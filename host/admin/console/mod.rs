@@ -18,6 +18,7 @@ mod pipeline;
 mod readings;
 mod sessions;
 mod throttle;
+mod versions;
 mod widgets;
 
 use std::io;
@@ -181,6 +182,10 @@ fn routes(app: Arc<App>) -> Router {
         .route("/", get(overview::show))
         .route("/pipelines/{name}", get(pipeline::show))
         .route("/pipelines/{name}/{switch}", post(pipeline::switch))
+        .route(
+            "/pipelines/{name}/versions/{id}/{action}",
+            get(versions::ask).post(versions::carry_out),
+        )
         .route("/letters", get(letters::show))
         .route("/letters/confirm", get(confirm::ask).post(confirm::carry_out))
         .route("/letters/{seq}", get(letter::show))

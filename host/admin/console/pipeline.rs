@@ -33,6 +33,10 @@ pub async fn show(
     let status = reading.pipelines.iter().find(|status| status.pipeline == name);
     let (settings, status) = config.pipelines.get(&*name).zip(status).ok_or_else(unknown)?;
     let is_paused = status.state == model::State::Paused;
+    let versions = match settings.deploy {
+        true => super::versions::section(&app, &name).await,
+        false => Markup::default(),
+    };
     let body = html! {
         p.crumb { a href="/" { "Pipelines" } }
         div.heading {
@@ -56,6 +60,7 @@ pub async fn show(
         div.columns {
             div {
                 section { h2 { "Hosts" } div.card { (hosts(&status.hosts)) } }
+                (versions)
                 (stores(&status.stores))
                 @if !status.partitions.is_empty() {
                     section { h2 { "Partitions" } div.card { (partitions(&status.partitions)) } }

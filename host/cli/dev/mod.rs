@@ -86,6 +86,7 @@ fn describe(event: &Event) -> String {
             name(message)
         ),
         Event::Undelivered(count) => format!("gone    {} from the backlog", count.certain),
+        Event::Trial(_, seen) => format!("canary  {}", <&str>::from(seen)),
         Event::Shed => "shed    a message".into(),
         Event::Gone { key, .. } => format!("gone    #{}", key.sequence),
         Event::Retrying { message, failure, delay } => {

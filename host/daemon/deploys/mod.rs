@@ -4,6 +4,7 @@
 //! the live handler and the canary, so a deploy reaches the driver as a reload does.
 
 mod desk;
+mod referee;
 mod shelf;
 
 use std::sync::Arc;
@@ -50,7 +51,11 @@ pub async fn keep_following(mut readings: Versions, to: Sender) {
             let desk = Desk { pipeline, services, store, address: &address, changed, progress };
             let shelf = Shelf::new(pipeline.clone(), services.clone(), &mut kept);
             let follower = Follower { desk: &desk, shelf, to: &to, sent: None };
-            tokio::join!(desk.serve(), follower.follow());
+            tokio::join!(
+                desk.serve(),
+                follower.follow(),
+                referee::keep_judging(pipeline, store, &address)
+            );
         };
         tokio::select! {
             _ = services.drain.run_until_cancelled(following) => break,

@@ -5,6 +5,7 @@ mod pace;
 mod permits;
 mod shared_rate;
 mod timeline;
+mod trials;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -17,11 +18,12 @@ use super::held::{Held, Kind, Slot, State};
 use super::io::{CallNumber, Port};
 use super::verdict::Blame;
 use super::window::Window;
-use super::{Call, Found, Output};
+use super::{Call, Found, Output, Version};
 use crate::config::{Batch, Pipeline};
-use crate::model::{Blocker, MessageKey};
+use crate::model::{Blocker, MessageKey, Outcome};
 use outage::{Outages, SEVERAL};
 use shared_rate::{Demand, SharedRate};
+use trials::Trials;
 
 /// A batch goes once it has this many bytes, so that it fits in a sandbox.
 const MAX_BATCH_BYTES: usize = 8 << 20;
@@ -38,6 +40,7 @@ pub enum Policy {
 pub struct Dispatcher {
     pub outages: Outages,
     pub window: Window,
+    pub trials: Trials,
     /// How many calls may run or queue for the workers, where nothing else limits that.
     pub most_out: usize,
     pace: Option<Pace>,
@@ -59,6 +62,7 @@ impl Dispatcher {
         let mut dispatcher = Self {
             outages: Outages::default(),
             window: Window::new(now),
+            trials: Trials::default(),
             most_out: usize::MAX,
             pace: None,
             shared: None,
@@ -127,6 +131,10 @@ impl Dispatcher {
 
     pub fn enqueue(&mut self, slot: Slot, held: &mut Held, now: Instant) {
         let Some(entry) = held.set_state(slot, State::Ready(now)) else { return };
+        if entry.is_for_the_canary() && self.trials.have_room(self.concurrency * self.batch_size())
+        {
+            return self.trials.ready.push_back(slot);
+        }
         if entry.waits == 0 { &mut self.untried } else { &mut self.tried }.push_back(slot);
     }
 
@@ -141,9 +149,12 @@ impl Dispatcher {
         self.calls
     }
 
-    pub fn returned(&mut self, call: &Call) {
+    pub fn returned(&mut self, call: &Call, outcomes: &[Outcome]) {
         if call.number > self.aborted {
             self.calls_out -= 1;
+            if call.version == Version::Canary {
+                self.trials.returned(call.slots.len(), outcomes);
+            }
         }
         if let Some(shared) = &mut self.shared {
             call.slots.iter().for_each(|_| shared.throughput.message_finished());
@@ -153,6 +164,7 @@ impl Dispatcher {
     pub fn abort_calls(&mut self, port: &mut Port) {
         self.aborted = self.calls;
         self.calls_out = 0;
+        self.trials.out = 0;
         self.outages.end();
         port.push(Output::EndCalls);
     }
@@ -174,12 +186,7 @@ impl Dispatcher {
 
     /// The same, if it needed no permit.
     fn due_at(&self, held: &Held, policy: Policy, now: Instant) -> Option<Instant> {
-        let since = |slot: &Slot| match held.state(*slot) {
-            Some(State::Ready(since)) => Some(since),
-            _ => None,
-        };
-        let mut ready = self.tried.iter().chain(&self.untried);
-        let since = ready.find_map(since).filter(|_| policy != Policy::None)?;
+        let since = self.oldest(held).filter(|_| policy != Policy::None)?.0;
         let due = match self.batch {
             _ if self.outages.is_paused() => self.outages.probe_at()?,
             _ if self.calls_out >= self.max_calls_out() => return None,
@@ -191,6 +198,21 @@ impl Dispatcher {
             _ => now,
         };
         Some(self.pace.map_or(due, |pace| due.max(pace.next_at())))
+    }
+
+    /// Since when the next message of either version has been ready, and its version.
+    fn oldest(&self, held: &Held) -> Option<(Instant, Version)> {
+        let since = |slot: &Slot| match held.state(*slot) {
+            Some(State::Ready(since)) => Some(since),
+            _ => None,
+        };
+        let live = self.tried.iter().chain(&self.untried).find_map(since);
+        match self.trials.ready.iter().find_map(since) {
+            Some(canary) if live.is_none_or(|live| canary <= live) => {
+                Some((canary, Version::Canary))
+            }
+            _ => Some((live?, Version::Live)),
+        }
     }
 
     /// Calls queue for the workers in bulk, for speed. Paced ones would then start in a burst, and
@@ -211,6 +233,7 @@ impl Dispatcher {
         if held.count(&[Kind::Ready]) == 0 {
             self.untried.clear();
             self.tried.clear();
+            self.trials.ready.clear();
             if held.unfinished() + held.count(&[Kind::Delayed]) == 0 {
                 self.outages.end();
             }
@@ -226,7 +249,12 @@ impl Dispatcher {
             self.calls += 1;
             let is_probe = self.outages.is_paused();
             let size = if is_probe { 1 } else { self.batch_size().min(permits) };
+            let version = match self.trials.ready.is_empty() {
+                true => Version::Live,
+                false => self.oldest(held).map_or(Version::Live, |(_, version)| version),
+            };
             let mut call = Call {
+                version,
                 number: self.calls,
                 slots: SmallVec::new(),
                 messages: SmallVec::new(),
@@ -235,7 +263,7 @@ impl Dispatcher {
             let mut bytes = 0;
             while call.slots.len() < size
                 && bytes < MAX_BATCH_BYTES
-                && let Some(slot) = self.take(is_probe)
+                && let Some(slot) = self.take(version, is_probe)
             {
                 if let Some(State::Ready(since)) = held.state(slot)
                     && let Some(entry) = held.set_state(slot, State::Dispatched(call.number))
@@ -253,6 +281,9 @@ impl Dispatcher {
                 shared.permits.spend(call.slots.len() as u32, port.now);
             }
             self.calls_out += 1;
+            if version == Version::Canary {
+                self.trials.out += call.slots.len();
+            }
             self.outages.begin_probe(call.number);
             port.push(Output::Call(call));
         }
@@ -278,8 +309,9 @@ impl Dispatcher {
         }
     }
 
-    fn take(&mut self, is_probe: bool) -> Option<Slot> {
+    fn take(&mut self, version: Version, is_probe: bool) -> Option<Slot> {
         match is_probe {
+            _ if version == Version::Canary => self.trials.ready.pop_front(),
             true if self.outages.prefers_untried() => {
                 self.untried.pop_back().or_else(|| self.tried.pop_front())
             }

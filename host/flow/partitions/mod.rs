@@ -19,7 +19,7 @@ pub(super) use lanes::Ticket;
 pub(super) use share::Share;
 
 use super::io::Port;
-use super::{Announcement, Budget, Flow, Input, Now, Output, Role, Settings, Status};
+use super::{Budget, Depth, Flow, Input, Now, Output, Role, Settings, Status};
 use crate::model::{Amount, Blocker, BlockerKind, State};
 use lanes::{COPIER, Lanes};
 use looks::Looks;
@@ -169,7 +169,7 @@ impl Partitioned {
     fn advance(&mut self) {
         let now = self.now();
         if self.looks.are_all_due(now.instant) {
-            self.lanes.tell_all(|| Input::Announced(Announcement::Changed), now);
+            self.lanes.wake_all(|_, flow| flow.refresher.request(Depth::Quick));
         }
         self.lanes.wake_due(now.instant);
         self.follow_sharing();

@@ -8,10 +8,11 @@ use std::time::Instant;
 
 use slotmap::SecondaryMap;
 
+use crate::flow::canary::Trial;
 use crate::flow::dispatch::{Dispatcher, Policy};
 use crate::flow::held::{Held, Kind, Slot, State, Wait};
 use crate::flow::io::{CallNumber, Port};
-use crate::flow::{Backoff, Budget, Call, Flow, Input, Now, Settings};
+use crate::flow::{Backoff, Budget, Call, Flow, Input, Now, Settings, Version};
 use crate::model::{MessageKey, Outcome, Outcomes, Source};
 
 /// The flows tell messages apart, so the pool need not.
@@ -56,6 +57,7 @@ impl Pool {
 
     pub fn reload(&mut self, settings: &Settings, now: Instant) {
         self.dispatcher.configure(&settings.pipeline, now);
+        self.dispatcher.trials.start_over();
         self.backoff.retry = settings.pipeline.retry.clone();
         self.concurrency = settings.pipeline.concurrency;
     }
@@ -76,6 +78,8 @@ impl Pool {
         let slot = self.held.insert(ANY, message.clone(), None, call.ready_at);
         if let Some((entry, own)) = self.held.get_mut(slot).zip(flow.held.get(*own)) {
             entry.waits = own.waits;
+            entry.trial =
+                if call.version == Version::Canary { Trial::Canary } else { Trial::Unseen };
         }
         self.dispatcher.enqueue(slot, &mut self.held, call.ready_at);
         self.tickets.insert(slot, Ticket { lane, call, is_aborted: false });
@@ -145,12 +149,13 @@ impl Pool {
         now: Now,
         mut visit: impl FnMut(usize, &mut dyn FnMut(&mut Flow)),
     ) -> bool {
-        self.dispatcher.returned(&call);
+        self.dispatcher.returned(&call, &outcomes);
         let (mut outcomes, mut has_succeeded) = (outcomes.into_iter(), false);
         drop(call.messages);
         for slot in call.slots {
             let outcome = outcomes.next();
             let Some(Ticket { lane, call: own, .. }) = self.take_ticket(slot) else { continue };
+            let own = Call { version: call.version, ..own };
             let outage = own.slots.first().copied();
             let outage = outage.filter(|_| outcome.as_ref().is_some_and(Outcome::is_outage));
             has_succeeded |= matches!(outcome, Some(Outcome::Outputs(..)));

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::agenda::{Channel, Due};
 use super::broker::{DURABLE, Deletion, MAX_PAYLOAD, Sent};
+use super::canary::Flaw;
 use super::consumer::Consumer;
 use super::host::Host;
 use super::requests::Request;
@@ -70,6 +71,10 @@ impl World {
             17 | 18 => vec![(Fault::CutOff(host), Some(Fault::Reconnect(host)))],
             _ => hosts.map(|host| (Fault::CutOff(host), Some(Fault::Reconnect(host)))).collect(),
         };
+        if self.random.u8(..6) == 0 {
+            let (flaw, percent) = (self.random.choice(Flaw::ALL).unwrap(), self.random.u8(1..=100));
+            self.begin_canary(flaw, percent);
+        }
         let length = (5 * SECOND).mul_f64(self.random.f64().powi(2));
         for (fault, end) in faults {
             self.strike(fault);
@@ -81,6 +86,7 @@ impl World {
 
     pub fn heal(&mut self) {
         self.is_healed = true;
+        self.end_canary();
         self.broker.stores.max_timer_bytes = None;
         self.agenda.retain(|_, due| !matches!(due, Due::Fault(_)));
         let ends = (0..self.hosts.len()).flat_map(|host| {

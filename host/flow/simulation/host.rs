@@ -190,6 +190,7 @@ impl World {
             | Event::DeadLettered { message, .. } => {
                 account.items[self.broker.ids[&message.id]].finished_by.insert(consumer);
             }
+            Event::Trial(_, seen) => self.tally.count(seen),
             Event::Shed => self.shed += 1,
             Event::Gone { .. } => self.gone += 1,
             Event::Published(_) | Event::Retrying { .. } | Event::Undelivered(_) => {}
@@ -278,7 +279,7 @@ impl World {
                 running.push(item);
             }
             self.meter_call(call.messages.len());
-            let (serial, length) = (self.serial(), self.longest_call.mul_f64(self.random.f64()));
+            let (serial, length) = (self.serial(), self.length_of(&call));
             let key = self.broker.account.items[self.broker.ids[&call.messages[0].id]].key;
             self.schedule(
                 self.broker.parking.slow.get(&key).copied().unwrap_or(length),
@@ -295,7 +296,11 @@ impl World {
         };
         let outcomes: Vec<Outcome> = match is_short_of_memory {
             true => vec![Outcome::HostFault(HostFault("no memory".into()))],
-            false => call.messages.iter().map(|message| self.outcome(message)).collect(),
+            false => call
+                .messages
+                .iter()
+                .map(|it| self.flawed_outcome(&call).unwrap_or_else(|| self.outcome(it)))
+                .collect(),
         };
         let is_per_key = self.settings.pipeline.per_key.is_some();
         if outcomes.iter().any(|outcome| outcome.holds_up_all(is_per_key)) {

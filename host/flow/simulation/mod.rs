@@ -6,6 +6,7 @@
 mod account;
 mod agenda;
 mod broker;
+mod canary;
 mod consumer;
 mod copying;
 mod faults;

@@ -9,11 +9,13 @@ use jiff::Timestamp;
 use super::account::{Account, Item, Kind};
 use super::agenda::Due;
 use super::broker::{Broker, DURABLE, MAX_PAYLOAD, PARTS_GRACE};
+use super::canary::Flaw;
 use super::host::Host;
 use super::requests::Request;
 use crate::config::{Config, Mode, Pipeline};
 use crate::flow::{Flow, Flows, Input, Now, Role, Settings, Status};
 use crate::model::*;
+use crate::stored::tally::Tally;
 
 pub const SECOND: Duration = Duration::from_secs(1);
 
@@ -44,6 +46,9 @@ pub struct World {
     pub longest_latency: Duration,
     pub most_in_calls: usize,
     pub service_is_down: bool,
+    /// How the canary fails, unless it is sound, and what hosts have said of it.
+    pub canary_flaw: Option<Flaw>,
+    pub tally: Tally,
     pub is_healed: bool,
     pub shed: usize,
     pub gone: usize,
@@ -87,6 +92,7 @@ impl World {
                 namespace: Namespace::default(),
                 pipeline,
                 handler_digest: String::new(),
+                canary: None,
                 mask: Mask::default(),
                 declared_subjects: vec!["out.*.*".into()],
                 drain_timeout: 10 * SECOND,
@@ -98,6 +104,8 @@ impl World {
             longest_call: SECOND / 10,
             longest_latency: SECOND / 50,
             service_is_down: false,
+            canary_flaw: None,
+            tally: Tally::default(),
             is_healed: false,
             shed: 0,
             gone: 0,

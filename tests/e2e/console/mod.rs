@@ -6,6 +6,7 @@ mod letters;
 mod on_call;
 mod slips;
 mod stores;
+mod versions;
 
 use crate::support::*;
 

@@ -1,5 +1,6 @@
 //! `caddis deploy`, `promote`, `rollback` and `versions`.
 
+mod canaries;
 mod faults;
 mod permissions;
 mod versions;

@@ -32,7 +32,7 @@ pub use languages::{build_handler, run_natively};
 pub use mock::{Mock, PATIENT_RETRIES, serve};
 pub use operator::Deletion;
 pub use process::{Process, peak_mebibytes};
-pub use project::{Project, Rig, STREAMS, config_of_p, pipeline};
+pub use project::{Project, Rig, Run, STREAMS, config_of_p, pipeline};
 pub use proxy::Proxy;
 pub use sandbox::Sandbox;
 pub use server::{AS_APP, Cluster, Monitor, Port, Server, Version, denying};

@@ -1,5 +1,6 @@
 //! Single situations, with figures that random faults cannot pin down.
 
+mod canary;
 mod deletions;
 mod handovers;
 mod keys;
