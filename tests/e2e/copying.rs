@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
+use async_nats::HeaderMap;
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -66,6 +67,76 @@ fn each_message_is_copied_once_through_a_freeze_a_kill_and_changes_of_leader() {
         nats.wait_until_settled("IN", "p");
         assert_eq!((echoes.len(), copies_made(&nats)), (COUNT, COUNT as u64));
     });
+}
+
+#[test]
+fn handlers_dead_letters_and_replays_see_the_original() {
+    side_by_side(Version::BOTH, |version| {
+        let rig = Rig::with_config(
+            version,
+            &config(1, "partitions = 4\nretry.max_attempts = 1\nallow.kv = [\"b\"]\n[buckets.b]"),
+        );
+        let _host = rig.run();
+        let mut headers = HeaderMap::new();
+        headers.insert("Nats-Expected-Stream", "IN");
+        let sent = rig.nats.0.publish_with_headers("in.a", headers, "echo".into());
+        RUNTIME.block_on(sent).unwrap();
+        let echo = &rig.nats.echoes(1)[0];
+        assert_eq!(
+            ["stream", "seq", "subject", "attempt", "headers"].map(|field| echo[field].clone()),
+            [
+                json!("IN"),
+                json!(1),
+                json!("in.a"),
+                json!(1),
+                json!([["Nats-Expected-Stream", "IN"]])
+            ]
+        );
+
+        // The first is as large as a message can be, and must not be overtaken.
+        let mut largest = b"sleep 2500; kv-create b gate open #".to_vec();
+        largest.resize(1 << 20, b'x');
+        rig.nats.publish("in.a", "kv-put b gate shut");
+        for payload in [largest.clone(), "echo".into()] {
+            let sent = rig.nats.0.request("in.a", payload.into());
+            RUNTIME.block_on(sent).unwrap();
+        }
+        rig.nats.wait_for_count("OUT", 3);
+        assert_eq!(rig.nats.count("CADDIS_DLQ"), 1);
+        let letter = &rig.dead_letters(1)[0];
+        let whole = rig.whole(letter);
+        assert_eq!((&whole["stream"], &whole["stream_seq"]), (&json!("IN"), &json!(3)));
+        assert_eq!(rig.payload_of(letter), largest);
+
+        rig.nats.publish("in.a", "kv-delete b gate");
+        rig.nats.wait_for_count("OUT", 4);
+        assert_has(rig.caddis("dlq replay 1 --wait --yes").succeeded().all(), "1 succeeded");
+        assert_eq!(rig.nats.echoes(5)[4]["seq"], 3);
+        wait_until("the parts to go", || {
+            rig.nats.count(QUEUE) + rig.nats.count("CADDIS_DLQ_PARTS") == 0
+        });
+    });
+}
+
+#[test]
+fn a_backlog_stays_in_the_stream_and_a_stuck_key_is_named() {
+    let rig =
+        Rig::new(&keyed("partitions = 4\nmax_ack_pending = 20\nretry.initial_delay = \"5m\""));
+    let _host = rig.run();
+    rig.nats.publish_numbered("in.tenant-7", "retry", 200);
+    publish(&rig.nats, "echo", 40);
+    wait_until("other partitions to run", || rig.nats.count("OUT") >= 20);
+    rig.nats.publish_numbered("in.tenant-7", "retry", 800);
+    let detail = rig.wait_until_blocked("p", "full");
+    assert_has(&detail, "the oldest with key `tenant-7`");
+
+    let status = rig.status("p");
+    let partitions = status["partitions"].as_array().unwrap();
+    let stuck = partitions.iter().find(|it| it["lag"] == 256).unwrap_or_else(|| panic!("{status}"));
+    assert_has(&detail, &format!("in partition {}", stuck["partition"]));
+    assert_eq!((partitions.len(), rig.nats.count(QUEUE)), (4, 256));
+    let left = 1_040 - rig.nats.count("OUT");
+    assert_eq!((&status["backlog"], &status["unacked"]), (&json!(left - 20), &json!(20)));
 }
 
 #[test]

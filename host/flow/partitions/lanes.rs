@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::share::Load;
 use crate::flow::outbox::Outbox;
 use crate::flow::{Flow, Input, Now};
-use crate::model::{Blocker, KeysStatus, State};
+use crate::model::{Blocker, BlockerKind, KeysStatus, State};
 
 pub const COPIER: usize = 0;
 
@@ -244,8 +244,11 @@ impl Lanes {
     }
 
     /// A partition's comes first, since a full queue that blocks the copier may follow from it.
+    /// But that queue says more than a crowded consumer: it names the key too, and all partitions wait.
     pub fn blocker(&self) -> Option<(usize, &Blocker)> {
         let mut blockers = self.blockers.range(COPIER + 1..).chain(self.blockers.range(..=COPIER));
-        blockers.next().map(|(lane, blocker)| (*lane, blocker))
+        let is_full = self.blockers.get(&COPIER).is_some_and(|it| it.kind == BlockerKind::Full);
+        let first = blockers.find(|(_, it)| !is_full || it.kind != BlockerKind::MaxAckPending);
+        first.map(|(lane, blocker)| (*lane, blocker))
     }
 }
