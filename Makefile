@@ -59,7 +59,7 @@ test-authoring: setup-tests guests
 # CHAOS_MESSAGES and CHAOS_FAULTS are totals. CHAOS_ONLY=dedupe keeps the set-ups with that in their names.
 chaos: guests
 	SIM_SEEDS=$(SIM_SEEDS) SIM_MESSAGES=1000000 cargo test --locked --release --lib flow::simulation -- --nocapture
-	CHAOS_MESSAGES=$(or $(CHAOS_MESSAGES),10000000) CHAOS_FAULTS=$(or $(CHAOS_FAULTS),1000) \
+	CHAOS_MESSAGES=$(or $(CHAOS_MESSAGES),14100000) CHAOS_FAULTS=$(or $(CHAOS_FAULTS),1460) \
 		cargo test --locked --release --test e2e faults::survives -- --nocapture
 
 # SECTIONS="transform latency" runs only those. BENCH_ROUNDS=1 BENCH_SCALE=0.2 gives a quick look.

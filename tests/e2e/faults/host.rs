@@ -13,10 +13,13 @@ pub struct Host {
     pub config: Config,
 }
 
+#[derive(Clone)]
 pub struct Config {
     pub replicas: usize,
     pub ack_wait: Duration,
     pub drain_timeout: Duration,
+    /// That of the outputs.
+    pub duplicate_window: Duration,
     /// More lines for the pipeline.
     pub settings: String,
     /// A reload applies a change of this to the messages that the host holds.
@@ -26,8 +29,8 @@ pub struct Config {
 }
 
 impl Config {
-    fn text(&self) -> String {
-        let Self { replicas, ack_wait, drain_timeout, settings, .. } = self;
+    pub fn text(&self) -> String {
+        let Self { replicas, ack_wait, drain_timeout, duplicate_window, settings, .. } = self;
         let instance = if self.reuses_instances { "reuse" } else { "fresh" };
         let subjects = if self.has_filter { "[\">\"]" } else { "[]" };
         let settings = format!(
@@ -40,7 +43,9 @@ impl Config {
         format!(
             "drain_timeout = \"{drain_timeout:?}\"
             streams.IN = {{ subjects = [\"in.>\"], replicas = {replicas} }}
-            streams.OUT = {{ subjects = [\"out.>\"], replicas = {replicas} }}
+            streams.OUT.subjects = [\"out.>\"]
+            streams.OUT.replicas = {replicas}
+            streams.OUT.duplicate_window = \"{duplicate_window:?}\"
             {}",
             pipeline("p", &settings)
         )
@@ -48,16 +53,25 @@ impl Config {
 }
 
 impl Host {
+    /// Does not wait for it.
     pub fn start(urls: &str, config: Config) -> Self {
         let project = Project::at(urls, &config.text());
-        Self { process: project.run(), project, config }
+        Self { process: project.spawn("run"), project, config }
+    }
+
+    pub fn wait_until_running(&self) {
+        self.process.wait_for_log("INFO running");
+    }
+
+    pub fn end(&mut self, end: fn(&mut Process)) {
+        self.assert_well();
+        end(&mut self.process);
+        assert_lacks(self.process.log(), "a bug in the host");
     }
 
     /// Ends the process in the given way, and starts another without waiting for it.
     pub fn restart(&mut self, end: fn(&mut Process)) {
-        self.assert_well();
-        end(&mut self.process);
-        assert_lacks(self.process.log(), "a bug in the host");
+        self.end(end);
         self.process = self.project.spawn("run");
     }
 

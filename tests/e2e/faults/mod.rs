@@ -11,6 +11,7 @@ mod inputs;
 mod runs;
 mod setup;
 mod site;
+mod state;
 mod tally;
 
 use std::thread;
@@ -32,8 +33,11 @@ const RUNS_AT_ONCE: usize = 7;
 fn survives_with_every_input_accounted_for() {
     let (seed, began) = (setting("CHAOS_SEED").unwrap_or(1), Instant::now());
     let only = std::env::var("CHAOS_ONLY").unwrap_or_default();
-    let waiting = SETUPS.into_iter().enumerate();
-    let waiting = Mutex::new(waiting.filter(|(_, setup)| setup.to_string().contains(&only)));
+    let is_plain_run = only.is_empty() && setting("CHAOS_MESSAGES").is_none();
+    let is_wanted = |setup: &Setup| {
+        if is_plain_run { !setup.is_on_request } else { setup.to_string().contains(&only) }
+    };
+    let waiting = Mutex::new(SETUPS.into_iter().enumerate().filter(|(_, setup)| is_wanted(setup)));
     let (total, failed) = (Mutex::new(Tally::default()), Mutex::new(Vec::new()));
     let next = || waiting.lock().next();
     let work = || {
@@ -65,14 +69,14 @@ fn setting(name: &str) -> Option<usize> {
 }
 
 /// A set-up's part of a total.
-fn share(total: &str, percent: fn(&Setup) -> usize, setup: Setup) -> usize {
-    (setting(total).unwrap_or(0) * percent(&setup)).div_ceil(SETUPS.iter().map(percent).sum())
+fn share(total: &str, parts: fn(&Setup) -> usize, setup: Setup) -> usize {
+    (setting(total).unwrap_or(0) * parts(&setup)).div_ceil(SETUPS.iter().map(parts).sum())
 }
 
 /// Goes through the set-up's kinds of fault as often as it takes, in a new order each time.
 fn schedule(setup: Setup, random: &mut fastrand::Rng) -> Vec<Fault> {
     let mut cycle = setup.cycle();
-    let count = share("CHAOS_FAULTS", |setup| setup.percent_of_faults, setup).max(cycle.len());
+    let count = share("CHAOS_FAULTS", |setup| setup.share_of_faults, setup).max(cycle.len());
     let shuffled = || {
         random.shuffle(&mut cycle);
         cycle.clone()
@@ -80,36 +84,65 @@ fn schedule(setup: Setup, random: &mut fastrand::Rng) -> Vec<Fault> {
     std::iter::repeat_with(shuffled).flatten().take(count).collect()
 }
 
-/// Publishes a round of inputs around each fault, which strikes when the round's slow call begins.
 fn run(setup: Setup, mut random: fastrand::Rng) -> Tally {
     let (schedule, began) = (schedule(setup, &mut random), Instant::now());
     // Rounds with a purge come on top, since most of their inputs may never be handled.
     let whole_rounds = schedule.iter().filter(|fault| **fault != Fault::PurgeInputs).count();
-    let messages = share("CHAOS_MESSAGES", |setup| setup.percent_of_messages, setup);
-    let inputs = Inputs::new(setup, schedule.len(), messages.div_ceil(whole_rounds));
-
-    let counter = RunCounter::start(inputs);
-    let mut site = Site::start(setup, &counter);
-    let (publisher, mut sequences) = (site.nats.clone(), Vec::with_capacity(inputs.count()));
-    for (round, fault) in schedule.iter().enumerate() {
-        site.prepare_for(*fault);
-        let numbers = inputs.round(round);
-        let messages = numbers.clone().map(|number| inputs.message(number));
-        thread::scope(|scope| {
-            scope.spawn(|| sequences.extend(publisher.publish_all(messages)));
-            let busy = counter.wait_for_slow_call(numbers.start, site.patience);
-            site.strike(*fault, busy, &mut random);
-        });
-    }
-    let deliveries = site.settle(sequences.iter().copied().max().unwrap()) as usize;
-    if setup.pattern == setup::Pattern::Parked {
-        site.wait_until_unparked();
-    }
-    let tally = account::for_every_input(&site, inputs, &sequences, &counter);
-    let tally = Tally { faults: schedule.len(), deliveries, ..tally };
+    let messages = share("CHAOS_MESSAGES", |setup| setup.share_of_messages, setup);
+    let in_a_round = messages.div_ceil(whole_rounds);
+    let mut rounds = Rounds { schedule, random };
+    let tally = match setup.state() {
+        Some(state) => state::run(setup, state, &mut rounds, in_a_round),
+        None => run_without_state(setup, &mut rounds, in_a_round),
+    };
+    let Rounds { schedule, .. } = rounds;
+    let tally = Tally { faults: schedule.len(), ..tally };
     println!("{setup}: {tally}, in {:.0?}", began.elapsed());
     if !tally.flaws.is_empty() {
         println!("{setup}: the faults were {schedule:?}\n  {}", tally.examples.join("\n  "));
     }
     tally
+}
+
+/// Each fault strikes when its round's slow call begins.
+fn run_without_state(setup: Setup, rounds: &mut Rounds, in_a_round: usize) -> Tally {
+    let inputs = Inputs::new(setup, rounds.schedule.len(), in_a_round);
+    let counter = RunCounter::start(inputs);
+    let mut site = Site::start(setup, |host| counter.settings(host), || counter.tap());
+    let (publisher, mut sequences) = (site.nats.clone(), Vec::with_capacity(inputs.count()));
+    let messages = |round| inputs.round(round).map(|number| inputs.message(number));
+    rounds.play(
+        &mut site,
+        |round| sequences.extend(publisher.publish_all(messages(round))),
+        |site, round| counter.wait_for_slow_call(inputs.round(round).start, site.patience),
+    );
+    let deliveries = site.settle(sequences.iter().copied().max().unwrap()) as usize;
+    if setup.has_parking() {
+        site.wait_until_unparked();
+    }
+    Tally { deliveries, ..account::for_every_input(&site, inputs, &sequences, &counter) }
+}
+
+struct Rounds {
+    schedule: Vec<Fault>,
+    random: fastrand::Rng,
+}
+
+impl Rounds {
+    /// Feeds the hosts one round around each fault, which strikes the host that `find_busy` awaits.
+    fn play(
+        &mut self,
+        site: &mut Site,
+        mut feed: impl FnMut(usize) + Send,
+        find_busy: impl Fn(&Site, usize) -> usize,
+    ) {
+        for (round, fault) in self.schedule.iter().enumerate() {
+            site.prepare_for(*fault);
+            thread::scope(|scope| {
+                scope.spawn(|| feed(round));
+                let busy = find_busy(site, round);
+                site.strike(*fault, busy, &mut self.random);
+            });
+        }
+    }
 }

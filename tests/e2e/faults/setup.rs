@@ -4,16 +4,26 @@ use std::fmt;
 
 use super::site::Fault;
 use crate::support::Version::{self, Newest, Oldest};
-use Faults::{All, Clean, Leaders};
+use Faults::{All, Clean, Hosts, Leaders};
+use Handler::{RunsAhead, Waits};
+use Key::{Header, Json, Subject};
 use Pattern::{AckAll, Batch, Dedupe, Ordered, Parked, Plain};
+use Spread::{Parking, Partitions, Whole};
 
 pub const BATCH_SIZE: usize = 20;
+pub const STATE_STREAM: &str = "CADDIS_STATE_p";
+pub const PARKED_STREAM: &str = "CADDIS_PARKED_p";
 
 /// Runs start in this order, so those that can take longest come first. A 2.10 cluster can pause
 /// for minutes, and dedupe and replicas cost the broker most, so these get small shares.
-pub const SETUPS: [Setup; 22] = [
+pub const SETUPS: [Setup; 33] = [
     Setup::new(Plain, Oldest, 3, All, (2, 3)),
     Setup::new(Plain, Oldest, 3, Leaders, (1, 1)),
+    Setup::new(state(Subject, Whole, RunsAhead), Oldest, 3, All, (1, 2)).on_request(),
+    Setup::new(state(Subject, Whole, RunsAhead), Newest, 3, All, (10, 5)).on_request(),
+    Setup::new(state(Subject, Whole, RunsAhead), Newest, 1, All, (10, 5)),
+    Setup::new(state(Subject, Parking, RunsAhead), Newest, 3, All, (1, 4)).on_request(),
+    Setup::new(state(Subject, Whole, Waits), Newest, 3, All, (1, 2)),
     Setup::new(Dedupe, Newest, 3, All, (1, 5)),
     Setup::new(Ordered, Newest, 3, All, (3, 5)),
     Setup::new(Parked, Newest, 3, All, (3, 5)),
@@ -28,6 +38,12 @@ pub const SETUPS: [Setup; 22] = [
     Setup::new(AckAll, Newest, 1, All, (6, 4)),
     Setup::new(AckAll, Oldest, 1, All, (6, 4)),
     Setup::new(Dedupe, Oldest, 1, All, (2, 4)),
+    Setup::new(state(Subject, Whole, Waits), Oldest, 1, All, (2, 2)),
+    Setup::new(state(Header, Parking, Waits), Newest, 3, Hosts, (1, 2)).on_request(),
+    Setup::new(state(Json, Parking, RunsAhead), Newest, 3, Hosts, (1, 2)),
+    Setup::new(state(Subject, Partitions, Waits), Newest, 3, Hosts, (1, 2)),
+    Setup::new(state(Header, Partitions, RunsAhead), Newest, 3, Hosts, (1, 2)),
+    Setup::new(state(Json, Partitions, RunsAhead), Newest, 3, Hosts, (1, 2)).on_request(),
     Setup::new(Ordered, Newest, 1, Clean, (4, 7)),
     Setup::new(Parked, Newest, 1, Clean, (4, 7)),
     Setup::new(Dedupe, Newest, 1, Clean, (2, 6)),
@@ -42,8 +58,10 @@ pub struct Setup {
     pub version: Version,
     pub nodes: usize,
     pub faults: Faults,
-    pub percent_of_messages: usize,
-    pub percent_of_faults: usize,
+    pub share_of_messages: usize,
+    pub share_of_faults: usize,
+    /// A plain run of the tests leaves it out, to stay short.
+    pub is_on_request: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +74,41 @@ pub enum Pattern {
     /// Every input has a twin with the same key.
     Dedupe,
     Batch,
+    /// With timers too, where the server has them.
+    State(State),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct State {
+    pub key: Key,
+    pub spread: Spread,
+    pub handler: Handler,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Key {
+    Subject,
+    Header,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Spread {
+    Whole,
+    Partitions,
+    /// In partitions too.
+    Parking,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handler {
+    RunsAhead,
+    /// It has an `http` grant, so a key's next call waits for the commit.
+    Waits,
+}
+
+const fn state(key: Key, spread: Spread, handler: Handler) -> Pattern {
+    Pattern::State(State { key, spread, handler })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +118,8 @@ pub enum Faults {
     Clean,
     /// Only leader changes, one after the other.
     Leaders,
+    /// Hosts join, leave, freeze and die.
+    Hosts,
 }
 
 impl Setup {
@@ -73,9 +128,21 @@ impl Setup {
         version: Version,
         nodes: usize,
         faults: Faults,
-        (percent_of_messages, percent_of_faults): (usize, usize),
+        (share_of_messages, share_of_faults): (usize, usize),
     ) -> Self {
-        Self { pattern, version, nodes, faults, percent_of_messages, percent_of_faults }
+        Self {
+            pattern,
+            version,
+            nodes,
+            faults,
+            share_of_messages,
+            share_of_faults,
+            is_on_request: false,
+        }
+    }
+
+    const fn on_request(self) -> Self {
+        Self { is_on_request: true, ..self }
     }
 
     /// The faults of the shortest run. A longer one repeats them.
@@ -85,10 +152,46 @@ impl Setup {
             All => [Fault::CLEAN, Fault::HARD, &[Fault::ChangeLeaders]].concat(),
             Clean => Fault::CLEAN.to_vec(),
             Leaders => vec![Fault::ChangeLeaders; 5],
+            Hosts => vec![Fault::FreezeHost],
         };
-        // Its stream denies purges.
-        cycle.retain(|fault| self.pattern != AckAll || *fault != Fault::PurgeInputs);
+        if self.has_partitions() {
+            cycle.extend(Fault::TURNOVER);
+        }
+        // The stream of `ack = "all"` denies purges, and no total would be known after one.
+        let may_purge = self.pattern != AckAll && self.state().is_none();
+        cycle.retain(|fault| may_purge || *fault != Fault::PurgeInputs);
         cycle
+    }
+
+    pub fn state(self) -> Option<State> {
+        if let Pattern::State(state) = self.pattern { Some(state) } else { None }
+    }
+
+    pub fn has_timers(self) -> bool {
+        self.state().is_some() && self.version == Newest
+    }
+
+    fn has_partitions(self) -> bool {
+        self.state().is_some_and(|state| state.spread != Whole)
+    }
+
+    pub fn has_parking(self) -> bool {
+        self.pattern == Parked || self.state().is_some_and(|state| state.spread == Parking)
+    }
+
+    pub fn hosts(self) -> usize {
+        if self.has_partitions() { 3 } else { 2 }
+    }
+
+    pub fn own_streams(self) -> Vec<&'static str> {
+        let streams = [
+            (STATE_STREAM, self.state().is_some()),
+            ("CADDIS_REPLAY", self.state().is_some()),
+            ("CADDIS_TIMERS_p", self.has_timers()),
+            ("CADDIS_QUEUE_p", self.has_partitions()),
+            (PARKED_STREAM, self.has_parking()),
+        ];
+        streams.into_iter().filter_map(|(name, is_used)| is_used.then_some(name)).collect()
     }
 
     pub fn pattern_setting(self) -> String {
@@ -99,6 +202,20 @@ impl Setup {
             AckAll => "ack = \"all\"".into(),
             Dedupe => "dedupe.key = \"subject\"".into(),
             Batch => format!("batch.size = {BATCH_SIZE}"),
+            Pattern::State(State { key, spread, .. }) => {
+                let key = match key {
+                    Subject => "subject:2",
+                    Header => "header:Account",
+                    Json => "json:/account",
+                };
+                let spread = match spread {
+                    Whole => "",
+                    Partitions => "partitions = 6",
+                    Parking => "partitions = 6\nper_key.max_waiting = 8",
+                };
+                let timers = self.has_timers();
+                format!("order.key = {key:?}\nstate = true\ntimers = {timers}\n{spread}")
+            }
         }
     }
 }
@@ -106,6 +223,10 @@ impl Setup {
 impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { pattern, version, nodes, faults, .. } = self;
-        f.write_str(&format!("{pattern:?}-{version:?}-r{nodes}-{faults:?}").to_lowercase())
+        let pattern = match self.state() {
+            Some(State { key, spread, handler }) => format!("state-{spread:?}-{key:?}-{handler:?}"),
+            None => format!("{pattern:?}"),
+        };
+        f.write_str(&format!("{pattern}-{version:?}-r{nodes}-{faults:?}").to_lowercase())
     }
 }

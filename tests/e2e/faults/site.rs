@@ -1,4 +1,4 @@
-//! Two hosts behind proxies, their servers, and what can be done to them.
+//! Hosts behind proxies, their servers, and what can be done to them.
 
 use std::ops::RangeInclusive;
 use std::thread::sleep;
@@ -8,11 +8,12 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::host::{Config, Host};
-use super::runs::RunCounter;
-use super::setup::{Faults, Setup};
+use super::setup::{Faults, PARKED_STREAM, Setup};
 use crate::support::*;
 
 const ACK_WAIT: Duration = Duration::from_secs(2);
+/// The least that a server allows.
+const SHORT_WINDOW: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -33,6 +34,11 @@ pub enum Fault {
     HalfOpenConnections,
     PurgeInputs,
     ChangeLeaders,
+    AddHost,
+    /// SIGTERM, and no new process.
+    RemoveHost,
+    /// kill -9, and no new process.
+    LoseHost,
 }
 
 impl Fault {
@@ -50,6 +56,8 @@ impl Fault {
         Self::HalfOpenConnections,
         Self::PurgeInputs,
     ];
+    /// In any order, these leave at least one of three hosts, and end with three again.
+    pub const TURNOVER: &[Self] = &[Self::AddHost, Self::AddHost, Self::RemoveHost, Self::LoseHost];
 }
 
 pub struct Site {
@@ -59,15 +67,24 @@ pub struct Site {
     purged: Vec<RangeInclusive<u64>>,
     /// How long the hosts may do nothing.
     pub patience: Duration,
-    hosts: [Host; 2],
+    /// The streams that the pipeline has to itself.
+    own_streams: Vec<&'static str>,
+    hosts: Vec<Host>,
+    /// Those of the proxies.
+    urls: String,
     proxies: Vec<Proxy>,
     cluster: Cluster,
 }
 
 impl Site {
-    pub fn start(setup: Setup, counter: &RunCounter) -> Self {
+    /// `settings` gives each host more lines for its pipeline, and `tap` each proxy its tap.
+    pub fn start<Tap: Fn(&[u8]) + Send + Sync + 'static>(
+        setup: Setup,
+        settings: impl Fn(usize) -> String,
+        tap: impl Fn() -> Tap,
+    ) -> Self {
         let cluster = Cluster::start(setup.version, setup.nodes);
-        let proxy = |server: &Server| Proxy::tapped(server.port.number, counter.tap());
+        let proxy = |server: &Server| Proxy::tapped(server.port.number, tap());
         let proxies: Vec<Proxy> = cluster.servers.iter().map(proxy).collect();
         let urls = proxies.iter().map(|proxy| &*proxy.url).collect::<Vec<_>>().join(",");
         // A deadline that passes on a busy machine is a hard fault, so clean runs get long ones.
@@ -76,18 +93,23 @@ impl Site {
             replicas: setup.nodes,
             ack_wait,
             drain_timeout: 2 * ack_wait,
-            settings: format!("{}\n{}", setup.pattern_setting(), counter.settings(host)),
+            duplicate_window: setup.state().map_or(Duration::from_mins(2), |_| SHORT_WINDOW),
+            settings: format!("{}\n{}", setup.pattern_setting(), settings(host)),
             reuses_instances: false,
             has_filter: false,
         };
         // On 2.10 a write that met a leader change can be refused for a whole duplicate window,
         // and that of the dead letters is ten minutes.
         let minutes = if setup.version == Version::Oldest && setup.nodes > 1 { 11 } else { 3 };
+        let hosts = (0..setup.hosts()).map(|host| Host::start(&urls, config(host)));
+        let hosts = hosts.inspect(Host::wait_until_running).collect();
         Self {
             nats: Client::connect(&cluster.urls()),
             purged: Vec::new(),
             patience: Duration::from_mins(minutes),
-            hosts: [0, 1].map(|host| Host::start(&urls, config(host))),
+            own_streams: setup.own_streams(),
+            hosts,
+            urls,
             proxies,
             cluster,
         }
@@ -96,8 +118,19 @@ impl Site {
     /// A host that is still starting takes no orders.
     pub fn prepare_for(&self, fault: Fault) {
         if Fault::CLEAN.contains(&fault) {
-            self.hosts.iter().for_each(|host| host.process.wait_for_log("INFO running"));
+            self.hosts.iter().for_each(Host::wait_until_running);
         }
+    }
+
+    /// For commands, which go straight to the servers.
+    pub fn operator(&self) -> Project {
+        Project::at(&self.cluster.urls(), &self.hosts[0].config.text())
+    }
+
+    pub fn wait_for_host_that_logs(&self, text: &str) -> usize {
+        wait_up_to(self.patience, &format!("a host to log {text:?}"), || {
+            self.hosts.iter().position(|host| host.process.log().contains(text))
+        })
     }
 
     /// `busy` is a host that is in a call. The sleeps here are the faults' own lengths.
@@ -143,17 +176,23 @@ impl Site {
             }
             Fault::PurgeInputs => self.purge(),
             Fault::ChangeLeaders => {
-                for stream in ["OUT", "CADDIS_DLQ", "IN"] {
+                for stream in ["OUT", "CADDIS_DLQ", "IN"].iter().chain(&self.own_streams) {
                     self.nats.try_api(&format!("STREAM.LEADER.STEPDOWN.{stream}"), Value::Null);
                 }
                 self.nats.try_api("CONSUMER.LEADER.STEPDOWN.IN.p", Value::Null);
             }
+            Fault::AddHost => {
+                let config = host.config.clone();
+                self.hosts.push(Host::start(&self.urls, config));
+            }
+            Fault::RemoveHost => self.hosts.remove(busy).end(Process::stop),
+            Fault::LoseHost => self.hosts.remove(busy).end(Process::kill),
         }
     }
 
     fn reload(&mut self, first: usize, change: fn(&mut Config)) {
-        self.hosts[first].reload(change);
-        self.hosts[1 - first].reload(change);
+        let (before, rest) = self.hosts.split_at_mut(first);
+        rest.iter_mut().chain(before).for_each(|host| host.reload(change));
     }
 
     /// Purges all that is stored by now. Naming the sequence leaves no doubt about what went.
@@ -187,18 +226,19 @@ impl Site {
     }
 
     /// A write that reached the broker after its host was deposed may stay behind.
-    pub fn wait_until_unparked(&mut self) {
+    pub fn wait_until_unparked(&self) {
         wait_up_to(self.patience, "the parked messages to run", || {
             let status = self.hosts[0].project.status("p");
             let is_idle = |host: &Value| host["held"] == 0;
-            let is_known = |host: &Value| host["keys"]["parked"] == 0;
+            let is_clear = |host: &Value| host["keys"]["parked"] == 0 || host["state"] == "standby";
             let hosts = status["hosts"].as_array()?;
-            (hosts.iter().all(is_idle) && hosts.iter().any(is_known)).then_some(())
+            (status["state"] == "running" && hosts.iter().all(|it| is_idle(it) && is_clear(it)))
+                .then_some(())
         });
-        assert_ne!(self.stream("CADDIS_PARKED_p")["state"]["last_seq"], 0, "nothing was parked");
+        assert_ne!(self.stream(PARKED_STREAM)["state"]["last_seq"], 0, "nothing was parked");
     }
 
-    fn stream(&self, name: &str) -> Value {
+    pub fn stream(&self, name: &str) -> Value {
         self.ask_leader(&format!("STREAM.INFO.{name}"))
     }
 

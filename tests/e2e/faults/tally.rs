@@ -14,6 +14,12 @@ pub enum Flaw {
     OutOfOrder,
     TooFewRuns,
     TooManyRuns,
+    /// An output comes from a run that its key's state does not go on from.
+    OffTheChain,
+    WrongTotal,
+    Early,
+    /// A timer took effect although it was cancelled or replaced in time.
+    Revived,
 }
 
 #[derive(Default)]
@@ -30,6 +36,13 @@ pub struct Tally {
     pub runs: usize,
     /// Runs that no input would have had without faults, or without a trap in its batch.
     pub reruns: usize,
+    /// Outputs that were stored again, byte for byte, beyond the duplicate window.
+    pub repeats: usize,
+    pub replays: usize,
+    /// Dead letters that were stored again after their replay, to be replayed once more.
+    pub restored: usize,
+    pub fired: usize,
+    pub cancelled: usize,
     pub flaws: BTreeMap<Flaw, usize>,
     pub examples: Vec<String>,
 }
@@ -53,6 +66,11 @@ impl Tally {
         self.deliveries += other.deliveries;
         self.runs += other.runs;
         self.reruns += other.reruns;
+        self.repeats += other.repeats;
+        self.replays += other.replays;
+        self.restored += other.restored;
+        self.fired += other.fired;
+        self.cancelled += other.cancelled;
         for (flaw, count) in &other.flaws {
             *self.flaws.entry(*flaw).or_default() += count;
         }
@@ -62,7 +80,7 @@ impl Tally {
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let flawed = |flaw| self.flaws.get(&flaw).copied().unwrap_or(0);
-        let figures = [
+        let events = [
             (self.faults, "faults"),
             (self.inputs, "inputs"),
             (self.outputs, "outputs"),
@@ -72,13 +90,27 @@ impl fmt::Display for Tally {
             (self.deliveries, "deliveries"),
             (self.runs, "runs"),
             (self.reruns, "reruns"),
+            (self.repeats, "repeated outputs"),
+            (self.replays, "replays"),
+            (self.restored, "letters restored"),
+            (self.fired, "timers fired"),
+            (self.cancelled, "timers cancelled"),
+        ];
+        let flaws = [
             (flawed(Flaw::Lost), "lost"),
             (flawed(Flaw::Doubled), "doubled"),
             (flawed(Flaw::Misjudged), "misjudged"),
             (flawed(Flaw::OutOfOrder), "out of order"),
             (flawed(Flaw::TooFewRuns), "with too few runs"),
             (flawed(Flaw::TooManyRuns), "with too many"),
+            (flawed(Flaw::OffTheChain), "off the chain"),
+            (flawed(Flaw::WrongTotal), "wrong totals"),
+            (flawed(Flaw::Early), "early"),
+            (flawed(Flaw::Revived), "revived"),
         ];
-        f.write_str(&figures.map(|(count, what)| format!("{count} {what}")).join(", "))
+        let figures = events.into_iter().filter(|(count, _)| *count > 0).chain(flaws);
+        f.write_str(
+            &Vec::from_iter(figures.map(|(count, what)| format!("{count} {what}"))).join(", "),
+        )
     }
 }

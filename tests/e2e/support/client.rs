@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_nats::jetstream::{self, consumer::pull};
-use async_nats::{ConnectOptions, Message, Request, Subscriber};
+use async_nats::{ConnectOptions, HeaderMap, Message, Request, Subscriber};
 use futures_util::{StreamExt as _, TryStreamExt as _};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
@@ -110,11 +110,23 @@ impl Client {
 
     /// Stores each message exactly once, through any outage, and returns their sequences.
     pub fn publish_all(&self, messages: impl IntoIterator<Item = (String, Vec<u8>)>) -> Vec<u64> {
+        let bare = |(subject, payload)| (subject, HeaderMap::new(), payload);
+        self.publish_all_with_headers(messages.into_iter().map(bare))
+    }
+
+    pub fn publish_all_with_headers(
+        &self,
+        messages: impl IntoIterator<Item = (String, HeaderMap, Vec<u8>)>,
+    ) -> Vec<u64> {
         RUNTIME.block_on(super::publish::store_all(&self.0, messages))
     }
 
     /// Shows every message of a stream, in order.
     pub fn read_each(&self, stream: &str, mut visit: impl FnMut(u64, Message)) {
+        self.read_each_delivery(stream, |it| visit(it.info().unwrap().stream_sequence, it.message));
+    }
+
+    pub fn read_each_delivery(&self, stream: &str, mut visit: impl FnMut(jetstream::Message)) {
         let count = self.count(stream);
         // A reader lands on any replica, and on 2.10 a restarted one may never catch up.
         let consumer = wait_for(&format!("a replica that has all of {stream}"), || {
@@ -130,7 +142,7 @@ impl Client {
             while let Some(message) =
                 tokio::time::timeout(PATIENCE, messages.try_next()).await.unwrap().unwrap()
             {
-                visit(message.info().unwrap().stream_sequence, message.message);
+                visit(message);
             }
         });
     }

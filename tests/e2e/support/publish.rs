@@ -23,11 +23,12 @@ struct Confirmation {
 /// Sends a group of messages, and then those of it that were not confirmed, under the same ids.
 pub async fn store_all(
     nats: &Client,
-    messages: impl IntoIterator<Item = (String, Vec<u8>)>,
+    messages: impl IntoIterator<Item = (String, HeaderMap, Vec<u8>)>,
 ) -> Vec<u64> {
     let (inbox, id) = (format!("{}.", nats.new_inbox()), fastrand::u64(..));
     let mut answers = nats.subscribe(format!("{inbox}*")).await.unwrap();
-    let mut messages = messages.into_iter().map(|(subject, body)| (subject, Bytes::from(body)));
+    let mut messages =
+        messages.into_iter().map(|(subject, headers, body)| (subject, headers, Bytes::from(body)));
     let mut sequences = Vec::new();
     loop {
         let mut unconfirmed: Vec<_> =
@@ -40,9 +41,9 @@ pub async fn store_all(
         loop {
             // Late answers to an earlier try must not use up the count of this one.
             while let Some(Some(_)) = answers.next().now_or_never() {}
-            for (index, (subject, payload)) in unconfirmed.iter().cloned() {
-                let mut headers = HeaderMap::new();
-                headers.insert("Nats-Msg-Id", format!("{id:x}.{index}"));
+            for (index, (subject, mut headers, payload)) in unconfirmed.iter().cloned() {
+                // In the form that a dead letter's id must have.
+                headers.insert("Nats-Msg-Id", format!("{id:016x}{index:016x}"));
                 let reply = format!("{inbox}{index}");
                 nats.publish_with_reply_and_headers(subject, reply, headers, payload)
                     .await

@@ -28,7 +28,7 @@ fn handle(message: Message) -> Result<Vec<Output>> {
     // A reminder has no subject, and brings its own script.
     let script = match config::get("script").filter(|_| !message.subject.is_empty()) {
         Some(script) => script,
-        None => message.text()?.to_owned(),
+        None => text(&message)?,
     };
     let mut outputs = Vec::new();
     for command in script.split('#').next().unwrap_or_default().split(';') {
@@ -36,6 +36,13 @@ fn handle(message: Message) -> Result<Vec<Output>> {
         obey(&message, verb, Words(rest), &mut outputs)?;
     }
     Ok(outputs)
+}
+
+/// The payload, or its field `script` if it is JSON that has one.
+fn text(message: &Message) -> Result<String> {
+    let text = message.text()?;
+    let json = text.starts_with('{').then(|| serde_json::from_str::<Value>(text).ok()).flatten();
+    Ok(json.as_ref().and_then(|json| json["script"].as_str()).unwrap_or(text).to_owned())
 }
 
 /// A command's arguments.

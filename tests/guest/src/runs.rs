@@ -22,6 +22,6 @@ pub fn tell(message: &Message) -> Result<()> {
     Ok(())
 }
 
-pub fn number(message: &Message) -> Result<&str> {
-    Ok(message.text()?.rsplit('#').next().unwrap_or_default())
+pub fn number(message: &Message) -> Result<String> {
+    Ok(crate::text(message)?.rsplit('#').next().unwrap_or_default().to_owned())
 }

@@ -46,6 +46,11 @@ pub fn obey(
             }
         }
         "cancel" => timers::cancel(id, words.0).map_err(of_timers)?,
+        // Rejects one run in three.
+        "chance" if random().is_multiple_of(3) => {
+            return Err(Failure::reject("bad luck").code("chance"));
+        }
+        "chance" => {}
         _ => return Ok(false),
     }
     Ok(true)
@@ -63,11 +68,16 @@ fn add(message: &Message, amount: i64) -> Result<Output> {
     after["id"] = json!(message.id);
     after["subject"] = json!(message.subject);
     after["number"] = json!(runs::number(message)?);
+    after["at"] = json!(due("+0")?);
     Ok(Output::json("out.total", &after)?)
 }
 
 fn nonce() -> String {
-    format!("{:016x}", RandomState::new().hash_one(SystemTime::now()))
+    format!("{:016x}", random())
+}
+
+fn random() -> u64 {
+    RandomState::new().hash_one(SystemTime::now())
 }
 
 fn due(written: &str) -> Result<u64> {
