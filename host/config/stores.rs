@@ -43,6 +43,17 @@ impl Pipeline {
         if let Some(Order::By(key)) = &self.order { Some(key) } else { None }
     }
 
+    /// From one look at the stream of timers to the next, a flow may use one share of its room, since
+    /// others write too.
+    pub fn timer_shares(&self) -> u64 {
+        32 + u64::from(self.partitions.unwrap_or(0))
+    }
+
+    /// A larger one might never fit in a share.
+    pub fn largest_timer(&self) -> Option<Size> {
+        Some(Size(self.timers?.max_bytes?.0 / (2 * self.timer_shares())))
+    }
+
     pub fn has_state_or_timers(&self) -> bool {
         self.state.is_some() || self.timers.is_some()
     }

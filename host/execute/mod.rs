@@ -104,6 +104,7 @@ fn settings(
         order_key: pipeline.order_key().cloned(),
         max_value: pipeline.state.map(|state| state.max_value),
         has_timers: pipeline.timers.is_some(),
+        largest_timer: pipeline.largest_timer(),
     })
 }
 

@@ -46,6 +46,8 @@ pub struct Entry {
     pub claim: Option<Box<Claim>>,
     /// Present while it uses its key's record.
     pub tie: Option<Tie>,
+    /// A replay whose change is committed already, and which only owes outputs.
+    pub has_receipt: bool,
     pub trial: Trial,
     /// Present if it came as a copy.
     pub wrapper: Option<Box<Wrapper>>,
@@ -295,6 +297,7 @@ impl Held {
             seat: None,
             claim: None,
             tie: None,
+            has_receipt: false,
             trial: Trial::Unseen,
             wrapper: None,
             refund: None,

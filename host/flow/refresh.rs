@@ -141,8 +141,11 @@ impl Flow {
         self.upkeep.is_in_domain =
             snapshot.domain.as_ref().is_some_and(|domain| !domain.is_empty());
         self.routes.follow(snapshot.domain, snapshot.outputs, &self.settings);
-        let partitions = self.settings.pipeline.partitions.unwrap_or(0);
-        self.timers.follow_room(snapshot.timer_room, partitions.into(), asked_at);
+        self.timers.follow_room(
+            snapshot.timer_room,
+            self.settings.pipeline.timer_shares(),
+            asked_at,
+        );
         let created = snapshot.stream_created;
         if self.refresher.stream_created.replace(created).is_some_and(|before| before != created) {
             self.backlog = Backlog::default();

@@ -11,8 +11,6 @@ use super::{Depth, Flow, Settings};
 use crate::model::{Blocker, BlockerKind, ConsumerSnapshot, Route, StreamSnapshot, Timer, Write};
 use crate::stored::timer::{self, Fired, Scheduled, Subjects};
 
-/// From one snapshot to the next a flow may use one share of the room, since others write too.
-const SHARES: u64 = 32;
 const SHARE_LASTS: Duration = Duration::from_secs(2);
 const TRY_FOR_ROOM_EVERY: Duration = Duration::from_millis(100);
 const FULL_SHOWN_FOR: Duration = Duration::from_secs(1);
@@ -74,8 +72,8 @@ impl Timers {
         self.full_until
     }
 
-    pub fn follow_room(&mut self, room: Option<u64>, partitions: u64, seen_at: Instant) {
-        let share = room.map(|room| room / (SHARES + partitions));
+    pub fn follow_room(&mut self, room: Option<u64>, shares: u64, seen_at: Instant) {
+        let share = room.map(|room| room / shares);
         self.room = share.map(|share| Room { share, left: share, seen_at });
     }
 

@@ -109,7 +109,7 @@ impl Flow {
         self.refuse_never_read(slot);
         let Some(entry) = self.held.set_state(slot, State::Writing) else { return };
         let one_by_one = self.shard.keeps_order || matches!(entry.fate, Fate::DeadLetter(..));
-        let (is_committed, writes) = (entry.is_judged(), &mut entry.writes);
+        let (is_committed, writes) = (entry.is_judged() || entry.has_receipt, &mut entry.writes);
         if let Some(mut failure) = writes.refusal.take() {
             failure.stored_outputs = writes.stored.iter().map(|it| it.fingerprint()).collect();
             self.set_writes(slot, Vec::new());
@@ -152,6 +152,11 @@ impl Flow {
             return;
         }
         let Some(entry) = self.held.get(slot) else { return };
+        // A committed change's timers are stored whatever becomes of its outputs.
+        let is_own = |write| self.routes.own_stream(write).is_some();
+        if entry.is_judged() && entry.writes.next().is_some_and(is_own) {
+            return;
+        }
         let reason = entry.writes.unsent.as_slice().iter().find_map(|write| {
             let reason = self.why_dropped(write)?;
             (!subject::any_covers(&self.routes.once_read, &write.subject)).then_some(reason)

@@ -64,6 +64,9 @@ pub struct Replayed {
     pub stored_outputs: Vec<Id>,
 }
 
+/// The cause of the first entry in a rerun's history, whose `seq` is that in the message's stream.
+pub const RERUN: &str = "rerun";
+
 /// An earlier dead letter of the same message.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PastFailure {
@@ -84,6 +87,18 @@ pub struct Flaw {
 }
 
 impl Message {
+    /// The run of `caddis rerun` that sent it, also if it has been a dead letter since.
+    pub fn rerun(&self) -> Option<&str> {
+        let first = self.replayed.as_ref()?.history.first()?;
+        (first.cause == RERUN).then_some(&first.replay_run)
+    }
+
+    /// Adds what sets this run of the message apart from its replays and reruns.
+    pub fn identify(&self, builder: IdBuilder) -> IdBuilder {
+        let builder = builder.id(self.id).number(self.replays.into());
+        self.rerun().into_iter().fold(builder, IdBuilder::bytes)
+    }
+
     /// Accepts any bytes: what does not decode is kept, with a [`Flaw`].
     pub fn decode(
         position: Option<Position>,

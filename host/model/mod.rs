@@ -37,7 +37,7 @@ pub use fence::Fence;
 pub use headers::Header;
 pub use id::{Id, IdBuilder};
 pub use keys::{Holdup, KeysStatus, PausedKeys, WaitingKey};
-pub use message::{Flaw, Message, Output, PastFailure, Position, Replayed};
+pub use message::{Flaw, Message, Output, PastFailure, Position, RERUN, Replayed};
 pub use namespace::Namespace;
 pub use outcome::{Cause, Cost, Failure, HostFault, Outcome, Outcomes};
 pub use probe::{AckPrefix, Probe};

@@ -38,6 +38,7 @@ pub struct Settings {
     /// `None` for a pipeline without state.
     pub max_value: Option<Size>,
     pub has_timers: bool,
+    pub largest_timer: Option<Size>,
 }
 
 /// What a handler reaches the world through, as far as `allow` lets it.

@@ -77,6 +77,13 @@ impl OutputRules<'_> {
             })
         };
         check(output.size() + texts, self.sizes.max_payload, "the broker's max_payload")?;
+        if let Some(most) =
+            self.settings.largest_timer.filter(|it| (output.size() + texts) as u64 > it.0)
+        {
+            return Err(format!(
+                "one timer may have {most} in a store of this size; make it smaller, or raise `timers.max_bytes`"
+            ));
+        }
         let headers = output.size() - output.payload.len();
         check(headers + texts, MAX_BLOCK_BYTES, "what NATS stores of headers")
     }
@@ -97,7 +104,7 @@ impl OutputRules<'_> {
         let unnamed =
             unnamed.map(|Timer { output, .. }| (&*output.subject, &*output.payload, None));
         let mut ids = output_ids(&base.clone().number(2), input, unnamed).into_iter();
-        let named = base.number(3).id(input.id).number(input.replays.into());
+        let named = input.identify(base.number(3));
         let finish = |Unfinished { mut timer, has_chosen_id }| {
             timer.id = match &timer.name {
                 Some(name) => named.clone().bytes(name).finish(),

@@ -53,10 +53,18 @@ pub struct Applied {
 pub struct Turn {
     pub id: Id,
     pub replays: u32,
-    /// A stream's turn is finished once a later message of the stream is applied. That of a replay or
-    /// a timer is taken out of the record when it is finished.
-    pub is_from_stream: bool,
+    pub origin: Origin,
     pub verdict: Verdict,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Origin {
+    /// A replay or a timer. Its turn is taken out of the record when it is finished.
+    Queue,
+    /// Its turn is finished once a later message of the stream is applied.
+    Stream,
+    /// A replay or a timer whose host died. A later turn has a copy of its outputs.
+    Overtaken,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -326,7 +334,7 @@ mod tests {
         let (cause, code, reason) = ("reject".into(), "late".into(), "too late".into());
         let verdicts =
             [Verdict::Handled(vec![output]), Verdict::DeadLetter { cause, code, reason }];
-        let turn = |verdict| Turn { id: id(2), replays: 0, is_from_stream: true, verdict };
+        let turn = |verdict| Turn { id: id(2), replays: 0, origin: Origin::Stream, verdict };
         let timers = [(TimerName::Named("é".into()), id(3)), (TimerName::Unnamed(id(4)), id(4))];
         let mut record = Record {
             key: "a b".into(),

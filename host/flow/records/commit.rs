@@ -7,9 +7,10 @@ use super::{Judged, OpenKey, Tie};
 use crate::flow::held::{Entry, Fate, Slot, State};
 use crate::flow::io::Asker;
 use crate::flow::steps::{Step, Steps};
+use crate::flow::writes::leave_out;
 use crate::flow::{Flow, Lookup};
 use crate::model::{Cause, Changes, Failure, Id, Message, TimerName, Write, text};
-use crate::stored::record::{Name, Record, Stored, Turn, Verdict};
+use crate::stored::record::{Name, Origin, Record, Stored, Turn, Verdict};
 use crate::stored::timer::{Fired, Scheduled};
 
 /// A group ends once its turns have this many bytes. They are then taken out of the record again when
@@ -52,7 +53,7 @@ impl Flow {
             entry.message.position.as_ref().filter(|_| is_from_stream(&entry.message))
         {
             record.cover(position);
-            record.turns.retain(|turn| !turn.is_from_stream);
+            record.turns.retain(|turn| turn.origin != Origin::Stream);
         }
         Some(record)
     }
@@ -69,7 +70,15 @@ impl Flow {
         if let Some(value) = value {
             record.set_value(value, now);
         }
-        let (mut ended, mut begun) = (Vec::new(), Vec::new());
+        let (mut ended, mut begun, mut owed) = (Vec::new(), Vec::new(), Vec::new());
+        // A dead host's timer or replay comes again only after `ack_wait`, and its outputs would then
+        // be stored behind those of this later message.
+        for turn in record.turns.iter_mut().filter(|turn| turn.origin == Origin::Queue) {
+            if let Verdict::Handled(writes) = &turn.verdict {
+                owed.extend_from_slice(writes);
+                turn.origin = Origin::Overtaken;
+            }
+        }
         for name in cancelled {
             ended.extend(Arc::make_mut(&mut record.timers).remove(&TimerName::Named(name)));
         }
@@ -88,6 +97,7 @@ impl Flow {
         if let Some(entry) = self.held.get(slot).filter(|entry| entry.message.replayed.is_some()) {
             own.extend(self.receipt(&entry.message, None));
         }
+        own.extend(owed.into_iter().filter(|write| self.routes.own_stream(write).is_none()));
         outputs.splice(..0, own);
         self.commit_verdict(slot, Verdict::Handled(outputs), None);
     }
@@ -103,19 +113,22 @@ impl Flow {
 
     fn commit_verdict(&mut self, slot: Slot, verdict: Verdict, failure: Option<Arc<Failure>>) {
         let Some(Entry { message, .. }) = self.held.get(slot) else { return };
-        let (id, replays, is_from_stream) = (message.id, message.replays, is_from_stream(message));
-        self.await_commit(slot, Some(Turn { id, replays, is_from_stream, verdict }), failure);
+        let origin = if is_from_stream(message) { Origin::Stream } else { Origin::Queue };
+        let turn = Turn { id: message.id, replays: message.replays, origin, verdict };
+        self.await_commit(slot, Some(turn), failure);
     }
 
     /// Adds a verdict to the key's next group. The key's next message may then run at once, unless
-    /// its handler can reach outside: after a crash, that would see this one again after the next.
+    /// its handler can reach outside: after a crash, that would see this one again after the next. Nor
+    /// with `dedupe`, which takes all before the holder of a claim to be finished.
     pub(super) fn await_commit(
         &mut self,
         slot: Slot,
         turn: Option<Turn>,
         failure: Option<Arc<Failure>>,
     ) {
-        let may_run_ahead = !self.settings.pipeline.allow.reaches_out();
+        let pipeline = &self.settings.pipeline;
+        let may_run_ahead = !pipeline.allow.reaches_out() && pipeline.dedupe.is_none();
         let Some(entry) = self.held.set_state(slot, State::Committing) else { return };
         let Some(Tie { key, .. }) = entry.tie else { return };
         let Some(open) = self.records.open.get_mut(&key) else { return };
@@ -125,8 +138,8 @@ impl Flow {
         });
         let bytes = stored.map_or(0, Turn::weight);
         open.next_bytes += bytes;
-        let needs_tidying =
-            open.next_bytes > MAX_GROUP_BYTES || stored.is_some_and(|it| !it.is_from_stream);
+        let needs_tidying = open.next_bytes > MAX_GROUP_BYTES
+            || stored.is_some_and(|it| it.origin != Origin::Stream);
         entry.tie = Some(Tie { key, is_judged: true, may_be_committed: true, needs_tidying });
         entry.steps = Steps::of(&[(Step::Publish, true)]);
         if may_run_ahead && !needs_tidying && is_from_stream(&entry.message) {
@@ -209,6 +222,15 @@ impl Flow {
             Some(self.receipt(&entry.message, Some(Turn { verdict, ..*turn })))
         };
         writes().unwrap_or_default()
+    }
+
+    /// Of the writes of a change that is committed, those that its dead letter's replay has to store.
+    pub(super) fn still_owed(&self, slot: Slot, writes: &mut Vec<Write>) {
+        let Some(Entry { message, .. }) = self.held.get(slot) else { return };
+        if let Some(replayed) = &message.replayed {
+            leave_out(&replayed.stored_outputs, writes);
+            writes.extend(self.receipt(message, None));
+        }
     }
 
     fn receipt(&self, message: &Message, owed: Option<Turn>) -> Vec<Write> {

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use super::Tie;
 use crate::flow::held::{Entry, Fate, Kind, Slot, State, Wait};
 use crate::flow::steps::Step;
-use crate::flow::writes::leave_out;
 use crate::flow::{Flow, Lookup, key};
-use crate::model::{BlockerKind, Id, KeyState};
-use crate::stored::record::{Name, Stored, Turn, Verdict};
+use crate::model::{BlockerKind, Cause, Failure, Id, KeyState};
+use crate::stored::record::{Name, Origin, Stored, Turn, Verdict};
 use crate::stored::timer::Fired;
 
 /// What is set aside for a record that is being read, beside its value.
@@ -98,13 +97,25 @@ impl Flow {
         let open = self.records.open.get_mut(&key).and_then(|open| open.stored.as_mut());
         let Some((Stored { record, .. }, entry)) = open.zip(self.held.get(slot)) else { return };
         let message = &entry.message;
+        // `caddis rerun` refuses such a pipeline, but may have read another config.
+        if message.rerun().is_some() {
+            let reason = "a rerun would change the record of its key a second time";
+            self.untie(slot, false);
+            return self.dead_letter(slot, Failure::new(Cause::Malformed, "rerun", reason).into());
+        }
         // A dead letter's turn is not that of its replay.
         let is_own = |turn: &Turn| {
             turn.id == message.id
                 && (turn.replays == message.replays || matches!(turn.verdict, Verdict::Handled(_)))
         };
         if let Some(index) = record.turns.iter().position(is_own) {
-            let turn = record.turns.remove(index);
+            let (mut turn, replays) = (record.turns.remove(index), message.replays);
+            if let Verdict::Handled(writes) = &mut turn.verdict
+                && turn.replays < replays
+            {
+                self.still_owed(slot, writes);
+                (turn.replays, turn.origin) = (replays, Origin::Queue);
+            }
             return self.await_commit(slot, Some(turn), None);
         }
         if message.replayed.is_some() {
@@ -127,11 +138,8 @@ impl Flow {
         match receipt.record.turns.pop() {
             _ if receipt.revision == 0 => self.show_state(slot),
             Some(Turn { verdict: Verdict::Handled(mut owed), .. }) => {
-                if let Some(replayed) =
-                    self.held.get(slot).and_then(|it| it.message.replayed.as_ref())
-                {
-                    leave_out(&replayed.stored_outputs, &mut owed);
-                }
+                self.still_owed(slot, &mut owed);
+                self.held.get_mut(slot).into_iter().for_each(|entry| entry.has_receipt = true);
                 self.conclude(slot, Fate::Handled, owed);
             }
             _ => self.conclude(slot, Fate::Skipped, Vec::new()),

@@ -13,7 +13,7 @@ use super::Stores;
 use crate::broker::{Lookup, Records, StoredMessage};
 use crate::letter_store;
 use crate::model::{Blocker, Share};
-use crate::stored::record::{Head, Name, Record, Stored};
+use crate::stored::record::{Head, Name, Origin, Record, Stored};
 
 /// How many `ack_wait`s after a message was settled its record is still kept.
 const GRACE: u32 = 10;
@@ -231,7 +231,7 @@ impl Sweep<'_> {
     fn is_idle(&self, record: &Record) -> bool {
         record.value_at(self.mark.at, self.stores.ttl()).is_none()
             && record.timers.is_empty()
-            && record.turns.iter().all(|turn| turn.is_from_stream)
+            && record.turns.iter().all(|turn| turn.origin == Origin::Stream)
     }
 
     fn is_settled(&self, record: &Record) -> bool {

@@ -66,3 +66,38 @@ fn a_store_that_has_gone_blocks_until_it_is_reset() {
     assert_lacks(rig.caddis("state export p").text(), "lost");
     assert_eq!(rig.nats.count("CADDIS_DLQ"), 0);
 }
+
+#[test]
+fn a_timer_that_would_never_fit_fails_its_message() {
+    let rig = Rig::new("timers.max_bytes = \"1MiB\"");
+    let _host = rig.run();
+    rig.nats.publish("in.p", "output out.x 20000; delay +1");
+    assert_has(&rig.dead_letters(1)[0]["reason"], "raise `timers.max_bytes`");
+}
+
+#[test]
+fn a_committed_timer_is_stored_once_whatever_becomes_of_the_outputs() {
+    let settings =
+        "order.key = \"subject\"\ntimers = true\nallow.publish = [\"out.>\", \"unread.>\"]";
+    let unread = "[streams.UNREAD]\nsubjects = [\"unread.>\"]\nretention = \"interest\"\n";
+    let rig = Rig::with_config(Version::Newest, &format!("{unread}{}", config_of_p(settings)));
+    let mut host = rig.run();
+    let read = |name| {
+        let filter = format!("unread.{name}");
+        let config = serde_json::json!({ "durable_name": name, "ack_policy": "explicit", "filter_subject": filter });
+        rig.nats.put_consumer("UNREAD", config);
+    };
+    read("a");
+    rig.nats.publish("in.p", "remind +100; output unread.b");
+    assert_eq!(rig.dead_letters(1)[0]["code"], "no-consumer");
+    rig.nats.wait_for_count("OUT", 1);
+
+    // The next host finds the turn in the stored record.
+    host.stop();
+    let stored = rig.nats.stream(STREAM)["state"]["last_seq"].clone();
+    read("b");
+    let _host = rig.run();
+    rig.caddis("dlq replay 1 --wait -y").succeeded();
+    assert_eq!((rig.nats.count("UNREAD"), rig.nats.count("OUT")), (1, 1));
+    assert_eq!(rig.nats.stream(STREAM)["state"]["last_seq"], stored);
+}

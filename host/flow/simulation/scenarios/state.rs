@@ -17,12 +17,14 @@ impl World {
 
 #[test]
 fn a_busy_key_shares_its_commits_unless_its_handler_reaches_outside() -> Outcome {
-    for (grants, commits) in [("", 1..100), ("allow.http = ['http://a']", 500..501)] {
+    for (grants, commits) in
+        [("", 1..60), ("allow.http = ['http://a']", 250..251), ("dedupe.key = 'id'", 250..251)]
+    {
         let mut world = world(0, 1, &format!("{STATEFUL}{grants}"));
         world.longest_call = SECOND / 10_000;
-        world.send(Kind::Silent, 500);
+        (0..250).for_each(|twin| _ = world.publish(Kind::Silent, 0, twin, false));
         world.drain()?;
-        assert_eq!(world.broker.stores.applied(0), Vec::from_iter(0..500));
+        assert_eq!(world.broker.stores.applied(0), Vec::from_iter(0..250));
         assert!(commits.contains(&world.broker.stores.commits), "{}", world.broker.stores.commits);
     }
     Ok(())
@@ -58,6 +60,19 @@ fn the_replay_of_a_refused_output_publishes_it_without_a_call() -> Outcome {
     world.drain()?;
     assert!(world.items()[0].has_outputs());
     assert_eq!((world.calls(), world.broker.stores.applied(0)), (vec![1, 1], vec![0, 1]));
+    Ok(())
+}
+
+#[test]
+fn an_output_that_is_refused_again_never_calls_the_handler() -> Outcome {
+    let mut world = world(0, 1, &format!("{STATEFUL}retry.skip_retries_on = []"));
+    world.send(Kind::Oversized, 1);
+    world.send(Kind::Healthy, 1);
+    world.drain()?;
+    world.replay(0);
+    world.drain()?;
+    assert_eq!(world.calls(), [1, 1]);
+    assert!(matches!(world.items()[0].reports[..], [Ending::DeadLetter(_)]));
     Ok(())
 }
 
