@@ -259,7 +259,7 @@ impl Flow {
 
     /// Renews each ack deadline after about a third of it, which leaves time for a second try.
     pub(super) fn sweep(&mut self) {
-        if self.sweep_at().is_some_and(|at| self.port.now >= at) {
+        if self.sweep_at().is_none_or(|at| self.port.now >= at) {
             self.shard.swept_at = self.port.now;
             self.renew(self.shard.ack_wait / 3);
             self.expire_writes();

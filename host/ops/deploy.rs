@@ -15,6 +15,8 @@ use crate::stored::versions::{Change, Component, Record, Refusal, Standing, Tria
 const MAX_CHUNK_BYTES: usize = 512 << 10;
 /// For a broker or a host to come back, before a request is given up.
 const RETRY_FOR: Duration = Duration::from_secs(30);
+/// How long a canary waits for hosts that have just started.
+const LOADS_WITHIN: Duration = Duration::from_secs(5);
 const LOAD_WITHIN: Duration = Duration::from_secs(600);
 const SWITCH_WITHIN: Duration = Duration::from_secs(150);
 const READ_EVERY: Duration = Duration::from_millis(500);
@@ -71,10 +73,16 @@ impl Deployer {
         let (id, digest) = (Id::random(), hex::encode(Sha256::digest(wasm)));
         if let Some(trial) = trial {
             trial.check(self.fleet.hosts().any(|host| host.has_state))?;
-            ensure!(
-                self.fleet.hosts().any(|host| host.running.is_some()),
-                "no version runs that a canary could be compared with; deploy without --canary"
-            );
+            let until = Instant::now() + LOADS_WITHIN;
+            while self.fleet.hosts().all(|host| host.running.is_none()) {
+                ensure!(
+                    Instant::now() < until,
+                    "no host runs a version yet that a canary could be compared with; wait until one does, \
+                     or deploy without --canary"
+                );
+                tokio::time::sleep(LOADS_WITHIN / 50).await;
+                self.find_hosts().await?;
+            }
         }
         // Half, since a stored message may be read back in base64.
         let most = MAX_CHUNK_BYTES.min(self.fleet.store.broker.max_payload() / 2).max(1);

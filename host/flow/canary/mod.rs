@@ -128,6 +128,8 @@ impl Flow {
         }
         entry.fate = Fate::Open;
         entry.steps = Steps::of(&[(Step::Call, true)]);
+        // A key's limits count calls, whichever version they are for.
+        self.give_up_turn(slot);
         self.proceed(slot);
         true
     }

@@ -99,6 +99,6 @@ fn a_reject_after_a_write_stands_and_the_hosts_rule_without_the_command() {
         versions(&rig) == [(digest.clone(), "rolled-back".into())]
     });
     let letters = rig.dead_letters(rig.nats.count("IN"));
-    assert!(letters.iter().any(|letter| letter.to_string().contains(&digest)));
+    assert!(letters.iter().any(|letter| rig.whole(letter).to_string().contains(&digest)));
     assert_eq!(rig.nats.stream("KV_b")["state"]["last_seq"], letters.len());
 }
