@@ -11,11 +11,13 @@ mod dlq;
 mod input;
 mod invoke;
 mod new;
+mod outcome;
 mod output;
 mod pause;
 mod progress;
 mod prompt;
 mod publish;
+mod rerun;
 mod run;
 mod state;
 mod status;
@@ -108,6 +110,9 @@ enum Command {
     /// Read, replay and drop dead letters
     #[command(subcommand, after_help = examples(&["dlq summary", "dlq show 42", "dlq replay 42"]))]
     Dlq(dlq::Command),
+    /// Send messages that the stream still has through one pipeline again
+    #[command(after_help = examples(&["rerun price --since 2h --dry-run", "rerun price --since 2h --rate 500/s --wait"]))]
+    Rerun(rerun::Args),
     /// Read, change, back up and restore the values that a pipeline keeps for its keys
     #[command(subcommand, after_help = examples(&["state get balance acct-7", "state export balance backup.jsonl"]))]
     State(state::Command),
@@ -188,6 +193,7 @@ fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
             Command::Pause(args) => pause::run(&context, args, true).await,
             Command::Resume(args) => pause::run(&context, args, false).await,
             Command::Dlq(command) => dlq::run(&context, command).await,
+            Command::Rerun(args) => rerun::run(&context, args).await,
             Command::State(command) => state::run(&context, command).await,
             Command::Timers(command) => timers::run(&context, command).await,
             Command::Compile { .. } => Ok(()),

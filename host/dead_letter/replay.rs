@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::DeadLetter;
 use super::format::Envelope;
 use crate::model::headers::{EXPECTED_LAST_ON_SUBJECT, MESSAGE_ID};
 use crate::model::{
-    Header, Id, IdBuilder, Message, Namespace, PastFailure, Replayed, Route, Write, text,
+    Cause, Failure, Header, Id, IdBuilder, Message, Namespace, PastFailure, RERUN, Replayed, Route,
+    Write, text,
 };
 
 /// Where the dead letter is, until someone deletes it.
@@ -51,6 +53,13 @@ impl Report {
 }
 
 impl DeadLetter {
+    /// A message that has not failed, in the form that the replay queue takes.
+    pub fn for_rerun(pipeline: &str, run: Id, message: &Message, now: Timestamp) -> Self {
+        let none = Failure::new(Cause::Malformed, "", "");
+        let letter = Self::new(pipeline, &run.to_string(), "", message, &none, now);
+        Self { cause: RERUN.into(), ..letter }
+    }
+
     pub fn replay_subject(&self, namespace: &Namespace) -> String {
         namespace.replay_subject(&self.pipeline, &self.key)
     }
@@ -106,7 +115,9 @@ impl DeadLetter {
             failed_at: self.failed_at,
             replay_run: replay.header(RUN).unwrap_or_default().into(),
         });
-        history.drain(..history.len().saturating_sub(HISTORY_KEPT));
+        // The entry of a rerun stays, since ids derive from it.
+        let first = usize::from(history[0].cause == RERUN);
+        history.drain(first..history.len().saturating_sub(HISTORY_KEPT - first).max(first));
         let parts = self.parts.or_else(|| replay.header(PARTS)?.parse().ok());
         let stored_outputs = self.stored_outputs;
         let replayed = Replayed { delivery: replay.id, history, parts, stored_outputs };

@@ -10,7 +10,7 @@ use super::io::{Asker, Port};
 use super::steps::Step;
 use super::{Claimant, Flow, Found, Holder, Lookup, Mark, key};
 use crate::config::Pipeline;
-use crate::model::{Id, Source};
+use crate::model::{Id, IdBuilder, Source};
 use crate::stored::timer::Fired;
 
 const FIRST_WAIT: Duration = Duration::from_millis(5);
@@ -37,8 +37,11 @@ impl Claim {
         let may_have_run = message.flaw.is_none() || source == Source::Advisory;
         // A reminder may well repeat the payload of the message that set it.
         let may_have_run = may_have_run && Fired::of(message).is_none();
+        let key = key::hash(&settings.dedupe.as_ref().filter(|_| may_have_run)?.key, message)?;
+        // A rerun is asked for because the work is to be done again, once for each key.
+        let of_rerun = |run| IdBuilder::default().id(key).bytes(run).finish();
         Some(Box::new(Self {
-            key: key::hash(&settings.dedupe.as_ref().filter(|_| may_have_run)?.key, message)?,
+            key: message.rerun().map_or(key, of_rerun),
             claimant: Claimant { id: message.id, source, sequence: entry.key.sequence },
             is_held: false,
             is_renewing: false,

@@ -10,7 +10,9 @@ use super::claim::Intent;
 use super::{Detail, Letter, ReadError, Store, WRITES_AT_ONCE, absent_if_missing, refused};
 use crate::broker::{Lookup, Need, StoredMessage};
 use crate::dead_letter::{DeadLetter, Report};
-use crate::model::{Answer, Blocker, BlockerKind, Cause, Failure, Id, Message, Write, headers};
+use crate::model::{
+    Answer, Blocker, BlockerKind, Cause, Failure, Id, Message, RERUN, Write, headers,
+};
 
 const PARTS_AT_ONCE: usize = 16;
 /// How long a drop may take from its mark to deleting the letter.
@@ -78,6 +80,23 @@ impl Store<'_> {
         self.delete_all(&queued).await.into_iter().try_for_each(|it| it.map(drop))?;
         failure.map_or(Ok(()), Err)?;
         self.give_way(second, is_corrected, tell).await
+    }
+
+    /// Queues stream messages in the form of letters. Returns where, for those that this run had not
+    /// queued before.
+    pub async fn rerun(&self, messages: &[Letter], run: Id) -> Result<Vec<u64>, Blocker> {
+        let writes = self.prepare(messages, &run.to_string()).await?;
+        let queue = async |write| match self.claim(write).await {
+            Answer::Conflict => Ok(None),
+            answer => self.queued_at(answer, write).map(Some),
+        };
+        let queued = stream::iter(&writes).map(queue).buffered(WRITES_AT_ONCE);
+        queued.try_filter_map(async |at| Ok(at)).try_collect().await
+    }
+
+    /// The queue's last sequence.
+    pub async fn last_queued(&self) -> Result<u64, Blocker> {
+        Ok(self.broker.led_stream(&self.namespace.replay_stream()).await?.state.last_seq)
     }
 
     /// Stores the letters' parts, and returns the write that queues each letter.
@@ -221,7 +240,9 @@ impl Store<'_> {
             }
         };
         let (sequence, key) = DeadLetter::origin_of(replay);
-        self.delete_if_still_there(sequence, key, letter.parts.is_some()).await?;
+        if letter.cause != RERUN {
+            self.delete_if_still_there(sequence, key, letter.parts.is_some()).await?;
+        }
         Ok(Some(letter.into_replayed(replay)))
     }
 

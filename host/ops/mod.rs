@@ -15,6 +15,7 @@ pub mod publish;
 pub mod recent;
 pub mod redrive;
 pub mod replay;
+pub mod rerun;
 pub mod results;
 pub mod status;
 pub mod stores;

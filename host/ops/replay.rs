@@ -66,6 +66,13 @@ impl Run {
         }
     }
 
+    pub(super) fn note_queued(&mut self, pipeline: &str, at: u64) {
+        let (first, last) = self.queued.entry(pipeline.into()).or_insert((at, at));
+        *first = at.min(*first);
+        *last = at.max(*last);
+        self.count(pipeline);
+    }
+
     /// `progress` is told how many are done, from time to time.
     pub async fn carry_out(
         &mut self,
@@ -115,12 +122,7 @@ impl Run {
 
     fn note(&mut self, (sequence, letter): &Letter, queued: Queued, is_corrected: bool) {
         let why = match queued {
-            Queued::Now(at) => {
-                let (first, last) = self.queued.entry(letter.pipeline.clone()).or_insert((at, at));
-                *first = at.min(*first);
-                *last = at.max(*last);
-                return self.count(&letter.pipeline);
-            }
+            Queued::Now(at) => return self.note_queued(&letter.pipeline, at),
             Queued::Taken if is_corrected => "another replay or a drop took it first",
             Queued::Taken => return self.taken += 1,
             Queued::BehindAnother => "another replay of it is waiting already",

@@ -72,11 +72,15 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Call this before the run queues anything.
-    pub async fn start(store: Store<'_>, run: &Run) -> Result<Self, Blocker> {
+    /// Call this before the run queues anything. A rerun gives the range of its own stream.
+    pub async fn start(
+        store: Store<'_>,
+        run: &Run,
+        range: Option<(u64, u64)>,
+    ) -> Result<Self, Blocker> {
         let mut reports = store.broker.subscribe(&store.namespace.report_subject(run.id), None);
         // The answer comes on the same connection, so by then the server has the subscription.
-        let (first, last) = store.range().await?;
+        let (first, last) = range.unwrap_or(store.range().await?);
         let tally = Arc::<Mutex<Tally>>::default();
         let shared = tally.clone();
         let listening = tokio::spawn(async move {

@@ -28,7 +28,7 @@ pub struct Throttle {
 
 impl Throttle {
     pub fn new(rate: Rate) -> Self {
-        let in_a_second = (Duration::from_secs(1).div_duration_f64(rate.interval) as u64).max(1);
+        let in_a_second = in_a_second(rate);
         Self { pace: Pace::new(rate.interval, Instant::now()), in_a_second, room: BTreeMap::new() }
     }
 
@@ -43,7 +43,9 @@ impl Throttle {
                 self.pace.spend(1, Instant::now());
                 return Ok(Some((sequence, letter)));
             }
-            self.wait_for_room(listing.store, &letter.pipeline).await?;
+            let (store, pipeline) = (listing.store, &letter.pipeline);
+            wait_until(store, pipeline, || async { Ok(self.room_in(store, pipeline).await? > 0) })
+                .await?;
             // Someone may have dropped it meanwhile.
             listing.put_back(sequence);
         }
@@ -60,37 +62,47 @@ impl Throttle {
     }
 
     async fn room_in(&self, store: Store<'_>, pipeline: &str) -> Result<u64, Blocker> {
-        let reader = store.broker.consumer(&store.namespace.replay_stream(), pipeline).await?;
-        Ok(match reader {
-            Some(reader) => self.in_a_second.saturating_sub(reader.backlog),
-            None if store.next_waiting(pipeline, 1).await?.is_some() => 0,
-            None => self.in_a_second,
-        })
+        Ok(self.in_a_second.saturating_sub(backlog(store, pipeline).await?))
     }
+}
 
-    /// Fails if only an operator could make room.
-    async fn wait_for_room(&self, store: Store<'_>, pipeline: &str) -> Result<(), Blocker> {
-        let (mut ask_at, mut said) = (Instant::now() + PATIENCE, None);
-        while self.room_in(store, pipeline).await? == 0 {
-            sleep(LOOK_EVERY).await;
-            if Instant::now() < ask_at {
-                continue;
-            }
-            ask_at = Instant::now() + PATIENCE;
-            let Some((hitch, why)) = hitches(store, &[(pipeline.into(), 0)].into()).await?.pop()
-            else {
-                continue;
-            };
-            if hitch.needs_operator() {
-                let fix = if hitch == Hitch::Paused { "resume it" } else { "get it running" };
-                return Err(BlockerKind::Missing.because(format!(
-                    "{why}, so further replays would pile up and then run all at once; {fix} first"
-                )));
-            }
-            if said.replace(why.clone()).as_ref() != Some(&why) {
-                tracing::warn!("the replay waits: {}", Line(&why));
-            }
+pub(super) fn in_a_second(rate: Rate) -> u64 {
+    (Duration::from_secs(1).div_duration_f64(rate.interval) as u64).max(1)
+}
+
+/// How many replays no host has taken yet. Where none has ever run, any counts as too many.
+pub(super) async fn backlog(store: Store<'_>, pipeline: &str) -> Result<u64, Blocker> {
+    Ok(match store.broker.consumer(&store.namespace.replay_stream(), pipeline).await? {
+        Some(reader) => reader.backlog,
+        None => store.next_waiting(pipeline, 1).await?.map_or(0, |_| u64::MAX),
+    })
+}
+
+/// Waits for the pipeline to work off its replays. Fails if only an operator could make it.
+pub(super) async fn wait_until<F: Future<Output = Result<bool, Blocker>>>(
+    store: Store<'_>,
+    pipeline: &str,
+    has_room: impl Fn() -> F,
+) -> Result<(), Blocker> {
+    let (began, mut ask_at, mut said) = (Instant::now(), Instant::now() + PATIENCE, None);
+    while !has_room().await? {
+        sleep(LOOK_EVERY.min(began.elapsed() / 4)).await;
+        if Instant::now() < ask_at {
+            continue;
         }
-        Ok(())
+        ask_at = Instant::now() + PATIENCE;
+        let Some((hitch, why)) = hitches(store, &[(pipeline.into(), 0)].into()).await?.pop() else {
+            continue;
+        };
+        if hitch.needs_operator() {
+            let fix = if hitch == Hitch::Paused { "resume it" } else { "get it running" };
+            return Err(BlockerKind::Missing.because(format!(
+                "{why}, so further replays would pile up and then run all at once; {fix} first"
+            )));
+        }
+        if said.replace(why.clone()).as_ref() != Some(&why) {
+            tracing::warn!("the replay waits: {}", Line(&why));
+        }
     }
+    Ok(())
 }

@@ -173,7 +173,7 @@ pub fn output_ids<'a>(
         if let Some(chosen) = chosen {
             return chosen_id(base, subject, chosen);
         }
-        let id = base.clone().bytes(subject).number(1).id(input.id).number(input.replays.into());
+        let id = input.identify(base.clone().bytes(subject).number(1));
         if on_subject.get(subject).is_none_or(|count| *count == 1) {
             return id.finish();
         }

@@ -5,6 +5,7 @@ pub mod ledger;
 pub mod page;
 pub mod paused_keys;
 pub mod record;
+pub mod rerun;
 pub mod tally;
 pub mod timer;
 pub mod versions;

@@ -120,7 +120,7 @@ async fn run(app: Arc<App>, job: Arc<Job>) {
         let mut listing = Listing::new(app.store().await?, order.selection.clone()).await?;
         listing.range.1 = listing.range.1.min(order.up_to);
         let listener = match order.deed {
-            Deed::Replay { .. } => Some(Listener::start(listing.store, &run).await?),
+            Deed::Replay { .. } => Some(Listener::start(listing.store, &run, None).await?),
             Deed::Drop => None,
         };
         run.carry_out(&mut listing, &order.deed, |done| job.progress.lock().done = done).await?;

@@ -15,7 +15,7 @@ use super::{App, State};
 use crate::config::Size;
 use crate::dead_letter::DeadLetter;
 use crate::letter_store::Detail;
-use crate::model::{PastFailure, text};
+use crate::model::{PastFailure, RERUN, text};
 use crate::ops::export::whole;
 
 #[derive(Default, Deserialize)]
@@ -137,13 +137,15 @@ fn history(history: &[PastFailure]) -> Markup {
     html! {
         section {
             h2 { "History" }
-            ol.card.history #history { @for past in history.iter().rev() { li {
+            ol.card.history #history { @for past in history.iter().rev() { li { @if past.cause == RERUN {
+                p { "Sent again by " code { "caddis rerun" } ", " (widgets::ago(past.failed_at)) }
+            } @else {
                 p { (widgets::failure(&past.cause, &past.code)) " " (plain(&past.reason)) }
                 p.quiet {
                     "Letter " (past.seq) ", " (widgets::ago(past.failed_at)) ", after " (text::count(past.attempts, "attempt"))
                     @if past.replay_run == "redrive" { "; replayed by redrive" } @else { "; replayed by hand" }
                 }
-            } } }
+            } } } }
         }
     }
 }

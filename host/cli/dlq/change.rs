@@ -3,23 +3,23 @@
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal as _};
 use std::path::PathBuf;
-use std::time::Duration;
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, ensure};
 use serde_json::json;
 
 use super::filters::Choice;
 use super::{Letters, follow};
+use crate::cli::outcome::Outcome;
 use crate::cli::output::report;
 use crate::cli::prompt::{ask, bar};
 use crate::config::{ConfigError, Rate};
-use crate::letter_store::{Detail, ReadError, Store};
+use crate::letter_store::{Detail, ReadError};
 use crate::model::Blocker;
 use crate::model::text::{self, Line};
 use crate::ops::dead_letters::Listing;
 use crate::ops::export::Archive;
 use crate::ops::replay::{Deed, Hitch, Run, hitches};
-use crate::ops::results::{Listener, Results};
+use crate::ops::results::Listener;
 
 #[derive(clap::Args)]
 struct Args {
@@ -109,64 +109,15 @@ pub async fn replay(
     let deed = Deed::Replay { rate, payload };
     let Some(mut agreed) = agree(letters, &args, &deed, 0).await? else { return Ok(()) };
     let (mut run, store, bar) = (Run::default(), letters.store, agreed.bar("replayed"));
-    let listener = if wait { Some(Listener::start(store, &run).await?) } else { None };
+    let listener = if wait { Some(Listener::start(store, &run, None).await?) } else { None };
     let progress = move |done| bar.set_position(done);
     let result = run.carry_out(&mut agreed.listing, &deed, progress).await;
     check_end(&run, result, "replayed")?;
-    let replayed = run.total();
-    let summary = format!("replayed {}", text::count(replayed, "dead letter"));
-    let Some(listener) = listener else {
-        for (_, why) in hitches(store, &run.done).await? {
-            eprintln!("Note: {}, so its replays are stored and wait for it.", Line(&why));
-        }
-        report(args.json, &json!({ "replayed": replayed }), summary)?;
-        return fail_if_passed_over(&run);
-    };
-    let results = tokio::select! {
-        results = listener.results(store, &run) => results.map_err(Into::into),
-        error = until_hopeless(store, &run) => Err(error),
-    };
-    let Results { succeeded, skipped, failed, unknown, first_failure } =
-        results.with_context(|| format!("{summary}, but cannot wait for the result"))?;
-    let mut outcome = json!({ "replayed": replayed, "succeeded": succeeded, "failed": failed });
-    let mut line = format!("{summary}: {succeeded} succeeded, {failed} failed again");
-    for (count, field, words) in
-        [(skipped, "skipped", "skipped by dedupe"), (unknown, "unknown", "with no result")]
-    {
-        if count > 0 {
-            outcome[field] = count.into();
-            line += &format!(", {count} {words}");
-        }
-    }
-    report(args.json, &outcome, line)?;
-    if let Some(first) = first_failure {
-        bail!("{} failed again; see `caddis dlq show {first}`", text::count(failed, "replay"));
-    }
-    ensure!(
-        unknown == 0,
-        "no host reported on {}: someone emptied the queue, this command lost its connection, or \
-         a host runs version 0.1.0; `caddis dlq list` shows any that failed",
-        text::count(unknown, "replay")
-    );
+    let summary = format!("replayed {}", text::count(run.total(), "dead letter"));
+    Outcome { noun: "replay", field: "replayed", summary, is_json: args.json }
+        .show(store, &run, listener)
+        .await?;
     fail_if_passed_over(&run)
-}
-
-/// Says what a wait is held up by, and returns once only an operator could end that.
-async fn until_hopeless(store: Store<'_>, run: &Run) -> anyhow::Error {
-    let mut said = Vec::new();
-    loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        let found = hitches(store, &run.done).await.unwrap_or_default();
-        for entry @ (hitch, why) in &found {
-            if hitch.needs_operator() {
-                return anyhow::anyhow!("{why}");
-            }
-            if !said.contains(entry) {
-                eprintln!("Waiting: {}.", Line(why));
-            }
-        }
-        said = found;
-    }
 }
 
 fn read_payload(

@@ -8,6 +8,7 @@ use crate::cli::output;
 use crate::dead_letter::DeadLetter;
 use crate::letter_store::{Detail, Store};
 use crate::model::Position;
+use crate::model::RERUN;
 use crate::model::text::{self, Line, escaped};
 use crate::ops::export::whole;
 
@@ -66,6 +67,9 @@ fn tell_story(sequence: u64, letter: &DeadLetter) -> io::Result<()> {
     }
     let block = letter.header_block.strip_prefix(b"NATS/1.0\r\n").unwrap_or(&letter.header_block);
     let past = letter.history.iter().map(|past| {
+        if past.cause == RERUN {
+            return format!("sent again by `caddis rerun` at {:.0}\n", past.failed_at);
+        }
         let attempts = text::count(past.attempts, "attempt");
         format!(
             "#{} at {:.0}, after {attempts}: {}\n",

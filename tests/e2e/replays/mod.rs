@@ -4,6 +4,7 @@ mod large;
 mod overtaken;
 mod reach;
 mod redrive;
+mod reruns;
 mod results;
 mod rivals;
 mod scanning;
