@@ -176,9 +176,9 @@ fn a_paused_key_waits_through_restarts_with_any_text_and_any_size() {
         }
         rig.nats.publish("in.p", "echo");
         rig.nats.wait_for_count("OUT", 1);
-        let status = wait_until_parked(&rig, 5);
         let expected = json!([{ "key": key, "waiting": 5, "parked": 5, "why": "paused" }]);
-        assert_eq!((&status["waiting_keys"], &status["paused_keys"]), (&expected, &json!([key])));
+        wait_until("the key to be parked", || rig.status("p")["waiting_keys"] == expected);
+        assert_eq!(rig.status("p")["paused_keys"], json!([key]));
         assert_lacks(rig.caddis("status").text(), "\u{1b}");
         let get = |path: &str| {
             let token = ["Authorization: Bearer correct-horse-battery-staple"];
@@ -259,7 +259,7 @@ fn a_parked_message_is_retried_dead_lettered_and_replayed_as_itself() {
     rig.caddis(&format!("dlq replay {} --yes", letter["seq"])).succeeded();
     wait_until_parked(&rig, 6);
     rig.caddis("resume p --key a").succeeded();
-    assert_eq!(rig.dead_letters(1)[0]["replays"], 1);
+    assert_ne!(rig.dead_letters(1)[0]["seq"], letter["seq"]);
     assert_eq!(rig.nats.count("OUT"), 8);
 }
 

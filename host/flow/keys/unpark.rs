@@ -83,6 +83,7 @@ impl Flow {
     pub(super) fn on_listing(&mut self, parked: Vec<QueueKey>) {
         let (now, settings) = (self.port.now, &self.settings);
         let Some(keys) = self.shard.order.keys() else { return };
+        keys.report.is_stale = true;
         let first_turn_at = keys.cooling.take_over(keys.limits.interval, now);
         for queue in keys.queues.values_mut() {
             queue.pace.defer_to(first_turn_at);

@@ -78,6 +78,14 @@ fn each_keys_rate_is_even_and_fully_used_through_parking_and_a_handover() -> Out
 }
 
 #[test]
+fn a_new_owner_with_no_keys_says_that_nothing_is_parked() -> Outcome {
+    let mut world = keyed(2, "", "");
+    world.strike_and_run(Fault::Stop(world.leader(), Stop::Shutdown), 20)?;
+    assert_eq!(world.keys().parked, Some(0));
+    Ok(())
+}
+
+#[test]
 fn a_rate_outlives_an_empty_queue() -> Outcome {
     let mut world = keyed(1, "rate = '1/10s'", "");
     for _ in 0..2 {
