@@ -13,6 +13,7 @@ use crate::broker::deploy_inbox;
 use crate::config::{ConfigError, Name, Size};
 use crate::model::{Namespace, text};
 use crate::ops::deploy::{Deployer, Ended, Progress, Release};
+use crate::ops::registry::{self, Reference};
 use crate::sandbox;
 use crate::stored::versions::{MAX_COMPONENT_BYTES, MAX_TEXT_BYTES, Standing, Trial, Version};
 
@@ -140,9 +141,28 @@ pub async fn deploy(context: &Context, args: Args) -> anyhow::Result<()> {
 }
 
 async fn read_source(source: &str) -> anyhow::Result<Bytes> {
+    if source.starts_with(registry::SCHEME) {
+        return pull(source).await;
+    }
     let file = input::open(Some(source.into())).await?;
     let wasm = input::read_whole(file, MAX_COMPONENT_BYTES as usize).await?;
     wasm.with_context(|| format!("{source} is larger than {}", Size(MAX_COMPONENT_BYTES)))
+}
+
+async fn pull(source: &str) -> anyhow::Result<Bytes> {
+    let reference = Reference::parse(source).map_err(|problem| {
+        ConfigError::plain(
+            &format!("the reference is not valid: {problem}"),
+            "write oci://REGISTRY/REPOSITORY:TAG or oci://REGISTRY/REPOSITORY@sha256:DIGEST",
+        )
+    })?;
+    let meter = Meter::default();
+    let show = |received, bytes| meter.show("pulling", share(received, bytes));
+    registry::pull(&reference, show).await.with_context(|| format!("cannot pull {source}"))
+}
+
+fn share(done: u64, bytes: u64) -> String {
+    format!("{}% of {}", done * 100 / bytes.max(1), Size(bytes))
 }
 
 pub async fn promote(context: &Context, target: Target) -> anyhow::Result<()> {
@@ -197,9 +217,7 @@ fn to_json(standing: Standing, version: &Version) -> Value {
 fn watcher() -> impl Fn(Progress) + Sync {
     let meter = Meter::default();
     move |progress| match progress {
-        Progress::Uploading { sent, bytes } => {
-            meter.show("uploading", format!("{}% of {}", sent * 100 / bytes.max(1), Size(bytes)))
-        }
+        Progress::Uploading { sent, bytes } => meter.show("uploading", share(sent, bytes)),
         Progress::Loading { ready, hosts } => {
             meter.show("loading", format!("{ready} of {} ready", text::count(hosts, "host")))
         }

@@ -14,6 +14,7 @@ pub mod pause;
 pub mod publish;
 pub mod recent;
 pub mod redrive;
+pub mod registry;
 pub mod replay;
 pub mod rerun;
 pub mod results;

@@ -3,6 +3,7 @@
 mod canaries;
 mod faults;
 mod permissions;
+mod registry;
 mod versions;
 
 use std::fs;
