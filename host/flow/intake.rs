@@ -70,6 +70,10 @@ impl Flow {
                 | Phase::Draining(Drain { stage: Stage::Quieting(..) | Stage::Unsubscribing, .. })
         ) && self.shard.ownership.may_be_active();
         let (inputs, total) = (self.held.inputs(), self.held.budget.total);
+        // A source beside the stream has a share of its own, which a full host still takes.
+        let is_full = inputs.bytes >= total.bytes
+            && (slot.source == Source::Stream
+                || self.held.total_of(slot.source).bytes >= total.bytes / 4);
         if slot.source == Source::Core {
             if !is_taking
                 || inputs.messages >= total.messages
@@ -79,8 +83,7 @@ impl Flow {
             }
         } else if !self.shard.origin(slot.source).acks.needs_handle() {
             delivery.ack = None;
-        } else if !is_taking || inputs.bytes >= total.bytes || inputs.messages >= 3 * total.messages
-        {
+        } else if !is_taking || is_full || inputs.messages >= 3 * total.messages {
             // No pull that this host knows of asked for it. It comes again after its ack deadline.
             return;
         }
@@ -150,9 +153,8 @@ impl Flow {
         let now = self.port.now;
         self.dispatcher.window.advance(now);
         self.listen();
-        let capacity = match &self.share {
-            Some(share) => share.call_capacity,
-            None if self.copier.is_some() => Copier::CAPACITY,
+        let capacity = match self.copier {
+            Some(_) => Copier::CAPACITY,
             None => self.dispatcher.call_capacity(&self.held),
         };
         let may_pull = self.may_pull();

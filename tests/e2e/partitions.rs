@@ -43,6 +43,19 @@ fn assert_once_and_in_order(echoes: &[Value], count: usize, keys: u64) {
     assert_eq!(echoes.len(), count);
 }
 
+/// Of three hosts with six partitions, one dies, one freezes and one leaves, and a fourth joins.
+fn disturb(rig: &Rig, hosts: &mut Vec<Process>) {
+    rig.nats.wait_for_count("OUT", 200);
+    hosts[0].kill();
+    hosts.push(rig.run());
+    rig.nats.wait_for_count("OUT", 600);
+    hosts[1].signal(Signal::STOP);
+    wait_for_shares(rig, &[3, 3]);
+    hosts[1].signal(Signal::CONT);
+    hosts[1].wait_for_log("could not renew its lease");
+    hosts[2].stop();
+}
+
 #[test]
 fn each_kind_of_key_keeps_its_order_while_hosts_join_leave_freeze_and_die() {
     const COUNT: usize = 1_800;
@@ -73,18 +86,31 @@ fn each_kind_of_key_keeps_its_order_while_hosts_join_leave_freeze_and_die() {
                 sent.await.unwrap().await.unwrap();
             }
         });
-        rig.nats.wait_for_count("OUT", 200);
-        hosts[0].kill();
-        hosts.push(rig.run());
-        rig.nats.wait_for_count("OUT", 600);
-        hosts[1].signal(Signal::STOP);
-        wait_for_shares(&rig, &[3, 3]);
-        hosts[1].signal(Signal::CONT);
-        hosts[1].wait_for_log("could not renew its lease");
-        hosts[2].stop();
+        disturb(&rig, &mut hosts);
         assert_once_and_in_order(&rig.nats.echoes(COUNT), COUNT, 60);
         wait_for_shares(&rig, &[3, 3]);
     });
+}
+
+#[test]
+fn state_and_reminders_stay_exact_while_hosts_join_leave_freeze_and_die() {
+    const COUNT: usize = 1_200;
+    let rig = Rig::new(&format!(
+        "{BY_SUBJECT}\npartitions = 6\nack_wait = \"3s\"\nconcurrency = 4\nstate = true\ntimers = true"
+    ));
+    let mut hosts = vec![rig.run(), rig.run(), rig.run()];
+    wait_for_shares(&rig, &[2, 2, 2]);
+    let script = |number| format!("sleep 60; add 1; remind +500 - add 100 #{number}");
+    rig.nats.publish_all((0..COUNT).map(|n| (format!("in.{}", n % 60), script(n).into())));
+    disturb(&rig, &mut hosts);
+    let (outputs, mut latest) = (rig.nats.echoes(2 * COUNT), HashMap::new());
+    for output in &outputs {
+        let number: usize = output["number"].as_str().unwrap().parse().unwrap();
+        let before = latest.insert(number % 60, output);
+        assert_eq!(&output["previous"], before.map_or(&Value::Null, |it| &it["nonce"]), "{output}");
+    }
+    assert!(latest.values().all(|last| last["total"] == 101 * COUNT / 60), "{latest:?}");
+    assert_eq!(outputs.len(), 2 * COUNT);
 }
 
 #[test]

@@ -43,6 +43,8 @@ pub struct Dispatcher {
     pub trials: Trials,
     /// How many calls may run or queue for the workers, where nothing else limits that.
     pub most_out: usize,
+    /// A partition's share of its host's capacity for calls.
+    pub share: Option<usize>,
     pace: Option<Pace>,
     shared: Option<Box<SharedRate>>,
     batch: Option<Batch>,
@@ -64,6 +66,7 @@ impl Dispatcher {
             window: Window::new(now),
             trials: Trials::default(),
             most_out: usize::MAX,
+            share: None,
             pace: None,
             shared: None,
             batch: None,
@@ -102,7 +105,7 @@ impl Dispatcher {
                 let slice = self.shared.as_ref().map_or(0, |shared| shared.lookahead());
                 most.min(held.count(&[Kind::Dispatched]) + self.batch_size()) + slice
             }
-            false => most,
+            false => self.share.unwrap_or(most),
         }
     }
 

@@ -64,7 +64,7 @@ impl Flow {
     /// Whether so many keys have work that the pipeline is simply busy.
     fn is_crowded(&self, keys: &Keys) -> bool {
         let workers = self.settings.pipeline.concurrency.max(8);
-        let own = self.share.as_ref().map_or(workers, |it| it.call_capacity.clamp(2, workers));
+        let own = self.dispatcher.share.map_or(workers, |share| share.clamp(2, workers));
         keys.tally.busy >= 2 * own
     }
 

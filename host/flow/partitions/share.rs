@@ -16,8 +16,6 @@ const MIN_PULL_BYTES: usize = 1 << 10;
 const FEW: u16 = 32;
 
 pub struct Share {
-    /// How many messages to have on their way to a call.
-    pub call_capacity: usize,
     /// What the other flows' pulls may bring, and what is kept for one that waits for room.
     pub asked_elsewhere: usize,
     /// Whether a pull was left out for want of room.
@@ -84,14 +82,7 @@ impl Flow {
     pub(super) fn take_share(&mut self, all: Budget, count: u16) {
         let total = all.total.bytes;
         let small = (total / 16 / usize::from(count)).max(MIN_PULL_BYTES);
-        let share = Share {
-            call_capacity: 1,
-            asked_elsewhere: 0,
-            is_starved: false,
-            total,
-            small,
-            size: small,
-        };
+        let share = Share { asked_elsewhere: 0, is_starved: false, total, small, size: small };
         self.share = Some(Box::new(share));
         self.follow_sizes();
         if count > FEW {
@@ -113,8 +104,9 @@ impl Flow {
     /// `others` is what the other flows take, and `call_capacity` is that of the host.
     pub(super) fn see_others(&mut self, others: Load, call_capacity: usize) {
         self.held.elsewhere = Elsewhere { bytes: others.inputs.bytes, at_work: others.at_work };
+        self.dispatcher.share =
+            Some((2 * call_capacity).div_ceil(others.busy + 1).min(call_capacity));
         if let Some(share) = &mut self.share {
-            share.call_capacity = (2 * call_capacity).div_ceil(others.busy + 1).min(call_capacity);
             share.asked_elsewhere = others.asked;
             share.is_starved = false;
         }

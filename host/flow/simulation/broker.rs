@@ -136,6 +136,9 @@ impl Broker {
         if source == Source::Core {
             return self.send_core(index);
         }
+        if source != Source::Stream {
+            *self.queue.spare.entry(index).or_default() += 1;
+        }
         self.last_sequences[source as usize] += 1;
         self.streams[source as usize].insert(self.last_sequences[source as usize], index);
     }

@@ -46,13 +46,13 @@ const CHOICES: &[&[&str]] = &[
     &["", "batch.size = 3"],
     &[
         "",
-        "partitions = 5",
         "state = true",
         "timers = true",
         BOTH,
         "state = true\ntimers = true\nallow.http = ['http://a']",
     ],
     &["", "per_key.key = 'subject:2'"],
+    &["", "partitions = 5"],
 ];
 
 /// Every combination that the config allows.

@@ -80,10 +80,14 @@ impl Broker {
 
     pub fn settle_copy(&mut self, id: usize, sequence: u64) {
         self.queue.stored.remove(&sequence);
-        let index = self.partitions.get_mut(&id).unwrap().remove(&sequence);
-        if let Some(index) = index.filter(|index| *index != BLANK) {
+        let copies = self.partitions.get_mut(&id).unwrap();
+        let index = copies.remove(&sequence);
+        // A second copy, from a consumer that was made again, may go while the first is still there.
+        let is_last = |index: &usize| !copies.range(..sequence).any(|(_, other)| other == index);
+        if let Some(index) = index.filter(|index| *index != BLANK && is_last(index)) {
             self.account.settled(index);
-            if self.account.items[index].is_replay {
+            let item = &self.account.items[index];
+            if item.is_replay && item.alarm.is_none() {
                 self.account.replay_settled(index);
             }
         }

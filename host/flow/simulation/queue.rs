@@ -10,6 +10,7 @@ use super::broker::{Broker, DURABLE};
 use crate::flow::{self, Census};
 use crate::model::*;
 use crate::stored::copy::{self, Content};
+use crate::stored::timer::Fired;
 
 pub struct Queue {
     /// The subject and the payload at each sequence.
@@ -18,6 +19,8 @@ pub struct Queue {
     pub max_messages: usize,
     /// When each item was last copied.
     pub copied: BTreeMap<usize, Duration>,
+    /// How often each replay or timer has been queued, less its copies.
+    pub spare: BTreeMap<usize, u32>,
     /// Where each key's messages have gone.
     pub homes: BTreeMap<u16, String>,
     /// One in this many writes is lost, as in a change of leader, and as many answers.
@@ -34,6 +37,7 @@ impl Default for Queue {
             last_sequence: 0,
             max_messages: 1_000,
             copied: BTreeMap::new(),
+            spare: BTreeMap::new(),
             homes: BTreeMap::new(),
             loses_one_in: None,
             ignores_expectations: false,
@@ -120,9 +124,10 @@ impl Broker {
         // while to notice.
         let remade_at = self.consumers[DURABLE].created;
         let before = queue.copied.insert(index, self.now);
-        let may_repeat = !remade_at.is_zero() && !item.is_replay && item.published_at <= remade_at
-            // The broker may fire a timer twice.
-            || item.alarm.is_some();
+        let may_repeat = !remade_at.is_zero() && !item.is_replay && item.published_at <= remade_at;
+        let spare = queue.spare.entry(index).or_default();
+        let may_repeat = may_repeat || *spare > 0 || item.alarm.is_some();
+        *spare = spare.saturating_sub(1);
         let is_missing = |earlier: usize| {
             let other = &account.items[earlier];
             let is_exempt = other.is_replay || other.is_excused || other.kind == Kind::Marker;
@@ -137,8 +142,9 @@ impl Broker {
         };
         let is_at_home = queue.homes.entry(item.key).or_insert(subject.into()) == subject;
         let is_whole = item.kind == Kind::Marker || message.payload.len() == item.bytes;
-        let is_whole =
-            is_whole && message.replayed.is_some() == item.is_replay || item.alarm.is_some();
+        let is_whole = is_whole && message.replayed.is_some() == item.is_replay;
+        let is_timer = item.alarm.is_some();
+        let is_whole = if is_timer { Fired::of(message).is_some() } else { is_whole };
         for (invariant, holds, what) in [
             (Invariant::NoRerun, before.is_none() || may_repeat, "was copied twice"),
             (Invariant::InOrder, is_in_turn, "was copied before an earlier one"),
