@@ -261,6 +261,9 @@ impl Flow {
         }
         if has_succeeded {
             self.shard.ownership.note_success();
+        }
+        // A canary may do without the service that the live version waits for.
+        if has_succeeded && call.version == Version::Live {
             for slot in self.dispatcher.succeeded(call.number, &self.held) {
                 if matches!(self.held.state(slot), Some(State::Delayed(_, Wait::Outage))) {
                     self.proceed(slot);
@@ -281,7 +284,7 @@ impl Flow {
             if let Some(keys) = self.shard.order.keys() {
                 keys.note_answer(
                     entry,
-                    matches!(outcome, Some(Outcome::Outputs(..))),
+                    matches!(outcome, Some(Outcome::Outputs(..))) && version == Version::Live,
                     self.port.now,
                 );
             }

@@ -433,6 +433,13 @@ impl Flow {
         if self.is_copy(id) {
             return self.on_copy_refused(id, Some(blocker), false);
         }
+        if blocker.kind != BlockerKind::Broker
+            && let Some((slot, write)) = self.outbox.get(id)
+            && self.routes.own_stream(write).is_none()
+            && self.held.get_mut(slot).is_some_and(Entry::may_blame_the_canary)
+        {
+            return self.fail_write(id, "stalled", blocker.detail);
+        }
         self.outbox.refuse(id, blocker, self.port.now, &mut self.backoff);
     }
 

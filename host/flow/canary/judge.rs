@@ -22,9 +22,10 @@ pub enum Ruling {
 
 fn evidence(tally: &Tally) -> f64 {
     let (canary, live) = (tally.of_canary() as f64, tally.of_live() as f64);
-    // With no messages of its own, the live version is taken to fail none that it can handle.
-    let live = if live == 0.0 { canary } else { live };
-    let live_failed = tally.live_failed as f64;
+    // Beside a tiny share, no number of failures would be a surprise. So the live version is taken to
+    // have had at least as many messages, and to have failed them as often as it did its own.
+    let live_failed = tally.live_failed as f64 * (canary / live.max(1.0)).max(1.0);
+    let live = live.max(canary).max(1.0);
     // What fails with both counts only as far as the live version meets the like in its own share.
     let both = (tally.both_failed as f64).min(canary * live_failed / live);
     let canary_failed = tally.canary_failed as f64 + both;
@@ -136,6 +137,15 @@ mod tests {
                 "{}",
                 case.name
             );
+        }
+    }
+
+    #[test]
+    fn a_large_share_hides_no_failure() {
+        for (canary_succeeded, canary_failed, live_succeeded) in [(0, 300, 3), (665, 35, 78)] {
+            let tally =
+                Tally { canary_succeeded, canary_failed, live_succeeded, ..Tally::default() };
+            assert!(matches!(judge(&tally, false), Some(Ruling::RollBack(_))), "{tally:?}");
         }
     }
 

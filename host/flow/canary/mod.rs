@@ -56,6 +56,17 @@ impl Entry {
         matches!(self.trial, Trial::Canary)
     }
 
+    /// For an output that has to wait, and would hold up the live version too. If that version's own
+    /// has to wait as well, the message says nothing of either.
+    pub fn may_blame_the_canary(&mut self) -> bool {
+        if matches!(self.trial, Trial::Fallback(_)) {
+            self.trial = Trial::Over;
+        }
+        let is_committed = self.is_judged() || self.has_receipt;
+        matches!((&self.trial, &self.fate), (Trial::Canary | Trial::Late, Fate::Handled))
+            && !is_committed
+    }
+
     /// Before each call.
     pub fn choose_version(&mut self, Settings { canary, pipeline, .. }: &Settings) {
         let (Some(canary), Trial::Unseen) = (canary, &self.trial) else { return };

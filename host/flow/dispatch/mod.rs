@@ -252,6 +252,10 @@ impl Dispatcher {
             self.calls += 1;
             let is_probe = self.outages.is_paused();
             let size = if is_probe { 1 } else { self.batch_size().min(permits) };
+            if is_probe {
+                // Only the live version can show that its outage is over.
+                self.untried.extend(self.trials.ready.drain(..));
+            }
             let version = match self.trials.ready.is_empty() {
                 true => Version::Live,
                 false => self.oldest(held).map_or(Version::Live, |(_, version)| version),

@@ -173,7 +173,7 @@ impl Pool {
                 }
             });
         }
-        if has_succeeded {
+        if has_succeeded && call.version == Version::Live {
             self.dispatcher.succeeded(call.number, &self.held);
             std::mem::take(&mut self.suspects)
                 .into_values()

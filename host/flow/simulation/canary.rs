@@ -14,6 +14,8 @@ pub enum Flaw {
     Spins,
     IsUnavailable,
     FailsOneIn(u8),
+    /// It succeeds while its service is down.
+    IgnoresErrors,
 }
 
 impl Flaw {
@@ -55,6 +57,12 @@ impl World {
     pub fn flawed_outcome(&mut self, call: &Call) -> Option<Outcome> {
         let failure = |cause| Box::new(Failure::new(cause, "", "the canary is flawed"));
         Some(match self.flaw_of(call)? {
+            Flaw::IgnoresErrors => {
+                let was_down = std::mem::take(&mut self.service_is_down);
+                let outcome = self.outcome(&call.messages[0]);
+                self.service_is_down = was_down;
+                outcome
+            }
             Flaw::Rejects => Outcome::Failed(failure(Cause::Reject)),
             Flaw::Traps => Outcome::Failed(failure(Cause::Trap)),
             Flaw::Spins => Outcome::Failed(failure(Cause::Fuel)),

@@ -309,7 +309,7 @@ impl World {
         self.input(index, Input::Returned(call, outcomes.into()));
     }
 
-    fn outcome(&mut self, message: &Message) -> Outcome {
+    pub fn outcome(&mut self, message: &Message) -> Outcome {
         let index = self.broker.ids[&message.id];
         let item = &mut self.broker.account.items[index];
         let failure = |cause, retry_after: Option<_>| {

@@ -84,6 +84,19 @@ fn a_sound_canary_is_promoted_beside_poison_and_one_with_no_messages_is_not() {
 }
 
 #[test]
+fn a_canary_whose_output_has_no_stream_holds_nothing_up() {
+    let rig = Rig::new(&format!("{DEPLOY}\nhandler = 'silent.wasm'\nallow.publish = ['nowhere']"));
+    behaving(&rig, "silent", "i32.const 0");
+    let _host = rig.run();
+    unruly(&rig, "next");
+    let (run, sent) =
+        under_load(&rig, "deploy p next.wasm --canary 50 --for 1m", |_| "output nowhere");
+    run.fails(3, &["rolled back", "the last was output"]);
+    assert_eq!(rig.nats.wait_until_settled("IN", "p"), sent as u64);
+    assert_eq!(rig.nats.count("CADDIS_DLQ"), 0);
+}
+
+#[test]
 fn a_reject_after_a_write_stands_and_the_hosts_rule_without_the_command() {
     let config =
         format!("{STREAMS}[buckets.b]\n{}", pipeline("p", &format!("{DEPLOY}\nallow.kv = ['b']")));

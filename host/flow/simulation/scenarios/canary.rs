@@ -57,6 +57,27 @@ fn a_sound_canary_is_promoted_beside_poison_and_through_an_outage() -> Outcome {
 }
 
 #[test]
+fn a_canary_that_ignores_an_outage_spends_no_attempt_of_the_live_version() -> Outcome {
+    let mut world = world(0, 1, "retry.max_unavailable_attempts = 2");
+    world.begin_canary(Some(Flaw::IgnoresErrors), 30);
+    world.strike_and_run(Fault::ServiceDown(true), 0)?;
+    world.try_canary(usize::MAX)?;
+    world.drain()?;
+    assert!(world.items().iter().all(|item| item.letters.is_empty()));
+    Ok(())
+}
+
+#[test]
+fn a_full_stream_is_not_held_against_a_canary() -> Outcome {
+    let mut world = world(0, 3, "");
+    world.begin_canary(None, 30);
+    world.schedule(2 * SECOND, Due::Fault(Fault::Full(true)));
+    world.schedule(5 * SECOND, Due::Fault(Fault::Full(false)));
+    assert_eq!(world.try_canary(usize::MAX)?, Ruling::Promote);
+    world.drain()
+}
+
+#[test]
 fn a_canary_that_spins_leaves_the_live_version_most_workers() -> Outcome {
     let mut world = world(0, 1, "");
     world.longest_call = SECOND / 100;
