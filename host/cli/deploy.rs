@@ -34,10 +34,10 @@ pub struct Target {
 pub struct Args {
     #[command(flatten)]
     target: Target,
-    /// The component's file, or an oci:// reference
+    /// The component's file, - for standard input, or an oci:// reference
     source: String,
     /// Refuse a component that does not have this SHA-256
-    #[arg(long, value_name = "SHA256")]
+    #[arg(long, value_name = "SHA256", value_parser = parse_digest)]
     digest: Option<String>,
     /// Words to keep with this version, such as its commit
     #[arg(long, value_name = "TEXT", value_parser = parse_text)]
@@ -45,7 +45,7 @@ pub struct Args {
     #[command(flatten)]
     author: Author,
     /// Give it this percentage of the messages first, and then promote it or roll it back
-    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(1..=100))]
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     canary: Option<u8>,
     /// How long the canary runs
     #[arg(long = "for", value_name = "DURATION", default_value = "5m", requires = "canary", value_parser = humantime::parse_duration)]
@@ -81,6 +81,16 @@ pub struct RolledBack(String);
 fn parse_text(text: &str) -> Result<String, String> {
     let too_long = || format!("it may have {MAX_TEXT_BYTES} bytes");
     (text.len() <= MAX_TEXT_BYTES).then(|| text.into()).ok_or_else(too_long)
+}
+
+fn parse_digest(text: &str) -> Result<String, &'static str> {
+    let digest = hex::decode(text.trim_start_matches("sha256:")).ok().filter(|it| it.len() == 32);
+    digest.map(hex::encode).ok_or("give all 64 digits, as `sha256sum` prints them")
+}
+
+fn parse_percent(text: &str) -> Result<u8, &'static str> {
+    let percent = text.trim_end_matches('%').parse().ok().filter(|it| (1..=100).contains(it));
+    percent.ok_or("write a whole percentage from 1 to 100, such as 10")
 }
 
 impl Author {
@@ -129,7 +139,7 @@ pub async fn deploy(context: &Context, args: Args) -> anyhow::Result<()> {
         let digest = hex::encode(Sha256::digest(&wasm));
         let problem = format!("{source} has the digest {digest}, and not that of --digest");
         ensure!(
-            digest.eq_ignore_ascii_case(expected.trim_start_matches("sha256:")),
+            digest == *expected,
             ConfigError::plain(&problem, "it was altered or is another build; fetch it again")
         );
     }

@@ -134,7 +134,7 @@ impl Deployer {
             return self.await_end(live.id, record.clone(), watcher).await;
         }
         let target = target.map(|(_, version)| version).or(record.previous()).context(
-            "there is no previous version; name one from `caddis versions`, or deploy its file",
+            "there is no previous version; name one from `caddis versions`, or deploy its file, as you must for `handler`",
         )?;
         let (id, digest) = (Id::random(), target.component.digest.clone());
         self.change(Change::StageEarlier { id, digest, by: by.into() }).await?;

@@ -296,8 +296,13 @@ impl Record {
         Ok(())
     }
 
-    fn make_live(&mut self, version: Version, reason: Option<String>) {
+    fn make_live(&mut self, mut version: Version, reason: Option<String>) {
         let digest = version.component.digest.clone();
+        if let Some(same) = self.live.as_ref().filter(|it| it.component.digest == digest)
+            && version.note.is_empty()
+        {
+            version.note = same.note.clone();
+        }
         if let Some(old) = self.live.replace(version).filter(|it| it.component.digest != digest) {
             self.retire(old, reason);
         }

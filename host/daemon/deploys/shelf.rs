@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt as _;
+use futures_util::future::{Either, ready};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -27,7 +28,8 @@ pub struct Shelf<'a> {
     pipeline: Arc<Pipeline>,
     services: Arc<Services>,
     /// By upload. `None` is the pipeline's `handler`.
-    slots: BTreeMap<Option<Id>, Slot>,
+    /// By upload and digest, since the deployer names both.
+    slots: BTreeMap<Option<(Id, String)>, Slot>,
     /// One plan for each version, also from earlier readings. It keeps that version's code in
     /// memory, so that neither a reload nor a rollback compiles.
     kept: &'a mut Vec<Arc<Plan>>,
@@ -66,7 +68,8 @@ impl<'a> Shelf<'a> {
 
     /// Starts to load it if need be, and gives `None` until that has ended for the first time.
     pub fn get(&mut self, component: Option<&Component>) -> Option<Loaded> {
-        let slot = self.slots.entry(component.map(|it| it.upload)).or_default();
+        let slot =
+            self.slots.entry(component.map(|it| (it.upload, it.digest.clone()))).or_default();
         if let Some(loading) = &mut slot.loading
             && let Ok(loaded) = loading.result.try_recv()
         {
@@ -104,8 +107,10 @@ impl<'a> Shelf<'a> {
         let staged = record.staged.iter().map(|staged| &staged.version);
         let versions = record.live.iter().chain(canary).chain(staged).chain(record.previous());
         let wanted = Vec::from_iter(versions.map(|version| &version.component));
-        self.slots.retain(|upload, _| match upload {
-            Some(upload) => wanted.iter().any(|it| it.upload == *upload),
+        self.slots.retain(|key, _| match key {
+            Some((upload, digest)) => {
+                wanted.iter().any(|it| (it.upload, &it.digest) == (*upload, digest))
+            }
             None => record.live.is_none(),
         });
         self.kept.retain(|plan| wanted.iter().any(|it| it.digest == plan.handler.digest));
@@ -140,7 +145,15 @@ async fn load(pipeline: &Pipeline, services: &Services, component: Option<&Compo
         None => Plan::load(config, name, secrets, purpose, compiler, guests).await.map_err(blocker),
         Some(component) => {
             let store = services.versions(name);
-            let deployed = (&*component.digest, store.fetch(component));
+            // Code in memory may be another pipeline's, and a digest alone must not get it. What runs
+            // already goes on even if its bytes are lost.
+            let is_running =
+                pipeline.health.status("").handler_digest.as_ref() == Some(&component.digest);
+            let wasm = match is_running {
+                true => Either::Left(store.fetch(component)),
+                false => Either::Right(ready(Ok(store.fetch(component).await?))),
+            };
+            let deployed = (&*component.digest, wasm);
             Plan::load_deployed(config, name, secrets, purpose, deployed, compiler, guests).await
         }
     };

@@ -128,6 +128,8 @@ fn a_component_that_some_host_cannot_run_changes_nothing() {
         ("p text.wasm", 2, "is not WebAssembly"),
         ("p absent.wasm", 2, "cannot read absent.wasm"),
         (&format!("p single.wasm --digest {live}"), 2, "it was altered"),
+        (&format!("p one.wasm --digest {live:.12}"), 2, "all 64 digits"),
+        ("p one.wasm --canary 0.5%", 2, "from 1 to 100"),
         ("p invalid.wasm", 1, "cannot be compiled"),
         ("p empty.wasm", 1, "is not a Caddis handler"),
         ("p single.wasm", 1, "takes one message at a time"),
