@@ -21,26 +21,33 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub async fn show(
-        self,
+    /// Without a listener it does not wait.
+    pub async fn wait(
+        &self,
         store: Store<'_>,
         run: &Run,
         listener: Option<Listener>,
-    ) -> anyhow::Result<()> {
-        let Self { noun, field, summary, is_json } = self;
-        let mut outcome = json!({ field: run.total() });
+    ) -> anyhow::Result<Option<Results>> {
+        let Self { noun, summary, .. } = self;
         let Some(listener) = listener else {
             for (_, why) in hitches(store, &run.done).await? {
                 eprintln!("Note: {}, so its {noun}s are stored and wait for it.", Line(&why));
             }
-            return Ok(report(is_json, &outcome, summary)?);
+            return Ok(None);
         };
         let results = tokio::select! {
             results = listener.results(store, run) => results.map_err(Into::into),
             error = until_hopeless(store, run) => Err(error),
         };
-        let Results { succeeded, skipped, failed, unknown, first_failure } =
-            results.with_context(|| format!("{summary}, but cannot wait for the result"))?;
+        results.map(Some).with_context(|| format!("{summary}, but cannot wait for the result"))
+    }
+
+    pub fn show(self, run: &Run, results: Option<Results>) -> anyhow::Result<()> {
+        let Self { noun, field, summary, is_json } = self;
+        let mut outcome = json!({ field: run.total() });
+        let Some(Results { succeeded, skipped, failed, unknown, first_failure }) = results else {
+            return Ok(report(is_json, &outcome, summary)?);
+        };
         (outcome["succeeded"], outcome["failed"]) = (succeeded.into(), failed.into());
         let have_failed = if noun == "replay" { "failed again" } else { "failed" };
         let mut line = format!("{summary}: {succeeded} succeeded, {failed} {have_failed}");

@@ -77,5 +77,10 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     result
         .with_context(|| format!("{summary}, then stopped; the same command goes on from there"))?;
     let outcome = Outcome { noun: "rerun", field: "queued", summary, is_json: json };
-    outcome.show(store, &rerun.run, listener).await
+    if wait && rerun.stopped_at.is_some() {
+        rerun.outlast_queue().await?;
+    }
+    let results = outcome.wait(store, &rerun.run, listener).await?;
+    rerun.finish().await?;
+    outcome.show(&rerun.run, results)
 }

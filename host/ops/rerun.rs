@@ -66,7 +66,8 @@ impl<'a> Rerun<'a> {
     ) -> anyhow::Result<Self> {
         let pipeline = config.pipeline(name)?;
         refuse_unfit(name, pipeline)?;
-        let filters = filters(name, pipeline, selection.subject.as_ref())?;
+        let filters =
+            filters(name, own_filters(store, name, pipeline).await?, selection.subject.as_ref())?;
         let stream = store.broker.led_stream(&pipeline.stream).await?;
         if stream.config.retention == Retention::Workqueue {
             let problem = format!("stream {} is a work queue", stream.config.name);
@@ -165,6 +166,19 @@ impl<'a> Rerun<'a> {
             self.save(true).await?;
             progress(self.run.total(), self.progress.next);
         }
+        Ok(())
+    }
+
+    /// Waits for all that is queued by now, also by a command that was cut short.
+    pub async fn outlast_queue(&self) -> Result<(), Blocker> {
+        let (store, name, last) = (self.store, self.name, self.store.last_queued().await?);
+        let is_done =
+            || async { Ok(store.next_waiting(name, 1).await?.is_none_or(|at| at > last)) };
+        wait_until(store, name, is_done).await
+    }
+
+    /// From now on the same command starts a new rerun.
+    pub async fn finish(&mut self) -> anyhow::Result<()> {
         self.save(false).await
     }
 
@@ -237,20 +251,35 @@ fn refuse_unfit(name: &str, pipeline: &Pipeline) -> Result<(), ConfigError> {
     }
 }
 
+/// None for the whole stream. An adopted consumer has its own.
+async fn own_filters(
+    store: Store<'_>,
+    name: &str,
+    pipeline: &Pipeline,
+) -> anyhow::Result<Vec<String>> {
+    if pipeline.mode != Mode::Adopt {
+        return Ok(pipeline.subjects.iter().map(ToString::to_string).collect());
+    }
+    let (stream, consumer) = (&pipeline.stream, pipeline.consumer(name));
+    let found = store.broker.consumer(stream, consumer).await?;
+    Ok(found
+        .ok_or_else(|| anyhow!("stream {stream} has no consumer `{consumer}`"))?
+        .config
+        .filters())
+}
+
 /// The subjects that both the pipeline and the command name.
 fn filters(
     name: &str,
-    pipeline: &Pipeline,
+    own: Vec<String>,
     only: Option<&Filter>,
 ) -> Result<Vec<String>, ConfigError> {
     let only = only.map_or(">", |filter| filter);
-    if pipeline.subjects.is_empty() {
+    if own.is_empty() {
         return Ok(vec![only.into()]);
     }
-    let both: Vec<_> =
-        pipeline.subjects.iter().filter_map(|it| subject::intersection(it, only)).collect();
+    let both: Vec<_> = own.iter().filter_map(|it| subject::intersection(it, only)).collect();
     if both.is_empty() {
-        let own: Vec<&str> = pipeline.subjects.iter().map(|filter| &**filter).collect();
         let problem = format!("pipeline `{name}` reads nothing that matches `{only}`");
         return Err(ConfigError::plain(&problem, &format!("its subjects are {}", own.join(", "))));
     }

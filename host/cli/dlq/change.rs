@@ -114,9 +114,9 @@ pub async fn replay(
     let result = run.carry_out(&mut agreed.listing, &deed, progress).await;
     check_end(&run, result, "replayed")?;
     let summary = format!("replayed {}", text::count(run.total(), "dead letter"));
-    Outcome { noun: "replay", field: "replayed", summary, is_json: args.json }
-        .show(store, &run, listener)
-        .await?;
+    let outcome = Outcome { noun: "replay", field: "replayed", summary, is_json: args.json };
+    let results = outcome.wait(store, &run, listener).await?;
+    outcome.show(&run, results)?;
     fail_if_passed_over(&run)
 }
 

@@ -68,6 +68,26 @@ fn a_rerun_keeps_each_keys_order_although_it_and_the_host_are_killed() {
 }
 
 #[test]
+fn a_rerun_of_an_adopted_consumer_keeps_to_its_filter_and_may_be_killed_while_it_waits() {
+    let rig = Rig::new("mode = \"adopt\"\nsubjects = []");
+    rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"] }));
+    rig.nats.put_consumer(
+        "IN",
+        json!({ "durable_name": "p", "ack_policy": "explicit", "filter_subject": "in.own" }),
+    );
+    let host = rig.run();
+    rig.nats.publish("in.other", "echo");
+    rig.nats.publish("in.own", "mark; sleep 1500; echo");
+    rig.nats.wait_for_count("OUT", 1);
+    let mut command = rig.spawn("rerun p --since 1h --wait -y");
+    wait_until("the rerun to begin", || host.marks().len() == 2);
+    command.kill();
+    assert_has(rig.caddis("rerun p --since 1h --wait -y").text(), "queued 0 messages");
+    assert_eq!(sequences(&rig.nats.echoes(2), "in.own"), [2, 2]);
+    assert_eq!(rig.nats.count("OUT"), 2);
+}
+
+#[test]
 fn a_rerun_that_fails_is_a_dead_letter_that_says_so_and_is_whole() {
     let rig = Rig::new("");
     let _host = rig.run();
