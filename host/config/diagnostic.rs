@@ -210,13 +210,16 @@ fn is_telling(text: &str) -> bool {
 fn is_telling_table(header: &str) -> bool {
     let path = Vec::from_iter(words(header.split(']').next().unwrap_or_default()));
     let is_named = matches!(path[..], ["pipelines" | "streams" | "buckets", ..]);
-    path.iter().skip(if is_named { 2 } else { 0 }).any(|word| is_telling(word))
+    path.iter()
+        .skip(if is_named { 2 } else { 0 })
+        .any(|word| *word != "per_key" && is_telling(word))
 }
 
 fn is_telling_line(line: &str) -> bool {
     const HARMLESS: &[&str] = &[
         "order",
         "dedupe",
+        "per_key",
         "handler",
         "stream",
         "subjects",
@@ -235,6 +238,10 @@ fn is_telling_line(line: &str) -> bool {
     // A whole pipeline may stand on one line.
     if words.contains(&"config") {
         return true;
+    }
+    // Its `@` begins a word such as `@daily`.
+    if words.first() == Some(&"schedule") {
+        return false;
     }
     if words.first().is_some_and(|first| HARMLESS.contains(first)) {
         return line.contains('@');

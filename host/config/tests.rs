@@ -63,6 +63,9 @@ fn a_line_that_holds_no_secret_stays_readable() {
         "ordr = { key = \"subject\" }",
         "dedupe = { key = \"header:Idempotency-Key\", tll = \"1h\" }",
         "[pipelines.p.dedupe]\nkey = \"json:token\"",
+        "per_key = { key = \"subject\", max_wating = 5 }",
+        "[pipelines.p.per_key]\nmax_wating = 5",
+        "[cron.c]\nschedule = \"@every 5m\"",
         "subjects = [\"webhooks.auth\"]",
         "[pipelines.webhook]\nconcurrency = 0",
     ] {
