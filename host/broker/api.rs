@@ -216,6 +216,15 @@ impl Broker {
         Ok(())
     }
 
+    /// Whether [`Self::count_by_subject`] would still work with a good many more.
+    pub(super) async fn can_list_more_subjects(&self, stream: &str) -> Result<bool, Blocker> {
+        let bytes = |state: &StreamState| state.num_subjects.saturating_mul(BYTES_OF_A_SUBJECT * 2);
+        match self.check_list(stream, "subjects", bytes).await {
+            Err(blocker) if blocker.kind == BlockerKind::Conflict => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+
     /// How many messages a stream has on each subject that matches.
     pub async fn count_by_subject(
         &self,

@@ -16,7 +16,7 @@ mod key_reads;
 mod kv;
 pub mod link;
 mod mapping;
-mod parking;
+pub mod parking;
 mod probe;
 pub mod provision;
 mod pull;

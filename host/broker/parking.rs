@@ -3,8 +3,12 @@
 //! A stored page begins with the number of its parts in four bytes. If there are any, their id follows
 //! as 32 digits, and the rest of the page is on `<its subject>.<that id>.<0 and up>`.
 
+use std::sync::Arc;
+use std::time::Instant;
+
 use bytes::{Buf as _, Bytes};
 use futures_util::{StreamExt as _, TryStreamExt as _, stream};
+use tokio::sync::Mutex;
 
 use super::{Broker, Lookup, Need, StoredMessage};
 use crate::flow::{Errand, Found, Parked};
@@ -28,6 +32,12 @@ pub struct Parking<'a> {
     prefix: String,
 }
 
+/// The last list of a pipeline's parked keys, and when it was asked for. Its partitions all want one at once.
+#[derive(Default)]
+pub struct Listing(Mutex<Option<(Instant, Keys)>>);
+
+type Keys = Arc<[Option<Id>]>;
+
 impl Broker {
     pub fn parking(&self, namespace: &Namespace, pipeline: &str) -> Parking<'_> {
         let prefix = namespace.parked_subject(pipeline, "");
@@ -36,12 +46,12 @@ impl Broker {
 }
 
 impl Parking<'_> {
-    pub async fn run(&self, errand: Errand) -> Result<Found, Blocker> {
+    pub async fn run(&self, errand: Errand, listing: &Listing) -> Result<Found, Blocker> {
         let parked = |parked| Found::Parked(Box::new(parked));
         let page =
             |page: Option<_>| page.map_or(Found::Nothing, |(at, it)| parked(Parked::Page(at, it)));
         Ok(match errand {
-            Errand::List => parked(Parked::Keys(self.keys().await?)),
+            Errand::List => parked(Parked::Keys(self.list(listing).await?)),
             Errand::Last(key) => {
                 page(self.read(Lookup::Last { subject: &self.subject(key) }).await?)
             }
@@ -80,6 +90,16 @@ impl Parking<'_> {
         let left = |last: Option<(Spot, Page)>| last.map_or(0, |(_, page)| page.ledger.left());
         let each: Vec<u64> = stream::iter(reads).buffered(16).map_ok(left).try_collect().await?;
         Ok(Some(each.into_iter().fold(0, u64::saturating_add)))
+    }
+
+    async fn list(&self, listing: &Listing) -> Result<Keys, Blocker> {
+        let wanted_at = Instant::now();
+        let mut last = listing.0.lock().await;
+        if let Some((_, keys)) = last.as_ref().filter(|(asked_at, _)| *asked_at > wanted_at) {
+            return Ok(keys.clone());
+        }
+        let (asked_at, keys) = (Instant::now(), Keys::from(self.keys().await?));
+        Ok(last.insert((asked_at, keys)).1.clone())
     }
 
     fn subject(&self, key: Option<Id>) -> String {
@@ -148,6 +168,13 @@ impl Parking<'_> {
         after: u64,
         page: Bytes,
     ) -> Result<Option<Spot>, Blocker> {
+        if after == 0 && !self.broker.can_list_more_subjects(&self.stream).await? {
+            return Err(BlockerKind::Full.because(format!(
+                "stream {} has as many parked keys as a host can list across a leaf link, so other keys may \
+                 wait in the backlog; raise max_payload, or let the parked keys catch up",
+                self.stream
+            )));
+        }
         let mut pieces = page.chunks(page::max_bytes(self.broker.max_payload()));
         let first = pieces.next().unwrap_or_default();
         let parts = (pieces.len() > 0).then(Id::random);

@@ -59,6 +59,7 @@ impl Pipeline {
         if let Some(key) = earlier.key().filter(|key| Some(key) != self.partition_key()) {
             // Whether those messages were to keep their order is not on record.
             settings.order = Some(Order::By(key));
+            settings.per_key.iter_mut().for_each(|per_key| per_key.concurrency = None);
         }
         settings
     }

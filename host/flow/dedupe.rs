@@ -122,8 +122,7 @@ impl Flow {
         if let Some(other) = holder.claimant.and_then(|claimant| self.find_holder(claimant)) {
             self.wait_for_holder(slot);
             // After a takeover it may be queued behind a twin that waits for it.
-            let first = self.first_before(other);
-            return self.shard.promote(first, &mut self.held);
+            return self.shard.promote(other, &mut self.held);
         }
         match holder.claimant.filter(|_| may_be_gone) {
             _ if unchanged_for >= longest_absence.max(2 * ack_wait) => {
@@ -145,23 +144,6 @@ impl Flow {
             }
             None => self.wait_for_holder(slot),
         }
-    }
-
-    /// With records, a holder may have had its turn before earlier messages were committed. Those
-    /// must run first, or the record would pass them and they would be taken for applied.
-    fn first_before(&self, holder: Slot) -> Slot {
-        let sequence = |entry: &Entry| {
-            let message = &entry.message;
-            let is_in_order = message.replayed.is_none() && Fired::of(message).is_none();
-            message.position.as_ref().filter(|_| is_in_order).map(|position| position.sequence)
-        };
-        let own = self.held.get(holder).filter(|_| self.settings.pipeline.has_records());
-        let Some(key) = own.filter(|own| sequence(own).is_some()).map(Entry::queue_key) else {
-            return holder;
-        };
-        let queued = self.held.iter().filter(|(_, it)| it.is_in_a_queue() && it.queue_key() == key);
-        let first = queued.filter_map(|(slot, entry)| Some((sequence(entry)?, slot))).min();
-        first.map_or(holder, |(_, slot)| slot)
     }
 
     fn find_holder(&self, Claimant { id, source, sequence }: Claimant) -> Option<Slot> {

@@ -142,7 +142,7 @@ impl Survey {
             }
         }
         self.find_overlaps(visit).await?;
-        self.find_stranded(visit, broker).await;
+        self.find_stranded(visit).await;
         for blocker in self.allowed(twins)? {
             self.add(Level::Error, blocker.detail);
         }
@@ -204,21 +204,12 @@ impl Survey {
         Ok(())
     }
 
-    /// Nothing reads the parked messages of a pipeline that has lost its `per_key`.
-    async fn find_stranded(&mut self, visit: &Visit<'_>, broker: &Broker) {
+    async fn find_stranded(&mut self, visit: &Visit<'_>) {
         let config = self.config.clone();
-        let all = format!("{}.parked.>", config.namespace);
-        let streams = visit.stream_names(&all).await.unwrap_or_default();
-        for (name, _) in config.pipelines.iter().filter(|(_, it)| it.per_key.is_none()) {
-            let stream = config.namespace.parked_stream(name);
-            if streams.contains(&stream)
-                && let Ok(Some(info)) = broker.stream(&stream).await
-                && info.state.messages > 0
-            {
-                let fix = format!("put it back until `parked` is 0, or delete stream {stream}");
-                let problem =
-                    format!("pipeline `{name}` has parked messages, which need `per_key`");
-                self.add(Level::Error, format!("{problem}; {fix}"));
+        for (name, pipeline) in &config.pipelines {
+            let found = visit.refuse_stranded(&config.namespace, name, pipeline).await;
+            if let Some(blocker) = found.err().filter(|it| it.kind == BlockerKind::Conflict) {
+                self.add(Level::Error, blocker.detail);
             }
         }
     }

@@ -45,6 +45,7 @@ struct Context {
     monitor: Arc<Mutex<Monitor>>,
     claims: Claims,
     records: Records,
+    parked_keys: crate::broker::parking::Listing,
     has_warned: AtomicBool,
 }
 
@@ -141,6 +142,7 @@ impl Context {
             monitor,
             claims,
             records,
+            parked_keys: Default::default(),
             has_warned: AtomicBool::new(false),
         })
     }
@@ -219,7 +221,10 @@ impl Context {
             Lookup::FreeParts(id) => self.store().free_parts(id).await.map(done),
             Lookup::Parking(errand) => {
                 let namespace = &self.spec.services.config.namespace;
-                self.broker().parking(namespace, &self.spec.pipeline.name).run(errand).await
+                self.broker()
+                    .parking(namespace, &self.spec.pipeline.name)
+                    .run(errand, &self.parked_keys)
+                    .await
             }
             Lookup::Route { subject, grants } => self.route(&subject, &grants).await,
             Lookup::Probe(consumers) => {

@@ -62,8 +62,20 @@ impl Monitor {
         let known = self.known.take().filter(|_| depth == Depth::Quick);
         let visit = services.provisioner.visit();
         let ask_if_paused = || services.broker.is_paused(&services.config.namespace, name);
-        let (sources, is_paused) = tokio::join!(self.sources(spec, &visit, known), ask_if_paused());
+        // A later message would overtake a parked one, which its key's record would then take for applied.
+        let refuse_stranded = async {
+            let settings = &spec.pipeline.settings;
+            match settings.has_records()
+                || settings.order_key().is_some() && self.consumer.is_none()
+            {
+                true => visit.refuse_stranded(&services.config.namespace, name, settings).await,
+                false => Ok(()),
+            }
+        };
+        let (sources, is_paused, stranded) =
+            tokio::join!(self.sources(spec, &visit, known), ask_if_paused(), refuse_stranded);
         let (sources, stream) = sources?;
+        stranded?;
         self.pass = Pass::Repair;
         let is_paused = match is_paused {
             // The bucket has just been made again.

@@ -70,6 +70,9 @@ fn a_dead_key_is_parked_and_runs_in_order_when_it_returns() {
         assert!((1..=50).contains(&rig.status("p")["parked"].as_u64().unwrap()));
         rig.write("config.toml", config_of_p("subjects = []"));
         rig.caddis("check").fails(2, &["has parked messages, which need `per_key`"]);
+        rig.write("config.toml", config_of_p("subjects = []\norder.key = 'subject:2'"));
+        let _host = rig.run();
+        assert_has(rig.wait_until_blocked("p", "conflict"), "has parked messages");
     });
 }
 

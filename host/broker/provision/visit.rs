@@ -12,8 +12,8 @@ use tokio::sync::OnceCell;
 use super::Provisioner;
 use super::account::Account;
 use crate::broker::{Broker, ConsumerInfo, StreamInfo};
-use crate::config::Config;
-use crate::model::Blocker;
+use crate::config::{Config, Pipeline};
+use crate::model::{Blocker, BlockerKind, Namespace};
 
 /// How often, and how far apart, a cluster must repeat that something is gone.
 const DENIALS: usize = 4;
@@ -120,6 +120,26 @@ impl Visit<'_> {
     /// The streams that store any subject which matches.
     pub async fn stream_names(&self, filter: &str) -> Result<Vec<String>, Blocker> {
         self.names.get(filter.into(), || self.broker.stream_names(filter)).await
+    }
+
+    /// Fails if the pipeline has parked messages and no `per_key`, since nothing then reads them.
+    pub async fn refuse_stranded(
+        &self,
+        namespace: &Namespace,
+        name: &str,
+        pipeline: &Pipeline,
+    ) -> Result<(), Blocker> {
+        let stream = namespace.parked_stream(name);
+        if pipeline.per_key.is_none()
+            && self.stream_names(&format!("{namespace}.parked.>")).await?.contains(&stream)
+            && self.broker.stream(&stream).await?.is_some_and(|it| it.state.messages > 0)
+        {
+            return Err(BlockerKind::Conflict.because(format!(
+                "pipeline `{name}` has parked messages, which need `per_key`; put it back until `parked` is 0, \
+                 or delete stream {stream}"
+            )));
+        }
+        Ok(())
     }
 
     pub async fn streams_storing(&self, filter: &str) -> Result<Vec<StreamInfo>, Blocker> {

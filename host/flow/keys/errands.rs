@@ -1,6 +1,7 @@
 //! Requests to the stream of parked messages. Keys take turns at these too, with one each at a time.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -48,7 +49,7 @@ pub enum Errand {
 
 #[derive(Debug)]
 pub enum Parked {
-    Keys(Vec<QueueKey>),
+    Keys(Arc<[QueueKey]>),
     Page(Spot, Page),
     Stored(Spot),
 }
@@ -272,7 +273,7 @@ impl Flow {
             errands.listing = Listing::Wanted(Some(now + RETRY_AFTER));
             if let Ok(Some(Parked::Keys(parked))) = parked {
                 errands.listing = Listing::Done;
-                self.on_listing(parked);
+                self.on_listing(&parked);
             }
             return;
         };

@@ -101,8 +101,9 @@ impl Flow {
         };
         // A span must not cover a message that stays in memory, whose redelivery would be dropped.
         let own = waiting.iter().chain(&*started).take_while(|_| takes_line);
-        let unparked = own.filter_map(|rank| Some(place_in_stream(held.get(rank.3)?)?.sequence));
-        let unparked = unparked.max().unwrap_or(0);
+        let staying = own.filter_map(|rank| place_in_stream(held.get(rank.3)?));
+        let staying = staying.max_by_key(|at| at.sequence);
+        let unparked = staying.map_or(0, |at| at.sequence);
         let mut span = shelf.ledger.span.filter(|it| it.basis == keys.basis && it.first > unparked);
         let (mut copies, mut slots, mut stubs, mut is_whole) = (vec![], vec![], vec![], true);
         for (.., slot) in shelf.line.iter().take(if takes_line { MAX_COPIES } else { 0 }) {
@@ -120,12 +121,18 @@ impl Flow {
             }
             if let Some(at) = place_in_stream(entry).filter(|at| at.sequence > unparked) {
                 let (basis, last, stored_at_ns) = (keys.basis, at.sequence, at.stored_at_ns);
-                let first = span.filter(|span| span.last < last).map_or(last, |span| span.first);
+                let so_far = span.filter(|span| (span.first..last).contains(&span.last));
+                let first = so_far.map_or(last, |span| span.first);
                 span = Some(Span { basis, first, last, stored_at_ns });
             }
             copies.push(Page::copy_of(&entry.message));
             slots.push(*slot);
         }
+        // With only reminders and replays parked, an empty span keeps what stays ahead of them.
+        let span = span.or(staying.map(|at| {
+            let (last, stored_at_ns) = (at.sequence, at.stored_at_ns);
+            Span { basis: keys.basis, first: last.saturating_add(1), last, stored_at_ns }
+        }));
         let is_ready = !takes_line || !copies.is_empty();
         if is_ready {
             let (nonce, end) =

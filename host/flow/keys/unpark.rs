@@ -80,7 +80,7 @@ impl Flow {
         }
     }
 
-    pub(super) fn on_listing(&mut self, parked: Vec<QueueKey>) {
+    pub(super) fn on_listing(&mut self, parked: &[QueueKey]) {
         let (now, settings) = (self.port.now, &self.settings);
         let Some(keys) = self.shard.order.keys() else { return };
         keys.report.is_stale = true;
@@ -88,7 +88,7 @@ impl Flow {
         for queue in keys.queues.values_mut() {
             queue.pace.defer_to(first_turn_at);
         }
-        for key in parked.into_iter().filter(|key| owns(settings, *key)) {
+        for key in parked.iter().copied().filter(|key| owns(settings, *key)) {
             let (id, spell) = (keys.queue_of(key, now), keys.errands.random.u64(..));
             let Some(queue) = keys.touch(id) else { continue };
             queue.shelf = Some(Shelf::new(None, spell, now));

@@ -131,6 +131,8 @@ impl Partitioned {
         let pipeline = &mut settings.pipeline;
         pipeline.rate = None;
         pipeline.rate_per_host = None;
+        let for_each_key = pipeline.key_concurrency() as u64;
+        pipeline.per_key.iter_mut().for_each(|per_key| per_key.concurrency = Some(for_each_key));
         pipeline.concurrency *= pipeline.batch_size();
         pipeline.batch = None;
         let Some(partition) = lanes::partition_of(lane) else {

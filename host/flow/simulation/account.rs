@@ -254,7 +254,9 @@ impl Account {
         let is_alone = !matches!(self.settings.order, Some(Order::By(_)))
             || !running.iter().any(|other| same_key(&self.items[*other]));
         // Such a handler runs ahead of its commits, and it is their order that counts.
-        let runs_ahead = self.settings.has_records() && !self.settings.allow.reaches_out();
+        let runs_ahead = self.settings.has_records()
+            && !self.settings.allow.reaches_out()
+            && self.settings.dedupe.is_none();
         let is_in_turn = runs_ahead || is_in_turn();
         let is_alone = runs_ahead || is_alone;
         if !runs_ahead {
