@@ -8,7 +8,7 @@ use super::backlog::Backlog;
 use super::held::{Custody, Entry};
 use super::io::Asker;
 use super::shard::{Drain, Phase, Reason, Stage};
-use super::{Change, Depth, Event, Flow, Found, Lookup, Output};
+use super::{Change, Depth, Event, Flow, Found, Lookup, Output, Role};
 use crate::model::{Blocker, BlockerKind, ConsumerSnapshot, Snapshot, Source, Undelivered};
 
 const AT_MOST_EVERY: Duration = Duration::from_millis(200);
@@ -161,7 +161,11 @@ impl Flow {
                     self.backlog.restart();
                 }
                 if let Some(stream) = snapshot.stream {
-                    let undelivered = self.backlog.count(&stream, &consumer);
+                    let mut undelivered = self.backlog.count(&stream, &consumer);
+                    // Other partitions' acks delete from the queue, and it evicts nothing.
+                    if matches!(self.settings.role, Role::Partition(_)) {
+                        undelivered.possible = 0;
+                    }
                     if undelivered != Undelivered::default() {
                         self.port.push(Output::Report(Event::Undelivered(undelivered)));
                     }

@@ -142,6 +142,8 @@ fn a_backlog_stays_in_the_stream_and_a_stuck_key_is_named() {
 #[test]
 fn partitions_are_added_changed_and_removed_with_no_pause() {
     side_by_side(Version::BOTH, |version| {
+        // No lease may end on a busy machine, since that would spend attempts.
+        let config = |replicas, settings| config(replicas, settings).replace("\"2s\"", "\"20s\"");
         let rig = Rig::with_config(version, &config(1, ""));
         let hosts = [rig.run(), rig.run()];
         let mut published = 0;
@@ -163,8 +165,9 @@ fn partitions_are_added_changed_and_removed_with_no_pause() {
         }
         let echoes = rig.nats.echoes(published);
         assert_in_order(&echoes);
-        assert!(echoes.iter().all(|echo| echo["attempt"] == 1));
+        assert_eq!(echoes.iter().find(|echo| echo["attempt"] != 1), None);
         assert_eq!((echoes.len(), rig.nats.count(QUEUE)), (published, 0));
+        hosts.iter().for_each(|host| assert_lacks(host.log(), "the stream deleted"));
     });
 }
 

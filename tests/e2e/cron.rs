@@ -47,7 +47,10 @@ fn assert_unbroken(ticks: &[Timestamp]) {
 }
 
 fn status(project: &Project) -> Value {
-    project.caddis("status --json").json().into_iter().find(|it| it["cron"] == "c").unwrap()
+    // A stream that a killed host was making has no leader for a while.
+    let run =
+        wait_for("the status", || Some(project.caddis("status --json")).filter(|it| it.code == 0));
+    run.json().into_iter().find(|it| it["cron"] == "c").unwrap()
 }
 
 fn record(nats: &Client) -> Value {

@@ -69,7 +69,8 @@ fn a_rerun_keeps_each_keys_order_although_it_and_the_host_are_killed() {
 
 #[test]
 fn a_rerun_of_an_adopted_consumer_keeps_to_its_filter_and_may_be_killed_while_it_waits() {
-    let rig = Rig::new("mode = \"adopt\"\nsubjects = []");
+    let config = config_of_p("mode = \"adopt\"").replace("subjects = [\"in.p\"]\n", "");
+    let rig = Rig::with_config(Version::Newest, &config);
     rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"] }));
     rig.nats.put_consumer(
         "IN",
