@@ -211,9 +211,7 @@ impl Flow {
     }
 
     pub(super) fn begin_catch_up(&mut self, consumer: &ConsumerSnapshot) {
-        if let Some(keys) = self.shard.order.keys() {
-            keys.begin_reading(consumer, self.settings.role);
-        }
+        self.shard.order.begin_reading(consumer, self.settings.role);
         let Some(catch_up) = self.shard.ownership.catch_up() else { return };
         let is_from_an_earlier_consumer = |entry: &Entry| {
             entry.key.source == Source::Stream

@@ -44,6 +44,7 @@ impl Keys {
 
     /// For a takeover, or a consumer that is new. A partition's sequences are not the source's.
     pub fn begin_reading(&mut self, consumer: &ConsumerSnapshot, role: Role) {
+        self.latest = self.latest.max(consumer.reached);
         self.frontier.reached = (if role == Role::Whole { consumer.reached } else { 0 }, 0);
     }
 }

@@ -5,10 +5,11 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use slotmap::SlotMap;
 
 use crate::config::Key;
+use crate::flow::Role;
 use crate::flow::held::{Held, Kind, Slot, State, Wait};
 use crate::flow::key;
 use crate::flow::keys::Keys;
-use crate::model::{Id, Source, text};
+use crate::model::{ConsumerSnapshot, Id, Source, text};
 
 pub enum Order {
     Any,
@@ -22,6 +23,15 @@ pub enum Order {
 impl Order {
     pub fn keys(&mut self) -> Option<&mut Keys> {
         if let Self::InTurns(keys) = self { Some(keys) } else { None }
+    }
+
+    /// Replays and timers go behind all that an earlier owner had, which may still owe outputs.
+    pub fn begin_reading(&mut self, consumer: &ConsumerSnapshot, role: Role) {
+        match self {
+            Self::ByKey(queues) => queues.latest = queues.latest.max(consumer.reached),
+            Self::InTurns(keys) => keys.begin_reading(consumer, role),
+            Self::Any | Self::Strict => {}
+        }
     }
 
     pub fn as_keys(&self) -> Option<&Keys> {

@@ -7,7 +7,7 @@ mod replays;
 mod timers;
 
 use std::thread;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use super::Rounds;
 use super::setup::{Handler, PARKED_STREAM, STATE_STREAM, Setup, State};
@@ -79,8 +79,18 @@ fn publish(nats: &Client, inputs: Inputs, round: usize, receipts: &mut Vec<Recei
 fn wait_until_quiet(site: &Site, setup: Setup) {
     let mut streams = setup.own_streams();
     streams.retain(|name| *name != STATE_STREAM);
-    let mut before = None;
+    let (mut before, mut tell_at) = (None, Some(Instant::now() + site.patience / 2));
     wait_up_to(site.patience, &format!("{streams:?} to be empty"), || {
+        if tell_at.take_if(|at| *at < Instant::now()).is_some() {
+            for name in &streams {
+                let state = site.stream(name)["state"].take();
+                let first = serde_json::json!({ "seq": state["first_seq"] });
+                let first = site.nats.try_api(&format!("STREAM.MSG.GET.{name}"), first);
+                let reader =
+                    site.nats.try_api(&format!("CONSUMER.INFO.{name}.p"), serde_json::Value::Null);
+                println!("{setup}: {name} has {state}, first {first:?}, read by {reader:?}");
+            }
+        }
         if setup.has_parking() {
             site.wait_until_unparked();
         }
