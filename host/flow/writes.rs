@@ -419,6 +419,9 @@ impl Flow {
             // A dead letter, a record or a timer has nowhere else to go, so it waits for an operator.
             return self.stall(id, BlockerKind::Full.because(reason));
         }
+        if self.is_carried(slot, write) {
+            return self.confirm(id, 0);
+        }
         // Its dead letter names the outputs that were stored, so those in flight are awaited.
         self.outbox.remove(id);
         let Some(Entry { writes, .. }) = self.held.get_mut(slot) else { return };

@@ -140,6 +140,7 @@ impl Flow {
         entry.fate = Fate::Open;
         entry.steps = Steps::of(&[(Step::Call, true)]);
         // A key's limits count calls, whichever version they are for.
+        self.put_record_aside(slot, false);
         self.give_up_turn(slot);
         self.proceed(slot);
         true

@@ -97,7 +97,10 @@ impl Flow {
         if let Some(entry) = self.held.get(slot).filter(|entry| entry.message.replayed.is_some()) {
             own.extend(self.receipt(&entry.message, None));
         }
-        own.extend(owed.into_iter().filter(|write| self.routes.own_stream(write).is_none()));
+        let is_output = |write: &Write| self.routes.own_stream(write).is_none();
+        own.extend(
+            owed.into_iter().filter(|it| is_output(it) && self.sizes.dropped_by(it).is_none()),
+        );
         outputs.splice(..0, own);
         self.commit_verdict(slot, Verdict::Handled(outputs), None);
     }
@@ -222,6 +225,16 @@ impl Flow {
             Some(self.receipt(&entry.message, Some(Turn { verdict, ..*turn })))
         };
         writes().unwrap_or_default()
+    }
+
+    /// Whether the message stores this for a turn that it has overtaken, whose own it is to fail.
+    pub(in crate::flow) fn is_carried(&self, slot: Slot, write: &Write) -> bool {
+        let stored = || self.records.open.get(&self.held.get(slot)?.tie?.key)?.stored.as_ref();
+        let has_it = |turn: &Turn| {
+            turn.origin == Origin::Overtaken
+                && matches!(&turn.verdict, Verdict::Handled(writes) if writes.contains(write))
+        };
+        stored().is_some_and(|stored| stored.record.turns.iter().any(has_it))
     }
 
     /// Of the writes of a change that is committed, those that its dead letter's replay has to store.
