@@ -229,12 +229,15 @@ impl Flow {
 
     /// Whether the message stores this for a turn that it has overtaken, whose own it is to fail.
     pub(in crate::flow) fn is_carried(&self, slot: Slot, write: &Write) -> bool {
-        let stored = || self.records.open.get(&self.held.get(slot)?.tie?.key)?.stored.as_ref();
-        let has_it = |turn: &Turn| {
+        let tie = self.held.get(slot).and_then(|entry| entry.tie);
+        let Some(open) = tie.and_then(|tie| self.records.open.get(&tie.key)) else { return false };
+        // That turn's message may have come meanwhile, and taken it out of the record.
+        let others = open.group.iter().chain(&open.next).filter(|judged| judged.slot != slot);
+        let recorded = open.stored.iter().flat_map(|stored| &stored.record.turns);
+        recorded.chain(others.filter_map(|judged| judged.turn.as_ref())).any(|turn| {
             turn.origin == Origin::Overtaken
                 && matches!(&turn.verdict, Verdict::Handled(writes) if writes.contains(write))
-        };
-        stored().is_some_and(|stored| stored.record.turns.iter().any(has_it))
+        })
     }
 
     /// Of the writes of a change that is committed, those that its dead letter's replay has to store.
