@@ -28,7 +28,8 @@ fn handlers_that_together_want_far_more_than_the_budget_take_turns() {
 
 #[test]
 fn a_light_pipeline_passes_a_greedy_one_whose_wait_shows_in_status() {
-    let config = format!("memory_budget = \"256MiB\"\n{}{}", config_of_p(""), pipeline("hog", ""));
+    let hog = pipeline("hog", "limits.timeout = \"2m\"");
+    let config = format!("memory_budget = \"256MiB\"\n{}{hog}", config_of_p(""));
     let rig = Rig::with_config(Version::Newest, &config);
     let _host = rig.run();
     rig.nats.publish_numbered("in.hog", &format!("{}sleep 600000", "leak 1; ".repeat(60)), 16);
