@@ -7,6 +7,8 @@
 wit_bindgen::generate!({
     world: "plugin",
     additional_derives: [PartialEq, Eq],
+    // They hold floats.
+    additional_derives_ignore: ["value", "rows"],
     pub_export_macro: true,
     export_macro_name: "export_plugin",
     default_bindings_module: "::caddis_sdk::bindings",
@@ -27,6 +29,8 @@ pub mod batch {
             "caddis:handler/http@0.1.1": crate::bindings::caddis::handler::http,
             "caddis:handler/state@0.1.1": crate::bindings::caddis::handler::state,
             "caddis:handler/timers@0.1.1": crate::bindings::caddis::handler::timers,
+            "caddis:handler/sql@0.1.1": crate::bindings::caddis::handler::sql,
+            "caddis:handler/requests@0.1.1": crate::bindings::caddis::handler::requests,
         },
         pub_export_macro: true,
         export_macro_name: "export_batch_plugin",

@@ -6,11 +6,16 @@ use crate::model;
 wasmtime::component::bindgen!({
     path: "wit",
     world: "plugin",
-    imports: { "caddis:handler/kv": async, "caddis:handler/http": async },
+    imports: {
+        "caddis:handler/kv": async,
+        "caddis:handler/http": async,
+        "caddis:handler/sql": async,
+        "caddis:handler/requests": async,
+    },
     exports: { default: async },
 });
 
-pub use self::caddis::handler::{config, http, kv, log, state, timers, types};
+pub use self::caddis::handler::{config, http, kv, log, requests, sql, state, timers, types};
 
 pub mod batch {
     wasmtime::component::bindgen!({

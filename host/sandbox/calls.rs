@@ -248,7 +248,7 @@ impl Calls {
         }
     }
 
-    fn deny(&self, what: &str, key: &str, value: &str) -> CapabilityError {
+    pub fn deny(&self, what: &str, key: &str, value: &str) -> CapabilityError {
         let value = self.transcript.mask().head(value, 300);
         let fix = Allow::how_to_grant(&self.handler.settings.pipeline, key, &value);
         let denial = format!("{what} `{value}` is denied; {fix}");
