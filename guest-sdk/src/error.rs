@@ -3,6 +3,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::http::Response;
+use crate::requests::Reply;
 
 /// An error from the SDK itself. Through `?` it becomes the right [`Failure`](crate::Failure),
 /// however it has been wrapped on the way.
@@ -20,6 +21,7 @@ pub struct Error {
     text: String,
     verdict: Verdict,
     response: Option<Box<Response>>,
+    reply: Option<Box<Reply>>,
 }
 
 /// What went wrong. Unless a case says otherwise, it means retry.
@@ -28,16 +30,21 @@ pub struct Error {
 pub enum ErrorKind {
     /// The message's payload does not parse. Means reject.
     Payload,
-    /// A bucket or a service is down or overloaded. Means unavailable.
+    /// A bucket, a database or a service is down or overloaded. Means unavailable.
     Unavailable,
-    /// The pipeline's `allow` does not list the bucket or origin, or it has no `state` or `timers`.
+    /// The pipeline's `allow` does not list what was used, or it has no `state` or `timers`.
     Denied,
     /// `create` found the key, or the revision was another.
     Conflict,
-    /// A key, value, timer, request, response or setting is missing or malformed.
+    /// A key, value, timer, request, response, row or setting is missing or malformed.
     Invalid,
-    /// An HTTP response had a status outside 2xx.
+    /// An HTTP response had a status outside 2xx, or a NATS service reported an error.
     Status,
+    /// A database refused a value, or a row that breaks a constraint other than a foreign key.
+    /// Means reject.
+    BadData,
+    /// A database refused a statement for another reason. See [`Error::sqlstate`].
+    Refused,
     /// Anything else.
     Other,
 }
@@ -57,12 +64,18 @@ impl Error {
             text,
             verdict: Verdict { kind, code: code.into(), retry_after: None },
             response: None,
+            reply: None,
         }
     }
 
     pub(crate) fn with_response(mut self, response: Response) -> Self {
         self.verdict.retry_after = response.retry_after();
         self.response = Some(Box::new(response));
+        self
+    }
+
+    pub(crate) fn with_reply(mut self, reply: Reply) -> Self {
+        self.reply = Some(Box::new(reply));
         self
     }
 
@@ -79,6 +92,11 @@ impl Error {
     /// The HTTP response, if its status is the error.
     pub fn response(&self) -> Option<&Response> {
         self.response.as_deref()
+    }
+
+    /// The NATS service's reply, if that reported the error.
+    pub fn reply(&self) -> Option<&Reply> {
+        self.reply.as_deref()
     }
 }
 

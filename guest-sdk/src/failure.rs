@@ -67,7 +67,7 @@ impl Failure {
             retry_after_ms: verdict.retry_after.map(millis),
         };
         match verdict.kind {
-            ErrorKind::Payload => Self::Reject(problem),
+            ErrorKind::Payload | ErrorKind::BadData => Self::Reject(problem),
             ErrorKind::Unavailable => Self::Unavailable(problem),
             _ => Self::Retry(problem),
         }

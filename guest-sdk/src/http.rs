@@ -22,7 +22,7 @@ use crate::json::{from_json, to_json};
 use crate::message::without_bom;
 use crate::{Error, ErrorKind, Header, header, host};
 
-const OUTAGE_STATUSES: [u16; 4] = [429, 502, 503, 504];
+pub(crate) const OUTAGE_STATUSES: [u16; 4] = [429, 502, 503, 504];
 
 impl Request {
     /// A request with any method.

@@ -18,7 +18,7 @@
 //! ```
 //!
 //! Build the crate as a `cdylib` for `wasm32-wasip2`. [`Failure`] says what becomes of a message
-//! that fails. [`config`], [`log`], [`kv`], [`http`], [`Message::state`] and
+//! that fails. [`config`], [`log`], [`kv`], [`http`], [`sql`], [`requests`], [`Message::state`] and
 //! [`Message::schedule`] call the host; in a native build they call the fakes in `testing`.
 
 #![warn(missing_docs)]
@@ -36,6 +36,8 @@ pub mod kv;
 pub mod log;
 mod message;
 mod output;
+pub mod requests;
+pub mod sql;
 mod state;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;

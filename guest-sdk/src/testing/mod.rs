@@ -18,16 +18,20 @@ pub mod config;
 pub mod http;
 pub mod kv;
 pub mod log;
+pub mod requests;
+pub mod sql;
 pub mod state;
 pub mod timers;
 
 use crate::{Message, Result};
 
-/// Calls a handler as the host does: if it fails, its changes to state and timers are undone.
+/// Calls a handler as the host does: if it fails, its state, timers and statements are undone.
 pub fn deliver<T>(handler: impl FnOnce(Message) -> Result<T>, message: Message) -> Result<T> {
     let values = state::STORE.with_borrow(Clone::clone);
     let pending = timers::STORE.with_borrow(Clone::clone);
+    let committed = sql::STATEMENTS.with_borrow(Vec::len);
     handler(message).inspect_err(|_| {
+        sql::STATEMENTS.with_borrow_mut(|statements| statements.truncate(committed));
         state::STORE.set(values);
         timers::STORE.set(pending);
     })
@@ -39,6 +43,10 @@ pub fn reset() {
     http::EXCHANGES.take();
     kv::STORE.take();
     log::LINES.take();
+    requests::SENT.take();
+    requests::ANSWERS.take();
+    sql::STATEMENTS.take();
+    sql::ANSWERS.take();
     state::STORE.take();
     timers::STORE.take();
 }

@@ -9,5 +9,7 @@ mod handler;
 mod http;
 mod json;
 mod kv;
+mod requests;
+mod sql;
 mod state;
 mod timers;
