@@ -125,12 +125,21 @@ impl Browser {
         let path = format!(
             "//main//*[self::a or self::button][starts-with(normalize-space(), '{label}')]"
         );
-        RUNTIME.block_on(self.find(Locator::XPath(&path)).click()).unwrap();
+        self.click_on(Locator::XPath(&path));
     }
 
     #[track_caller]
     pub fn click(&self, selector: &str) {
-        RUNTIME.block_on(self.find(Locator::Css(selector)).click()).unwrap();
+        self.click_on(Locator::Css(selector));
+    }
+
+    /// A live page may replace an element between the search and the click.
+    #[track_caller]
+    fn click_on(&self, locator: Locator<'_>) {
+        wait_until("a click", || match RUNTIME.block_on(self.find(locator).click()) {
+            Err(error) if error.is_stale_element_reference() => false,
+            clicked => clicked.map(|()| true).unwrap(),
+        });
     }
 
     /// Sends keys to whatever has the focus.

@@ -17,7 +17,6 @@ fn a_canary_is_watched_promoted_and_rolled_back() {
     let mut command = rig.spawn("deploy p two.wasm --canary 50 --for 10m");
     let page = site.wait_for_page("/pipelines/p", "id=\"canary\"");
     let stale = attribute(page.split("Promote").nth(1).unwrap(), "href=\"");
-    rig.nats.publish_numbered("in.p", "ok", 200);
 
     let browser = Browser::start(&site.port);
     browser.open("/pipelines/p");
@@ -25,6 +24,8 @@ fn a_canary_is_watched_promoted_and_rolled_back() {
     browser.wait_for("#versions", "<b>first</b>");
     let counts = "[...document.querySelectorAll('#canary [data-label=Messages]')].map((cell) => +cell.textContent)";
     wait_until("both versions' messages", || {
+        // The page shows a canary a moment before the host gives it messages.
+        rig.nats.publish_numbered("in.p", "ok", 5);
         let counts = browser.evaluate(counts);
         let [canary, live] = [0, 1].map(|row| counts[row].as_u64().unwrap_or(0));
         canary > 0 && live > 0 && canary + live > 150
