@@ -11,6 +11,7 @@ use Pattern::{AckAll, Batch, Dedupe, Ordered, Parked, Plain};
 use Spread::{Parking, Partitions, Whole};
 
 pub const BATCH_SIZE: usize = 20;
+pub const REPLAY_STREAM: &str = "CADDIS_REPLAY";
 pub const STATE_STREAM: &str = "CADDIS_STATE_p";
 pub const PARKED_STREAM: &str = "CADDIS_PARKED_p";
 
@@ -186,7 +187,7 @@ impl Setup {
     pub fn own_streams(self) -> Vec<&'static str> {
         let streams = [
             (STATE_STREAM, self.state().is_some()),
-            ("CADDIS_REPLAY", self.state().is_some()),
+            (REPLAY_STREAM, self.state().is_some()),
             ("CADDIS_TIMERS_p", self.has_timers()),
             ("CADDIS_QUEUE_p", self.has_partitions()),
             (PARKED_STREAM, self.has_parking()),

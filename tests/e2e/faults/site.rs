@@ -239,18 +239,23 @@ impl Site {
     }
 
     pub fn stream(&self, name: &str) -> Value {
-        self.ask_leader(&format!("STREAM.INFO.{name}"))
+        self.ask_leader(&format!("STREAM.INFO.{name}"), Value::Null)
+    }
+
+    pub fn has_subjects(&self, name: &str, filter: &str) -> bool {
+        let query = json!({ "subjects_filter": filter });
+        !self.ask_leader(&format!("STREAM.INFO.{name}"), query)["state"]["subjects"].is_null()
     }
 
     fn consumer(&self) -> Value {
-        self.ask_leader("CONSUMER.INFO.IN.p")
+        self.ask_leader("CONSUMER.INFO.IN.p", Value::Null)
     }
 
     /// While there is no leader, a replica may answer with old figures, or with zeros.
-    fn ask_leader(&self, call: &str) -> Value {
+    fn ask_leader(&self, call: &str, body: Value) -> Value {
         let is_alone = self.cluster.servers.len() == 1;
         wait_up_to(self.patience, call, || {
-            let info = self.nats.try_api(call, Value::Null);
+            let info = self.nats.try_api(call, body.clone());
             info.filter(|info| is_alone || info["cluster"]["leader"].is_string())
         })
     }

@@ -7,10 +7,10 @@ mod replays;
 mod timers;
 
 use std::thread;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use super::Rounds;
-use super::setup::{Handler, PARKED_STREAM, STATE_STREAM, Setup, State};
+use super::setup::{Handler, PARKED_STREAM, REPLAY_STREAM, STATE_STREAM, Setup, State};
 use super::site::Site;
 use super::tally::Tally;
 use crate::support::*;
@@ -79,24 +79,19 @@ fn publish(nats: &Client, inputs: Inputs, round: usize, receipts: &mut Vec<Recei
 fn wait_until_quiet(site: &Site, setup: Setup) {
     let mut streams = setup.own_streams();
     streams.retain(|name| *name != STATE_STREAM);
-    let (mut before, mut tell_at) = (None, Some(Instant::now() + site.patience / 2));
+    let mut before = None;
     wait_up_to(site.patience, &format!("{streams:?} to be empty"), || {
-        if tell_at.take_if(|at| *at < Instant::now()).is_some() {
-            for name in &streams {
-                let state = site.stream(name)["state"].take();
-                let first = serde_json::json!({ "seq": state["first_seq"] });
-                let first = site.nats.try_api(&format!("STREAM.MSG.GET.{name}"), first);
-                let reader =
-                    site.nats.try_api(&format!("CONSUMER.INFO.{name}.p"), serde_json::Value::Null);
-                println!("{setup}: {name} has {state}, first {first:?}, read by {reader:?}");
-            }
-        }
         if setup.has_parking() {
             site.wait_until_unparked();
         }
         let last_if_empty = |name: &&str| {
             let state = site.stream(name)["state"].take();
-            state["last_seq"].as_u64().filter(|_| state["messages"] == 0 || *name == PARKED_STREAM)
+            let is_empty = match *name {
+                // A `dlq replay` that a fault cuts short leaves its intent for the next sweep.
+                REPLAY_STREAM => !site.has_subjects(name, "caddis.replay.p.*"),
+                _ => state["messages"] == 0 || *name == PARKED_STREAM,
+            };
+            state["last_seq"].as_u64().filter(|_| is_empty)
         };
         let now: Option<Vec<u64>> = streams.iter().map(last_if_empty).collect();
         (std::mem::replace(&mut before, now.clone()) == now).then_some(now?)
