@@ -38,8 +38,16 @@ pub struct Ledger {
     pub label: Option<String>,
     /// How many messages have been parked.
     pub end: u64,
-    pub span: Option<Span>,
+    pub spans: Spans,
     pub progress: Progress,
+}
+
+/// A flow extends the one for the stream that it reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spans {
+    pub source: Option<Span>,
+    /// In the queue of a pipeline with partitions.
+    pub queue: Option<Span>,
 }
 
 /// Each of the key's messages in this stretch of its stream is parked or finished.
@@ -144,7 +152,7 @@ mod tests {
     fn sample() -> Page {
         let mut ledger = Ledger { spell: 7, label: Some("a".into()), end: 9, ..Ledger::default() };
         let basis = "01".repeat(16).parse().unwrap();
-        ledger.span = Some(Span { basis, first: 3, last: 20, stored_at_ns: 5 });
+        ledger.spans.source = Some(Span { basis, first: 3, last: 20, stored_at_ns: 5 });
         ledger.progress.finish(0..2);
         ledger.progress.finish(4..5);
         ledger.progress.set_attempt(2, 3);

@@ -11,6 +11,7 @@ mod queue;
 mod report;
 mod room;
 mod shelf;
+mod spans;
 mod turns;
 mod unpark;
 
@@ -31,15 +32,13 @@ use errands::Errands;
 use queue::{Queue, QueueId, Tally};
 use report::Report;
 use room::Room;
-use unpark::Frontier;
+use spans::Reading;
 
 /// Messages without the key share one queue.
 pub type QueueKey = Option<Id>;
 
 pub struct Keys {
     key: Key,
-    /// What a stored span must have been made with.
-    basis: Id,
     limits: Limits,
     /// Only keys that have a message, held or parked.
     queues: SlotMap<QueueId, Queue>,
@@ -57,7 +56,7 @@ pub struct Keys {
     /// A replay goes behind this sequence, so that a busy key does not starve it.
     latest: u64,
     gates: Gates,
-    frontier: Frontier,
+    reading: Reading,
     errands: Errands,
     room: Room,
     report: Report,
@@ -96,11 +95,12 @@ impl Limits {
 
 impl Keys {
     pub fn new(settings: &Settings, seed: u64, now: Instant) -> Option<Box<Self>> {
-        let settings = (settings.role != Role::Copier).then_some(&settings.pipeline)?;
+        let role = Some(settings.role).filter(|role| *role != Role::Copier)?;
+        let settings = &settings.pipeline;
         let (per_key, key) = (settings.per_key.as_ref()?, settings.key()?);
+        let basis = IdBuilder::default().bytes(&*settings.stream).bytes(key.to_string()).finish();
         Some(Box::new(Self {
             key: key.clone(),
-            basis: IdBuilder::default().bytes(&*settings.stream).bytes(key.to_string()).finish(),
             limits: Limits::new(settings, per_key),
             queues: SlotMap::with_key(),
             by_key: HashMap::new(),
@@ -114,7 +114,7 @@ impl Keys {
             tally: Tally::default(),
             latest: 0,
             gates: Gates::default(),
-            frontier: Frontier::default(),
+            reading: Reading::new(basis, role),
             errands: Errands::new(seed),
             room: Room::new(settings.partitions, now),
             report: Report::new(now),
@@ -233,7 +233,7 @@ impl Flow {
         let is_open = may_start && keys.errands.is_listed();
         let gates = Gates {
             is_open,
-            may_read: is_open && keys.frontier.is_reached(),
+            may_read: is_open && keys.reading.has_passed_spans(),
             may_park: keys.errands.has_room(now) && is_open,
             is_draining: matches!(phase, Phase::Draining(_)),
         };

@@ -7,16 +7,21 @@ use std::time::Instant;
 
 use super::Keys;
 use super::queue::{Queue, QueueId, Rank, Seat, Stance};
-use super::shelf::{Order, Sent, Shelf, place_in_stream};
+use super::shelf::{Sent, Shelf};
+use super::spans::{Order, Places};
 use crate::flow::Flow;
 use crate::flow::held::{Fate, Held, Slot, State, Wait};
 use crate::flow::steps::Step;
 use crate::model::Source;
 use crate::stored::copy;
-use crate::stored::page::{self, Ledger, MAX_COPIES, Page, Span, Spot};
+use crate::stored::page::{self, Ledger, MAX_COPIES, Page, Spot};
 
 /// For what a page holds beside its copies, as a rule.
 const LEDGER_BYTES: usize = 512;
+
+fn places_of(slot: Slot, held: &Held) -> Option<Places> {
+    Some(held.get(slot)?.seat.as_ref()?.places)
+}
 
 impl Shelf {
     /// The stream is full. A key with nothing parked goes on in memory.
@@ -99,12 +104,6 @@ impl Flow {
         else {
             return false;
         };
-        // A span must not cover a message that stays in memory, whose redelivery would be dropped.
-        let own = waiting.iter().chain(&*started).take_while(|_| takes_line);
-        let staying = own.filter_map(|rank| place_in_stream(held.get(rank.3)?));
-        let staying = staying.max_by_key(|at| at.sequence);
-        let unparked = staying.map_or(0, |at| at.sequence);
-        let mut span = shelf.ledger.span.filter(|it| it.basis == keys.basis && it.first > unparked);
         let (mut copies, mut slots, mut stubs, mut is_whole) = (vec![], vec![], vec![], true);
         for (.., slot) in shelf.line.iter().take(if takes_line { MAX_COPIES } else { 0 }) {
             let Some(entry) = held.get(*slot) else { continue };
@@ -119,28 +118,22 @@ impl Flow {
                 stubs.push(*slot);
                 continue;
             }
-            if let Some(at) = place_in_stream(entry).filter(|at| at.sequence > unparked) {
-                let (basis, last, stored_at_ns) = (keys.basis, at.sequence, at.stored_at_ns);
-                let so_far = span.filter(|span| (span.first..last).contains(&span.last));
-                let first = so_far.map_or(last, |span| span.first);
-                span = Some(Span { basis, first, last, stored_at_ns });
-            }
             copies.push(Page::copy_of(&entry.message));
             slots.push(*slot);
         }
-        // With only reminders and replays parked, an empty span keeps what stays ahead of them.
-        let span = span.or(staying.map(|at| {
-            let (last, stored_at_ns) = (at.sequence, at.stored_at_ns);
-            Span { basis: keys.basis, first: last.saturating_add(1), last, stored_at_ns }
-        }));
+        let staying = waiting.iter().chain(&*started).take_while(|_| takes_line);
+        let staying = staying.filter_map(|rank| places_of(rank.3, held));
+        let parked = slots.iter().filter_map(|slot| places_of(*slot, held));
+        let spans = keys.reading.extend(shelf.ledger.spans, staying, parked);
         let is_ready = !takes_line || !copies.is_empty();
         if is_ready {
             let (nonce, end) =
                 (keys.errands.random.u64(..), shelf.ledger.end + copies.len() as u64);
             shelf.ledger.label = label;
-            let page = Page { nonce, ledger: Ledger { end, span, ..shelf.ledger.clone() }, copies };
+            let page =
+                Page { nonce, ledger: Ledger { end, spans, ..shelf.ledger.clone() }, copies };
             let (page, has_progress) = (page.encode(), std::mem::take(&mut shelf.is_dirty));
-            shelf.sent = Some(Box::new(Sent { nonce, page, end, span, slots, has_progress }));
+            shelf.sent = Some(Box::new(Sent { nonce, page, end, spans, slots, has_progress }));
         } else {
             shelf.retry_at = now + super::errands::LINGER;
         }
@@ -171,7 +164,7 @@ impl Flow {
         let Some(sent) = shelf.sent.take() else { return };
         shelf.last = Some(spot.sequence);
         shelf.ledger.end = sent.end;
-        shelf.ledger.span = sent.span;
+        shelf.ledger.spans = sent.spans;
         shelf.has_parts |= spot.parts.is_some();
         shelf.was_refused = false;
         shelf.written_at = self.port.now;
@@ -196,10 +189,13 @@ impl Flow {
     /// Sorts the line by a ledger that this host did not write.
     pub(super) fn sort_line(&mut self, id: QueueId) {
         let Some(keys) = self.shard.order.keys() else { return };
-        let basis = keys.basis;
-        let Some(shelf) = keys.shelf(id) else { return };
-        let order = |rank: &Rank| {
-            Some((rank.3, shelf.order_of(place_in_stream(self.held.get(rank.3)?), basis)))
+        keys.touch(id);
+        let Some(shelf) = keys.queues.get(id).and_then(|queue| queue.shelf.as_ref()) else {
+            return;
+        };
+        let order = |(.., slot): &Rank| {
+            let places = places_of(*slot, &self.held)?;
+            Some((*slot, keys.reading.order(shelf.ledger.spans, places)))
         };
         for (slot, order) in Vec::from_iter(shelf.line.iter().filter_map(order)) {
             match order {

@@ -4,11 +4,11 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::shelf::Shelf;
+use super::spans::Places;
 use super::{Limits, QueueKey};
 use crate::flow::Pace;
-use crate::flow::held::{Entry, Slot};
+use crate::flow::held::Slot;
 use crate::model::{Holdup, Source};
-use crate::stored::timer::Fired;
 
 /// This many waiting messages of a key that is at work stand in for a pull.
 const NEAR_THE_FRONT: usize = 128;
@@ -29,7 +29,7 @@ pub struct Seat {
     pub key: QueueKey,
     pub(super) queue: QueueId,
     /// Kept here, since a stub would no longer show that it is a replay.
-    pub(super) in_stream: Option<InStream>,
+    pub(super) places: Places,
     pub(super) rank: Rank,
     pub(super) stance: Stance,
     /// For a parked message: its ledger's spell, and its number there.
@@ -43,24 +43,6 @@ pub struct Seat {
 impl Seat {
     pub fn holds_up_others(&self) -> bool {
         self.stance != Stance::Aside
-    }
-}
-
-/// Where a message is in its source stream.
-#[derive(Clone, Copy)]
-pub struct InStream {
-    pub sequence: u64,
-    pub stored_at_ns: u64,
-}
-
-impl InStream {
-    /// Replays and timers come out of order, and so are nowhere.
-    pub fn of(Entry { key, message, .. }: &Entry) -> Option<Self> {
-        let is_in_order = key.source == Source::Stream
-            && message.replayed.is_none()
-            && Fired::of(message).is_none();
-        let position = message.position.as_ref().filter(|_| is_in_order)?;
-        Some(Self { sequence: position.sequence, stored_at_ns: position.stored_at_ns })
     }
 }
 

@@ -7,10 +7,9 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::errands::Chore;
-use super::queue::{InStream, Rank};
-use crate::flow::held::{Entry, Slot};
-use crate::model::Id;
-use crate::stored::page::{Ledger, MAX_COPIES, Span, Spot};
+use super::queue::Rank;
+use crate::flow::held::Slot;
+use crate::stored::page::{Ledger, MAX_COPIES, Spans, Spot};
 
 pub struct Shelf {
     /// The sequence of the last page, or 0 if there is none. `None` until that has been read.
@@ -54,7 +53,7 @@ pub struct Sent {
     pub nonce: u64,
     pub page: Bytes,
     pub end: u64,
-    pub span: Option<Span>,
+    pub spans: Spans,
     pub slots: Vec<Slot>,
     pub has_progress: bool,
 }
@@ -63,19 +62,6 @@ pub struct Sent {
 pub struct Cursor {
     pub sequence: u64,
     pub number: u64,
-}
-
-/// Of a delivered message, to its key's parked ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
-    Before,
-    /// It was parked, and its ack was lost.
-    Among,
-    After,
-}
-
-pub fn place_in_stream(entry: &Entry) -> Option<InStream> {
-    entry.seat.as_ref()?.in_stream
 }
 
 /// Stands for a parked message's sequence. Whoever reads its page gets the same.
@@ -116,23 +102,6 @@ impl Shelf {
 
     pub fn is_unsaved(&self) -> bool {
         self.sent.is_some() || self.is_dirty && (!self.was_refused || self.ledger.left() == 0)
-    }
-
-    pub fn order_of(&self, at: Option<InStream>, basis: Id) -> Order {
-        match self.ledger.span.zip(at) {
-            Some((span, at))
-                if span.basis == basis
-                    && at.sequence <= span.last
-                    && at.stored_at_ns <= span.stored_at_ns =>
-            {
-                if at.sequence < span.first {
-                    Order::Before
-                } else {
-                    Order::Among
-                }
-            }
-            _ => Order::After,
-        }
     }
 
     pub fn note_attempt(&mut self, (spell, number): (u64, u64), attempt: u32) {

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use super::Keys;
-use super::queue::{InStream, Outage, Queue, QueueId, Seat, Stance};
-use super::shelf::Order;
+use super::queue::{Outage, Queue, QueueId, Seat, Stance};
+use super::spans::Order;
 use crate::flow::held::{Entry, Slot, State, Wait};
 use crate::flow::steps::Step;
 use crate::flow::verdict::{Asked, Blame};
@@ -32,12 +32,14 @@ impl Keys {
         let (source, sequence) = (entry.key.source, entry.key.sequence);
         let position = if source == Source::Stream { sequence } else { self.latest.max(1) };
         self.latest = self.latest.max(position);
-        let (key, in_stream) = (key::hash(&self.key, &entry.message), InStream::of(entry));
-        self.frontier.note_arrival(in_stream);
+        let (key, places) =
+            (key::hash(&self.key, &entry.message), self.reading.note_arrival(entry));
         self.room.arrivals.message_finished();
-        let (id, basis) = (self.queue_of(key, now), self.basis);
+        let id = self.queue_of(key, now);
+        let shelf = self.queues.get(id)?.shelf.as_ref();
+        let order = shelf.map(|shelf| self.reading.order(shelf.ledger.spans, places));
         let queue = self.touch(id)?;
-        let stance = match queue.shelf.as_ref().map(|shelf| shelf.order_of(in_stream, basis)) {
+        let stance = match order {
             None | Some(Order::Before) => Stance::Waiting,
             Some(Order::After) => Stance::InLine,
             Some(Order::Among) => return None,
@@ -49,7 +51,7 @@ impl Keys {
         let seat = Seat {
             key,
             queue: id,
-            in_stream,
+            places,
             rank,
             stance,
             ticket: None,

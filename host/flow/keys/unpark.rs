@@ -3,49 +3,28 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::queue::{InStream, Queue, QueueId, Seat, Stance};
+use super::queue::{Queue, QueueId, Seat, Stance};
 use super::shelf::{Cursor, Shelf, page_of, sequence_of};
 use super::{Keys, Limits, QueueKey};
 use crate::flow::steps;
 use crate::flow::{Change, Claimant, Flow, Lookup, Output, Role, Settings};
 use crate::model::{ConsumerSnapshot, MessageKey, Position, Source};
-use crate::stored::page::{Page, Span, Spot};
+use crate::stored::page::{Page, Spot};
 
 /// A key reads on when it has fewer waiting messages than this.
 const LOW: usize = 64;
 /// While a key is down, it reads only enough for some probes.
 const FOR_PROBES: usize = 4;
 
-/// A consumer that was made again delivers anew, so messages that come before the parked ones may
-/// still be in its backlog. No parked message is read until the host has come past those.
-#[derive(Default)]
-pub struct Frontier {
-    /// The furthest sequence that the host has had, and the latest time.
-    reached: (u64, u64),
-    needed: Option<Span>,
-}
-
-impl Frontier {
-    pub fn is_reached(&self) -> bool {
-        self.needed.is_none_or(|it| self.reached.0 >= it.first || self.reached.1 > it.stored_at_ns)
-    }
-
-    pub fn note_arrival(&mut self, at: Option<InStream>) {
-        if let Some(at) = at {
-            self.reached = (self.reached.0.max(at.sequence), self.reached.1.max(at.stored_at_ns));
-        }
-    }
-}
-
 impl Keys {
     pub(super) fn shelf(&mut self, id: QueueId) -> Option<&mut Shelf> {
         self.touch(id)?.shelf.as_deref_mut()
     }
 
-    /// For a takeover, or a consumer that is new. A partition's sequences are not the source's.
-    pub fn begin_reading(&mut self, consumer: &ConsumerSnapshot, role: Role) {
+    /// For a takeover, or a consumer that is new.
+    pub fn begin_reading(&mut self, consumer: &ConsumerSnapshot) {
         self.latest = self.latest.max(consumer.reached);
-        self.frontier.reached = (if role == Role::Whole { consumer.reached } else { 0 }, 0);
+        self.reading.begin(consumer);
     }
 }
 
@@ -77,7 +56,7 @@ impl Flow {
             && consumer.backlog == 0
             && received >= Some(consumer.deliveries)
         {
-            keys.frontier.reached.0 = u64::MAX;
+            keys.reading.note_end();
         }
     }
 
@@ -106,9 +85,7 @@ impl Flow {
         let now = self.port.now;
         let Some(keys) = self.shard.order.keys() else { return };
         let spell = keys.errands.random.u64(..);
-        let span = last.as_ref().and_then(|(_, page)| page.ledger.span);
-        let spans = [keys.frontier.needed, span.filter(|span| span.basis == keys.basis)];
-        keys.frontier.needed = spans.into_iter().flatten().max_by_key(|span| span.first);
+        last.iter().for_each(|(_, page)| keys.reading.note_spans(page.ledger.spans));
         let Some(shelf) = keys.shelf(id) else { return };
         let line = std::mem::take(&mut shelf.line);
         match last {
@@ -120,7 +97,7 @@ impl Flow {
             Some((spot, Page { ledger, copies, .. })) => {
                 if ledger.spell == shelf.ledger.spell {
                     shelf.ledger.end = shelf.ledger.end.max(ledger.end);
-                    shelf.ledger.span = ledger.span;
+                    shelf.ledger.spans = ledger.spans;
                     shelf.is_dirty = true;
                 } else {
                     *shelf = Shelf { ledger, ..*Shelf::new(None, spell, now) };
@@ -183,7 +160,7 @@ impl Flow {
             seats.push(Seat {
                 key: queue.key,
                 queue: id,
-                in_stream: None,
+                places: Default::default(),
                 rank,
                 stance,
                 ticket,
@@ -220,7 +197,7 @@ impl Flow {
     pub(in crate::flow) fn forget_parked(&mut self) {
         let Some(keys) = self.shard.order.keys() else { return };
         keys.errands.forget();
-        keys.frontier.needed = None;
+        keys.reading.forget_spans();
         keys.room.starved.clear();
         keys.report.is_stale = true;
         let shelves = keys.queues.iter().filter_map(|(id, it)| Some((id, it.shelf.as_ref()?)));

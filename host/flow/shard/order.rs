@@ -5,7 +5,6 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use slotmap::SlotMap;
 
 use crate::config::Key;
-use crate::flow::Role;
 use crate::flow::held::{Held, Kind, Slot, State, Wait};
 use crate::flow::key;
 use crate::flow::keys::Keys;
@@ -26,10 +25,10 @@ impl Order {
     }
 
     /// Replays and timers go behind all that an earlier owner had, which may still owe outputs.
-    pub fn begin_reading(&mut self, consumer: &ConsumerSnapshot, role: Role) {
+    pub fn begin_reading(&mut self, consumer: &ConsumerSnapshot) {
         match self {
             Self::ByKey(queues) => queues.latest = queues.latest.max(consumer.reached),
-            Self::InTurns(keys) => keys.begin_reading(consumer, role),
+            Self::InTurns(keys) => keys.begin_reading(consumer),
             Self::Any | Self::Strict => {}
         }
     }

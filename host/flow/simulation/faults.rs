@@ -200,10 +200,6 @@ impl World {
         if self.settings.pipeline.mode != Mode::Durable || now < old.created + 2 * SECOND {
             return;
         }
-        // A known fault, which `docs/scaling.md` states: a parked key's messages may then run out of order.
-        if self.settings.pipeline.partitions.is_some() && self.settings.pipeline.per_key.is_some() {
-            return;
-        }
         let mut new = Consumer::new(old.source, old.policy, old.max_ack_pending);
         new.reached = old.floor();
         new.created = now;
