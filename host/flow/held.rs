@@ -48,6 +48,8 @@ pub struct Entry {
     pub tie: Option<Tie>,
     /// A replay whose change is committed already, and which only owes outputs.
     pub has_receipt: bool,
+    /// A replay that has let the stream's backlog go first, which it does only once.
+    pub has_given_way: bool,
     pub trial: Trial,
     /// Present if it came as a copy.
     pub wrapper: Option<Box<Wrapper>>,
@@ -72,7 +74,7 @@ pub enum State {
     /// Its turn in its key's queue.
     Queued,
     Delayed(Instant, Wait),
-    /// Earlier messages that are in no queue: the backlog before a timer, or those that run again
+    /// Earlier messages that are in no queue: the backlog before a timer or a replay, or those that run again
     /// after a conflict.
     Behind,
     /// Room in the budget to be fetched, or for its record.
@@ -298,6 +300,7 @@ impl Held {
             claim: None,
             tie: None,
             has_receipt: false,
+            has_given_way: false,
             trial: Trial::Unseen,
             wrapper: None,
             refund: None,

@@ -206,6 +206,13 @@ pub enum Lookup {
     Exists(Claimant),
     /// Gives [`Found::Gaps`].
     Gaps(Arc<str>, RangeInclusive<u64>),
+    /// The first message after a sequence that any filter matches, as the stream's leader knows it:
+    /// [`Found::Sequence`] or [`Found::Nothing`].
+    NextMessage {
+        stream: Arc<str>,
+        filters: Arc<[String]>,
+        after: u64,
+    },
     /// Takes a dedupe key that is free, the claimant's own, or at the revision `replacing`. Gives
     /// [`Found::Done`] or [`Found::Taken`].
     Claim {
@@ -287,6 +294,7 @@ pub enum Found {
     Partitions(Box<crate::model::PartitionsSnapshot>),
     Value(KvEntry),
     Revision(u64),
+    Sequence(u64),
     Queue(Box<Queue>),
     /// A key, and the broker's time.
     Timed(Option<KvEntry>, Timestamp),
@@ -333,6 +341,7 @@ pub(super) enum Asker {
     Route(String),
     Audit(Slot),
     Gaps(Box<ConsumerSnapshot>),
+    Waves(Box<super::waves::Doubt>),
     Leaving,
     /// One of the flows of a pipeline with partitions, and its own asker.
     Lane(Box<(super::partitions::Ticket, Asker)>),

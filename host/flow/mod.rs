@@ -36,6 +36,7 @@ mod timers;
 mod unpack;
 mod upkeep;
 mod verdict;
+mod waves;
 mod window;
 mod writes;
 
@@ -70,6 +71,7 @@ use routes::Routes;
 use shard::Shard;
 use timers::Timers;
 use upkeep::Upkeep;
+use waves::Waves;
 
 pub struct Flow {
     settings: Settings,
@@ -84,6 +86,7 @@ pub struct Flow {
     routes: Routes,
     records: Records,
     timers: Timers,
+    waves: Waves,
     hand_backs: HandBacks,
     deletions: Deletions,
     backlog: Backlog,
@@ -115,6 +118,7 @@ impl Flow {
             routes: Routes::new(&settings),
             records: Records::new(&settings),
             timers: Timers::new(&settings),
+            waves: Waves::default(),
             hand_backs: HandBacks::new(seed),
             deletions: Deletions::default(),
             backlog: Backlog::default(),
@@ -182,7 +186,8 @@ impl Flow {
         self.follow_goal();
         self.sweep();
         self.resend_writes();
-        self.release_timers();
+        self.timers.pass_time(self.port.now);
+        self.release_waves();
         self.advance_records();
         self.resume_waiting();
         self.copy();
@@ -219,6 +224,7 @@ impl Flow {
             Asker::Rate(serial) => self.dispatcher.on_rate_answer(serial, found, self.port.now),
             Asker::Route(subject) => self.on_route(&subject, found),
             Asker::Gaps(consumer) => self.on_gaps(*consumer, found),
+            Asker::Waves(doubt) => self.on_next_message(*doubt, found),
             Asker::Audit(slot) => self.on_audit(slot, found),
             Asker::Leaving => self.shard.phase = shard::Phase::Stopped,
             Asker::Nobody | Asker::Lane(_) => {}

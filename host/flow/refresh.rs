@@ -169,7 +169,7 @@ impl Flow {
                     if undelivered != Undelivered::default() {
                         self.port.push(Output::Report(Event::Undelivered(undelivered)));
                     }
-                    self.timers.on_snapshot(&stream, &consumer, asked_at);
+                    self.follow_waves(&stream, &consumer, asked_at);
                     self.find_deletions(stream, &consumer, asked_at);
                 }
                 self.note_settled(consumer.floor);
@@ -211,7 +211,7 @@ impl Flow {
     }
 
     pub(super) fn begin_catch_up(&mut self, consumer: &ConsumerSnapshot) {
-        self.shard.order.begin_reading(consumer, self.settings.role);
+        self.shard.order.begin_reading(consumer);
         let Some(catch_up) = self.shard.ownership.catch_up() else { return };
         let is_from_an_earlier_consumer = |entry: &Entry| {
             entry.key.source == Source::Stream

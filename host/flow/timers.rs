@@ -1,14 +1,12 @@
 //! Keeps timers from overfilling their stream, and says when one that has fired may go on.
 
-use std::collections::VecDeque;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use super::held::{Kind, Slot, State, Wait};
-use super::shard::Phase;
+use super::held::{Slot, Wait};
 use super::steps::Step;
 use super::{Depth, Flow, Settings};
-use crate::model::{Blocker, BlockerKind, ConsumerSnapshot, Route, StreamSnapshot, Timer, Write};
+use crate::model::{Blocker, BlockerKind, Route, Timer, Write};
 use crate::stored::timer::{self, Fired, Scheduled, Subjects};
 
 const SHARE_LASTS: Duration = Duration::from_secs(2);
@@ -16,8 +14,6 @@ const TRY_FOR_ROOM_EVERY: Duration = Duration::from_millis(100);
 const FULL_SHOWN_FOR: Duration = Duration::from_secs(1);
 /// The wall clock may be set meanwhile, so a timer that came early looks at it this often.
 const LOOK_AT_THE_CLOCK_EVERY: Duration = Duration::from_secs(1);
-/// Timers that have waited longer than this are behind a backlog, and usual snapshots will do.
-const URGENT_FOR: Duration = Duration::from_secs(1);
 
 static FULL: LazyLock<Blocker> = LazyLock::new(|| {
     BlockerKind::Full.because(
@@ -32,9 +28,6 @@ pub struct Timers {
     room: Option<Room>,
     /// Until when to say that it is full.
     full_until: Option<Instant>,
-    /// Timers of a key that have fired since the last snapshot was asked for, and when.
-    fired: VecDeque<(Slot, Instant)>,
-    waves: VecDeque<Wave>,
 }
 
 struct Room {
@@ -43,24 +36,12 @@ struct Room {
     seen_at: Instant,
 }
 
-/// Timers that wait until the pipeline has read all that its stream had when they fired. A message
-/// that cancels one of them may be in that backlog.
-struct Wave {
-    slots: Vec<Slot>,
-    since: Instant,
-    last_sequence: u64,
-    /// Once the consumer has come that far: the number of a delivery by which it had.
-    delivery: Option<u64>,
-}
-
 impl Timers {
     pub fn new(settings: &Settings) -> Self {
         Self {
             subjects: Subjects::new(&settings.namespace, &settings.name),
             room: None,
             full_until: None,
-            fired: VecDeque::new(),
-            waves: VecDeque::new(),
         }
     }
 
@@ -70,6 +51,10 @@ impl Timers {
 
     pub fn next_timeout(&self) -> Option<Instant> {
         self.full_until
+    }
+
+    pub fn pass_time(&mut self, now: Instant) {
+        self.full_until.take_if(|until| now >= *until);
     }
 
     pub fn follow_room(&mut self, room: Option<u64>, shares: u64, seen_at: Instant) {
@@ -91,30 +76,6 @@ impl Timers {
         // Where there is a limit, each needs room for itself.
         (count > 0).then_some(if self.room.is_some() { 1 } else { count })
     }
-
-    /// `consumer` was read after `stream`, and both after `asked_at`.
-    pub fn on_snapshot(
-        &mut self,
-        stream: &StreamSnapshot,
-        consumer: &ConsumerSnapshot,
-        asked_at: Instant,
-    ) {
-        let count = self.fired.partition_point(|(_, at)| *at <= asked_at);
-        if count > 0 {
-            let slots = self.fired.drain(..count).map(|(slot, _)| slot).collect();
-            let last_sequence = stream.last_sequence;
-            self.waves.push_back(Wave { slots, since: asked_at, last_sequence, delivery: None });
-        }
-        for wave in &mut self.waves {
-            if consumer.backlog == 0 || consumer.reached >= wave.last_sequence {
-                // The last delivery may have gone to another host, which has settled it.
-                let is_settled = consumer.pending == 0 || consumer.floor >= wave.last_sequence;
-                let delivery = if is_settled { 0 } else { consumer.deliveries };
-                // A consumer that is made again counts from 0.
-                wave.delivery = Some(wave.delivery.unwrap_or(u64::MAX).min(delivery));
-            }
-        }
-    }
 }
 
 impl Flow {
@@ -135,39 +96,9 @@ impl Flow {
         if timer.key().is_none() {
             entry.steps.remove(Step::Plan);
         } else if self.settings.pipeline.has_records() {
-            self.held.set_state(slot, State::Behind);
-            return self.timers.fired.push_back((slot, self.port.now));
+            return self.join_wave(slot);
         }
         self.proceed(slot);
-    }
-
-    /// Lets timers join their keys' queues, behind all that the host has by now.
-    pub(super) fn release_timers(&mut self) {
-        let (now, timers) = (self.port.now, &mut self.timers);
-        timers.full_until.take_if(|until| now >= *until);
-        if timers.fired.is_empty() && timers.waves.is_empty() {
-            return;
-        }
-        // They have all been handed back.
-        if self.held.count(&[Kind::Behind]) == 0 {
-            timers.fired.clear();
-            return timers.waves.clear();
-        }
-        let is_urgent = |wave: &Wave| wave.delivery.is_none() && now < wave.since + URGENT_FOR;
-        if !timers.fired.is_empty() || timers.waves.back().is_some_and(is_urgent) {
-            self.refresher.request(Depth::Quick);
-        }
-        let may_release = self.shard.phase == Phase::Running && self.shard.keyless.is_empty();
-        let received = self.shard.ownership.catch_up().and_then(|it| it.has_all_up_to());
-        let is_over =
-            |wave: &mut Wave| may_release && wave.delivery.is_some() && wave.delivery <= received;
-        while let Some(wave) = self.timers.waves.pop_front_if(is_over) {
-            for slot in wave.slots {
-                if self.held.state(slot) == Some(State::Behind) {
-                    self.proceed(slot);
-                }
-            }
-        }
     }
 
     /// A stream with schedules evicts when it is full, so the host stops first. Returns whether the

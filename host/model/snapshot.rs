@@ -11,7 +11,7 @@ use super::{Amount, Blocker, SizeLimits, Source};
 pub struct Snapshot {
     pub consumers: Vec<(Source, ConsumerSnapshot)>,
     pub stream_created: Timestamp,
-    /// Read before the consumers. Absent in core mode.
+    /// Read before the consumers. Absent in core mode, and while it has no leader.
     pub stream: Option<StreamSnapshot>,
     /// By `caddis pause`.
     pub is_paused: bool,

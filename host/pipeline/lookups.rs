@@ -201,6 +201,10 @@ impl Context {
                 self.broker().purge(&stream, &filter, None).await.map(done)
             }
             Lookup::Exists(claimant) => self.exists(claimant).await,
+            Lookup::NextMessage { stream, filters, after } => {
+                let next = self.broker().next_sequence(&stream, &filters, after).await?;
+                Ok(next.map_or(Found::Nothing, Found::Sequence))
+            }
             Lookup::Gaps(stream, sequences) => {
                 let stream = self.broker().stream_with_gaps(&stream).await?;
                 let gaps = stream.into_iter().flat_map(|stream| stream.state.deleted);

@@ -87,7 +87,8 @@ impl Monitor {
             None => Default::default(),
         };
         let stream_created = sources.stream.as_ref().map(|it| it.created).unwrap_or_default();
-        let stream = stream.filter(|stream| stream.created == stream_created);
+        // While a stream has no leader, any replica answers, however far it lags.
+        let stream = stream.filter(|it| it.created == stream_created && it.has_leader());
         let mut share = Share::Part;
         if let Some(consumer) = &sources.consumer {
             self.log_foreign_change(consumer);

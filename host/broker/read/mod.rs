@@ -138,6 +138,21 @@ impl Broker {
         Ok(self.read(stream, lookup, Need::HEAD).await?.map(|stored| stored.position(stream)))
     }
 
+    /// The sequence of the first message after `after` that any of the filters matches.
+    pub async fn next_sequence(
+        &self,
+        stream: &str,
+        filters: &[String],
+        after: u64,
+    ) -> Result<Option<u64>, Blocker> {
+        let (mut sequences, from) = (Vec::new(), after.saturating_add(1));
+        for filter in filters {
+            let next = self.stored_position(stream, Lookup::Next { filter, from }).await?;
+            sequences.extend(next.map(|position| position.sequence));
+        }
+        Ok(sequences.into_iter().min())
+    }
+
     /// When the first message that matches, at or after `from`, was stored.
     pub async fn first_stored_at(
         &self,

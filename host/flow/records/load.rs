@@ -6,7 +6,7 @@ use super::Tie;
 use crate::flow::held::{Entry, Fate, Kind, Slot, State, Wait};
 use crate::flow::steps::Step;
 use crate::flow::{Flow, Lookup, key};
-use crate::model::{BlockerKind, Cause, Failure, Id, KeyState};
+use crate::model::{BlockerKind, Cause, Failure, Id, KeyState, Source};
 use crate::stored::record::{Name, Origin, Stored, Turn, Verdict};
 use crate::stored::timer::Fired;
 
@@ -93,7 +93,26 @@ impl Flow {
         }
     }
 
+    /// Whether a replay would pass a message of the stream that is committed and may still owe outputs.
+    /// That takes a consumer which has lost its place, as one does when its server is killed.
+    fn would_overtake(&mut self, slot: Slot, key: Id) -> Option<bool> {
+        self.held.get(slot).filter(|it| it.key.source == Source::Replay && !it.has_given_way)?;
+        let record = &self.records.open.get(&key)?.stored.as_ref()?.record;
+        record.turns.iter().find(|turn| turn.origin == Origin::Stream)?;
+        let last = record.applied.as_ref()?.sequence;
+        let held = self.held.find(Source::Stream, last).and_then(|it| self.held.get(it));
+        Some(
+            held.is_some_and(Entry::awaits_call)
+                || !self.shard.ownership.catch_up()?.has_passed(last),
+        )
+    }
+
     fn read_record(&mut self, slot: Slot, key: Id) {
+        if self.would_overtake(slot, key) == Some(true) {
+            self.held.get_mut(slot).into_iter().for_each(|entry| entry.has_given_way = true);
+            self.leave_queue(slot);
+            return self.join_wave(slot);
+        }
         let open = self.records.open.get_mut(&key).and_then(|open| open.stored.as_mut());
         let Some((Stored { record, .. }, entry)) = open.zip(self.held.get(slot)) else { return };
         let message = &entry.message;

@@ -250,11 +250,16 @@ impl Flow {
         {
             return;
         }
+        self.leave_queue(slot);
+        self.proceed(slot);
+    }
+
+    /// The message's next step is to join its key's queue anew.
+    fn leave_queue(&mut self, slot: Slot) {
         self.untie(slot, false);
         self.interrupt(slot);
         let Some(entry) = self.held.get_mut(slot) else { return };
         self.shard.dequeue(entry);
         [Step::Queue, Step::Load, Step::Call].into_iter().for_each(|step| entry.steps.add(step));
-        self.proceed(slot);
     }
 }

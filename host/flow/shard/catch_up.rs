@@ -16,6 +16,8 @@ use crate::model::ConsumerSnapshot;
 pub struct CatchUp {
     /// The number of the last delivery.
     last_number: u64,
+    /// How far the consumer had come in its stream by then.
+    reached: u64,
     is_pulling: bool,
     /// At most this many that the broker counts as pending have been deleted.
     deleted: u64,
@@ -47,7 +49,8 @@ fn redelivered_by(now: Instant, ack_wait: Duration) -> Instant {
 
 impl CatchUp {
     pub fn new(now: Instant) -> Self {
-        let mut catch_up = Self { last_number: 0, is_pulling: false, deleted: 0, behind: None };
+        let mut catch_up =
+            Self { last_number: 0, reached: 0, is_pulling: false, deleted: 0, behind: None };
         catch_up.require(now);
         catch_up
     }
@@ -61,10 +64,15 @@ impl CatchUp {
         self.behind.is_none().then_some(self.last_number)
     }
 
+    /// Whether the message with this sequence is finished, unless the host holds it.
+    pub fn has_passed(&self, sequence: u64) -> bool {
+        self.behind.is_none() && sequence <= self.reached
+    }
+
     /// The host has had no delivery since this snapshot was taken.
     pub fn begin(&mut self, consumer: &ConsumerSnapshot, now: Instant) {
         let (pending, reached) = (consumer.pending, consumer.reached);
-        self.last_number = consumer.deliveries;
+        (self.last_number, self.reached) = (consumer.deliveries, reached);
         self.behind = (pending > 0).then(|| Behind {
             since: now,
             owed: Some(Owed { pending, reached, received: BTreeSet::new() }),
@@ -104,6 +112,7 @@ impl CatchUp {
     }
 
     pub fn on_delivery(&mut self, sequence: u64, number: u64, ack_wait: Duration, now: Instant) {
+        self.reached = self.reached.max(sequence);
         let expected = std::mem::replace(&mut self.last_number, number).saturating_add(1);
         if number != expected {
             // A delivery went elsewhere or nowhere, or the consumer has lost some of its state.

@@ -73,6 +73,8 @@ pub struct Broker {
     /// Whether another domain hears acks and stores writes too.
     pub has_twin: bool,
     pub denies_acks: bool,
+    /// The consumer's server has yet to store the backlog, and counts none.
+    pub has_lagging_replica: bool,
     /// The one subject that the pipeline reads, while its consumers deliver all.
     pub stated_filter: Option<&'static str>,
     /// The consumers' filters, if outputs go to an interest stream.
@@ -114,6 +116,7 @@ impl Broker {
             domain: "",
             has_twin: false,
             denies_acks: false,
+            has_lagging_replica: false,
             stated_filter: None,
             output_readers: None,
             sent: Vec::new(),
@@ -403,7 +406,7 @@ impl Broker {
             reached: consumer.reached,
             floor: consumer.floor(),
             pending: consumer.pending.len() as u64,
-            backlog: self.backlog(consumer),
+            backlog: if self.has_lagging_replica { 0 } else { self.backlog(consumer) },
             ..Default::default()
         };
         (consumer.source, snapshot)

@@ -73,6 +73,10 @@ impl Broker {
                 let stream = &self.streams[Source::Stream as usize];
                 Found::Gaps(sequences.filter(|sequence| !stream.contains_key(sequence)).collect())
             }
+            Lookup::NextMessage { after, .. } => {
+                let next = self.streams[Source::Stream as usize].range(after + 1..).next();
+                next.map_or(Found::Nothing, |(sequence, _)| Found::Sequence(*sequence))
+            }
             Lookup::CopyExists(stream, page) if stream.contains("PARKED") => {
                 if self.parking.pages.contains_key(&page) { Found::Done } else { Found::Nothing }
             }

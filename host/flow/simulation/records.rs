@@ -215,7 +215,21 @@ impl Broker {
         if self.account.settings.state.is_some() && !item.calls.is_empty() {
             let is_committed = runs_in(&write.payload).next() == item.applied;
             self.check_exact(is_committed, index, "has an output of a run that was not committed");
+            let log = self.stores.logs.get(&self.account.items[index].key).into_iter().flatten();
+            let runs = log.take_while(|run| Some(**run) != self.account.items[index].applied);
+            let mut earlier = runs.map(|run| self.stores.runs[*run as usize].item);
+            // A dead letter's outputs wait for its replay.
+            let is_in_turn = self.account.items[index].is_replayed
+                || self.account.items[index].is_excused
+                || earlier.all(|it| self.account.is_safe(it) || self.is_doomed(it));
+            let what = "has an output before that of an earlier commit";
+            self.account.check_item(Invariant::InOrder, is_in_turn, index, what);
         }
+    }
+
+    /// Whether one of its outputs will be refused.
+    fn is_doomed(&self, index: usize) -> bool {
+        matches!(self.account.items[index].kind, Kind::Oversized | Kind::Stray)
     }
 
     pub fn store_timer(&mut self, write: &Write) -> Answer {

@@ -79,7 +79,7 @@ impl World {
         if let (Found::Snapshot(snapshot), Some(Sabotage::HideBacklog)) =
             (&mut found, self.sabotage)
         {
-            snapshot.consumers.iter_mut().for_each(|(_, consumer)| consumer.backlog = 0);
+            snapshot.stream.iter_mut().for_each(|stream| stream.last_sequence = 0);
         }
         if let (Found::Record(_, stored), Some(Sabotage::ForgetPositions)) =
             (&mut found, self.sabotage)

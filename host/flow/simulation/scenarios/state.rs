@@ -49,6 +49,26 @@ fn a_dead_letter_is_applied_once_however_often_it_is_replayed() -> Outcome {
 }
 
 #[test]
+fn a_replay_waits_for_a_commit_that_its_consumer_has_forgotten() -> Outcome {
+    for seed in 0..20 {
+        let mut world = world(seed, 2, &format!("{STATEFUL}max_ack_pending = 4\nack_wait = '2s'"));
+        world.run_for(2 * SECOND)?;
+        world.publish(Kind::Straggler(None), 1, 0, false);
+        (0..30).for_each(|_| _ = world.publish(Kind::Healthy, 2, 0, false));
+        let last = world.publish(Kind::Healthy, 0, 0, false);
+        while world.items()[last].applied.is_none() {
+            world.run_for(SECOND / 10_000)?;
+        }
+        world.strike(Fault::Crash(world.leader()));
+        world.strike(Fault::RemakeConsumer);
+        let replay = world.publish(Kind::Healthy, 0, 0, true);
+        world.drain()?;
+        assert_eq!(world.broker.stores.applied(0), [last, replay]);
+    }
+    Ok(())
+}
+
+#[test]
 fn the_replay_of_a_refused_output_publishes_it_without_a_call() -> Outcome {
     let mut world = world(0, 1, &format!("{STATEFUL}retry.skip_retries_on = []"));
     world.send(Kind::Oversized, 1);

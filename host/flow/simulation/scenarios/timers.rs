@@ -36,7 +36,12 @@ fn a_timer_is_on_time_though_the_brokers_clock_is_ahead() -> Outcome {
 
 #[test]
 fn a_payment_in_the_backlog_cancels_a_reminder_that_is_due() -> Outcome {
+    [false, true].into_iter().try_for_each(cancels_from_the_backlog)
+}
+
+fn cancels_from_the_backlog(has_lagging_replica: bool) -> Outcome {
     let mut world = world(0, 1, &format!("{REMINDING}rate_per_host = '5/s'\nmax_ack_pending = 4"));
+    world.broker.has_lagging_replica = has_lagging_replica;
     world.send_using(0, reminder(2));
     world.send_using(1, reminder(2));
     (0..50).for_each(|_| _ = world.publish(Kind::Healthy, 2, 0, false));
