@@ -20,6 +20,8 @@ pub struct Allow {
     pub kv: Vec<Name>,
     /// Origins.
     pub http: Vec<Origin>,
+    /// Subjects on which a NATS service is asked.
+    pub request: Vec<Filter>,
     /// Only for a call with no config, whose buckets are in memory.
     #[serde(skip)]
     pub(super) any_bucket: bool,
@@ -37,7 +39,7 @@ impl Allow {
 
     /// Whether a call can act on anything beside its own result.
     pub fn reaches_out(&self) -> bool {
-        !self.kv.is_empty() || !self.http.is_empty()
+        !self.kv.is_empty() || !self.http.is_empty() || !self.request.is_empty()
     }
 
     pub fn has_bucket(&self, bucket: &str) -> bool {

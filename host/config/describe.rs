@@ -64,6 +64,10 @@ impl Pipeline {
                 }),
             ),
             ("limits.http_timeout", always(&limits.http_timeout)),
+            (
+                "limits.request_timeout",
+                always(&limits.request_timeout).filter(|_| !self.allow.request.is_empty()),
+            ),
             ("limits.hops", always(&limits.hops)),
             ("retry.max_attempts", if_retries(&retry.max_attempts)),
             ("retry.max_unavailable_attempts", if_retries(&retry.max_unavailable_attempts)),

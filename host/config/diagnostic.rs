@@ -227,6 +227,7 @@ fn is_telling_line(line: &str) -> bool {
         "allow",
         "publish",
         "publish_core",
+        "request",
         "kv",
         "name",
         "pipeline",
@@ -332,9 +333,11 @@ fn home_of(key: &str) -> Option<&'static str> {
         }
         "url" => "[nats]",
         "handler" | "concurrency" | "ack_wait" | "max_ack_pending" => "[pipelines.NAME]",
-        "fuel" | "memory" | "timeout" | "http_timeout" => "[pipelines.NAME.limits]",
+        "fuel" | "memory" | "timeout" | "http_timeout" | "request_timeout" => {
+            "[pipelines.NAME.limits]"
+        }
         "max_attempts" | "initial_delay" | "max_delay" | "jitter" => "[pipelines.NAME.retry]",
-        "publish" | "publish_core" | "kv" => "[pipelines.NAME.allow]",
+        "publish" | "publish_core" | "request" | "kv" => "[pipelines.NAME.allow]",
         _ => return None,
     })
 }

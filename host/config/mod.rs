@@ -16,6 +16,7 @@ mod per_key;
 mod pipeline;
 mod private;
 mod reload;
+mod requests;
 mod schema;
 mod setting;
 mod stores;
@@ -45,6 +46,7 @@ pub use partitions::{Layout, MAX_PARTITIONS};
 pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate, Redrive};
 pub use per_key::PerKey;
 pub use pipeline::{Limits, Pipeline, Retry, Start};
+pub use requests::{Barred, stored_by};
 pub use setting::{GuestConfig, Setting};
 pub use stores::{StateSettings, TimerSettings};
 pub use stream::{Bucket, DeadLetters, Discard, Retention, Storage, Stream};
@@ -183,7 +185,7 @@ impl Config {
             order.key = "subject"
             state = true
             timers = true
-            allow = {{ publish = [">"], http = ["http://*:*", "https://*:*"] }}"#
+            allow = {{ publish = [">"], request = [">"], http = ["http://*:*", "https://*:*"] }}"#
         );
         let mut config = Self::parse(Path::new(Self::DEFAULT_FILE), &text)?;
         config.pipelines.values_mut().for_each(|pipeline| pipeline.allow.any_bucket = true);

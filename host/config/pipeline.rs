@@ -235,8 +235,10 @@ pub struct Limits {
     pub memory: Size,
     /// Computing, sleeping and waiting for a service or a bucket count. Waiting for a core does not.
     pub timeout: Period,
-    /// For each request.
+    /// For each HTTP request.
     pub http_timeout: Period,
+    /// For each request to a NATS service.
+    pub request_timeout: Period,
     /// Pipelines that a message may pass through, which ends a publish loop.
     #[serde(deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
     #[schemars(range(min = 1))]
@@ -250,6 +252,7 @@ impl Default for Limits {
             memory: Size(128 << 20),
             timeout: Period::from_secs(20),
             http_timeout: Period::from_secs(10),
+            request_timeout: Period::from_secs(5),
             hops: 64,
         }
     }

@@ -109,6 +109,8 @@ fn a_mistake_shows_file_line_key_and_fix() {
             "`timeout`?",
         ),
         ("allow.publish = [\"$JS.API.>\"]", "pipelines.p.allow.publish", "no grant reaches"),
+        ("allow.request = [\"$SYS.>\"]", "pipelines.p.allow.request", "no grant reaches"),
+        ("allow.request = [\"_R_.a\"]", "pipelines.p.allow.request", "belongs to NATS"),
         ("allow.kv = [\"stock\"]", "pipelines.p.allow.kv", "[buckets.stock]"),
         ("allow.http = [\"https://a.test/v1\"]", "pipelines.p.allow.http", "no path"),
         ("consumer =\u{a0}\"c\"", "pipelines.p.consumer", "non-breaking"),

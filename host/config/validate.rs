@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::diagnostic::closest;
 use super::{
-    Config, Filter, Mistake, Mode, Name, Order, Period, Pipeline, Retention, Size, StateSettings,
-    Stream, combinations, variables,
+    Config, Filter, Mistake, Mode, Order, Period, Pipeline, Retention, Size, StateSettings, Stream,
+    combinations, variables,
 };
 use crate::model::subject;
 
@@ -39,17 +39,22 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
 }
 
 pub(super) fn warnings(config: &Config) -> Vec<String> {
-    let warning = |(name, Pipeline { limits, .. }): (&Name, &Pipeline)| {
-        let is_stated = config.source.states(&["pipelines", name, "limits", "http_timeout"]);
-        (is_stated && limits.http_timeout > limits.timeout).then(|| {
-            format!(
-                "pipeline `{name}` has an http_timeout of {}, but its timeout of {} ends the call \
-                 first, with cause `timeout`; raise `limits.timeout`, or lower `limits.http_timeout`",
-                limits.http_timeout, limits.timeout
-            )
-        })
-    };
-    config.pipelines.iter().filter_map(warning).collect()
+    let mut warnings = Vec::new();
+    for (name, Pipeline { limits, .. }) in &config.pipelines {
+        for (article, key, value) in [
+            ("an", "http_timeout", limits.http_timeout),
+            ("a", "request_timeout", limits.request_timeout),
+        ] {
+            if config.source.states(&["pipelines", name, "limits", key]) && value > limits.timeout {
+                warnings.push(format!(
+                    "pipeline `{name}` has {article} {key} of {value}, but its timeout of {} ends the call \
+                     first, with cause `timeout`; raise `limits.timeout`, or lower `limits.{key}`",
+                    limits.timeout
+                ));
+            }
+        }
+    }
+    warnings
 }
 
 /// Calls get a little over two thirds of the budget, and one call must fit with its outputs.
@@ -170,6 +175,7 @@ impl PipelineCheck<'_> {
             (&["ack_wait"][..], self.pipeline.ack_wait, 100),
             (&["limits", "timeout"], limits.timeout, 1),
             (&["limits", "http_timeout"], limits.http_timeout, 1),
+            (&["limits", "request_timeout"], limits.request_timeout, 1),
         ] {
             let key = [&["pipelines", self.name], key].concat();
             self.found.extend(too_short(
@@ -325,15 +331,23 @@ impl PipelineCheck<'_> {
     fn grants(&mut self) {
         let allow = &self.pipeline.allow;
         let own = self.config.namespace.own_subjects();
-        for (key, grants) in
-            [("allow.publish", &allow.publish), ("allow.publish_core", &allow.publish_core)]
-        {
+        for (key, grants) in [
+            ("allow.publish", &allow.publish),
+            ("allow.publish_core", &allow.publish_core),
+            ("allow.request", &allow.request),
+        ] {
             for grant in grants.iter().filter(|grant| subject::is_reserved(grant, &own)) {
                 self.at(
                     key,
                     format!("`{grant}` belongs to NATS or to Caddis, and no grant reaches it"),
                     "remove it",
                 );
+            }
+        }
+        for barred in self.config.barred_requests(self.pipeline) {
+            for grant in allow.request.iter().filter(|it| subject::covers(&barred.filter, it)) {
+                let problem = format!("no request on `{grant}` can be sent: {}", barred.reason);
+                self.at("allow.request", problem, "remove it");
             }
         }
         let namespace = &self.config.namespace;

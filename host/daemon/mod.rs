@@ -27,7 +27,7 @@ pub use signals::Signals;
 
 use crate::admin::{Admin, Console};
 use crate::broker::provision::Provisioner;
-use crate::broker::{Broker, Buckets, ConnectError};
+use crate::broker::{Asker, Broker, Buckets, ConnectError};
 use crate::config::{Config, ConfigError, Connection};
 use crate::model::{HostStatus, text};
 use crate::ops::subscriptions;
@@ -127,6 +127,7 @@ impl Daemon {
             grants: Grants {
                 kv: Arc::new(Buckets::bulk(broker.clone())),
                 http: loader.http.clone(),
+                requests: Arc::new(Asker::new(broker.clone())),
                 fence: Default::default(),
                 clock: None,
             },

@@ -87,7 +87,9 @@ fn settings(
 ) -> Result<Settings, ConfigError> {
     let pipeline = config.pipeline(name)?;
     let mut reserved = config.namespace.own_subjects();
-    reserved.extend(config.inbox_prefix().ok().map(|prefix| format!("{prefix}.>")));
+    // In another account, JetStream's prefix need not begin with `$`.
+    let prefixes = [config.inbox_prefix(), config.api_prefix()];
+    reserved.extend(prefixes.into_iter().flatten().map(|prefix| format!("{prefix}.>")));
     Ok(Settings {
         pipeline: name.into(),
         limits: pipeline.limits,
@@ -100,6 +102,7 @@ fn settings(
         config: secrets,
         allow: pipeline.allow.clone(),
         reserved,
+        barred: config.barred_requests(pipeline),
         ids: IdBuilder::default().bytes(config.namespace.as_str()).bytes(name),
         order_key: pipeline.order_key().cloned(),
         max_value: pipeline.state.map(|state| state.max_value),

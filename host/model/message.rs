@@ -166,6 +166,11 @@ impl Message {
         headers::find(&self.headers, name)
     }
 
+    /// How many pipelines it has passed through.
+    pub fn hops(&self) -> u32 {
+        self.header(headers::HOPS).and_then(|hops| hops.parse().ok()).unwrap_or(0)
+    }
+
     pub fn raw_subject(&self) -> &[u8] {
         self.flaw.as_ref().map_or(self.subject.as_bytes(), |flaw| &flaw.raw_subject)
     }

@@ -17,6 +17,7 @@ mod namespace;
 mod outcome;
 mod probe;
 mod pull;
+mod request;
 mod seal;
 mod secret;
 mod snapshot;
@@ -42,6 +43,7 @@ pub use namespace::Namespace;
 pub use outcome::{Cause, Cost, Failure, HostFault, Outcome, Outcomes};
 pub use probe::{AckPrefix, Probe};
 pub use pull::{LinkEvent, Pull, PullSlot, PullStatus};
+pub use request::{NoReply, Requester, ServiceReply, ServiceRequest};
 pub use seal::Seal;
 pub use secret::{Mask, Secret};
 pub use snapshot::{

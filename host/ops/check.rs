@@ -7,8 +7,8 @@ use futures_util::future::join_all;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::subscriptions;
 use super::topology::Topology;
+use super::{request_grants, subscriptions};
 use crate::broker::provision::{
     Lack, Needs, Provisioner, Shortage, Step, Visit, adoption_notes, cautions,
 };
@@ -44,7 +44,7 @@ pub struct Survey {
     /// The subjects of each stream: the file's where it declares one, otherwise the broker's.
     streams: BTreeMap<String, Vec<String>>,
     pub findings: Vec<Finding>,
-    /// Streams made elsewhere that store outputs.
+    /// Streams made elsewhere that store outputs, or that requests must keep out of.
     foreign_outputs: Vec<StreamInfo>,
     /// The requests that would create what is missing.
     creations: Vec<Value>,
@@ -166,6 +166,19 @@ impl Survey {
             for grant in &pipeline.allow.publish {
                 if let Some(stores) = self.allowed(visit.streams_storing(grant).await.map(Some))? {
                     self.check_grant(name, grant, stores);
+                }
+            }
+            for grant in &pipeline.allow.request {
+                for live in self.allowed(visit.streams_storing(grant).await)? {
+                    let stream = &*live.config.name;
+                    if !config.streams.contains_key(stream)
+                        && !config.namespace.is_own_stream(stream)
+                    {
+                        if let Some((level, text)) = request_grants::finding(name, grant, &live) {
+                            self.add(level, text);
+                        }
+                        self.foreign_outputs.push(live);
+                    }
                 }
             }
         }

@@ -16,6 +16,7 @@ pub mod recent;
 pub mod redrive;
 pub mod registry;
 pub mod replay;
+mod request_grants;
 pub mod rerun;
 pub mod results;
 pub mod status;

@@ -1,5 +1,6 @@
 //! What the pipelines count and time. No label comes from a message.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -9,12 +10,13 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use strum::VariantNames as _;
 
+use super::request_meters::RequestMetrics;
 use crate::flow::Event;
-use crate::model::{Cause, Cost, Usage};
+use crate::model::{Cause, Cost, Requester, Usage};
 use crate::stored::tally::Seen;
 
 pub type Labels = Vec<(&'static str, String)>;
-type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
+pub(super) type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 
 /// The families of one host.
 #[derive(Clone)]
@@ -27,6 +29,7 @@ pub struct Metrics {
     queue_seconds: Histograms,
     fuel: Histograms,
     memory: Histograms,
+    requests: RequestMetrics,
 }
 
 /// One pipeline's members of them, looked up once.
@@ -45,14 +48,20 @@ pub struct Meters {
     fuel: Histogram,
     memory: Histogram,
     usage: Mutex<Usage>,
+    /// Its members come with `allow.request`.
+    requests: (RequestMetrics, Labels),
+}
+
+pub(super) fn seconds() -> Histogram {
+    Histogram::new(exponential_buckets(1e-5, 4.0, 13))
 }
 
 impl Default for Metrics {
     fn default() -> Self {
-        let seconds = || Histogram::new(exponential_buckets(1e-5, 4.0, 13));
         Self {
             messages: Family::default(),
             trials: Family::default(),
+            requests: RequestMetrics::default(),
             outputs: Family::default(),
             instances: Family::default(),
             handler_seconds: Family::new_with_constructor(seconds),
@@ -78,7 +87,9 @@ impl Metrics {
             queue_seconds,
             fuel,
             memory,
+            requests,
         } = self.clone();
+        requests.register(registry);
         registry.register("messages", "Attempts that ended, by outcome and cause", messages);
         registry.register(
             "canary_messages",
@@ -121,6 +132,7 @@ impl Metrics {
             fuel: self.fuel.get_or_create_owned(&labels),
             memory: self.memory.get_or_create_owned(&labels),
             usage: Mutex::default(),
+            requests: (self.requests.clone(), labels.clone()),
         }
     }
 
@@ -135,6 +147,7 @@ impl Metrics {
         for result in Seen::VARIANTS {
             self.trials.remove(&with_result(&labels, result));
         }
+        self.requests.forget(&labels);
         self.outputs.remove(&labels);
         self.instances.remove(&labels);
         for family in [&self.handler_seconds, &self.queue_seconds, &self.fuel, &self.memory] {
@@ -147,11 +160,16 @@ fn with_outcome(labels: &Labels, outcome: &str, cause: &str) -> Labels {
     [&labels[..], &[("outcome", outcome.into()), ("cause", cause.into())]].concat()
 }
 
-fn with_result(labels: &Labels, result: &str) -> Labels {
+pub(super) fn with_result(labels: &Labels, result: &str) -> Labels {
     [&labels[..], &[("result", result.into())]].concat()
 }
 
 impl Meters {
+    pub(super) fn meter_requests(&self, requester: Arc<dyn Requester>) -> Arc<dyn Requester> {
+        let (metrics, labels) = &self.requests;
+        metrics.meter(labels, requester)
+    }
+
     pub(super) fn usage(&self) -> Usage {
         *self.usage.lock()
     }

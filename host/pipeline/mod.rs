@@ -9,6 +9,7 @@ mod metrics;
 mod monitor;
 mod partitions;
 mod report;
+mod request_meters;
 mod skips;
 mod vigil;
 mod workers;

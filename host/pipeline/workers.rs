@@ -239,8 +239,13 @@ impl Shared {
 }
 
 async fn work(shared: Arc<Shared>, mut spec: PipelineSpec) {
-    let runner_for = |plan: &Arc<Plan>, PipelineSpec { services, .. }: &PipelineSpec| {
-        let grants = Grants { fence: shared.fence.clone(), ..services.grants.clone() };
+    let runner_for = |plan: &Arc<Plan>, PipelineSpec { services, pipeline, .. }: &PipelineSpec| {
+        let mut grants = Grants { fence: shared.fence.clone(), ..services.grants.clone() };
+        if let Some(meters) = &pipeline.meters
+            && !pipeline.settings.allow.request.is_empty()
+        {
+            grants.requests = meters.meter_requests(grants.requests);
+        }
         Runner::new(plan.clone(), grants, Some(services.tracer.clone()))
     };
     let (mut live, mut canary) = (runner_for(&spec.plan, &spec), None);

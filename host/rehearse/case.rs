@@ -57,15 +57,16 @@ pub async fn run(
 ) -> anyhow::Result<(Trail, Vec<Change>)> {
     let mut run = Run::new(stage, config, case)?;
     for (index, step) in case.steps.iter().enumerate() {
-        let http = Arc::new(Canned::new(step.http.clone()));
-        run.world.http = http.clone();
+        let canned = Arc::new(Canned::new(step));
+        run.world.http = canned.clone();
+        run.world.requests = canned.clone();
         let prefix = case.prefix(index);
         run.step(step)
             .await
             .map_err(|error| anyhow::anyhow!("case {:?}: {prefix}{error}", case.name))?;
         let trail = std::mem::take(&mut run.trail);
         let (mut changes, has_ended_well) =
-            expectations::of_calls(step, &trail, http.take_record());
+            expectations::of_calls(step, &trail, canned.take_record());
         if has_ended_well {
             changes.extend(expectations::of_buckets(case, step, &run.world.kv_writes()));
             changes.extend(expectations::of_state(step, &run.keys, run.now()));

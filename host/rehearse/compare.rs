@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::difference::{self, Change};
-use super::{Canned, Keys, Performance, Snapshot, Stage, World};
-use crate::model::{HostFault, HttpRequest, Message};
+use super::{Canned, Keys, Performance, Snapshot, Stage, Unsent, World};
+use crate::model::{HostFault, Message};
 
 pub struct Comparison<'a> {
     stages: [Stage; 2],
@@ -68,10 +68,10 @@ impl<'a> Comparison<'a> {
         let now = clock.unwrap_or_default();
         let (message, buckets) = (Arc::new(self.keys.prepare(message, now)), Arc::new(buckets));
         let perform = async |side: usize| {
-            let http = Arc::new(Canned::default());
-            let world = World::new(buckets.clone(), http.clone(), clock);
+            let canned = Arc::new(Canned::default());
+            let world = World::new(buckets.clone(), canned.clone(), clock);
             let performance = self.stages[side].perform(message.clone(), &world).await?;
-            Ok::<_, HostFault>((performance, http.take_record().unanswered, world.kv_writes()))
+            Ok::<_, HostFault>((performance, canned.take_record().unanswered, world.kv_writes()))
         };
         let (old, old_request, old_writes) = perform(0).await?;
         let (new, new_request, new_writes) = perform(1).await?;
@@ -81,7 +81,7 @@ impl<'a> Comparison<'a> {
         let verdict = |side: &Performance| {
             (side.ending(), side.failure.as_ref().map(|failure| failure.code.clone()))
         };
-        let describe = |side: &Performance, request: &Option<HttpRequest>| match request {
+        let describe = |side: &Performance, request: &Option<Unsent>| match request {
             Some(_) => format!("a request, and with no answer to it: {}", side.describe()),
             None => side.describe(),
         };
@@ -106,7 +106,10 @@ impl<'a> Comparison<'a> {
         if outage.is_some() && !is_newly_broken {
             changes.clear();
         }
-        let stop = new_request.map(|_| "both versions stopped at the same HTTP request".into());
+        let stop = new_request.map(|request| {
+            let kind = if request.is_http { "HTTP" } else { "NATS" };
+            format!("both versions stopped at the same {kind} request")
+        });
         let totals = &mut self.totals;
         if let Some(why) = outage.or(stop).filter(|_| changes.is_empty()) {
             totals.not_compared += 1;

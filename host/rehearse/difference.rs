@@ -6,9 +6,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::KvWrites;
+use super::{KvWrites, Unsent};
 use crate::config::cases::Part;
-use crate::model::{Changes, Header, HttpRequest, Mask, Timer, Write, headers, text};
+use crate::model::{Changes, Header, Mask, Timer, Write, headers, text};
 
 /// For one payload.
 const MAX_CHANGES: usize = 20;
@@ -246,10 +246,10 @@ fn of_envelopes(at: &str, old: &Write, new: &Write) -> Vec<Change> {
 }
 
 /// Requests often carry secrets, which the changes do not show.
-pub fn of_requests(sides: [Option<&HttpRequest>; 2], mask: &Mask) -> Vec<Change> {
+pub fn of_requests(sides: [Option<&Unsent>; 2], mask: &Mask) -> Vec<Change> {
     let compare = |show: &dyn Fn(&[u8]) -> Vec<u8>| {
         let text = |text: &str| String::from_utf8_lossy(&show(text.as_bytes())).into_owned();
-        let [old, new] = sides.map(|side| side.map(|request| text(&request.to_string())));
+        let [old, new] = sides.map(|side| side.map(|request| text(&request.name)));
         let mut changes =
             Vec::from_iter(Change::between("request", old.as_deref(), new.as_deref()));
         if let [Some(old), Some(new)] = sides {

@@ -12,21 +12,17 @@ use crate::config::cases::{Case, ExpectedFailure, Part, Step, Stored, TimerPart}
 use crate::model::{Write, text};
 
 /// Also says whether the step ended as it should. If not, other differences only follow from that.
-pub fn of_calls(step: &Step, trail: &Trail, http: Record) -> (Vec<Change>, bool) {
-    let next_answer = http.unused.first().map(|unused| unused.url.as_str());
-    let unanswered = http.unanswered.map(|request| request.to_string());
-    let mut changes = Vec::from_iter(Change::between(
-        "request",
-        unanswered.as_ref().and(next_answer),
-        unanswered.as_deref(),
-    ));
-    changes.extend(http.changes);
+pub fn of_calls(step: &Step, trail: &Trail, record: Record) -> (Vec<Change>, bool) {
+    let next_answer = record.unused().next();
+    let unanswered = record.unanswered.as_ref().map(|request| &*request.name);
+    let mut changes =
+        Vec::from_iter(Change::between("request", unanswered.and(next_answer), unanswered));
+    changes.extend_from_slice(&record.changes);
     if let Some(change) = of_ending(step.failure.as_ref(), trail.failed.as_ref()) {
         changes.push(change);
         return (changes, false);
     }
-    let unused = http.unused.iter();
-    changes.extend(unused.filter_map(|it| Change::between("request", Some(it.url.as_str()), None)));
+    changes.extend(record.unused().filter_map(|it| Change::between("request", Some(it), None)));
     if let Some(failure) = &step.failure {
         if let Some(wanted) = failure.delay {
             let found = trail

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use jiff::Timestamp;
 
-pub use canned::Canned;
+pub use canned::{Canned, Unsent};
 pub use keys::Keys;
 pub use overlay::{KvWrites, Snapshot};
 
@@ -22,8 +22,8 @@ use crate::config::{Mode, Pipeline, Retry};
 use crate::execute::{Plan, Runner};
 use crate::flow::{Asked, Backoff, Verdict};
 use crate::model::{
-    Changes, Cost, Failure, Fence, Header, HostFault, Http, Message, Outcome, Position, SizeLimits,
-    Write,
+    Changes, Cost, Failure, Fence, Header, HostFault, Http, Message, Outcome, Position, Requester,
+    SizeLimits, Write,
 };
 use crate::sandbox::{Grants, GuestRuntime, LogLine};
 use overlay::Overlay;
@@ -39,13 +39,14 @@ pub struct Stage {
 pub struct World {
     kv: Arc<Overlay>,
     pub http: Arc<dyn Http>,
+    pub requests: Arc<dyn Requester>,
     /// `None` is the real one.
     pub clock: Option<Timestamp>,
 }
 
 impl World {
-    pub fn new(buckets: Arc<Snapshot>, http: Arc<dyn Http>, clock: Option<Timestamp>) -> Self {
-        Self { kv: Arc::new(Overlay::new(buckets)), http, clock }
+    pub fn new(buckets: Arc<Snapshot>, canned: Arc<Canned>, clock: Option<Timestamp>) -> Self {
+        Self { kv: Arc::new(Overlay::new(buckets)), http: canned.clone(), requests: canned, clock }
     }
 
     pub fn kv_writes(&self) -> KvWrites {
@@ -73,7 +74,8 @@ impl Stage {
     ) -> Result<Performance, HostFault> {
         let (kv, http, sizes) =
             (world.kv.clone(), world.http.clone(), Arc::new(self.sizes.clone()));
-        let grants = Grants { kv, http, fence: Fence::default(), clock: world.clock };
+        let requests = world.requests.clone();
+        let grants = Grants { kv, http, requests, fence: Fence::default(), clock: world.clock };
         let mut runner = Runner::new(self.plan.clone(), grants, None);
         let calling = self.guests.spawn(async move {
             let began = Instant::now();

@@ -52,16 +52,22 @@ impl From<model::CapabilityError> for kv::Error {
     }
 }
 
-impl From<model::CapabilityError> for http::Error {
-    fn from(error: model::CapabilityError) -> Self {
-        match error {
-            model::CapabilityError::Denied(text) => Self::Denied(text),
-            model::CapabilityError::Invalid(text) => Self::Invalid(text),
-            model::CapabilityError::Unavailable(text) => Self::Unavailable(text),
-            other => Self::Other(other.to_string()),
+macro_rules! from_capability_error {
+    ($($error:ty),*) => {$(
+        impl From<model::CapabilityError> for $error {
+            fn from(error: model::CapabilityError) -> Self {
+                match error {
+                    model::CapabilityError::Denied(text) => Self::Denied(text),
+                    model::CapabilityError::Invalid(text) => Self::Invalid(text),
+                    model::CapabilityError::Unavailable(text) => Self::Unavailable(text),
+                    other => Self::Other(other.to_string()),
+                }
+            }
         }
-    }
+    )*};
 }
+
+from_capability_error!(http::Error, requests::Error);
 
 macro_rules! from_breach {
     ($($error:ty),*) => {$(

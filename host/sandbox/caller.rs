@@ -75,7 +75,7 @@ impl Sandbox {
     }
 
     /// Gives an outcome for each message, or one for a call that broke as a whole. `trace` goes on
-    /// its HTTP requests. Must run on the guest runtime.
+    /// its requests. Must run on the guest runtime.
     pub async fn call(
         &mut self,
         messages: &[Arc<Message>],
@@ -123,7 +123,7 @@ impl Sandbox {
         };
         let (_running, began) = (handler.share.begin_call(), Instant::now());
         instance.store.data_mut().began = began;
-        calls.begin_call(trace);
+        calls.begin_call(messages, trace, sizes);
         let limit = limits.timeout.0 + TIMEOUT_GRACE;
         let result =
             calls.watchdog.watch(limit, pin!(instance.call(handler, messages, sizes))).await;

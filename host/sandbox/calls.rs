@@ -14,17 +14,19 @@ use url::Url;
 
 use super::bodies::Bodies;
 use super::budget::{Charge, Claim, Need};
+use super::requests::Occasion;
 use super::transcript::Transcript;
 use super::watchdog::Watchdog;
 use super::{Grants, Handler};
 use crate::config::Allow;
 use crate::model::{
-    CapabilityError, Header, HostFault, HttpRequest, HttpResponse, KvEntry, KvExpect, Mask, Reach,
-    subject,
+    CapabilityError, Header, HostFault, HttpRequest, HttpResponse, KvEntry, KvExpect, Mask,
+    Message, Reach, SizeLimits, subject,
 };
 
 const MAX_KV_CALLS: u32 = 10_000;
 const MAX_HTTP_CALLS: u32 = 1_000;
+const MAX_REQUESTS: u32 = 1_000;
 pub const MAX_BODY_BYTES: usize = 16 << 20;
 
 /// Shared by a sandbox, its instance and the HTTP requests that run beside the guest.
@@ -33,7 +35,7 @@ pub struct Calls {
     pub transcript: Transcript,
     pub watchdog: Watchdog,
     pub claim: Claim,
-    grants: Grants,
+    pub(super) grants: Grants,
     spent: Mutex<Spent>,
 }
 
@@ -42,6 +44,9 @@ struct Spent {
     trace: Vec<Header>,
     kv_calls: u32,
     http_calls: u32,
+    requests: u32,
+    /// Only in a pipeline with `allow.request`.
+    occasion: Option<Occasion>,
     has_written: bool,
     /// By the call's own time.
     kv_waiting_since: Option<Duration>,
@@ -64,8 +69,20 @@ impl Calls {
         }
     }
 
-    pub fn begin_call(&self, trace: &[Header]) {
-        *self.spent.lock() = Spent { trace: trace.to_vec(), ..Spent::default() };
+    pub fn begin_call(&self, messages: &[Arc<Message>], trace: &[Header], sizes: &Arc<SizeLimits>) {
+        let may_ask = !self.handler.settings.allow.request.is_empty();
+        let occasion = may_ask.then(|| Occasion::of(messages, sizes));
+        *self.spent.lock() = Spent { trace: trace.to_vec(), occasion, ..Spent::default() };
+    }
+
+    /// With the call's trace.
+    pub(super) fn occasion(&self) -> (Occasion, Vec<Header>) {
+        let spent = self.spent.lock();
+        (spent.occasion.clone().unwrap_or_default(), spent.trace.clone())
+    }
+
+    pub(super) fn spend_request(&self) -> Result<(), CapabilityError> {
+        spend(&mut self.spent.lock().requests, MAX_REQUESTS, "NATS requests")
     }
 
     pub fn clock(&self) -> Option<Timestamp> {
@@ -81,13 +98,13 @@ impl Calls {
     /// Whether this call has used a bucket or sent a request.
     pub fn has_reached_out(&self) -> bool {
         let spent = self.spent.lock();
-        spent.kv_calls + spent.http_calls > 0
+        spent.kv_calls + spent.http_calls + spent.requests > 0
     }
 
     /// The same, without reads of a bucket.
     pub fn has_acted(&self) -> bool {
         let spent = self.spent.lock();
-        spent.has_written || spent.http_calls > 0
+        spent.has_written || spent.http_calls + spent.requests > 0
     }
 
     /// Why the host's own KV let this call down, if it did: it failed, or the call's time ran out
@@ -224,7 +241,7 @@ impl Calls {
             match task.await {
                 Ok((answer, _pause)) => answer,
                 Err(error) => {
-                    let fault = format!("the host could not finish an HTTP request: {error}");
+                    let fault = format!("the host could not finish a request: {error}");
                     calls.watchdog.abort(HostFault(fault)).await
                 }
             }
@@ -233,7 +250,7 @@ impl Calls {
 
     /// Checks the fence before every poll, so also after each wait on the way out, such as for a
     /// name or a connection.
-    async fn fenced<T>(&self, effect: impl Future<Output = T>) -> T {
+    pub(super) async fn fenced<T>(&self, effect: impl Future<Output = T>) -> T {
         let result = {
             let mut effect = pin!(effect);
             poll_fn(|context| match self.grants.fence.is_open() {

@@ -13,8 +13,8 @@ use super::limiter::OVERHEAD_BYTES;
 use super::schedule::Share;
 use super::transcript::{LogLine, LogRate};
 use super::{Compiler, GuestRuntime, Layout};
-use crate::config::{Allow, GuestConfig, Key, Limits, Size};
-use crate::model::{Blocker, BlockerKind, Fence, Http, IdBuilder, KeyValue};
+use crate::config::{Allow, Barred, GuestConfig, Key, Limits, Size};
+use crate::model::{Blocker, BlockerKind, Fence, Http, IdBuilder, KeyValue, Requester};
 
 /// How one pipeline runs its handler.
 pub struct Settings {
@@ -32,6 +32,8 @@ pub struct Settings {
     pub allow: Allow,
     /// Subjects that no grant reaches.
     pub reserved: Vec<String>,
+    /// Those that no request reaches, beside them.
+    pub barred: Vec<Barred>,
     /// Has taken in the namespace and the pipeline.
     pub ids: IdBuilder,
     pub order_key: Option<Key>,
@@ -46,7 +48,8 @@ pub struct Settings {
 pub struct Grants {
     pub kv: Arc<dyn KeyValue>,
     pub http: Arc<dyn Http>,
-    /// While it is closed, an HTTP request or a bucket write ends the call as a host fault.
+    pub requests: Arc<dyn Requester>,
+    /// While it is closed, a request or a bucket write ends the call as a host fault.
     pub fence: Fence,
     /// A time at which the wall clock stands still.
     pub clock: Option<Timestamp>,

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use smallvec::SmallVec;
 
 use super::Settings;
-use crate::config::Allow;
-use crate::model::headers::{HOPS, add_trace, is_hosts};
+use crate::config::{Allow, Limits};
+use crate::model::headers::{add_trace, is_hosts};
 use crate::model::{
     Cause, Failure, Header, Id, IdBuilder, KeyState, Message, Output, Route, SizeLimits, Stamp,
     Write, subject,
@@ -59,14 +59,7 @@ impl<'a> OutputRules<'a> {
     }
 
     pub(super) fn next_hop(&self) -> Result<u32, Breach> {
-        let hops = self.input.header(HOPS).and_then(|hops| hops.parse().ok()).unwrap_or(0_u32);
-        if hops < self.settings.limits.hops {
-            return Ok(hops + 1);
-        }
-        let reason = format!(
-            "the message has passed through {hops} pipelines, which looks like a loop; if it is not, raise limits.hops"
-        );
-        Err(("hop-limit", reason))
+        next_hop(self.input.hops(), &self.settings.limits)
     }
 
     pub(super) fn route(&self, kind: &str, subject: &str) -> Result<Route, Breach> {
@@ -132,6 +125,16 @@ impl<'a> OutputRules<'a> {
     fn show(&self, subject: &str) -> String {
         self.settings.config.mask.head(subject, 300)
     }
+}
+
+pub fn next_hop(hops: u32, limits: &Limits) -> Result<u32, Breach> {
+    if hops < limits.hops {
+        return Ok(hops + 1);
+    }
+    let reason = format!(
+        "the message has passed through {hops} pipelines, which looks like a loop; if it is not, raise limits.hops"
+    );
+    Err(("hop-limit", reason))
 }
 
 /// An output matters more than its trace.

@@ -84,6 +84,19 @@ fn a_closed_fence_ends_a_call_at_its_first_request_or_write() {
 }
 
 #[test]
+fn a_closed_fence_stops_a_request_to_a_service() {
+    let (canned, fence) = (Arc::new(caddis::rehearse::Canned::default()), Fence::default());
+    let grants = Grants { requests: canned.clone(), fence: fence.clone(), ..Sandbox::grants() };
+    let mut sandbox = Sandbox::with_grants("allow.request = [\"prices\"]", grants);
+    fence.set(clock::now() + AN_HOUR);
+    sandbox.run("ask prices");
+    assert!(canned.take_record().unanswered.is_some());
+    fence.close();
+    assert_fenced(&mut sandbox, "ask prices");
+    assert!(canned.take_record().unanswered.is_none());
+}
+
+#[test]
 fn a_fence_that_closes_while_a_name_is_resolved_stops_the_request() {
     let (mock, fence) = (Mock::start(), Fence::default());
     let origin = format!("http://api.shop.test:{}", mock.port.number);

@@ -42,6 +42,7 @@ mod refused_outputs;
 mod rehearsing;
 mod reloading;
 mod replays;
+mod requests;
 mod resets;
 mod sender;
 mod setups;

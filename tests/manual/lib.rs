@@ -8,5 +8,8 @@ struct Handlers;
 #[doc = include_str!("../../docs/state.md")]
 struct State;
 
+#[doc = include_str!("../../docs/requests.md")]
+struct Requests;
+
 #[doc = include_str!("../../README.md")]
 struct Readme;

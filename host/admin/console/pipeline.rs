@@ -223,12 +223,13 @@ fn grants(allow: &Allow) -> Markup {
     fn texts(values: &[impl ToString]) -> Vec<String> {
         values.iter().map(ToString::to_string).collect()
     }
-    let Allow { publish, publish_core, kv, http, .. } = allow;
+    let Allow { publish, publish_core, kv, http, request, .. } = allow;
     let lists = [
         ("publish", texts(publish)),
         ("publish_core", texts(publish_core)),
         ("kv", texts(kv)),
         ("http", texts(http)),
+        ("request", texts(request)),
     ];
     html! {
         dl.facts { @for (key, values) in lists {

@@ -9,7 +9,7 @@ use futures_util::FutureExt as _;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
-use super::router::{REQUESTS, Token};
+use super::router::{OF_A_HANDLER, REQUESTS, Token};
 use super::shared::SharedConnection;
 use super::subscription::Received;
 use crate::model::{Blocker, BlockerKind, Write};
@@ -59,20 +59,32 @@ impl SharedConnection {
     /// Queues the message at once, so that requests leave in the order of the calls. The answer to
     /// a core write is empty, and comes when the server has read it.
     pub fn request(self: &Arc<Self>, write: &Write) -> Request {
-        self.send(write, None)
+        self.send(write, None, None)
     }
 
     /// For a request that several may answer, or whose answer has headers.
     pub fn gather(self: &Arc<Self>, write: &Write) -> Replies {
         let (gatherer, replies) = mpsc::channel(MAX_UNREAD_REPLIES);
-        Replies { request: self.send(write, Some(gatherer)), replies }
+        Replies { request: self.send(write, None, Some(gatherer)), replies }
     }
 
-    fn send(self: &Arc<Self>, write: &Write, gatherer: Option<mpsc::Sender<Received>>) -> Request {
+    /// For a handler's request, which takes one reply. Its id is random, so that a service cannot
+    /// answer what another was asked.
+    pub fn ask_service(self: &Arc<Self>, write: &Write) -> Replies {
+        let ((gatherer, replies), id) = (mpsc::channel(1), rand::random::<u64>() | OF_A_HANDLER);
+        Replies { request: self.send(write, Some(id), Some(gatherer)), replies }
+    }
+
+    fn send(
+        self: &Arc<Self>,
+        write: &Write,
+        id: Option<u64>,
+        gatherer: Option<mpsc::Sender<Received>>,
+    ) -> Request {
         let (sender, reply) = oneshot::channel();
         let waiter = Waiter { subject: write.subject.clone(), reply: sender, gatherer };
         let mut router = self.router();
-        let id = router.next_number() as u64;
+        let id = id.unwrap_or_else(|| router.next_number() as u64);
         match router.write(write, Token { writer: REQUESTS, id }) {
             Ok(()) => _ = router.requests.insert(id, waiter),
             Err(why) => _ = waiter.reply.send(Err(why)),

@@ -20,6 +20,8 @@ use crate::model::{Answer, Blocker, BlockerKind, Route, Write, WriterEvent, subj
 const MAX_QUEUED_BYTES: usize = MAX_UNSENT_BYTES / 2;
 /// Stands for a writer's number in the [`Token`] of a request.
 pub const REQUESTS: usize = 0;
+/// Set in the id of a handler's request to a service, and in no other request's.
+pub const OF_A_HANDLER: u64 = 1 << 63;
 
 #[derive(Clone, Debug)]
 pub enum Notice {
@@ -40,8 +42,8 @@ pub struct Token {
     pub id: u64,
 }
 
-/// Where the answers to requests, or to writers, arrive. They are apart because each subscriber of
-/// an output learns its reply subject, and could otherwise answer for JetStream.
+/// Where the answers to requests, to writers, or to handlers arrive. They are apart because a service
+/// or a subscriber of an output learns its reply subject, and could otherwise answer for JetStream.
 struct Inbox {
     /// Ends with a dot.
     prefix: String,
@@ -52,6 +54,7 @@ impl Inbox {
     /// The index of each, which is also the number of its subscription.
     const OF_REQUESTS: usize = 0;
     const OF_WRITERS: usize = 1;
+    const OF_HANDLERS: usize = 2;
 
     fn filter(&self) -> String {
         format!("{}*.*", self.prefix)
@@ -60,7 +63,11 @@ impl Inbox {
 
 impl Token {
     fn inbox(self) -> usize {
-        if self.writer == REQUESTS { Inbox::OF_REQUESTS } else { Inbox::OF_WRITERS }
+        match self.writer {
+            REQUESTS if self.id & OF_A_HANDLER != 0 => Inbox::OF_HANDLERS,
+            REQUESTS => Inbox::OF_REQUESTS,
+            _ => Inbox::OF_WRITERS,
+        }
     }
 }
 
@@ -76,7 +83,7 @@ pub struct Router {
     pub writers: BTreeMap<usize, Mailbox>,
     pub subscribers: BTreeMap<usize, Subscriber>,
     last_number: usize,
-    inboxes: [Inbox; 2],
+    inboxes: [Inbox; 3],
     queued: SendBuffer,
     /// What the connection has taken and not yet written.
     pub unsent_bytes: usize,
@@ -88,7 +95,7 @@ pub struct Router {
 
 impl Router {
     pub fn new(
-        inboxes: [String; 2],
+        inboxes: [String; 3],
         max_payload: usize,
         notices: broadcast::Sender<Notice>,
     ) -> Self {
@@ -100,7 +107,7 @@ impl Router {
             requests: BTreeMap::new(),
             writers: BTreeMap::new(),
             subscribers: BTreeMap::new(),
-            last_number: Inbox::OF_WRITERS,
+            last_number: Inbox::OF_HANDLERS,
             inboxes: inboxes.map(|inbox| Inbox { prefix: inbox + ".", is_subscribed: false }),
             queued: SendBuffer::default(),
             unsent_bytes: 0,
@@ -295,7 +302,8 @@ impl Router {
             is_denied
         });
         let waiting = self.requests.len();
-        self.fail_requests(|it| denied[Inbox::OF_REQUESTS] || it.subject == subject, &blocker);
+        let is_unheard = |id| denied[Token { writer: REQUESTS, id }.inbox()];
+        self.fail_requests(|id, it| is_unheard(id) || it.subject == subject, &blocker);
         // A pipeline shows what its own writes are denied, with its secrets masked.
         let may_be_a_writers =
             !(self.writers.is_empty() || subject.is_empty() || denied[Inbox::OF_WRITERS]);
@@ -321,7 +329,7 @@ impl Router {
         self.is_oversubscribed = false;
         self.inboxes.iter_mut().for_each(|inbox| inbox.is_subscribed = false);
         self.core_writes.forget();
-        self.fail_requests(|_| true, &blocker);
+        self.fail_requests(|_, _| true, &blocker);
         self.tell_writers(|| WriterEvent::Lost(blocker.clone()));
         self.notices.send(Notice::Disconnected(blocker)).ok();
     }
@@ -333,8 +341,8 @@ impl Router {
         self.tell_writers(|| WriterEvent::Lost(blocker.clone()));
     }
 
-    fn fail_requests(&mut self, matches: impl Fn(&Waiter) -> bool, blocker: &Blocker) {
-        for (_, waiter) in self.requests.extract_if(.., |_, waiter| matches(waiter)) {
+    fn fail_requests(&mut self, matches: impl Fn(u64, &Waiter) -> bool, blocker: &Blocker) {
+        for (_, waiter) in self.requests.extract_if(.., |id, waiter| matches(*id, waiter)) {
             waiter.reply.send(Err(Unanswered::Because(blocker.clone()))).ok();
         }
     }
@@ -350,7 +358,8 @@ mod tests {
 
     #[test]
     fn the_queue_is_bounded_and_ends_with_the_socket() {
-        let mut router = Router::new(["a".into(), "b".into()], 1 << 20, broadcast::Sender::new(1));
+        let mut router =
+            Router::new(["a", "b", "c"].map(Into::into), 1 << 20, broadcast::Sender::new(1));
         let write = Write::new("out".into(), Vec::new(), vec![0; 1 << 20].into(), Route::Core);
         let token = Token { writer: REQUESTS, id: 1 };
         let accepted = (0..1_000).filter(|_| router.write(&write, token).is_ok()).count();

@@ -29,7 +29,7 @@ pub struct SharedConnection {
 pub struct Pool {
     /// API calls, leases and pauses, which must never queue behind a large write.
     pub control: Arc<SharedConnection>,
-    /// Outputs, handlers' buckets and stored messages.
+    /// Outputs, handlers' buckets and requests, and stored messages.
     pub bulk: Arc<SharedConnection>,
     /// For outputs alone, and open only while a writer is on it. It only adds speed, so it gives
     /// way when it cannot be opened or the broker is short of connections.
@@ -94,7 +94,7 @@ impl SharedConnection {
         notices: &broadcast::Sender<Notice>,
         task: impl FnOnce(Arc<Mutex<Router>>) -> F,
     ) -> Arc<Self> {
-        let inboxes = [dialer.new_inbox(), dialer.new_inbox()];
+        let inboxes = std::array::from_fn(|_| dialer.new_inbox());
         let router = Arc::new(Mutex::new(Router::new(inboxes, max_payload, notices.clone())));
         let task = tokio::spawn(task(router.clone()));
         Arc::new(Self { router, _task: AbortOnDropHandle::new(task) })

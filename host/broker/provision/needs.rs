@@ -48,7 +48,7 @@ pub struct Permissions {
 }
 
 impl Needs {
-    /// `outputs` are the streams made elsewhere that store the pipelines' outputs, where known.
+    /// `outputs` are the streams made elsewhere under the pipelines' grants, where known.
     /// `is_beyond_leaf` is whether the broker has shown that JetStream may be on another server.
     pub fn of(
         config: &Config,
@@ -94,6 +94,7 @@ impl Needs {
         for (name, pipeline) in &config.pipelines {
             let allow = &pipeline.allow;
             needs.publish(allow.publish.iter().chain(&allow.publish_core).map(ToString::to_string));
+            needs.publish(allow.request.iter().map(ToString::to_string));
             needs.publish([
                 namespace.dead_letter_subject(name),
                 namespace.replay_subject(name, "*"),
@@ -157,7 +158,7 @@ impl Needs {
         needs.needs.add_checked_forms(&needs.api_prefix);
         needs.needs.vital.extend(config.pipelines.iter().flat_map(|(name, pipeline)| {
             let allow = &pipeline.allow;
-            let outputs = allow.publish.iter().chain(&allow.publish_core);
+            let outputs = allow.publish.iter().chain(&allow.publish_core).chain(&allow.request);
             let inputs = pipeline.subjects.iter().filter(|_| pipeline.mode == Mode::Core);
             let subjects = outputs.chain(inputs).map(ToString::to_string);
             subjects.chain([namespace.dead_letter_subject(name)])

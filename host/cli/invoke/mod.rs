@@ -10,13 +10,13 @@ use bytes::Bytes;
 use jiff::Timestamp;
 
 use super::{Context, input, output};
-use crate::broker::{Buckets, Records};
+use crate::broker::{Asker, Buckets, Records};
 use crate::config::cases::Moment;
 use crate::config::{Config, ConfigError};
 use crate::daemon::Loader;
 use crate::letter_store::{Detail, Store};
 use crate::model::text::Line;
-use crate::model::{Header, Http, Message, SizeLimits};
+use crate::model::{Header, Message, SizeLimits};
 use crate::rehearse::{Canned, Keys, Sample, Snapshot, World, as_received};
 use crate::stored::timer::{Fired, Scheduled};
 use report::Report;
@@ -61,6 +61,9 @@ pub struct Args {
     /// Really send the handler's HTTP requests
     #[arg(long)]
     http: bool,
+    /// Really send the handler's requests to NATS services
+    #[arg(long)]
+    requests: bool,
     /// Print everything as one JSON object
     #[arg(long)]
     json: bool,
@@ -115,12 +118,18 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
         );
     }
     let canned = Arc::new(Canned::default());
-    let http: Arc<dyn Http> = if args.http { loader.http.clone() } else { canned.clone() };
-    let world = World::new(Arc::new(buckets), http, clock);
+    let mut world = World::new(Arc::new(buckets), canned.clone(), clock);
+    if args.http {
+        world.http = loader.http.clone();
+    }
+    if args.requests {
+        world.requests = Arc::new(Asker::new(context.visit().await?.1));
+    }
     let began = clock.unwrap_or_else(Timestamp::now);
     let performance = stage.perform(message.clone(), &world).await?;
     let unsent = canned.take_record().unanswered;
-    let unsent = unsent.map(|request| handler.settings.config.mask.head(request.to_string(), 300));
+    let flag = if unsent.as_ref().is_some_and(|it| it.is_http) { "http" } else { "requests" };
+    let unsent = unsent.map(|request| handler.settings.config.mask.head(request.name, 300));
     let report = Report {
         performance: &performance,
         kv_writes: world.kv_writes(),
@@ -130,7 +139,10 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
         unsent: unsent.as_deref(),
     };
     if args.json { output::json(&report.to_json()) } else { report.show() }?;
-    ensure!(unsent.is_none(), "it stopped at a request, which was not sent; --http sends requests");
+    ensure!(
+        unsent.is_none(),
+        "it stopped at a request, which was not sent; --{flag} sends requests"
+    );
     ensure!(performance.failure.is_none(), "the handler did not succeed");
     Ok(())
 }

@@ -13,7 +13,7 @@ use toml::Spanned;
 
 pub use moment::Moment;
 pub use part::{Part, Stored, TimerPart};
-pub use step::{Exchange, ExpectedFailure, Step};
+pub use step::{Exchange, ExpectedFailure, ServiceExchange, Step};
 
 use super::diagnostic::Source;
 use super::values::some_between;
@@ -64,6 +64,8 @@ struct Written {
     attempt: Option<u64>,
     #[serde(default)]
     http: Vec<Exchange>,
+    #[serde(default)]
+    requests: Vec<ServiceExchange>,
     outputs: Option<Vec<Part>>,
     failure: Option<ExpectedFailure>,
     #[serde(default)]
@@ -99,6 +101,7 @@ impl Written {
             stored_at,
             attempt,
             http,
+            requests: self.requests,
             outputs,
             failure,
             kv_after,

@@ -13,7 +13,7 @@ use crate::config::diagnostic::Source;
 use crate::config::read_bytes;
 use crate::model::{Header, subject, text};
 
-/// A message, or one side of an HTTP exchange. Where it is expected, what it leaves out may be anything.
+/// A message, or one side of an exchange. Where it is expected, what it leaves out may be anything.
 #[derive(Clone, Default, Deserialize)]
 #[serde(
     deny_unknown_fields,

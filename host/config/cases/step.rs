@@ -19,6 +19,7 @@ pub struct Step {
     #[serde(deserialize_with = "some_between::<_, 1, 1_000_000_000>")]
     pub attempt: Option<u64>,
     pub http: Vec<Exchange>,
+    pub requests: Vec<ServiceExchange>,
     pub outputs: Option<Vec<Part>>,
     pub failure: Option<ExpectedFailure>,
     pub kv_after: Contents,
@@ -40,6 +41,19 @@ pub struct Exchange {
     pub status: Option<u64>,
     #[serde(default)]
     pub response: Part,
+    #[serde(default)]
+    pub no_answer: bool,
+}
+
+/// A request to a NATS service, and its answer.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub struct ServiceExchange {
+    pub subject: String,
+    #[serde(default)]
+    pub request: Part,
+    #[serde(default)]
+    pub reply: Part,
     #[serde(default)]
     pub no_answer: bool,
 }
@@ -104,6 +118,7 @@ impl Step {
                 ..
             }
         ) && self.http.is_empty()
+            && self.requests.is_empty()
             && self.kv_after.is_empty()
             && !self.expects_state()
     }
@@ -135,6 +150,17 @@ impl Step {
                 return Err(("`no_answer` stands beside an answer".into(), "remove one"));
             }
         }
+        for ServiceExchange { request, reply, no_answer, .. } in &mut self.requests {
+            request.complete(source)?;
+            reply.complete(source)?;
+            if request.subject.is_some() || reply.subject.is_some() {
+                let help = "move it beside `request` and `reply`";
+                return Err(("a request's `subject` is in the wrong place".into(), help));
+            }
+            if *no_answer && reply.body.is_some() {
+                return Err(("`no_answer` stands beside an answer".into(), "remove one"));
+            }
+        }
         for timer in self.timers.iter_mut().flatten() {
             timer.complete(source)?;
         }
@@ -157,6 +183,15 @@ impl Step {
             return Err((
                 format!("pipeline `{name}` never gets a message on `{sent}`"),
                 "correct the subject, or leave it out",
+            ));
+        }
+        let may_ask =
+            |it: &&ServiceExchange| subject::any_covers(&pipeline.allow.request, &it.subject);
+        if let Some(ServiceExchange { subject, .. }) = self.requests.iter().find(|it| !may_ask(it))
+        {
+            return Err((
+                format!("pipeline `{name}` may not ask on {subject:?}"),
+                "correct the subject, or list it under `allow.request`",
             ));
         }
         Ok(())

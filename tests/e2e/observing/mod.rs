@@ -7,7 +7,7 @@ mod traces;
 use crate::support::*;
 
 /// The status and the body, or `None` if nothing listens.
-fn get(port: &Port, path: &str) -> Option<(u16, String)> {
+pub fn get(port: &Port, path: &str) -> Option<(u16, String)> {
     request(port.number, &format!("GET {path}"), &[], "").map(|reply| (reply.status, reply.text()))
 }
 

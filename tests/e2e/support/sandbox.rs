@@ -10,6 +10,7 @@ use caddis::model::{
     CapabilityError, Cost, Failure, Fence, KeyValue, KvEntry, KvExpect, Message, Outcome, Write,
 };
 use caddis::outbound::{Sender, SystemResolver};
+use caddis::rehearse::Canned;
 use caddis::sandbox::{Budget, Compiler, Grants, GuestRuntime};
 use caddis::telemetry::Tracer;
 use serde_json::Value;
@@ -54,6 +55,7 @@ impl Sandbox {
         Grants {
             kv: Arc::new(BrokenBuckets),
             http: Arc::new(Sender::new(None, Arc::new(SystemResolver)).unwrap()),
+            requests: Arc::new(Canned::default()),
             fence: Fence::default(),
             clock: None,
         }

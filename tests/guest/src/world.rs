@@ -2,7 +2,7 @@
 
 use caddis_sdk::http::Request;
 use caddis_sdk::kv::Bucket;
-use caddis_sdk::{Failure, Result};
+use caddis_sdk::{Failure, Result, requests};
 use serde_json::{Value, json};
 use wasip2::http::outgoing_handler;
 use wasip2::http::types::{
@@ -34,6 +34,12 @@ pub fn obey(verb: &str, words: Words<'_>) -> Result<Option<Value>> {
                 .fold(Request::post(url).body("ping"), |r, (name, value)| r.header(name, value))
                 .send()?;
             json!([response.status, String::from_utf8_lossy(&response.body)])
+        }
+        "ask" => {
+            let headers = words.0.split(' ').skip(2).filter_map(|header| header.split_once(':'));
+            let request = requests::Request::new(url, vec![b'x'; words.number(1).unwrap_or(0)]);
+            let reply = headers.fold(request, |r, (name, value)| r.header(name, value)).send()?;
+            json!([reply.text()?, reply.header("Kind")])
         }
         "http-or-retry" => {
             let later = |_| {

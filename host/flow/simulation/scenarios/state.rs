@@ -17,9 +17,12 @@ impl World {
 
 #[test]
 fn a_busy_key_shares_its_commits_unless_its_handler_reaches_outside() -> Outcome {
-    for (grants, commits) in
-        [("", 1..60), ("allow.http = ['http://a']", 250..251), ("dedupe.key = 'id'", 250..251)]
-    {
+    for (grants, commits) in [
+        ("", 1..60),
+        ("allow.http = ['http://a']", 250..251),
+        ("allow.request = ['a']", 250..251),
+        ("dedupe.key = 'id'", 250..251),
+    ] {
         let mut world = world(0, 1, &format!("{STATEFUL}{grants}"));
         world.longest_call = SECOND / 10_000;
         (0..250).for_each(|twin| _ = world.publish(Kind::Silent, 0, twin, false));
