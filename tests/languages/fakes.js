@@ -1,10 +1,11 @@
-// State and timers as a unit test sees them. fakes.py tests the same.
+// State, timers, SQL and requests as a unit test sees them. fakes.py tests the same.
 
 import assert from "node:assert/strict";
 import { beforeEach, test } from "node:test";
 
-import { Message, Output, Reject, testing } from "./caddis/index.js";
+import { Message, Output, Reject, requests, sql, testing } from "./caddis/index.js";
 
+const main = new sql.Database("main");
 let host = testing.reset();
 beforeEach(() => void (host = testing.reset()));
 
@@ -80,4 +81,46 @@ test("errors are retries with a code", () => {
   assert.throws(() => pay("b", 1), { name: "Retry", code: "timers-denied" });
   host.stateDenied = true;
   assert.throws(() => pay("b", 1), { name: "Retry", code: "state-denied" });
+});
+
+test("a statement takes its answer, and a failure undoes it", () => {
+  const [at, id] = ["1970-01-01 05:30:00.5+05:30", 1800000000000000001n];
+  host.sqlAnswers.push({ part: "from prices", rows: [{ at, id, tags: [1] }] });
+  assert.equal(main.first("select * from stock"), undefined);
+  const [row] = main.query("select * from prices");
+  assert.deepEqual([sql.asDate(row.at), sql.asArray(row.tags, Number)], [new Date(500), [1]]);
+  assert.equal(row.id, new Message("x", `${id}`).json());
+  assert.throws(() => sql.asArray(row.at), { name: "Retry", code: "sql-invalid-row" });
+  assert.throws(() => sql.asDate(row.misspelt), /no such column/);
+
+  /** @param {Message} message */
+  const insert = (message) => {
+    assert.equal(main.execute("insert", [message.json(), undefined]), 1);
+    handle(message);
+  };
+  host.deliver(insert, new Message("x", "5"));
+  assert.throws(() => host.deliver(insert, new Message("x", "-9")), Reject);
+  const kept = host.statements.slice(2).map(({ parameters }) => parameters);
+  assert.deepEqual(kept, [[5, null]]);
+  assert.throws(() => main.execute("insert", [new Set()]), /a Set cannot/);
+});
+
+test("only bad data rejects the message", () => {
+  const names = { 23505: "UniqueViolation", 22003: "BadData", 23503: "Refused" };
+  for (const [sqlstate, name] of Object.entries(names)) {
+    host.sqlAnswers.push({ part: "insert", sqlstate });
+    assert.throws(() => main.execute("insert"), { name, sqlstate, code: `sql-${sqlstate}` });
+  }
+  host.sqlUnavailable = true;
+  assert.throws(() => main.execute("insert"), { name: "Unavailable" });
+});
+
+test("a service's error is never taken for an answer", () => {
+  const { Reply, send } = requests;
+  host.replies.push(new Reply("7"), null, Reply.error(503, "busy"), Reply.error(404, "unknown"));
+  assert.equal(send("prices", { json: [1] }).json(), 7);
+  assert.deepEqual(host.asked[0].payload, new TextEncoder().encode("[1]"));
+  assert.throws(() => send("prices"), { name: "Outage", code: "request-unavailable" });
+  assert.throws(() => send("prices"), { name: "Outage", code: "request-503" });
+  assert.throws(() => send("prices"), { name: "ServiceError", code: "request-404" });
 });

@@ -1,9 +1,22 @@
-"""State and timers as a unit test sees them. fakes.js tests the same."""
+"""State, timers, SQL and requests as a unit test sees them. fakes.js tests the same."""
 
 import unittest
 from datetime import datetime, timedelta, timezone
 
-from caddis import Message, Output, Position, Reject, Reminder, Retry, testing
+from caddis import (
+    Message,
+    Output,
+    Position,
+    Reject,
+    Reminder,
+    Retry,
+    Unavailable,
+    requests,
+    sql,
+    testing,
+)
+
+MAIN = sql.Database("main")
 
 
 def at(millis: int) -> datetime:
@@ -84,6 +97,39 @@ class Fakes(unittest.TestCase):
         self.assertEqual(code("b", 1), "timers-denied")
         self.host.state_denied = True
         self.assertEqual(code("b", 1), "state-denied")
+
+    def test_a_statement_takes_its_answer_and_a_failure_undoes_it(self) -> None:
+        self.host.answer_sql("from prices", [{"at": "1970-01-01 05:30:00.5+05:30", "tags": [1]}])
+        self.assertIsNone(MAIN.first("select * from stock"))
+        [row] = MAIN.query("select * from prices")
+        self.assertEqual((row.read("at", datetime), row.read("tags", list[int])), (at(500), [1]))
+        self.assertRaisesRegex(Retry, "`at` as list", row.read, "at", list[int])
+
+        def insert(message: Message) -> None:
+            self.assertEqual(MAIN.execute("insert", message.json(), -timedelta(seconds=1)), 1)
+            pay(message)
+
+        self.host.deliver(insert, Message("x", "1.50"))
+        self.assertRaises(Reject, self.host.deliver, insert, Message("x", "-9"))
+        kept = [it.parameters for it in self.host.statements[2:]]
+        self.assertEqual(kept, [["1.50", "-1 days +86399.000000 seconds"]])
+        self.assertRaisesRegex(TypeError, "a set cannot", MAIN.execute, "insert", set())
+
+    def test_only_bad_data_rejects_the_message(self) -> None:
+        for sqlstate, kind in [("23505", sql.UniqueViolation), ("22003", Reject), ("23503", Retry)]:
+            self.host.refuse_sql("insert", sqlstate)
+            self.assertRaises(kind, MAIN.execute, "insert")
+        self.host.sql_unavailable = True
+        self.assertRaises(Unavailable, MAIN.execute, "insert")
+
+    def test_a_services_error_is_never_taken_for_an_answer(self) -> None:
+        self.host.replies += [requests.Reply("7"), None, requests.Reply.error(503, "busy")]
+        self.assertEqual(requests.send("prices", json=[1]).json(), 7)
+        self.assertEqual(self.host.asked, [("prices", [], b"[1]")])
+        self.assertRaisesRegex(Unavailable, "no answer", requests.send, "prices")
+        self.assertRaisesRegex(Unavailable, "503: busy", requests.send, "prices")
+        self.host.replies.append(requests.Reply.error(404, "unknown"))
+        self.assertRaisesRegex(Retry, "404: unknown", requests.send, "prices")
 
 
 unittest.main()

@@ -1,8 +1,67 @@
 // Does what the payload's `do` says. probe.py behaves the same.
 
-import { Output, Reject, Retry, Unavailable, config, http, kv, log } from "./caddis/index.js";
+import { Output, Reject, Retry, Unavailable } from "./caddis/index.js";
+import { config, http, kv, log, requests, sql } from "./caddis/index.js";
 
 const counts = new kv.Bucket("counts");
+const main = new sql.Database("main");
+
+const TIME = new Date("2024-02-29T10:34:56.780Z");
+/** @type {(read: (text: string) => unknown) => (value: unknown) => unknown} */
+const arrayOf = (read) => (value) => sql.asArray(value, read);
+/**
+ * Each value, and how to read it unless it comes as it went.
+ * @type {Record<string, [unknown, ((value: any) => unknown)?]>}
+ */
+const VALUES = {
+  least: [-(2n ** 63n), sql.asBigInt],
+  most: [2n ** 63n - 1n, sql.asBigInt],
+  odd: [sql.asNumber("9007199254740993")],
+  small: [-7],
+  unsigned: [2n ** 64n - 1n, sql.asBigInt],
+  decimal: [sql.asNumber("-12345678901234567890.1234567890"), sql.asNumber],
+  real: [0.1],
+  infinite: [-Infinity],
+  text: ["é'\"\\{😀}\n"],
+  "no text": [""],
+  bytes: [new Uint8Array([0, 255, 92])],
+  "no bytes": [new Uint8Array()],
+  yes: [true],
+  no: [false],
+  time: [TIME, sql.asDate],
+  microseconds: ["2024-02-29 10:34:56.780012"],
+  date: ["1969-07-20"],
+  uuid: ["0af76519-16cd-43dd-8448-eb211c80319c"],
+  object: [{ id: sql.asNumber("1800000000000000001"), é: [null] }, sql.asJson],
+  list: [sql.json([1.5, "a"]), (text) => sql.json(sql.asJson(text))],
+  integers: [[-(2n ** 63n), null, 7n], arrayOf(sql.asBigInt)],
+  texts: [["NULL", "", "a,b", '"{\\} '], sql.asArray],
+  grid: [[[1.5, Infinity], [-2, 1e300]], arrayOf(Number)],
+  booleans: [[true, false], arrayOf(sql.asBoolean)],
+  blobs: [[new Uint8Array([0, 255]), new Uint8Array()], arrayOf(sql.asBytes)],
+  times: [[TIME], arrayOf(sql.asDate)],
+  nothing: [[], sql.asArray],
+  null: [null, sql.asBigInt],
+};
+
+/**
+ * Tells any two of those values apart.
+ * @param {any} value
+ * @returns {string}
+ */
+function show(value) {
+  if (value === null) return "null";
+  const own = value instanceof Date ? value.toISOString() : String(value);
+  const inner = typeof value === "object" ? Object.entries(value) : [];
+  return `${value.constructor.name} ${own} [${inner.map(([key, it]) => key + show(it))}]`;
+}
+
+/** @param {string[]} given */
+function roundTrip([name, goingIn, comingOut]) {
+  const [value, read = (/** @type {unknown} */ it) => it] = VALUES[name];
+  const arrived = main.first(goingIn, [value])?.v;
+  return [name, arrived, show(read(main.first(comingOut)?.v)) === show(value)];
+}
 
 /** @param {import("./caddis/index.js").Message} message */
 export async function handle(message) {
@@ -78,6 +137,25 @@ export async function handle(message) {
         afterMs: 1000,
       });
       return;
+    case "round-trip":
+      return Output.json("kept.values", order.cases.map(roundTrip));
+    case "insert": {
+      const insert = () => main.execute("insert into once values ($1)", [message.id]);
+      /** @type {unknown[]} */
+      const counts = [insert()];
+      try {
+        counts.push(insert());
+      } catch (error) {
+        if (!(error instanceof sql.UniqueViolation)) throw error;
+        counts.push(error.sqlstate);
+      }
+      main.execute(order.then);
+      return Output.json("kept.inserted", counts);
+    }
+    case "ask": {
+      const reply = requests.send(order.subject, { json: [1], headers: { Shop: "é" } });
+      return Output.json("kept.reply", [reply.json(), reply.header("kind")]);
+    }
     case "echo":
       return Output.json("out.echo", {
         subject: message.subject,

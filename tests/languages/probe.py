@@ -5,11 +5,13 @@ import secrets
 import time
 import uuid
 from collections.abc import Callable
-from datetime import datetime, timezone
+from datetime import date, datetime, timezone
+from decimal import Decimal
 from random import getrandbits
 from random import random as imported_random
+from typing import Any
 
-from caddis import Message, Output, Reject, Retry, Unavailable, config, http, kv, log
+from caddis import Message, Output, Reject, Retry, Unavailable, config, http, kv, log, requests, sql
 
 COUNTS = kv.Bucket("counts")
 UNSEEDED, SEEDED = random.Random(), random.Random()
@@ -25,6 +27,47 @@ FIRST_DRAWS: dict[str, Callable[[], object]] = {
     "gauss": lambda: random.gauss(0, 1),
     "state": lambda: hash(random.getstate()[1]),
 }
+
+MAIN = sql.Database("main")
+TIME = datetime(2024, 2, 29, 10, 34, 56, 780_000, timezone.utc)
+# Each value, and the type to read it as. None stands for JSON.
+VALUES: dict[str, tuple[Any, Any]] = {
+    "least": (-(2**63), int),
+    "most": (2**63 - 1, int),
+    "odd": (2**53 + 1, int),
+    "small": (-7, int),
+    "unsigned": (2**64 - 1, int),
+    "decimal": (Decimal("-12345678901234567890.1234567890"), Decimal),
+    "real": (0.1, float),
+    "infinite": (float("-inf"), float),
+    "text": ("é'\"\\{😀}\n", str),
+    "no text": ("", str),
+    "bytes": (b"\x00\xff\\", bytes),
+    "no bytes": (b"", bytes),
+    "yes": (True, bool),
+    "no": (False, bool),
+    "time": (TIME, datetime),
+    "microseconds": (datetime(2024, 2, 29, 10, 34, 56, 780_012), datetime),
+    "date": (date(1969, 7, 20), date),
+    "uuid": (uuid.UUID("0af76519-16cd-43dd-8448-eb211c80319c"), uuid.UUID),
+    "object": ({"id": 1800000000000000001, "é": [None]}, None),
+    "list": (sql.Json([1.5, "a"]), None),
+    "integers": ([-(2**63), None, 7], list[int | None]),
+    "texts": (["NULL", "", "a,b", '"{\\} '], list[str]),
+    "grid": ([[1.5, float("inf")], [-2.0, 1e300]], list[list[float]]),
+    "booleans": ([True, False], list[bool]),
+    "blobs": ([b"\x00\xff", b""], list[bytes]),
+    "times": ([TIME], list[datetime]),
+    "nothing": ([], list[int]),
+    "null": (None, int),
+}
+
+
+def round_trip(name: str, going_in: str, coming_out: str) -> list[object]:
+    value, kind = VALUES[name]
+    [arrived], [row] = MAIN.query(going_in, value), MAIN.query(coming_out)
+    read = row.read("v", kind) if kind else row.json("v")
+    return [name, arrived["v"], repr(read) == repr(value.value if name == "list" else value)]
 
 
 def handle(message: Message) -> Output | list[Output] | None:
@@ -84,6 +127,20 @@ def handle(message: Message) -> Output | list[Output] | None:
             message.cancel_timer("cancelled")
             message.remind("note", at=datetime.fromtimestamp(1.5, timezone.utc), name="ü %")
             message.schedule(Output("kept.later", "é", headers={"Kind": "late"}), after=1)
+        case "round-trip":
+            return Output.json("kept.values", [round_trip(*case) for case in order["cases"]])
+        case "insert":
+            counts: list[object] = []
+            try:
+                for _ in range(2):
+                    counts.append(MAIN.execute("insert into once values ($1)", message.id))
+            except sql.UniqueViolation as error:
+                counts.append(error.sqlstate)
+            MAIN.execute(order["then"])
+            return Output.json("kept.inserted", counts)
+        case "ask":
+            reply = requests.send(order["subject"], json=[1], headers={"Shop": "é"})
+            return Output.json("kept.reply", [reply.json(), reply.header("kind")])
         case "echo":
             seen = {
                 "subject": message.subject,

@@ -20,7 +20,7 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
     );
     let admin = Port::reserve();
     let keeper = format!(
-        "handler = {handler:?}\norder.key = \"json:/key\"\nstate.max_value = 4\ntimers = true\nretry.max_attempts = 1\nallow.publish = [\"kept.>\"]"
+        "handler = {handler:?}\norder.key = \"json:/key\"\nstate.max_value = 4\ntimers = true\nretry.max_attempts = 1\nallow.publish = [\"kept.>\"]\nallow.request = [\"prices.>\"]"
     );
     let listen = format!("[admin]\nlisten = \"127.0.0.1:{}\"", admin.number);
     let pipelines = config_of_p(&settings) + &pipeline("keeper", &keeper);
@@ -87,6 +87,7 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
 
     more(&rig);
     keep_state_and_timers(&rig);
+    ask_a_service(&rig);
 
     rig.nats.publish(
         "in.p",
@@ -113,6 +114,23 @@ fn keep_state_and_timers(rig: &Rig) {
     let mut codes = Vec::from_iter(letters[5..].iter().map(|it| it["code"].as_str().unwrap()));
     codes.sort();
     assert_eq!(codes, ["asked", "state-denied", "state-invalid", "timers-denied"]);
+}
+
+fn ask_a_service(rig: &Rig) {
+    let (mut service, kept) = (rig.nats.subscribe("prices.tea"), rig.nats.count("KEPT"));
+    let ask = |subject| json!({ "key": "a", "do": "ask", "subject": subject }).to_string();
+    rig.nats.publish("in.keeper", ask("stock.tea"));
+    assert_eq!(rig.dead_letters(10)[9]["code"], "request-denied");
+    rig.nats.publish("in.keeper", ask("prices.tea"));
+    let request = service.next();
+    let shop = request.headers.as_ref().unwrap().get("Shop").unwrap();
+    assert_eq!((shop.as_str(), &request.payload[..]), ("é", &b"[1]"[..]));
+    let mut headers = async_nats::HeaderMap::new();
+    headers.insert("Kind", "green");
+    let reply = rig.nats.0.publish_with_headers(request.reply.unwrap(), headers, "450".into());
+    RUNTIME.block_on(reply).unwrap();
+    rig.nats.wait_for_count("KEPT", kept + 1);
+    assert_eq!(rig.nats.read("KEPT")[kept].payload, r#"[450,"green"]"#);
 }
 
 #[test]
@@ -146,15 +164,17 @@ fn javascript() {
 }
 
 #[test]
-fn the_fakes_keep_state_and_timers() {
-    assert_has(run_natively("py", include_str!("../../languages/fakes.py")), "Ran 7 tests");
-    assert_has(run_natively("js", include_str!("../../languages/fakes.js")), " pass 7");
+fn the_fakes_stand_in_for_the_host() {
+    assert_has(run_natively("py", include_str!("../../languages/fakes.py")), "Ran 10 tests");
+    assert_has(run_natively("js", include_str!("../../languages/fakes.js")), " pass 10");
 }
 
 #[test]
-fn the_manuals_reminder_passes_its_test_in_each_language() {
-    for (language, extension) in [("python", "py"), ("js", "js")] {
-        let page = Path::new(ROOT).join("docs/state.md");
-        run_natively(extension, &crate::docs::blocks(&page, language)[0]);
+fn the_manuals_reminder_and_sql_pass_their_tests_in_each_language() {
+    for (language, extension, own) in [("python", "py", "python"), ("js", "js", "javascript")] {
+        for (page, index) in [("state", 0), (own, 1)] {
+            let page = Path::new(ROOT).join(format!("docs/{page}.md"));
+            run_natively(extension, &crate::docs::blocks(&page, language)[index]);
+        }
     }
 }

@@ -31,7 +31,8 @@ impl Author {
         let mut author =
             Self { dev: None, folder: project.path(""), project, printed: String::new() };
         let text = fs::read_to_string(format!("{ROOT}/docs/{page}")).unwrap();
-        for block in text.split("```").skip(1).step_by(2) {
+        let tutorial = text.split("\n## ").find(|part| part.starts_with("Tutorial")).unwrap();
+        for block in tutorial.split("```").skip(1).step_by(2) {
             match block.split_once('\n').unwrap() {
                 ("sh", "caddis dev\n") => {
                     author.dev = Some(Process::spawn(author.command(CADDIS).arg("dev")));

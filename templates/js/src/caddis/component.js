@@ -4,6 +4,8 @@ import * as config from "caddis:handler/config@0.1.1";
 import * as http from "caddis:handler/http@0.1.1";
 import * as kv from "caddis:handler/kv@0.1.1";
 import * as log from "caddis:handler/log@0.1.1";
+import * as requests from "caddis:handler/requests@0.1.1";
+import * as sql from "caddis:handler/sql@0.1.1";
 import * as state from "caddis:handler/state@0.1.1";
 import * as timers from "caddis:handler/timers@0.1.1";
 
@@ -18,7 +20,7 @@ import { Message, Output, lower } from "./message.js";
 import { rehearsal } from "./rehearsal.js";
 import { verdict } from "./verdict.js";
 
-install({ config, http, kv, log, state, timers, now: () => Date.now() });
+install({ config, http, kv, log, requests, sql, state, timers, now: () => Date.now() });
 
 /** A call that grows the memory costs the host a whole new instance. */
 const FREE_BYTES = 3 << 20;

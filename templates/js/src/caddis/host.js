@@ -8,6 +8,8 @@
  * @property {typeof import("caddis:handler/http@0.1.1")} http
  * @property {typeof import("caddis:handler/state@0.1.1")} state
  * @property {typeof import("caddis:handler/timers@0.1.1")} timers
+ * @property {typeof import("caddis:handler/sql@0.1.1")} sql
+ * @property {typeof import("caddis:handler/requests@0.1.1")} requests
  * @property {() => number} now
  */
 
@@ -22,7 +24,7 @@ export function install(host) {
 export function host() {
   if (installed) return installed;
   throw new Error(
-    "config, log, kv, http, state and timers work only inside the handler: " +
+    "config, log, kv, http, sql, requests, state and timers work only inside the handler: " +
       "the top level of a module runs when it is built",
   );
 }

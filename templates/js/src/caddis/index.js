@@ -7,4 +7,6 @@ export { ExactNumber } from "./json.js";
 export * as kv from "./kv.js";
 export * as log from "./log.js";
 export { Message, Output } from "./message.js";
+export * as requests from "./requests.js";
+export * as sql from "./sql.js";
 export * as testing from "./testing.js";

@@ -3,6 +3,7 @@
 import { fromJson, toJson } from "./codec.js";
 import { install } from "./host.js";
 import { Message, Output } from "./message.js";
+import { fromValue, toValue } from "./sql-values.js";
 import { DUE_AT, KEY, NAME } from "./timers.js";
 
 /** @import { Host } from "./host.js" */
@@ -25,6 +26,28 @@ export class FakeHost {
    * @type {(import("./response.js").Response | null)[]}
    */
   responses = [];
+  /**
+   * Requests to NATS services.
+   * @type {(import("caddis:handler/requests@0.1.1").Reply & { subject: string })[]}
+   */
+  asked = [];
+  /**
+   * Each of those takes the first of these. `null` stands for no answer.
+   * @type {(import("./requests.js").Reply | null)[]}
+   */
+  replies = [];
+  /**
+   * Those that succeeded, with parameters as a row would have them.
+   * @type {{ database: string, text: string, parameters: unknown[] }[]}
+   */
+  statements = [];
+  /**
+   * No SQL runs. A statement takes the first of these whose `part` occurs in its text; `sqlstate`
+   * refuses it. Any other statement returns no rows and changes one.
+   * @type {{ part: string, rows?: Record<string, unknown>[], affected?: number, sqlstate?: string }[]}
+   */
+  sqlAnswers = [];
+  sqlUnavailable = false;
   /** @type {Set<string>} */
   deniedBuckets = new Set();
   kvUnavailable = false;
@@ -54,7 +77,7 @@ export class FakeHost {
   keys = new Map();
 
   /**
-   * Calls a handler as the host does: a failure undoes its changes to state and timers.
+   * Calls a handler as the host does: a failure undoes its state, timers and statements.
    * @template T
    * @param {(message: Message) => T} handle
    * @param {Message} message
@@ -65,9 +88,11 @@ export class FakeHost {
     if (key !== undefined) this.keys.set(message.id, key);
     const { state, timers, cancelled } = this;
     const before = { state: new Map(state), timers: [...timers], cancelled: [...cancelled] };
+    const committed = this.statements.length;
     /** @type {(error: unknown) => never} */
     const undo = (error) => {
       Object.assign(this, before);
+      this.statements.splice(committed);
       throw error;
     };
     try {
@@ -132,6 +157,8 @@ export function reset() {
     kv: fakeKv(fake),
     state: fakeState(fake),
     timers: fakeTimers(fake),
+    sql: fakeSql(fake),
+    requests: fakeRequests(fake),
     now: () => Number(fake.now ?? Date.now()),
     http: {
       send(request) {
@@ -144,6 +171,42 @@ export function reset() {
     },
   });
   return fake;
+}
+
+/**
+ * @param {FakeHost} fake
+ * @returns {Host["requests"]}
+ */
+function fakeRequests(fake) {
+  return {
+    send(subject, headers, payload) {
+      fake.asked.push({ subject, headers, payload });
+      const reply = fake.replies.shift();
+      if (reply === null) throw refusal("unavailable", "no answer");
+      if (reply) return reply;
+      throw new Error(`add to \`replies\` an answer for ${subject}`);
+    },
+  };
+}
+
+/**
+ * @param {FakeHost} fake
+ * @returns {Host["sql"]}
+ */
+function fakeSql(fake) {
+  return {
+    query(database, text, parameters) {
+      if (fake.sqlUnavailable) throw refusal("unavailable", "the database is unavailable");
+      const index = fake.sqlAnswers.findIndex(({ part }) => text.includes(part));
+      const answer = index < 0 ? { part: "", affected: 1 } : fake.sqlAnswers.splice(index, 1)[0];
+      const { rows = [], affected = rows.length, sqlstate } = answer;
+      if (sqlstate) throw refusal("refused", { sqlstate, reason: "the statement is refused" });
+      fake.statements.push({ database, text, parameters: parameters.map(fromValue) });
+      const columns = Object.keys(rows[0] ?? {});
+      const values = rows.map((row) => columns.map((column) => toValue(row[column])));
+      return { columns, rows: values, affected: BigInt(affected) };
+    },
+  };
 }
 
 /**
@@ -245,7 +308,7 @@ function keyOf(fake, id, setting) {
 
 /**
  * @param {string} tag
- * @param {string} [val]
+ * @param {unknown} [val]
  */
 function refusal(tag, val) {
   return Object.assign(new Error(tag), { payload: { tag, val } });

@@ -45,3 +45,22 @@ declare module "caddis:handler/timers@0.1.1" {
   export function set(messageId: string, output: Output, dueMs: bigint, name?: string): void;
   export function cancel(messageId: string, name: string): void;
 }
+
+declare module "caddis:handler/sql@0.1.1" {
+  export type Value =
+    | { tag: "null" }
+    | { tag: "boolean"; val: boolean }
+    | { tag: "integer"; val: bigint }
+    | { tag: "real"; val: number }
+    | { tag: "text"; val: string }
+    | { tag: "bytes"; val: Uint8Array };
+  export type Rows = { columns: string[]; rows: Value[][]; affected: bigint };
+
+  export function query(database: string, statement: string, parameters: Value[]): Rows;
+}
+
+declare module "caddis:handler/requests@0.1.1" {
+  export type Reply = { headers: { name: string; value: string }[]; payload: Uint8Array };
+
+  export function send(subject: string, headers: Reply["headers"], payload: Uint8Array): Reply;
+}

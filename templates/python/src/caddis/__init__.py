@@ -1,6 +1,6 @@
 """What a Caddis handler needs: messages, outputs, failures and calls to the host."""
 
-from . import config, http, kv, log, testing
+from . import config, http, kv, log, requests, sql, testing
 from ._failure import Failure, Reject, Retry, Unavailable
 from ._message import Message, Output, Position
 from ._timers import Reminder
@@ -18,5 +18,7 @@ __all__ = [
     "http",
     "kv",
     "log",
+    "requests",
+    "sql",
     "testing",
 ]

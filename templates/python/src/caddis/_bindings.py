@@ -6,12 +6,12 @@ from datetime import datetime, timezone
 from typing import Any, TypeVar
 
 from componentize_py_types import Err
-from wit_world.imports import config, http, kv, log, state, timers, types
+from wit_world.imports import config, http, kv, log, requests, sql, state, timers, types
 from wit_world.imports.types import Header
 
 from ._codec import to_bytes, well_formed
 from ._headers import Headers
-from ._host import Entry, HostError, Level, Request
+from ._host import Entry, HostError, Level, Request, ServiceRequest, SqlResult, SqlValue, Statement
 from ._message import Message, Output, Position
 
 T = TypeVar("T")
@@ -47,6 +47,18 @@ class RealHost:
         sent = http.Request(well_formed(method), well_formed(url), lower_headers(headers), body)
         response: Any = _call(http.send, sent)
         return response.status, response.headers, response.body
+
+    def ask(self, request: ServiceRequest) -> tuple[Headers, bytes]:
+        subject, headers, payload = request
+        reply: Any = _call(requests.send, well_formed(subject), lower_headers(headers), payload)
+        return reply.headers, reply.payload
+
+    def query(self, statement: Statement) -> SqlResult:
+        database, text, parameters = statement
+        values = [_lower_value(value) for value in parameters]
+        result = _call(sql.query, well_formed(database), well_formed(text), values)
+        rows = [[getattr(value, "value", None) for value in row] for row in result.rows]
+        return SqlResult(result.columns, rows, result.affected)
 
     def get_state(self, message_id: str) -> bytes | None:
         return _call(state.get, well_formed(message_id))
@@ -111,6 +123,20 @@ def lower_output(output: object) -> object:
     )
 
 
+def _lower_value(value: SqlValue) -> sql.Value:
+    if value is None:
+        return sql.Value_Null()
+    if isinstance(value, bool):
+        return sql.Value_Boolean(value)
+    if isinstance(value, int):
+        return sql.Value_Integer(value)
+    if isinstance(value, float):
+        return sql.Value_Real(value)
+    if isinstance(value, bytes):
+        return sql.Value_Bytes(value)
+    return sql.Value_Text(well_formed(value))
+
+
 def _revision(revision: int) -> int:
     if not 0 <= operator.index(revision) <= MAX_U64:
         raise ValueError(f"{revision} is not a revision")
@@ -126,4 +152,7 @@ def _call(call: Callable[..., T], *arguments: object) -> T:
         return call(*arguments)
     except Err as error:
         kind = type(error.value).__name__.removeprefix("Error_").lower()
-        raise HostError(kind, getattr(error.value, "value", "")) from None
+        detail = getattr(error.value, "value", "")
+        if isinstance(detail, sql.Refusal):
+            raise HostError(kind, detail.reason, detail.sqlstate) from None
+        raise HostError(kind, detail) from None

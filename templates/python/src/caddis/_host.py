@@ -29,12 +29,38 @@ class Request(NamedTuple):
     body: bytes
 
 
+class ServiceRequest(NamedTuple):
+    """A request to a NATS service, as it is sent."""
+
+    subject: str
+    headers: Headers
+    payload: bytes
+
+
+SqlValue = bool | int | float | str | bytes | None
+
+
+class Statement(NamedTuple):
+    """An SQL statement, as it is sent."""
+
+    database: str
+    text: str
+    parameters: list[SqlValue]
+
+
+class SqlResult(NamedTuple):
+    columns: list[str]
+    rows: list[list[SqlValue]]
+    affected: int
+
+
 class HostError(Exception):
     """`kind` is the case of the WIT error, such as "denied"."""
 
-    def __init__(self, kind: str, detail: str = "") -> None:
+    def __init__(self, kind: str, detail: str = "", sqlstate: str = "") -> None:
         super().__init__(detail)
         self.kind = kind
+        self.sqlstate = sqlstate
 
 
 class Host(Protocol):
@@ -46,6 +72,8 @@ class Host(Protocol):
     def update(self, bucket: str, key: str, value: bytes, revision: int) -> int: ...
     def delete(self, bucket: str, key: str, revision: int | None) -> None: ...
     def send(self, request: Request) -> tuple[int, Headers, bytes]: ...
+    def ask(self, request: ServiceRequest) -> tuple[Headers, bytes]: ...
+    def query(self, statement: Statement) -> SqlResult: ...
     def get_state(self, message_id: str) -> bytes | None: ...
     def set_state(self, message_id: str, value: bytes | None) -> None: ...
     def set_timer(self, message_id: str, output: Output, due_ms: int, name: str | None) -> None: ...
@@ -64,7 +92,7 @@ def install(host: Host | None) -> None:
 def current() -> Host:
     if _installed is None:
         raise RuntimeError(
-            "config, log, kv, http, state and timers work only inside the handler: "
+            "config, log, kv, http, sql, requests, state and timers work only inside the handler: "
             "the top level of a module runs when it is built"
         )
     return _installed

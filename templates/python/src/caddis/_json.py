@@ -30,6 +30,11 @@ def _spell(number: _Spelled, text: str) -> _Spelled:
     return number
 
 
+def spelling(number: float) -> str | None:
+    """How it was written, if it prints otherwise."""
+    return number.text if isinstance(number, _Spelled) else None
+
+
 def _read_float(text: str) -> object:
     number = float(text)
     return number if repr(number) == text else _spell(_SpelledFloat(number), text)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from datetime import datetime, timezone
 from typing import Any, NamedTuple, TypeVar
@@ -11,10 +11,12 @@ from urllib.parse import quote
 from . import _host, _json
 from ._codec import Data, to_json
 from ._headers import Headers
-from ._host import Entry, HostError, Level, Request
+from ._host import Entry, HostError, Level, Request, ServiceRequest, SqlResult, Statement
 from ._message import Message, Output
 from ._response import Response
+from ._sql_values import to_value
 from ._timers import DUE_AT, EPOCH, KEY, MILLISECOND, NAME
+from .requests import Reply
 
 T = TypeVar("T")
 
@@ -39,6 +41,13 @@ class FakeHost:
         self.requests: list[Request] = []
         # Each request takes the first of these. None stands for no answer.
         self.responses: list[Response | None] = []
+        # The same two for NATS services.
+        self.asked: list[ServiceRequest] = []
+        self.replies: list[Reply | None] = []
+        # Those that succeeded.
+        self.statements: list[Statement] = []
+        self.sql_unavailable = False
+        self._sql_answers: list[tuple[str, SqlResult | HostError]] = []
         self.denied_buckets: set[str] = set()
         self.kv_unavailable = False
         # By order key.
@@ -58,18 +67,36 @@ class FakeHost:
     def deliver(
         self, handle: Callable[[Message], T], message: Message, key: str | None = None
     ) -> T:
-        """Calls a handler as the host does: a failure undoes its changes to state and timers.
+        """Calls a handler as the host does: a failure undoes its state, timers and statements.
 
         `key` is the message's order key. The messages without one share the key "".
         """
         if key is not None:
             self._keys[message.id] = key
         before = self.state.copy(), self.timers.copy(), self.cancelled.copy()
+        committed = len(self.statements)
         try:
             return handle(message)
         except BaseException:
             self.state, self.timers, self.cancelled = before
+            del self.statements[committed:]
             raise
+
+    def answer_sql(
+        self, part: str, rows: Sequence[Mapping[str, object]] = (), *, affected: int | None = None
+    ) -> None:
+        """Answers the next statement in whose text `part` occurs.
+
+        No SQL runs. A statement with no answer returns no rows and changes one.
+        """
+        columns = list(rows[0]) if rows else []
+        values = [[to_value(row[column]) for column in columns] for row in rows]
+        count = len(rows) if affected is None else affected
+        self._sql_answers.append((part, SqlResult(columns, values, count)))
+
+    def refuse_sql(self, part: str, sqlstate: str) -> None:
+        """Refuses it with PostgreSQL's code, such as "23505" for a unique violation."""
+        self._sql_answers.append((part, HostError("refused", "the statement is refused", sqlstate)))
 
     def give_state(self, key: str, value: object) -> None:
         """Gives a key a JSON value."""
@@ -131,6 +158,26 @@ class FakeHost:
         if response is None:
             raise HostError("unavailable", "no answer")
         return response.status, response.headers, response.body
+
+    def ask(self, request: ServiceRequest) -> tuple[Headers, bytes]:
+        self.asked.append(request)
+        if not self.replies:
+            raise AssertionError(f"add to `replies` an answer for {request.subject}")
+        reply = self.replies.pop(0)
+        if reply is None:
+            raise HostError("unavailable", "no answer")
+        return reply.headers, reply.payload
+
+    def query(self, statement: Statement) -> SqlResult:
+        if self.sql_unavailable:
+            raise HostError("unavailable", "the database is unavailable")
+        found = (at for at, (part, _) in enumerate(self._sql_answers) if part in statement.text)
+        index = next(found, None)
+        answer = SqlResult([], [], 1) if index is None else self._sql_answers.pop(index)[1]
+        if isinstance(answer, HostError):
+            raise answer
+        self.statements.append(statement)
+        return answer
 
     def get_state(self, message_id: str) -> bytes | None:
         return self.state.get(self._key(message_id, "state", self.state_denied))
