@@ -72,9 +72,7 @@ pub struct Item {
     pub deliveries: u32,
     /// How many pages of parked messages have it.
     pub copies: u32,
-    /// The hosts that it was delivered to.
-    pub holders: BTreeSet<usize>,
-    /// Whether one of them crashed, froze or was cut off before it was settled.
+    /// Whether a host that it was delivered to crashed, froze or was cut off before it was settled.
     pub is_disturbed: bool,
     pub failures: u32,
     /// Deliveries that a crash, a lost connection or a hand-back with no record used up.
@@ -111,7 +109,6 @@ impl Item {
             calls: Vec::new(),
             deliveries: 0,
             copies: 0,
-            holders: Default::default(),
             is_disturbed: false,
             failures: 0,
             wasted: 0,
@@ -138,6 +135,8 @@ pub struct Account {
     pub settings: Pipeline,
     /// For each host, until when a crash, a freeze or a lost connection affects what it is given.
     pub disturbed_until: Vec<Duration>,
+    /// For each host, what it has been given since it was last disturbed.
+    pub given: Vec<Vec<usize>>,
     pub duplicate_window: Duration,
     pub progress_at: Duration,
     pub violation: Option<Violation>,
@@ -214,13 +213,13 @@ impl Account {
 
     pub fn disturb(&mut self, host: usize, until: Duration) {
         self.disturbed_until[host] = until;
-        self.items.iter_mut().for_each(|item| item.is_disturbed |= item.holders.contains(&host));
+        self.given[host].drain(..).for_each(|index| self.items[index].is_disturbed = true);
     }
 
     pub fn delivered(&mut self, index: usize, host: usize, now: Duration) {
         let item = &mut self.items[index];
         item.deliveries += 1;
-        item.holders.insert(host);
+        self.given[host].push(index);
         item.is_disturbed |= now < self.disturbed_until[host];
     }
 

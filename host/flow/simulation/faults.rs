@@ -129,7 +129,7 @@ impl World {
             }
             _ => {}
         }
-        let stored = self.broker.streams[Source::Stream as usize].clone();
+        let stored = |world: &Self| world.broker.streams[Source::Stream as usize].clone();
         match fault {
             Fault::Stop(host, cause) => self.tell(host, Input::Stop(cause)),
             Fault::Reload { has_new_handler } => {
@@ -154,22 +154,24 @@ impl World {
                     host.is_short_of_memory = is_short;
                 }
             }
-            Fault::Purge => {
-                stored.keys().for_each(|sequence| self.broker.delete(*sequence, Deletion::Purge))
-            }
+            Fault::Purge => stored(self)
+                .keys()
+                .for_each(|sequence| self.broker.delete(*sequence, Deletion::Purge)),
             Fault::PurgeKey(key) => {
-                for (sequence, index) in stored {
+                for (sequence, index) in stored(self) {
                     if self.broker.account.items[index].key == key {
                         self.broker.delete(sequence, Deletion::PurgeSubject);
                     }
                 }
             }
             Fault::Delete => {
+                let stored = stored(self);
                 for sequence in self.random.choose_multiple(stored.into_keys(), 3) {
                     self.broker.delete(sequence, Deletion::One);
                 }
             }
             Fault::Evict => {
+                let stored = stored(self);
                 let count = self.random.usize(..=stored.len());
                 stored
                     .keys()

@@ -78,6 +78,7 @@ impl World {
             items: Vec::new(),
             settings: pipeline.clone(),
             disturbed_until: vec![Duration::ZERO; hosts],
+            given: vec![Vec::new(); hosts],
             duplicate_window: 120 * SECOND,
             progress_at: Duration::ZERO,
             violation: None,
