@@ -13,6 +13,7 @@ use crate::ops::stores::sweep::Sweeper;
 use crate::pipeline::Pipeline;
 
 const REVIVE_EVERY: Duration = Duration::from_secs(5);
+const LOOK_ON_AFTER: Duration = Duration::from_millis(100);
 /// After a long look it rests this many times as long, so that live messages keep the broker.
 const REST: u32 = 10;
 
@@ -34,8 +35,9 @@ pub async fn keep_tending(mut versions: Versions) {
         };
         let reviving = async {
             while settings.timers.is_some() {
+                let pause = if reviver.is_behind { LOOK_ON_AFTER } else { REVIVE_EVERY };
                 let look = reviver.revive(stores);
-                let revived = in_turn(&pipeline, REVIVE_EVERY, "fire overdue timers", look);
+                let revived = in_turn(&pipeline, pause, "fire overdue timers", look);
                 if let revived @ 1.. = revived.await {
                     let timers = text::count(revived, "overdue timer");
                     tracing::warn!(

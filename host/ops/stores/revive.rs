@@ -14,6 +14,8 @@ use crate::model::{Blocker, Header, Write};
 /// The server looks at its schedules four times a second.
 const OVERDUE: SignedDuration = SignedDuration::from_secs(5);
 const TIMERS_IN_A_RUN: usize = 256;
+/// One look reads at most so many new sequences, so that live messages never wait long for the broker.
+const SEQUENCES_IN_A_LOOK: u64 = 20_000;
 const BYTES_AT_ONCE: usize = 4 << 20;
 
 /// Reads each timer once, and again only if it is still there after a neighbour's time.
@@ -21,6 +23,8 @@ const BYTES_AT_ONCE: usize = 4 << 20;
 pub struct Reviver {
     stream_created: Timestamp,
     read_to: u64,
+    /// Whether the last look left timers unread.
+    pub is_behind: bool,
     runs: Vec<Run>,
 }
 
@@ -36,6 +40,7 @@ struct Run {
 impl Reviver {
     /// Returns how many timers it wrote again.
     pub async fn revive(&mut self, stores: Stores<'_>) -> Result<usize, Blocker> {
+        self.is_behind = false;
         let info = stores.broker.led_stream(&stores.stream(StoreKind::Timers)).await?;
         if info.created != self.stream_created || info.state.last_seq < self.read_to {
             *self = Self { stream_created: info.created, ..Self::default() };
@@ -48,11 +53,13 @@ impl Reviver {
                 false => look.keep(*run),
             }
         }
+        let first = info.state.first_seq.max(self.read_to + 1);
+        let last = info.state.last_seq.min(first.saturating_add(SEQUENCES_IN_A_LOOK));
         if info.state.messages > 0 {
-            look.read(self.read_to + 1, info.state.last_seq).await?;
+            look.read(first, last).await?;
         }
         self.runs = look.runs;
-        self.read_to = info.state.last_seq;
+        (self.read_to, self.is_behind) = (last, last < info.state.last_seq);
         Ok(look.revived)
     }
 }
