@@ -41,6 +41,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.pipeline }} will block when its store is full; raise {{ $labels.store }}.max_bytes"
+      - alert: CaddisCronLate
+        expr: time() - max by (cron) (caddis_cron_next_tick_timestamp_seconds) > 60
+        labels: { severity: critical }
+        annotations:
+          summary: "cron {{ $labels.cron }} has not stored its tick; see caddis status"
       - alert: CaddisAbsent
         expr: absent(caddis_broker_connected)
         for: 5m

@@ -100,7 +100,7 @@ fn a_mistake_in_a_cron_names_its_key_and_the_fix() {
         ("every = '1s'\nschedule = '@daily'", "cron.c.every", "keep one"),
         ("every = '0s'", "cron.c.every", "\"100ms\" or more"),
         ("every = '1h'\ntime_zone = 'UTC'", "cron.c.time_zone", "use `schedule`"),
-        ("schedule = '0 3 * *'", "cron.c.schedule", "minute, hour, day"),
+        ("schedule = '0 3 * *'", "cron.c.schedule", "minute (0-59), hour"),
         ("schedule = '60 3 * * *'", "cron.c.schedule", "not a cron expression"),
         ("schedule = '*/0 3 * * *'", "cron.c.schedule", "not a cron expression"),
         ("schedule = '0 0 30 2 *'", "cron.c.schedule", "matches no date"),

@@ -34,8 +34,8 @@ impl TryFrom<String> for Expression {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        const FIX: &str = "write minute, hour, day, month and weekday, such as \"30 3 * * MON-FRI\", \
-                           or use `every` for an interval";
+        const FIX: &str = "write minute (0-59), hour (0-23), day (1-31), month (1-12) and weekday (0-7), \
+                           such as \"30 3 * * MON-FRI\", or use `every` for an interval";
         let parser = CronParser::builder().year(Year::Disallowed).sloppy_ranges(true).build();
         let parsed = parser.parse(&text).map_err(|error| {
             let why = error.to_string().replace(';', ",");

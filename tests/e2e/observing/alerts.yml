@@ -32,6 +32,18 @@ tests:
         exp_alerts:
           - exp_labels: { pipeline: p, store: timers, severity: warning }
             exp_annotations: { summary: p will block when its store is full; raise timers.max_bytes }
+  - name: a cron fires once its tick is a minute overdue
+    interval: 1m
+    input_series:
+      - { series: 'caddis_cron_next_tick_timestamp_seconds{cron="stuck"}', values: 120x10 }
+      - { series: 'caddis_cron_next_tick_timestamp_seconds{cron="sound"}', values: 60+60x10 }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: CaddisCronLate, exp_alerts: [] }
+      - eval_time: 5m
+        alertname: CaddisCronLate
+        exp_alerts:
+          - exp_labels: { cron: stuck, severity: critical }
+            exp_annotations: { summary: cron stuck has not stored its tick; see caddis status }
   - name: a blocker fires once it has lasted
     interval: 1m
     input_series:

@@ -65,7 +65,8 @@ fn every_shipped_query_finds_data_from_a_running_host() {
     queries.extend(words.filter(|word| word.starts_with("caddis_")).map(String::from));
     assert!(queries.len() > 20);
 
-    let ((rig, admin), port) = (with_admin("timers.max_bytes = \"64MiB\""), Port::reserve());
+    let settings = "timers.max_bytes = '64MiB'\n[cron.c]\nschedule = '0 3 1 1 *'\nsubject = 'in.c'";
+    let ((rig, admin), port) = (with_admin(settings), Port::reserve());
     let _host = rig.run();
     let job = json!({ "job_name": "caddis", "static_configs": [{ "targets": [format!("127.0.0.1:{}", admin.number)] }] });
     rig.write(
