@@ -121,7 +121,8 @@ impl Flow {
 
         if let Some(other) = holder.claimant.and_then(|claimant| self.find_holder(claimant)) {
             self.wait_for_holder(slot);
-            // After a takeover it may be queued behind a twin that waits for it.
+            // After a takeover it may wait for the backlog, or in its queue, behind this very twin.
+            self.leave_wave(other);
             return self.shard.promote(other, &mut self.held);
         }
         match holder.claimant.filter(|_| may_be_gone) {

@@ -57,6 +57,13 @@ impl Flow {
         self.waves.newcomers.push_back((slot, self.port.now));
     }
 
+    /// Does nothing to a message that is in no wave.
+    pub(super) fn leave_wave(&mut self, slot: Slot) {
+        if self.held.get(slot).is_some_and(|it| it.state() == State::Behind && it.tie.is_none()) {
+            self.proceed(slot);
+        }
+    }
+
     /// `consumer` was read after `stream`, and both after `asked_at`.
     pub(super) fn follow_waves(
         &mut self,
@@ -120,11 +127,7 @@ impl Flow {
         let is_over =
             |wave: &mut Wave| may_release && wave.delivery.is_some() && wave.delivery <= received;
         while let Some(wave) = self.waves.waves.pop_front_if(is_over) {
-            for slot in wave.slots {
-                if self.held.state(slot) == Some(State::Behind) {
-                    self.proceed(slot);
-                }
-            }
+            wave.slots.into_iter().for_each(|slot| self.leave_wave(slot));
         }
     }
 }

@@ -44,6 +44,20 @@ fn only_the_last_timer_of_a_name_fires_and_none_that_failed_or_was_cancelled() {
 }
 
 #[test]
+fn a_reminder_does_not_wait_for_messages_that_the_pipeline_never_reads() {
+    let rig = Rig::new(&settings(""));
+    let mut host = rig.run();
+    rig.nats.publish("in.a", "remind +500 n add 1");
+    rig.nats.wait_until_settled("IN", "p");
+    // With no pull open, the consumer does not pass over them.
+    host.stop();
+    rig.nats.publish_numbered("in.for.another", "ok", 3);
+    let _host = rig.run();
+    rig.nats.wait_for_count("OUT", 1);
+    assert_eq!(total(&rig, "a"), 1);
+}
+
+#[test]
 fn timers_outlive_hosts_and_the_server_and_the_backlog_still_cancels_one() {
     let mut rig = Rig::new(&settings("ack_wait = \"2s\""));
     let mut host = rig.run();
