@@ -53,7 +53,7 @@ impl Backlog {
     /// For a consumer that was made again, which may start before what has been counted.
     pub fn restart(&mut self) {
         let counted_to = self.last.map_or(self.counted_to, |last| last.passed);
-        *self = Self { counted_to, ..Self::default() };
+        *self = Self { counted_to, known_holes: self.known_holes, ..Self::default() };
     }
 
     pub fn on_redelivery(&mut self, number: u64) {
@@ -76,13 +76,14 @@ impl Backlog {
         };
         let overtaken = passed - consumer.reached;
         let Some(last) = self.last.replace(now) else {
+            let counted_before = self.known_holes;
             self.begin(now);
             return match stream.share {
                 _ if stream.drops_unwanted => Undelivered::default(),
                 // A pull that its host has left behind moves the consumer on, and delivers nothing.
                 Share::All => {
                     let from = consumer.rested_at.unwrap_or(consumer.reached).max(self.counted_to);
-                    let certain = passed.saturating_sub(from);
+                    let certain = passed.saturating_sub(from).saturating_sub(counted_before);
                     Undelivered { certain, possible: 0 }
                 }
                 _ if consumer.backlog > 0 => Undelivered { certain: 0, possible: overtaken },
