@@ -26,6 +26,7 @@ mod outbox;
 mod partitions;
 mod records;
 mod refresh;
+mod refusals;
 mod routes;
 mod shard;
 #[cfg(test)]

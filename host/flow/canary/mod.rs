@@ -62,9 +62,8 @@ impl Entry {
         if matches!(self.trial, Trial::Fallback(_)) {
             self.trial = Trial::Over;
         }
-        let is_committed = self.is_judged() || self.has_receipt;
         matches!((&self.trial, &self.fate), (Trial::Canary | Trial::Late, Fate::Handled))
-            && !is_committed
+            && !self.is_committed()
     }
 
     /// Before each call.

@@ -39,8 +39,12 @@ impl Entry {
 }
 
 impl Flow {
-    fn open_key(&mut self, slot: Slot) -> Option<&mut OpenKey> {
-        self.records.open.get_mut(&self.held.get(slot)?.tie?.key)
+    fn tied_key(&self, slot: Slot) -> Option<Id> {
+        Some(self.held.get(slot)?.tie?.key)
+    }
+
+    fn open_key(&self, slot: Slot) -> Option<&OpenKey> {
+        self.records.open.get(&self.tied_key(slot)?)
     }
 
     /// Notes in the host's copy of the record that the message has had its turn.
@@ -167,7 +171,7 @@ impl Flow {
     /// Stores the record as one of the message's writes. Without the group's turns it tidies: the
     /// message is then the last of its group, and none has run ahead of it.
     pub(in crate::flow) fn commit(&mut self, slot: Slot, has_turns: bool) {
-        let Some(Tie { key, .. }) = self.held.get(slot).and_then(|entry| entry.tie) else { return };
+        let Some(key) = self.tied_key(slot) else { return };
         let Some(open) = self.records.open.get_mut(&key) else { return };
         let Some(Stored { record, revision, has_parts }) = &mut open.stored else { return };
         let stored = open.group.iter().filter(|judged| has_turns && judged.is_stored);
@@ -180,7 +184,7 @@ impl Flow {
     }
 
     pub(in crate::flow) fn on_committed(&mut self, slot: Slot, sequence: u64) {
-        let Some(Tie { key, .. }) = self.held.get(slot).and_then(|entry| entry.tie) else { return };
+        let Some(key) = self.tied_key(slot) else { return };
         let Some(open) = self.records.open.get_mut(&key) else { return };
         if let Some(stored) = &mut open.stored {
             stored.revision = sequence;
@@ -191,7 +195,7 @@ impl Flow {
     }
 
     pub(in crate::flow) fn on_conflict(&mut self, slot: Slot) {
-        if let Some(Tie { key, .. }) = self.held.get(slot).and_then(|entry| entry.tie) {
+        if let Some(key) = self.tied_key(slot) {
             self.roll_back(key);
         }
     }
@@ -218,7 +222,7 @@ impl Flow {
     pub(in crate::flow) fn receipt_for_refusal(&self, slot: Slot) -> Vec<Write> {
         let writes = || {
             let entry = self.held.get(slot).filter(|entry| entry.is_judged())?;
-            let turn = self.records.open.get(&entry.tie?.key)?.group.front()?.turn.as_ref()?;
+            let turn = self.open_key(slot)?.group.front()?.turn.as_ref()?;
             let Verdict::Handled(writes) = &turn.verdict else { return None };
             let outputs = writes.iter().filter(|write| self.routes.own_stream(write).is_none());
             let verdict = Verdict::Handled(outputs.cloned().collect());
@@ -229,8 +233,7 @@ impl Flow {
 
     /// Whether the message stores this for a turn that it has overtaken, whose own it is to fail.
     pub(in crate::flow) fn is_carried(&self, slot: Slot, write: &Write) -> bool {
-        let tie = self.held.get(slot).and_then(|entry| entry.tie);
-        let Some(open) = tie.and_then(|tie| self.records.open.get(&tie.key)) else { return false };
+        let Some(open) = self.open_key(slot) else { return false };
         // That turn's message may have come meanwhile, and taken it out of the record.
         let others = open.group.iter().chain(&open.next).filter(|judged| judged.slot != slot);
         let recorded = open.stored.iter().flat_map(|stored| &stored.record.turns);

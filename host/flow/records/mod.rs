@@ -112,6 +112,11 @@ impl Entry {
         self.tie.is_some_and(|tie| tie.is_judged)
     }
 
+    /// Whether its record or a receipt has its verdict, so that another call could change nothing.
+    pub fn is_committed(&self) -> bool {
+        self.is_judged() || self.has_receipt
+    }
+
     fn hide_state(&mut self) {
         if self.message.state.is_some() {
             Arc::make_mut(&mut self.message).state = None;
