@@ -22,6 +22,7 @@ mod rate;
 mod requests;
 mod rivals;
 mod scaling;
+mod sql;
 mod stage;
 mod start;
 mod state;
@@ -49,6 +50,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("state-keys", state::many_keys),
     ("timers", state::timers),
     ("buckets", buckets::gets_and_puts),
+    ("sql", sql::inserts),
     ("requests", requests::and_replies),
     ("latency", latency::at_a_steady_pace),
     ("memory", footprint::memory),

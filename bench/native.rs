@@ -30,6 +30,10 @@ pub enum Kind {
     BucketClient,
     #[strum(serialize = "native responder")]
     Responder,
+    #[strum(serialize = "native worker")]
+    Inserter,
+    #[strum(serialize = "native worker with keys")]
+    InserterOnce,
 }
 
 pub fn run(kind: Kind) {
@@ -40,6 +44,9 @@ pub fn run(kind: Kind) {
             .block_on(async { tutorial(connect.await).await }),
         Kind::Pipelined => on_one_thread(async { pipelined(connect.await).await }),
         Kind::BucketClient => on_one_thread(async { bucket_client(connect.await).await }),
+        Kind::Inserter | Kind::InserterOnce => on_one_thread(async move {
+            crate::sql::inserter(connect.await, kind == Kind::InserterOnce).await
+        }),
         Kind::Responder => on_one_thread(async { responder(connect.await).await }),
     }
 }

@@ -19,6 +19,7 @@ pub mod model;
 pub mod ops;
 pub mod outbound;
 pub mod pipeline;
+pub mod postgres;
 pub mod rehearse;
 pub mod sandbox;
 pub mod stored;

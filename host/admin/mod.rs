@@ -3,6 +3,7 @@
 mod console;
 mod cron_metrics;
 mod scrape;
+mod sql_metrics;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -178,6 +178,7 @@ impl Admin {
         if let Some(services) = &roster.services {
             super::cron_metrics::register(&services.crons, &mut registry);
         }
+        super::sql_metrics::register(&roster.pipelines, &mut registry);
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).ok();
         text

@@ -16,11 +16,11 @@ use crate::execute::Purpose;
 use crate::model::text::{self, Line};
 use crate::model::{Blocker, BlockerKind};
 use crate::ops::check::{Finding, Level, Survey};
-use crate::ops::cron;
+use crate::ops::{cron, databases};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Leave the broker out
+    /// Leave the broker and the databases out
     #[arg(long)]
     offline: bool,
     /// Print one JSON object a line
@@ -42,6 +42,9 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let mut survey = Survey::new(config.clone());
     let asked = if args.offline { Ok(()) } else { ask_broker(&config, &mut survey).await };
     survey.find_loops();
+    if !args.offline {
+        survey.findings.extend(databases::check(&config).await);
+    }
     survey.findings.iter().try_for_each(|finding| show(finding, args.json))?;
     if !config.provision {
         show_needs(&survey.needs()?, args.json)?;

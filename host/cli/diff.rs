@@ -91,6 +91,9 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
             "Note: each key starts with {start}, and goes on in memory as the old version leaves it."
         );
     }
+    if pipeline.has_databases() {
+        eprintln!("Note: statements run on the databases as they are now, and are rolled back.");
+    }
     let mut run = Run {
         comparison: Comparison::new(old, new, Keys::new(&config.namespace, name, pipeline)),
         records: is_stored.then_some(records),

@@ -148,6 +148,7 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
         output::line(format!("\n{}: {}", status.pipeline, Line(&status.detail)))?;
     }
     show_keys(statuses)?;
+    show_databases(statuses)?;
 
     let hosts =
         statuses.iter().flat_map(|status| status.hosts.iter().map(move |host| (status, host)));
@@ -186,6 +187,29 @@ fn show(statuses: &[PipelineStatus], is_watching: bool) -> io::Result<()> {
         output::table(&["PIPELINE", "PARTITION", "OWNER", "LAG", "UNACKED"], rows)?;
     }
     Ok(())
+}
+
+fn show_databases(statuses: &[PipelineStatus]) -> io::Result<()> {
+    let mut rows = Vec::new();
+    for PipelineStatus { pipeline, hosts, .. } in statuses {
+        for host in hosts {
+            rows.extend(host.databases.iter().map(|pool| {
+                [
+                    pipeline.clone(),
+                    pool.database.clone(),
+                    host.host.clone(),
+                    format!("{}/{}", pool.in_use, pool.max_connections),
+                    pool.committed.to_string(),
+                    pool.rolled_back.to_string(),
+                ]
+            }));
+        }
+    }
+    if rows.is_empty() {
+        return Ok(());
+    }
+    output::line("")?;
+    output::table(&["PIPELINE", "DATABASE", "HOST", "IN USE", "COMMITTED", "ROLLED BACK"], rows)
 }
 
 fn show_keys(statuses: &[PipelineStatus]) -> io::Result<()> {

@@ -18,6 +18,8 @@ pub struct Allow {
     pub publish_core: Vec<Filter>,
     /// Buckets.
     pub kv: Vec<Name>,
+    /// Databases.
+    pub sql: Vec<Name>,
     /// Origins.
     pub http: Vec<Origin>,
     /// Subjects on which a NATS service is asked.
@@ -39,11 +41,18 @@ impl Allow {
 
     /// Whether a call can act on anything beside its own result.
     pub fn reaches_out(&self) -> bool {
-        !self.kv.is_empty() || !self.http.is_empty() || !self.request.is_empty()
+        !self.kv.is_empty()
+            || !self.http.is_empty()
+            || !self.request.is_empty()
+            || !self.sql.is_empty()
     }
 
     pub fn has_bucket(&self, bucket: &str) -> bool {
         self.any_bucket || self.kv.iter().any(|granted| &**granted == bucket)
+    }
+
+    pub fn has_database(&self, database: &str) -> bool {
+        self.sql.iter().any(|granted| &**granted == database)
     }
 
     pub fn reach(&self, url: &Url) -> Option<Reach> {

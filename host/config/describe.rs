@@ -46,6 +46,13 @@ impl Pipeline {
             ("timers", self.timers.map(|timers| timers.to_string())),
             ("per_key", self.describe_per_key()),
             ("dedupe", self.dedupe.as_ref().map(|d| format!("by {}, for {}", d.key, d.ttl))),
+            (
+                "once",
+                self.once
+                    .as_ref()
+                    .map(ToString::to_string)
+                    .or(self.has_databases().then(|| "false".into())),
+            ),
             ("batch", self.batch.map(|batch| format!("{}, or after {}", batch.size, batch.wait))),
             ("rate", self.rate.map(|rate| format!("one every {:?}", rate.interval))),
             (

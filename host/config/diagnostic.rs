@@ -203,7 +203,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 }
 
 fn is_telling(text: &str) -> bool {
-    has_any(text, &["nats", "admin", "config"]) || may_be_secret(text)
+    has_any(text, &["nats", "admin", "config", "databases", "postgres"]) || may_be_secret(text)
 }
 
 /// The name of a pipeline, a stream or a bucket says nothing about what is in its table.
@@ -219,6 +219,7 @@ fn is_telling_line(line: &str) -> bool {
     const HARMLESS: &[&str] = &[
         "order",
         "dedupe",
+        "once",
         "per_key",
         "handler",
         "stream",

@@ -6,6 +6,7 @@ pub mod cases;
 mod combinations;
 mod connection;
 mod cron;
+mod database;
 mod describe;
 mod diagnostic;
 mod environment;
@@ -14,6 +15,7 @@ mod partitions;
 mod patterns;
 mod per_key;
 mod pipeline;
+mod postgres_url;
 mod private;
 mod reload;
 mod requests;
@@ -40,12 +42,14 @@ pub use allow::{Allow, Origin};
 pub use combinations::MAX_PENDING_FOR_ONE_HOST;
 pub use connection::{Connection, Login, LoginOrigin, Server, Tls, UserKey};
 pub use cron::{Cron, Missed};
+pub use database::{DatabaseAccess, Isolation, Once};
 pub use diagnostic::{ConfigError, Mistake};
 pub use nats::Nats;
 pub use partitions::{Layout, MAX_PARTITIONS};
 pub use patterns::{Ack, Batch, Dedupe, Key, Mode, Order, Rate, Redrive};
 pub use per_key::PerKey;
 pub use pipeline::{Limits, Pipeline, Retry, Start};
+pub use postgres_url::{ChannelBinding, PostgresUrl, SslMode};
 pub use requests::{Barred, stored_by};
 pub use setting::{GuestConfig, Setting};
 pub use stores::{StateSettings, TimerSettings};
@@ -90,6 +94,8 @@ pub struct Config {
     pub streams: BTreeMap<StreamName, Stream>,
     /// Key-value buckets, by name.
     pub buckets: BTreeMap<Name, Bucket>,
+    /// PostgreSQL databases, by name.
+    pub databases: BTreeMap<Name, database::Database>,
     /// Each binds a handler to its messages.
     pub pipelines: BTreeMap<Name, Pipeline>,
     /// Each stores a message on a schedule.
@@ -141,6 +147,7 @@ impl Default for Config {
             dlq: DeadLetters::default(),
             streams: BTreeMap::new(),
             buckets: BTreeMap::new(),
+            databases: BTreeMap::new(),
             pipelines: BTreeMap::new(),
             cron: BTreeMap::new(),
             stand_ins: BTreeSet::new(),

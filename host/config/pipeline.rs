@@ -75,6 +75,10 @@ pub struct Pipeline {
     pub per_key: Option<super::PerKey>,
     /// Runs only one message with each key.
     pub dedupe: Option<Dedupe>,
+    /// With `allow.sql`: whether a call commits only once for each message, or for each key.
+    #[serde(default, deserialize_with = "switch")]
+    #[schemars(schema_with = "switch_schema::<super::Once>")]
+    pub once: Option<super::Once>,
     /// Gives the handler several messages in a call.
     pub batch: Option<Batch>,
     /// An even pace, over all hosts together.
@@ -151,7 +155,8 @@ impl Pipeline {
                 )
             })
         };
-        order.into_iter().chain(dedupe).filter_map(problem).collect()
+        let once = self.once.as_ref().map(|once| ("once", &once.key));
+        order.into_iter().chain(dedupe).chain(once).filter_map(problem).collect()
     }
 
     pub fn batch_size(&self) -> usize {

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use toml::Value;
 
-use super::{Config, ConfigError, Mistake, read_text};
+use super::{Config, ConfigError, DatabaseAccess, Mistake, read_text};
 use crate::model::{Mask, Secret, concealed};
 
 #[derive(Clone, PartialEq, Eq, Deserialize)]
@@ -54,11 +54,13 @@ impl Setting {
     }
 }
 
-/// A pipeline's `config` table with its secrets read.
+/// A pipeline's `config` table and its databases, with their secrets read.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GuestConfig {
     values: BTreeMap<String, Secret>,
     pub mask: Mask,
+    /// The handler never sees these.
+    pub databases: Vec<DatabaseAccess>,
 }
 
 impl GuestConfig {
@@ -106,7 +108,8 @@ impl Config {
     }
 
     pub fn guest_config(&self, pipeline: &str) -> Result<GuestConfig, ConfigError> {
-        self.read_config(pipeline, |_| true)
+        let databases = self.database_accesses(pipeline)?;
+        Ok(GuestConfig { databases, ..self.read_config(pipeline, |_| true)? })
     }
 
     /// The table without its secrets, and with these values in place of the file's.
@@ -135,6 +138,6 @@ impl Config {
             }
             values.insert(key.clone(), value);
         }
-        Ok(GuestConfig { values, mask: Mask::new(&secrets) })
+        Ok(GuestConfig { values, mask: Mask::new(&secrets), databases: Vec::new() })
     }
 }

@@ -1,4 +1,4 @@
-//! The settings `state` and `timers`, each of which is a switch or a table.
+//! The settings `state` and `timers`. Each is a switch or a table, as is `once`.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -91,7 +91,7 @@ where
         type Value = Option<T>;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("true, false or a table, such as { max_bytes = \"1GiB\" }")
+            f.write_str("true, false or a table of settings")
         }
 
         fn visit_bool<E: Error>(self, is_on: bool) -> Result<Self::Value, E> {

@@ -17,6 +17,7 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
     found.extend(config.nats.mistakes());
     found.extend(too_short(&["dlq", "max_age"], config.dlq.max_age, SHORTEST_AGE));
     found.extend(small_budget(config));
+    found.extend(super::database::mistakes(config));
     for (name, bucket) in &config.buckets {
         found.extend(too_short(&["buckets", name, "ttl"], bucket.ttl, SHORTEST_AGE));
     }

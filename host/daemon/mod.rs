@@ -1,6 +1,7 @@
 //! Wires a host together, keeps its pipelines running, reloads them, and shuts it down.
 
 mod crons;
+mod databases;
 mod deploys;
 mod keep_alive;
 mod layout;
@@ -130,6 +131,7 @@ impl Daemon {
                 requests: Arc::new(Asker::new(broker.clone())),
                 fence: Default::default(),
                 clock: None,
+                sql: None,
             },
             observer: self.observer,
             tracer: self.tracer,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::{Loader, crons, deploys, keep_alive, refuse_if_all_broken, stores, tasks};
+use super::{Loader, crons, databases, deploys, keep_alive, refuse_if_all_broken, stores, tasks};
 use crate::broker::provision::Pass;
 use crate::config::{Config, ConfigError};
 use crate::model::{Blocker, BlockerKind, text};
@@ -188,6 +188,7 @@ impl Supervisor {
                     let (sender, versions) = watch::channel(version);
                     self.tasks.spawn(tasks::keep_redriving(versions.clone()));
                     self.tasks.spawn(stores::keep_tending(versions.clone()));
+                    self.tasks.spawn(databases::keep_tending(versions.clone()));
                     self.tasks.spawn(keep_alive::while_blocked(versions.clone()));
                     let (to, deployed) = watch::channel(versions.borrow().clone());
                     self.tasks.spawn(deploys::keep_following(versions, to));

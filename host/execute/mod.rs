@@ -1,22 +1,32 @@
 //! Messages in, outcomes out, with no broker.
 
+mod transact;
+
 use std::path::Path;
 use std::sync::Arc;
 
-use smallvec::smallvec;
+use smallvec::{SmallVec, smallvec};
 
-use crate::config::{Config, ConfigError, GuestConfig, Mistake};
+use crate::config::{Config, ConfigError, GuestConfig, Key, Mistake};
 use crate::model::{
-    Blocker, BlockerKind, Cause, Cost, IdBuilder, Message, Outcome, Outcomes, SizeLimits,
+    Blocker, BlockerKind, Cause, Cost, Fence, Header, IdBuilder, Message, Outcome, Outcomes,
+    Output, SizeLimits,
 };
-use crate::sandbox::{Compiler, Grants, GuestRuntime, Handler, OutputRules, Sandbox, Settings};
-use crate::telemetry::Tracer;
+use crate::postgres::Pool;
+use crate::sandbox::{
+    Compiler, Grants, GuestRuntime, Handler, OutputRules, Sandbox, Settings, Transactions,
+};
+use crate::telemetry::{Span, Tracer};
 
 const MAX_KEPT_BYTES: usize = 8 << 20;
 
 /// A pipeline's immutable settings and compiled handler.
 pub struct Plan {
     pub handler: Arc<Handler>,
+    /// One for each database that it may use.
+    pub pools: Vec<Arc<Pool>>,
+    /// The key of `once`.
+    once: Option<Key>,
 }
 
 /// Why a handler is loaded.
@@ -28,10 +38,24 @@ pub enum Purpose<'a> {
 }
 
 impl Plan {
+    fn new(handler: Handler, config: &Config, guests: &GuestRuntime) -> Self {
+        let Settings { config: secrets, pipeline, .. } = &handler.settings;
+        let pools =
+            secrets.databases.iter().map(|access| Pool::shared(access, guests.io())).collect();
+        let once = config.pipelines.get(&**pipeline).and_then(|it| Some(it.once.clone()?.key));
+        Self { handler: Arc::new(handler), pools, once }
+    }
+
+    /// For one runner.
+    pub fn transactions(&self) -> Option<Arc<Transactions>> {
+        Transactions::new(self.pools.iter().map(|pool| pool.clone() as _).collect())
+    }
+
     /// Whether a call would end the same way under both.
     pub fn behaves_like(&self, other: &Self) -> bool {
         let (own, theirs) = (&self.handler.settings, &other.handler.settings);
         self.handler.digest == other.handler.digest
+            && self.once == other.once
             && (&own.config, &own.allow, own.limits, own.max_value)
                 == (&theirs.config, &theirs.allow, theirs.limits, theirs.max_value)
     }
@@ -59,7 +83,7 @@ impl Plan {
             let key = ["pipelines", name, "handler"];
             loaded.map_err(|error| config.explain(Mistake::new(&key, &error, error.help)))
         };
-        Ok(Self { handler: Arc::new(handler?) })
+        Ok(Self::new(handler?, config, guests))
     }
 
     /// For a deployed version: its digest, and its bytes, which are not awaited if it is in memory.
@@ -75,7 +99,7 @@ impl Plan {
         let settings = settings(config, name, secrets, purpose)
             .map_err(|error| BlockerKind::Handler.because(error.summary()))?;
         let handler = Handler::load_deployed(digest, wasm, settings, compiler, guests).await?;
-        Ok(Self { handler: Arc::new(handler) })
+        Ok(Self::new(handler, config, guests))
     }
 }
 
@@ -116,11 +140,20 @@ pub struct Runner {
     plan: Arc<Plan>,
     sandbox: Sandbox,
     tracer: Option<Tracer>,
+    transactions: Option<Arc<Transactions>>,
+    fence: Fence,
 }
 
 impl Runner {
     pub fn new(plan: Arc<Plan>, grants: Grants, tracer: Option<Tracer>) -> Self {
-        Self { sandbox: Sandbox::new(plan.handler.clone(), grants), plan, tracer }
+        let (transactions, fence) = (grants.sql.clone(), grants.fence.clone());
+        Self {
+            sandbox: Sandbox::new(plan.handler.clone(), grants),
+            plan,
+            tracer,
+            transactions,
+            fence,
+        }
     }
 
     /// Waits for the turn that a call would otherwise begin by waiting for.
@@ -144,31 +177,23 @@ impl Runner {
         let pipeline = &self.plan.handler.settings.pipeline;
         let spans = self.tracer.as_ref().map_or(Vec::new(), |it| it.attempts(pipeline, messages));
         while let Some(part) = next.filter(|_| bytes < MAX_KEPT_BYTES) {
-            let trace = |index: usize, count| {
-                spans.get(index).map(|it| it.headers(count)).unwrap_or_default()
-            };
-            let unchecked =
-                match self.sandbox.call(part, trace(outcomes.len(), part.len()), sizes).await {
-                    Ok(unchecked) => unchecked,
-                    Err(Outcome::Failed(_)) if part.len() > 1 => {
-                        let (first, second) = part.split_at(part.len() / 2);
-                        later.push(second);
-                        next = Some(first);
-                        continue;
-                    }
-                    Err(outcome) => smallvec![outcome; part.len()],
-                };
-            for (message, outcome) in part.iter().zip(unchecked) {
-                let (handler, trace) = (&self.plan.handler, trace(outcomes.len(), 1));
-                let rules = OutputRules { settings: &handler.settings, input: message, sizes };
-                let mut outcome = outcome.and_then(|outputs| rules.check(outputs, trace));
-                if let Outcome::Outputs(writes, changes) = &mut outcome {
-                    let timers = changes.as_mut().map_or(&mut [][..], |it| &mut it.timers);
-                    rules.add_trace_to_timers(timers, trace);
-                    if let Err(fault) = handler.outputs.hold(writes, timers) {
-                        outcome = Outcome::HostFault(fault);
-                    }
+            let own_spans = spans.get(outcomes.len()..).unwrap_or_default();
+            let ended = match self.transactions.clone() {
+                Some(it) => Box::pin(self.transact(&it, part, own_spans, sizes)).await,
+                None => {
+                    let called =
+                        self.sandbox.call(part, trace(own_spans.first(), part.len()), sizes);
+                    let called = called.await;
+                    self.check_all(part, called, |index| own_spans.get(index), sizes)
                 }
+            };
+            let Some(ended) = ended else {
+                let (first, second) = part.split_at(part.len() / 2);
+                later.push(second);
+                next = Some(first);
+                continue;
+            };
+            for mut outcome in ended {
                 if let Outcome::Failed(failure) | Outcome::Unavailable(failure) = &mut outcome {
                     failure.handler_digest = Some(self.plan.handler.digest.clone());
                 }
@@ -184,4 +209,43 @@ impl Runner {
         }
         outcomes
     }
+
+    /// `None` for a batch that has broken as a whole.
+    fn check_all<'a>(
+        &self,
+        messages: &[Arc<Message>],
+        called: Result<SmallVec<[Outcome<Output>; 1]>, Outcome<Output>>,
+        span: impl Fn(usize) -> Option<&'a Span>,
+        sizes: &SizeLimits,
+    ) -> Option<Outcomes> {
+        let unchecked = match called {
+            Ok(unchecked) => unchecked,
+            Err(Outcome::Failed(_)) if messages.len() > 1 => return None,
+            Err(outcome) => smallvec![outcome; messages.len()],
+        };
+        let mut outcomes = Outcomes::with_capacity(messages.len());
+        for (message, outcome) in messages.iter().zip(unchecked) {
+            let trace = trace(span(outcomes.len()), 1);
+            let rules =
+                OutputRules { settings: &self.plan.handler.settings, input: message, sizes };
+            let mut outcome = outcome.and_then(|outputs| rules.check(outputs, trace));
+            if let Outcome::Outputs(_, Some(changes)) = &mut outcome {
+                rules.add_trace_to_timers(&mut changes.timers, trace);
+            }
+            outcomes.push(self.hold(outcome));
+        }
+        Some(outcomes)
+    }
+
+    /// Counts its outputs against the budget until they are stored.
+    fn hold(&self, mut outcome: Outcome) -> Outcome {
+        let Outcome::Outputs(writes, changes) = &mut outcome else { return outcome };
+        let timers = changes.as_mut().map_or(&mut [][..], |it| &mut it.timers);
+        self.plan.handler.outputs.hold(writes, timers).map_or_else(Outcome::HostFault, |()| outcome)
+    }
+}
+
+/// The headers for what is done on behalf of so many messages.
+fn trace(span: Option<&Span>, messages: usize) -> &[Header] {
+    span.map(|span| span.headers(messages)).unwrap_or_default()
 }

@@ -66,6 +66,11 @@ impl Claim {
         self.watching_since().is_some()
     }
 
+    /// A message that holds its key is skipped only if `once` finds the work done.
+    pub fn needs_mark(&self, fate: &Fate) -> bool {
+        self.is_held || !matches!(fate, Fate::Skipped)
+    }
+
     fn marking(&self, mark: Mark) -> Lookup {
         Lookup::Mark { key: self.key, claimant: self.claimant, mark }
     }
@@ -167,7 +172,7 @@ impl Flow {
         let Some(Entry { claim: Some(claim), fate, .. }) = self.held.get_mut(slot) else { return };
         claim.is_held = false;
         let lookup = claim.marking(match fate {
-            Fate::Handled => Mark::Done,
+            Fate::Handled | Fate::Skipped => Mark::Done,
             Fate::Retry(_) => Mark::Waiting,
             _ => Mark::Free,
         });

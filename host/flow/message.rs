@@ -294,6 +294,10 @@ impl Flow {
                 self.dispatcher.outages.forget(key);
                 return self.succeed(slot, writes, changes);
             }
+            Some(Outcome::Duplicate) => {
+                self.dispatcher.outages.forget(key);
+                return self.conclude(slot, Fate::Skipped, Vec::new());
+            }
             Some(Outcome::Failed(failure)) => return self.fail(slot, failure.into(), Blame::Own),
             Some(Outcome::Unavailable(failure)) if entry.seat.is_some() => {
                 return self.pause_key(slot, failure);

@@ -34,6 +34,7 @@ mod simulation;
 mod status;
 mod steps;
 mod timers;
+pub mod transaction;
 mod unpack;
 mod upkeep;
 mod verdict;

@@ -1,6 +1,6 @@
 //! Judges a write that was refused or got no answer: is it one message's failure, or an outage?
 
-use super::held::{Entry, Fate};
+use super::held::Fate;
 use super::io::Asker;
 use super::steps::{Step, Steps};
 use super::{Flow, Found, Lookup};
@@ -133,7 +133,10 @@ impl Flow {
         if blocker.kind != BlockerKind::Broker
             && let Some((slot, write)) = self.outbox.get(id)
             && self.routes.own_stream(write).is_none()
-            && self.held.get_mut(slot).is_some_and(Entry::may_blame_the_canary)
+            && self
+                .held
+                .get_mut(slot)
+                .is_some_and(|it| it.may_blame_the_canary(&self.settings.pipeline))
         {
             return self.fail_write(id, "stalled", blocker.detail);
         }
@@ -147,9 +150,10 @@ impl Flow {
     }
 
     /// Outputs that cannot be stored may have been the old handler's mistake, so their messages
-    /// run again, on the same attempt. Those that a record has committed stand.
+    /// run again, on the same attempt. Those that a record or a database has committed stand.
     pub(super) fn rerun_unroutable(&mut self) {
-        if !self.outbox.needs_operator() || self.settings.pipeline.has_records() {
+        let pipeline = &self.settings.pipeline;
+        if !self.outbox.needs_operator() || pipeline.has_records() || pipeline.has_databases() {
             return;
         }
         for slot in self.outbox.stalled_messages() {

@@ -104,7 +104,7 @@ pub fn after_verdict(entry: &Entry) -> Steps {
     Steps::of(&[
         (Step::Write, !entry.writes.is_empty()),
         (Step::Report, entry.report().is_some()),
-        (Step::Mark, entry.claim.is_some() && !matches!(entry.fate, Fate::Skipped)),
+        (Step::Mark, entry.claim.as_ref().is_some_and(|claim| claim.needs_mark(&entry.fate))),
         (Step::FreeParts, has_parts && !matches!(entry.fate, Fate::Retry(_) | Fate::Copied)),
         (Step::Tidy, entry.tie.is_some_and(|tie| tie.needs_tidying)),
         (Step::FreeCopy, came_in_parts && !matches!(entry.fate, Fate::Retry(_))),

@@ -108,7 +108,8 @@ impl Flow {
         self.refuse_never_read(slot);
         let Some(entry) = self.held.set_state(slot, State::Writing) else { return };
         let one_by_one = self.shard.keeps_order || matches!(entry.fate, Fate::DeadLetter(..));
-        let (is_committed, writes) = (entry.is_committed(), &mut entry.writes);
+        let (is_committed, writes) =
+            (entry.is_committed(&self.settings.pipeline), &mut entry.writes);
         if let Some(mut failure) = writes.refusal.take() {
             failure.stored_outputs = writes.stored.iter().map(|it| it.fingerprint()).collect();
             self.set_writes(slot, Vec::new());

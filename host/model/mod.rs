@@ -21,6 +21,7 @@ mod request;
 mod seal;
 mod secret;
 mod snapshot;
+mod sql;
 mod status;
 pub mod subject;
 pub mod text;
@@ -50,5 +51,6 @@ pub use snapshot::{
     ConsumerName, ConsumerSnapshot, PartitionsSnapshot, Share, Snapshot, StreamSnapshot,
     Undelivered,
 };
+pub use sql::{Database, Databases, Handled, PoolStatus, Rows, SqlError, SqlValue, Transaction};
 pub use status::{HostStatus, Measure, State, Usage};
 pub use write::{Route, SizeLimits, Stamp, StreamLimit, Write, WriteId};

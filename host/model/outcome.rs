@@ -12,6 +12,8 @@ use super::{Changes, Id, Write};
 #[derive(Clone, Debug)]
 pub enum Outcome<O = Write> {
     Outputs(Vec<O>, Option<Box<Changes>>),
+    /// Under `once`, another message has committed its key.
+    Duplicate,
     Failed(Box<Failure>),
     /// Something that the handler needs is down.
     Unavailable(Box<Failure>),
@@ -30,6 +32,7 @@ impl<O> Outcome<O> {
         match self {
             Self::Outputs(outputs, changes) => check(outputs)
                 .map_or_else(Outcome::Failed, |checked| Outcome::Outputs(checked, changes)),
+            Self::Duplicate => Outcome::Duplicate,
             Self::Failed(failure) => Outcome::Failed(failure),
             Self::Unavailable(failure) => Outcome::Unavailable(failure),
             Self::HostFault(fault) => Outcome::HostFault(fault),
@@ -124,6 +127,8 @@ pub struct Failure {
     pub stored_outputs: Vec<Id>,
     /// Whether the handler stated it after it had sent a request or written to a bucket.
     pub has_acted: bool,
+    /// Whether a database may have committed the call all the same.
+    pub may_have_committed: bool,
 }
 
 impl Failure {
@@ -138,6 +143,7 @@ impl Failure {
             handler_digest: None,
             stored_outputs: Vec::new(),
             has_acted: false,
+            may_have_committed: false,
         }
     }
 }

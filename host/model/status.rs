@@ -46,6 +46,9 @@ pub struct HostStatus {
     /// Present under `per_key`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keys: Option<super::KeysStatus>,
+    /// One for each database under `allow.sql`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub databases: Vec<super::PoolStatus>,
     /// Calls that wait for memory now.
     #[serde(default)]
     pub waiting_for_memory: usize,

@@ -3,6 +3,7 @@
 mod batches;
 pub mod check;
 pub mod cron;
+pub mod databases;
 pub mod dead_letters;
 pub mod deploy;
 mod drop;

@@ -235,6 +235,13 @@ impl<'a> Rerun<'a> {
 fn refuse_unfit(name: &str, pipeline: &Pipeline) -> Result<(), ConfigError> {
     let refuse =
         |problem, help| Err(ConfigError::plain(&format!("pipeline `{name}` {problem}"), help));
+    if pipeline.once.is_some() {
+        return refuse(
+            "has `once`, so a message that has committed would only be skipped",
+            "to rebuild its tables, add the pipeline under a new name with `start` at that time, \
+             and remove the old one when it has caught up",
+        );
+    }
     if pipeline.has_records() {
         return refuse(
             "keeps state or timers for each key, which a message may change only once",

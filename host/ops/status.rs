@@ -250,6 +250,13 @@ fn notes_on(hosts: &[HostStatus]) -> Vec<String> {
             text::count(calls, "call")
         ));
     }
+    let waiting = |host: &HostStatus| {
+        host.databases.iter().fold(0, |sum: u64, pool| sum.saturating_add(pool.waiting as u64))
+    };
+    if let calls @ 1.. = sum(hosts, waiting) {
+        let calls = text::count(calls, "call");
+        notes.push(format!("{calls} waiting for a database connection; see `max_connections`"));
+    }
     notes.extend(deletions(hosts));
     if let Some(count @ 1..) = hosts.iter().map(|host| host.passed_over).max() {
         let count = text::count(count, "stored message");

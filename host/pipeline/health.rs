@@ -1,7 +1,7 @@
 //! How a pipeline is, for the log and for `caddis status`.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::skips::Skipped;
 use crate::model::text::{self, Line};
 use crate::model::{Blocker, BlockerKind, HostStatus, Id, KeysStatus, Seal, State, Undelivered};
+use crate::postgres::Pool;
 use crate::sandbox::Waits;
 use crate::stored::tally;
 use crate::stored::versions::Record;
@@ -42,6 +43,7 @@ struct Inner {
     digest: Option<String>,
     seal: Option<Arc<Seal>>,
     waits: Option<Arc<Waits>>,
+    pools: Vec<Weak<Pool>>,
     held: usize,
     partitions: Option<Vec<u16>>,
     keys: Option<Arc<KeysStatus>>,
@@ -64,6 +66,7 @@ impl Health {
             digest: None,
             seal: None,
             waits: None,
+            pools: Vec::new(),
             held: 0,
             partitions: None,
             keys: None,
@@ -94,11 +97,19 @@ impl Health {
         own.map(|(_, tally)| tally).unwrap_or_default()
     }
 
-    pub(super) fn watch(&self, waits: Arc<Waits>) {
-        self.inner.lock().waits = Some(waits);
+    pub(super) fn watch(&self, waits: Arc<Waits>, pools: &[Arc<Pool>]) {
+        let mut inner = self.inner.lock();
+        inner.waits = Some(waits);
+        inner.pools = pools.iter().map(Arc::downgrade).collect();
+    }
+
+    /// Those of the handler that runs.
+    pub fn pools(&self) -> Vec<Arc<Pool>> {
+        self.inner.lock().pools.iter().filter_map(Weak::upgrade).collect()
     }
 
     pub fn status(&self, host: &str) -> HostStatus {
+        let databases = self.pools().iter().map(|pool| pool.status()).collect();
         let inner = self.inner.lock();
         let blocker = inner.blocker.clone();
         HostStatus {
@@ -114,6 +125,7 @@ impl Health {
             held: inner.held,
             partitions: inner.partitions.clone(),
             keys: inner.keys.as_deref().cloned(),
+            databases,
             waiting_for_memory: inner.waits.as_ref().map_or(0, |waits| waits.calls()),
             settled: inner.tally.settled,
             failed: inner.tally.failed,

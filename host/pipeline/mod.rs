@@ -95,7 +95,7 @@ impl Pipeline {
     fn loaded(&self, plan: &Plan) {
         let seal = self.settings.seal(&self.name, &plan.handler.settings.config);
         self.health.loaded(&plan.handler.digest, seal);
-        self.health.watch(plan.handler.waits.clone());
+        self.health.watch(plan.handler.waits.clone(), &plan.pools);
         if let Some(meters) = &self.meters {
             meters.forget_usage();
         }

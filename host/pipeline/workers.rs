@@ -240,7 +240,11 @@ impl Shared {
 
 async fn work(shared: Arc<Shared>, mut spec: PipelineSpec) {
     let runner_for = |plan: &Arc<Plan>, PipelineSpec { services, pipeline, .. }: &PipelineSpec| {
-        let mut grants = Grants { fence: shared.fence.clone(), ..services.grants.clone() };
+        let mut grants = Grants {
+            fence: shared.fence.clone(),
+            sql: plan.transactions(),
+            ..services.grants.clone()
+        };
         if let Some(meters) = &pipeline.meters
             && !pipeline.settings.allow.request.is_empty()
         {

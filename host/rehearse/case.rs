@@ -7,10 +7,12 @@ use anyhow::ensure;
 use jiff::Timestamp;
 
 use super::difference::Change;
+use super::sql::Sql;
 use super::{Canned, Keys, Performance, Sample, Snapshot, Stage, World, expectations};
 use crate::config::cases::{Case, Step, Stored, TimerPart};
 use crate::config::{Config, Pipeline};
 use crate::model::{Message, Timer, Write};
+use crate::postgres::Pool;
 use crate::sandbox::LogLine;
 
 /// In one step. A reminder may set another that is due at once.
@@ -56,18 +58,31 @@ pub async fn run(
     case: &Case,
 ) -> anyhow::Result<(Trail, Vec<Change>)> {
     let mut run = Run::new(stage, config, case)?;
+    let ran = run_steps(&mut run, case).await;
+    run.world.sql.end().await;
+    ran
+}
+
+async fn run_steps(run: &mut Run<'_>, case: &Case) -> anyhow::Result<(Trail, Vec<Change>)> {
+    let changes = run.world.sql.check(&case.sql_before).await;
+    if !changes.is_empty() {
+        return Ok((Trail::default(), changes));
+    }
     for (index, step) in case.steps.iter().enumerate() {
         let canned = Arc::new(Canned::new(step));
         run.world.http = canned.clone();
         run.world.requests = canned.clone();
         let prefix = case.prefix(index);
+        run.world.sql.expect(&step.sql);
         run.step(step)
             .await
             .map_err(|error| anyhow::anyhow!("case {:?}: {prefix}{error}", case.name))?;
         let trail = std::mem::take(&mut run.trail);
         let (mut changes, has_ended_well) =
             expectations::of_calls(step, &trail, canned.take_record());
+        changes.extend(run.world.sql.differences(has_ended_well));
         if has_ended_well {
+            changes.extend(run.world.sql.check(&step.sql_after).await);
             changes.extend(expectations::of_buckets(case, step, &run.world.kv_writes()));
             changes.extend(expectations::of_state(step, &run.keys, run.now()));
         }
@@ -104,7 +119,13 @@ impl<'a> Run<'a> {
             );
             keys.schedule(key.as_deref(), timer);
         }
-        let world = World::new(Arc::new(buckets), Arc::new(Canned::default()), case.start);
+        let mut world = World::new(Arc::new(buckets), Arc::new(Canned::default()), case.start);
+        world.sql = if case.database {
+            let pool = |access| Pool::shared(access, stage.guests.io());
+            Sql::real(&Vec::from_iter(config.database_accesses(&case.pipeline)?.iter().map(pool)))
+        } else {
+            Sql::canned(&pipeline.allow)
+        };
         let (messages, yielded_bytes, trail) = Default::default();
         Ok(Self { stage, config, pipeline, world, keys, messages, yielded_bytes, trail })
     }

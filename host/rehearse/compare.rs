@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::difference::{self, Change};
+use super::sql::{self, Sql};
 use super::{Canned, Keys, Performance, Snapshot, Stage, Unsent, World};
 use crate::model::{HostFault, Message};
 
@@ -20,7 +21,7 @@ pub struct Comparison<'a> {
 pub struct Totals {
     pub same: u64,
     pub changed_verdicts: u64,
-    /// With the same verdict, but other outputs, state, timers, bucket writes or requests.
+    /// With the same verdict, but other outputs, state, timers, bucket writes, statements or requests.
     pub changed_outputs: u64,
     /// With no difference as far as they ran, which was not to the end.
     pub not_compared: u64,
@@ -69,12 +70,16 @@ impl<'a> Comparison<'a> {
         let (message, buckets) = (Arc::new(self.keys.prepare(message, now)), Arc::new(buckets));
         let perform = async |side: usize| {
             let canned = Arc::new(Canned::default());
-            let world = World::new(buckets.clone(), canned.clone(), clock);
+            let mut world = World::new(buckets.clone(), canned.clone(), clock);
+            world.sql = Sql::real(&self.stages[side].plan.pools);
             let performance = self.stages[side].perform(message.clone(), &world).await?;
-            Ok::<_, HostFault>((performance, canned.take_record().unanswered, world.kv_writes()))
+            Ok::<_, HostFault>((performance, canned.take_record().unanswered, world))
         };
-        let (old, old_request, old_writes) = perform(0).await?;
-        let (new, new_request, new_writes) = perform(1).await?;
+        let (old, old_request, old_world) = perform(0).await?;
+        // Or the new version would wait for the old one's locks.
+        let old_statements = old_world.sql.end().await;
+        let (new, new_request, new_world) = perform(1).await?;
+        let new_statements = new_world.sql.end().await;
         let state = message.state.as_deref();
         self.keys.apply(state.map(|state| &*state.key), &old.changes, now);
         // A reason may hold anything, such as a line number, so only the code counts.
@@ -96,11 +101,12 @@ impl<'a> Comparison<'a> {
         changes.extend(difference::of_outputs(&old.outputs, &new.outputs));
         let before = state.and_then(|state| state.value.as_deref());
         changes.extend(difference::of_changes(before, &old.changes, &new.changes));
-        changes.extend(difference::of_kv_writes(&old_writes, &new_writes));
+        changes.extend(difference::of_kv_writes(&old_world.kv_writes(), &new_world.kv_writes()));
+        changes.extend(sql::of_statements(&old_statements, &new_statements, mask));
 
-        // A bucket may have failed one version only. It cannot explain a failure of the new one's
+        // A bucket or a database may have failed one version only. It cannot explain a failure of the new one's
         // own, since a failure that follows an outage is `unavailable`.
-        let outage = buckets.outage();
+        let outage = buckets.outage().or(old_world.sql.outage()).or(new_world.sql.outage());
         let is_newly_broken =
             changed_verdict.is_some() && new.failure.is_some() && !new.is_unavailable;
         if outage.is_some() && !is_newly_broken {

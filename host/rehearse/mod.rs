@@ -7,6 +7,7 @@ pub mod difference;
 mod expectations;
 mod keys;
 mod overlay;
+pub mod sql;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,8 +26,9 @@ use crate::model::{
     Changes, Cost, Failure, Fence, Header, HostFault, Http, Message, Outcome, Position, Requester,
     SizeLimits, Write,
 };
-use crate::sandbox::{Grants, GuestRuntime, LogLine};
+use crate::sandbox::{Grants, GuestRuntime, LogLine, Transactions};
 use overlay::Overlay;
+use sql::Sql;
 
 /// A handler, loaded for rehearsals.
 pub struct Stage {
@@ -42,11 +44,18 @@ pub struct World {
     pub requests: Arc<dyn Requester>,
     /// `None` is the real one.
     pub clock: Option<Timestamp>,
+    pub sql: Sql,
 }
 
 impl World {
     pub fn new(buckets: Arc<Snapshot>, canned: Arc<Canned>, clock: Option<Timestamp>) -> Self {
-        Self { kv: Arc::new(Overlay::new(buckets)), http: canned.clone(), requests: canned, clock }
+        Self {
+            kv: Arc::new(Overlay::new(buckets)),
+            http: canned.clone(),
+            requests: canned,
+            clock,
+            sql: Sql::default(),
+        }
     }
 
     pub fn kv_writes(&self) -> KvWrites {
@@ -75,7 +84,14 @@ impl Stage {
         let (kv, http, sizes) =
             (world.kv.clone(), world.http.clone(), Arc::new(self.sizes.clone()));
         let requests = world.requests.clone();
-        let grants = Grants { kv, http, requests, fence: Fence::default(), clock: world.clock };
+        let grants = Grants {
+            kv,
+            http,
+            requests,
+            fence: Fence::default(),
+            clock: world.clock,
+            sql: Transactions::new(world.sql.databases()),
+        };
         let mut runner = Runner::new(self.plan.clone(), grants, None);
         let calling = self.guests.spawn(async move {
             let began = Instant::now();
@@ -94,6 +110,7 @@ impl Stage {
                 (Vec::new(), None, Some(*failure))
             }
             Outcome::HostFault(fault) => return Err(fault),
+            Outcome::Duplicate => return Err(bug()),
         };
         let (changes, log) = (*changes.unwrap_or_default(), self.plan.handler.take_log());
         Ok(Performance { outputs, changes, failure, is_unavailable, log, cost, time })

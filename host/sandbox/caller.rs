@@ -13,7 +13,9 @@ use super::drafts::Drafts;
 use super::instance::{Each, Fate, Instance};
 use super::watchdog::Ended;
 use super::{Grants, Handler, failure};
-use crate::model::{Cause, Cost, Failure, Header, HostFault, Message, Outcome, Output, SizeLimits};
+use crate::model::{
+    Cause, Cost, Failure, Header, HostFault, Message, Outcome, Output, Room, SizeLimits,
+};
 
 /// A running guest is stopped at its next slice, with a backtrace. One that waits is dropped this
 /// much later.
@@ -74,6 +76,16 @@ impl Sandbox {
         }
     }
 
+    /// Whether the next call gets an instance with what earlier ones left in it.
+    pub fn is_reusing(&self) -> bool {
+        self.handler.settings.reuse && self.kept.0.lock().is_some()
+    }
+
+    /// Counts what is read outside a call against the budget, for as long as it is kept.
+    pub fn room(&self) -> impl Room + use<> {
+        self.handler.budget.charge()
+    }
+
     /// Gives an outcome for each message, or one for a call that broke as a whole. `trace` goes on
     /// its requests. Must run on the guest runtime.
     pub async fn call(
@@ -86,7 +98,9 @@ impl Sandbox {
         self.calls_in_slice += 1;
         loop {
             let kept = self.kept.0.lock().take();
-            let may_be_leak = self.handler.settings.reuse && kept.is_some();
+            // A second try needs a new transaction, which is the caller's to begin.
+            let may_be_leak =
+                self.handler.settings.reuse && kept.is_some() && self.calls.grants.sql.is_none();
             match self.call_once(kept, messages, trace, sizes).await {
                 // The memory may have gone to earlier messages, so only a fresh instance can tell.
                 Err(Outcome::Failed(failure)) if failure.cause == Cause::Memory && may_be_leak => {}

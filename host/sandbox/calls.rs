@@ -95,13 +95,16 @@ impl Calls {
         self.claim.take(charge, need).await
     }
 
-    /// Whether this call has used a bucket or sent a request.
+    /// Whether this call has used a bucket or a database, or sent a request.
     pub fn has_reached_out(&self) -> bool {
+        if self.grants.sql.as_ref().is_some_and(|sql| sql.has_queried()) {
+            return true;
+        }
         let spent = self.spent.lock();
         spent.kv_calls + spent.http_calls + spent.requests > 0
     }
 
-    /// The same, without reads of a bucket.
+    /// The same, without what leaves no trace: reads of a bucket, and SQL, which a failure undoes.
     pub fn has_acted(&self) -> bool {
         let spent = self.spent.lock();
         spent.has_written || spent.http_calls + spent.requests > 0

@@ -51,6 +51,8 @@ pub struct Grants {
     pub requests: Arc<dyn Requester>,
     /// While it is closed, a request or a bucket write ends the call as a host fault.
     pub fence: Fence,
+    /// Each sandbox needs its own.
+    pub sql: Option<Arc<super::Transactions>>,
     /// A time at which the wall clock stands still.
     pub clock: Option<Timestamp>,
 }

@@ -101,6 +101,11 @@ impl GuestRuntime {
         self.guests.handle.spawn(task)
     }
 
+    /// Where handlers' sockets are watched.
+    pub fn io(&self) -> &Handle {
+        &self.http.handle
+    }
+
     /// The host's library, or a new one if a reload needs a larger pool.
     pub(super) fn library(&self, layout: Layout, calls: usize) -> Result<Arc<Library>, Refusal> {
         let mut current = self.library.lock();

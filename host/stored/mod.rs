@@ -1,6 +1,7 @@
 //! What Caddis keeps in streams of its own, each with a version. There is no I/O here.
 
 pub mod copy;
+pub mod handled;
 pub mod ledger;
 pub mod page;
 pub mod paused_keys;

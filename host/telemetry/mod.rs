@@ -170,7 +170,7 @@ impl Span {
     pub fn end(&self, outcome: &Outcome) {
         let span = self.context.span();
         let error = match outcome {
-            Outcome::Outputs(..) => None,
+            Outcome::Outputs(..) | Outcome::Duplicate => None,
             Outcome::Failed(failure) => Some((failure.cause.name(), &failure.reason)),
             Outcome::Unavailable(failure) => Some(("unavailable", &failure.reason)),
             Outcome::HostFault(fault) => Some(("host", &fault.0)),

@@ -37,6 +37,7 @@ mod ownership;
 mod partitions;
 mod patterns;
 mod pausing;
+mod postgres;
 mod purges;
 mod refused_outputs;
 mod rehearsing;

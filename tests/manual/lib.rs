@@ -11,5 +11,8 @@ struct State;
 #[doc = include_str!("../../docs/requests.md")]
 struct Requests;
 
+#[doc = include_str!("../../docs/postgres.md")]
+struct Postgres;
+
 #[doc = include_str!("../../README.md")]
 struct Readme;

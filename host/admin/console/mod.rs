@@ -5,6 +5,7 @@ mod catalogue;
 mod chart;
 mod confirm;
 mod crons;
+mod databases;
 mod diagram;
 mod filter;
 mod jobs;

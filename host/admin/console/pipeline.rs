@@ -62,6 +62,7 @@ pub async fn show(
                 section { h2 { "Hosts" } div.card { (hosts(&status.hosts)) } }
                 (versions)
                 (stores(&status.stores))
+                (super::databases::section(&status.hosts))
                 @if !status.partitions.is_empty() {
                     section { h2 { "Partitions" } div.card { (partitions(&status.partitions)) } }
                 }
@@ -227,6 +228,7 @@ fn grants(allow: &Allow) -> Markup {
     let lists = [
         ("publish", texts(publish)),
         ("publish_core", texts(publish_core)),
+        ("sql", texts(&allow.sql)),
         ("kv", texts(kv)),
         ("http", texts(http)),
         ("request", texts(request)),

@@ -17,6 +17,7 @@ use crate::daemon::Loader;
 use crate::letter_store::{Detail, Store};
 use crate::model::text::Line;
 use crate::model::{Header, Message, SizeLimits};
+use crate::rehearse::sql::Sql;
 use crate::rehearse::{Canned, Keys, Sample, Snapshot, World, as_received};
 use crate::stored::timer::{Fired, Scheduled};
 use report::Report;
@@ -125,6 +126,7 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     if args.requests {
         world.requests = Arc::new(Asker::new(context.visit().await?.1));
     }
+    world.sql = Sql::real(&stage.plan.pools);
     let began = clock.unwrap_or_else(Timestamp::now);
     let performance = stage.perform(message.clone(), &world).await?;
     let unsent = canned.take_record().unanswered;
@@ -133,6 +135,8 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let report = Report {
         performance: &performance,
         kv_writes: world.kv_writes(),
+        statements: world.sql.end().await,
+        mask: &handler.settings.config.mask,
         key: message.state.as_ref().map_or("", |state| &state.key),
         began,
         delay: performance.delay(settings, message.attempt),

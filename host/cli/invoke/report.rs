@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use crate::cli::output;
 use crate::config::Size;
 use crate::model::text::{self, Line};
-use crate::model::{Header, Write};
+use crate::model::{Header, Mask, SqlError, Write};
+use crate::rehearse::sql::Statement;
 use crate::rehearse::{KvWrites, Performance, difference};
 
 const SHOWN_PAYLOAD_BYTES: usize = 4_000;
@@ -18,6 +19,9 @@ const SHOWN_PAYLOAD_BYTES: usize = 4_000;
 pub struct Report<'a> {
     pub performance: &'a Performance,
     pub kv_writes: KvWrites,
+    /// All of them were rolled back.
+    pub statements: Vec<Statement>,
+    pub mask: &'a Mask,
     /// The message's order key.
     pub key: &'a str,
     /// By the handler's clock.
@@ -63,6 +67,28 @@ impl Report<'_> {
         }
     }
 
+    fn hide(&self, text: &str) -> String {
+        self.mask.head(text, SHOWN_PAYLOAD_BYTES)
+    }
+
+    fn statement_json(
+        &self,
+        Statement { database, text, parameters, result }: &Statement,
+    ) -> Value {
+        let sqlstate = match result {
+            Err(SqlError::Refused { sqlstate, .. }) => Some(sqlstate),
+            _ => None,
+        };
+        json!({
+            "database": database,
+            "statement": self.hide(text),
+            "parameters": Vec::from_iter(parameters.iter().map(|it| self.hide(&it.to_string()))),
+            "affected": result.as_ref().ok(),
+            "sqlstate": sqlstate,
+            "error": result.as_ref().err().map(|error| self.hide(&error.to_string())),
+        })
+    }
+
     pub fn show(&self) -> io::Result<()> {
         let Performance { log, outputs, changes, failure, cost, time, .. } = self.performance;
         for line in log {
@@ -70,6 +96,13 @@ impl Report<'_> {
         }
         for ((bucket, key), value) in &self.kv_writes {
             row("kv", &format!("{bucket} {key} {}", preview(value.as_deref(), "(deleted)")))?;
+        }
+        for statement in &self.statements {
+            row("sql", &self.hide(&statement.describe()))?;
+            match &statement.result {
+                Ok(rows) => row("", &format!("{}, rolled back", text::count(rows, "row")))?,
+                Err(error) => row("", &self.hide(&error.to_string()))?,
+            }
         }
         if let Some(value) = &changes.value {
             row("state", &format!("{} {}", self.key, preview(value.as_deref(), "(cleared)")))?;
@@ -120,6 +153,7 @@ impl Report<'_> {
             "timers": timers.collect::<Value>(),
             "cancelled": changes.cancelled,
             "kv_writes": kv_writes.collect::<Value>(),
+            "statements": self.statements.iter().map(|it| self.statement_json(it)).collect::<Value>(),
             "logs": log,
             "fuel": cost.fuel,
             "memory_bytes": cost.memory_bytes,

@@ -2,6 +2,7 @@
 
 mod moment;
 mod part;
+mod sql;
 mod step;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use toml::Spanned;
 
 pub use moment::Moment;
 pub use part::{Part, Stored, TimerPart};
+pub use sql::{Cell, SqlCheck, SqlExchange};
 pub use step::{Exchange, ExpectedFailure, ServiceExchange, Step};
 
 use super::diagnostic::Source;
@@ -55,6 +57,10 @@ struct Written {
     waiting: Vec<TimerPart>,
     now: Option<Moment>,
     #[serde(default)]
+    database: bool,
+    #[serde(default)]
+    sql_before: Vec<SqlCheck>,
+    #[serde(default)]
     step: Vec<Step>,
 
     advance: Option<Moment>,
@@ -76,6 +82,10 @@ struct Written {
     state_cleared: Vec<String>,
     timers: Option<Vec<TimerPart>>,
     cancelled: Option<Vec<String>>,
+    #[serde(default)]
+    sql: Vec<SqlExchange>,
+    #[serde(default)]
+    sql_after: Vec<SqlCheck>,
 }
 
 pub struct Case {
@@ -88,6 +98,9 @@ pub struct Case {
     pub waiting: Vec<TimerPart>,
     /// Where the clock stands at first. `None` leaves the handler the real one.
     pub start: Option<Timestamp>,
+    /// Whether statements go to the real databases, to be rolled back.
+    pub database: bool,
+    pub sql_before: Vec<SqlCheck>,
     pub steps: Vec<Step>,
 }
 
@@ -109,6 +122,8 @@ impl Written {
             state_cleared,
             timers,
             cancelled,
+            sql: self.sql,
+            sql_after: self.sql_after,
         };
         let steps = if self.step.is_empty() {
             if own.outputs.is_some() == own.failure.is_some() {
@@ -139,6 +154,8 @@ impl Written {
             kv: self.kv,
             state: self.state,
             waiting: self.waiting,
+            database: self.database,
+            sql_before: self.sql_before,
             start: self
                 .now
                 .map(|now| now.at(DEFAULT_START))
@@ -183,6 +200,8 @@ impl Case {
     /// A case that the pipeline could never meet would prove nothing by passing.
     fn fit_to(&self, pipeline: &Pipeline) -> Result<(), Fault> {
         let (name, steps) = (&self.pipeline, || self.steps.iter());
+        let checks = self.sql_before.iter().chain(steps().flat_map(|step| &step.sql_after));
+        sql::fit_to((name, pipeline), self.database, steps().flat_map(|step| &step.sql), checks)?;
         if pipeline.state.is_none() && (!self.state.is_empty() || steps().any(Step::expects_state))
         {
             return Err((format!("pipeline `{name}` has no state"), "give it `state = true`"));

@@ -27,6 +27,8 @@ pub struct Step {
     pub state_cleared: Vec<String>,
     pub timers: Option<Vec<TimerPart>>,
     pub cancelled: Option<Vec<String>>,
+    pub sql: Vec<super::SqlExchange>,
+    pub sql_after: Vec<super::SqlCheck>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -121,6 +123,8 @@ impl Step {
             && self.requests.is_empty()
             && self.kv_after.is_empty()
             && !self.expects_state()
+            && self.sql.is_empty()
+            && self.sql_after.is_empty()
     }
 
     pub(super) fn expects_state(&self) -> bool {

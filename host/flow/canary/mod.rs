@@ -12,6 +12,7 @@ pub use judge::{Ruling, judge};
 use super::held::{Entry, Fate, Slot};
 use super::steps::{Step, Steps};
 use super::{Event, Flow, Output, Settings};
+use crate::config::Pipeline;
 use crate::model::{Cause, Failure, Id, IdBuilder, Outcome};
 use crate::stored::tally::Seen;
 
@@ -58,12 +59,12 @@ impl Entry {
 
     /// For an output that has to wait, and would hold up the live version too. If that version's own
     /// has to wait as well, the message says nothing of either.
-    pub fn may_blame_the_canary(&mut self) -> bool {
+    pub fn may_blame_the_canary(&mut self, pipeline: &Pipeline) -> bool {
         if matches!(self.trial, Trial::Fallback(_)) {
             self.trial = Trial::Over;
         }
         matches!((&self.trial, &self.fate), (Trial::Canary | Trial::Late, Fate::Handled))
-            && !self.is_committed()
+            && !self.is_committed(pipeline)
     }
 
     /// Before each call.
@@ -126,6 +127,11 @@ impl Flow {
         let (next, seen) = match entry.trial {
             Trial::Unseen | Trial::Over => return false,
             Trial::Canary | Trial::Late if stands => return false,
+            // Its database has failed, which says nothing of the version.
+            Trial::Canary | Trial::Late if failure.may_have_committed => {
+                entry.trial = Trial::Over;
+                return false;
+            }
             Trial::Canary => (Trial::Fallback(Arc::new(failure.clone())), None),
             Trial::Late => (Trial::Over, None),
             Trial::Live => (Trial::Over, Some(Seen::LiveFailed)),

@@ -112,9 +112,10 @@ impl Entry {
         self.tie.is_some_and(|tie| tie.is_judged)
     }
 
-    /// Whether its record or a receipt has its verdict, so that another call could change nothing.
-    pub fn is_committed(&self) -> bool {
-        self.is_judged() || self.has_receipt
+    /// For a message that has its outputs: whether its record, a receipt or a database has its
+    /// verdict, so that it must not run again.
+    pub fn is_committed(&self, pipeline: &crate::config::Pipeline) -> bool {
+        self.is_judged() || self.has_receipt || pipeline.has_databases()
     }
 
     fn hide_state(&mut self) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::records::Alarm;
-use crate::config::{Mode, Order, Pipeline};
+use crate::config::{Key, Mode, Order, Pipeline};
 use crate::dead_letter::Ending;
 
 pub const OUTPUTS: usize = 2;
@@ -90,7 +90,7 @@ pub struct Item {
     pub is_evicted: bool,
     /// A host has known that it had the last copy.
     pub had_last_copy: bool,
-    /// The run that its key's state has.
+    /// The run that its key's state has, or that its database has committed.
     pub applied: Option<u32>,
     /// Its own dead letter has been replayed.
     pub is_replayed: bool,
@@ -154,11 +154,21 @@ impl Account {
     }
 
     fn twins(&self, index: usize) -> impl Iterator<Item = &Item> {
-        let key = self.settings.dedupe.as_ref().map(|_| self.items[index].dedupe_key);
+        let has_twins = self.settings.dedupe.is_some() || self.commits_by_key();
+        let key = has_twins.then_some(self.items[index].dedupe_key);
         let key = key.filter(|_| self.items[index].alarm.is_none());
         let all = self.items.iter().enumerate().take(key.map_or(0, |_| usize::MAX));
         let others = all.filter(move |(other, item)| *other != index && item.alarm.is_none());
         others.map(|(_, item)| item).filter(move |item| Some(item.dedupe_key) == key)
+    }
+
+    fn commits_by_key(&self) -> bool {
+        self.settings.once.as_ref().is_some_and(|once| once.key != Key::Id)
+    }
+
+    /// Its outputs are then that twin's to store.
+    pub fn has_committed_twin(&self, index: usize) -> bool {
+        self.commits_by_key() && self.twins(index).any(|twin| twin.applied.is_some())
     }
 
     /// Whether it may leave the broker.
@@ -169,6 +179,7 @@ impl Account {
             || item.is_excused
             || item.kind == Kind::Marker
             || self.twins(index).any(Item::has_outputs)
+            || self.has_committed_twin(index)
     }
 
     pub fn settled(&mut self, index: usize) {
@@ -179,6 +190,7 @@ impl Account {
     pub fn reported(&mut self, index: usize, ending: Ending) {
         let is_true = match ending {
             Ending::Handled => self.items[index].has_outputs(),
+            Ending::Skipped if self.has_committed_twin(index) => true,
             Ending::Skipped => self.twins(index).chain([&self.items[index]]).any(Item::has_outputs),
             Ending::DeadLetter(sequence) => sequence > 0 && !self.items[index].letters.is_empty(),
         };

@@ -296,6 +296,10 @@ impl World {
         };
         let outcomes: Vec<Outcome> = match is_short_of_memory {
             true => vec![Outcome::HostFault(HostFault("no memory".into()))],
+            false if self.settings.pipeline.has_databases() => {
+                let may_act = self.hosts[index].as_ref().unwrap().may_act(self.clock().instant);
+                self.transact(&call, &call.messages, may_act)
+            }
             false => call
                 .messages
                 .iter()

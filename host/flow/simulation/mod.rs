@@ -9,6 +9,7 @@ mod broker;
 mod canary;
 mod consumer;
 mod copying;
+mod database;
 mod faults;
 mod host;
 mod lookups;

@@ -212,7 +212,8 @@ impl Broker {
     pub fn check_output(&mut self, index: usize, write: &Write) {
         self.took_effect(index);
         let item = &self.account.items[index];
-        if self.account.settings.state.is_some() && !item.calls.is_empty() {
+        let settings = &self.account.settings;
+        if (settings.state.is_some() || settings.once.is_some()) && !item.calls.is_empty() {
             let is_committed = runs_in(&write.payload).next() == item.applied;
             self.check_exact(is_committed, index, "has an output of a run that was not committed");
             let log = self.stores.logs.get(&self.account.items[index].key).into_iter().flatten();

@@ -34,11 +34,13 @@ pub enum Sabotage {
     ForgetPositions,
     HideBacklog,
     HideBookings,
+    ForgetKeys,
 }
 
 pub struct World {
     pub broker: Broker,
     pub hosts: Vec<Option<Host>>,
+    pub database: super::database::Database,
     pub settings: Settings,
     pub random: fastrand::Rng,
     pub start: Instant,
@@ -86,6 +88,7 @@ impl World {
         let mut world = Self {
             broker: Broker::new(account, seed),
             hosts: (0..hosts).map(|_| None).collect(),
+            database: Default::default(),
             most_in_calls: pipeline.concurrency * pipeline.batch_size(),
             settings: Settings {
                 name: "p".into(),

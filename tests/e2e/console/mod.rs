@@ -2,6 +2,7 @@
 
 mod access;
 mod browser;
+mod databases;
 mod letters;
 mod on_call;
 mod slips;

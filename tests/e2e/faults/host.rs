@@ -20,6 +20,8 @@ pub struct Config {
     pub drain_timeout: Duration,
     /// That of the outputs.
     pub duplicate_window: Duration,
+    /// More tables.
+    pub tables: String,
     /// More lines for the pipeline.
     pub settings: String,
     /// A reload applies a change of this to the messages that the host holds.
@@ -46,8 +48,9 @@ impl Config {
             streams.OUT.subjects = [\"out.>\"]
             streams.OUT.replicas = {replicas}
             streams.OUT.duplicate_window = \"{duplicate_window:?}\"
-            {}",
-            pipeline("p", &settings)
+            {}{}",
+            pipeline("p", &settings),
+            self.tables
         )
     }
 }

@@ -11,6 +11,7 @@ mod inputs;
 mod runs;
 mod setup;
 mod site;
+mod sql;
 mod state;
 mod tally;
 
@@ -93,6 +94,7 @@ fn run(setup: Setup, mut random: fastrand::Rng) -> Tally {
     let mut rounds = Rounds { schedule, random };
     let tally = match setup.state() {
         Some(state) => state::run(setup, state, &mut rounds, in_a_round),
+        None if setup.has_database() => sql::run(setup, &mut rounds, in_a_round),
         None => run_without_state(setup, &mut rounds, in_a_round),
     };
     let Rounds { schedule, .. } = rounds;

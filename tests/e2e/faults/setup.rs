@@ -4,10 +4,10 @@ use std::fmt;
 
 use super::site::Fault;
 use crate::support::Version::{self, Newest, Oldest};
-use Faults::{All, Clean, Hosts, Leaders};
+use Faults::{All, Clean, Hosts, Kills, Leaders};
 use Handler::{RunsAhead, Waits};
 use Key::{Header, Json, Subject};
-use Pattern::{AckAll, Batch, Dedupe, Ordered, Parked, Plain};
+use Pattern::{AckAll, Batch, Dedupe, Ordered, Parked, Plain, Sql};
 use Spread::{Parking, Partitions, Whole};
 
 pub const BATCH_SIZE: usize = 20;
@@ -17,7 +17,7 @@ pub const PARKED_STREAM: &str = "CADDIS_PARKED_p";
 
 /// Runs start in this order, so those that can take longest come first. A 2.10 cluster can pause
 /// for minutes, and dedupe and replicas cost the broker most, so these get small shares.
-pub const SETUPS: [Setup; 33] = [
+pub const SETUPS: [Setup; 34] = [
     Setup::new(Plain, Oldest, 3, All, (2, 3)),
     Setup::new(Plain, Oldest, 3, Leaders, (1, 1)),
     Setup::new(state(Subject, Whole, RunsAhead), Oldest, 3, All, (1, 2)).on_request(),
@@ -51,6 +51,7 @@ pub const SETUPS: [Setup; 33] = [
     Setup::new(AckAll, Oldest, 1, Clean, (6, 7)),
     Setup::new(Plain, Newest, 1, Clean, (8, 7)),
     Setup::new(Batch, Oldest, 1, Clean, (6, 7)),
+    Setup::new(Sql, Newest, 1, Kills, (2, 3)),
 ];
 
 #[derive(Clone, Copy)]
@@ -75,6 +76,8 @@ pub enum Pattern {
     /// Every input has a twin with the same key.
     Dedupe,
     Batch,
+    /// Every input inserts a row, under `once`.
+    Sql,
     /// With timers too, where the server has them.
     State(State),
 }
@@ -121,6 +124,8 @@ pub enum Faults {
     Leaders,
     /// Hosts join, leave, freeze and die.
     Hosts,
+    /// Of hosts, the broker and the database.
+    Kills,
 }
 
 impl Setup {
@@ -154,6 +159,7 @@ impl Setup {
             Clean => Fault::CLEAN.to_vec(),
             Leaders => vec![Fault::ChangeLeaders; 5],
             Hosts => vec![Fault::FreezeHost],
+            Kills => Fault::KILLS.to_vec(),
         };
         if self.has_partitions() {
             cycle.extend(Fault::TURNOVER);
@@ -166,6 +172,10 @@ impl Setup {
 
     pub fn state(self) -> Option<State> {
         if let Pattern::State(state) = self.pattern { Some(state) } else { None }
+    }
+
+    pub fn has_database(self) -> bool {
+        self.pattern == Sql
     }
 
     pub fn has_timers(self) -> bool {
@@ -203,6 +213,7 @@ impl Setup {
             AckAll => "ack = \"all\"".into(),
             Dedupe => "dedupe.key = \"subject\"".into(),
             Batch => format!("batch.size = {BATCH_SIZE}"),
+            Sql => "allow.sql = [\"main\"]\nonce.key = \"json:/id\"".into(),
             Pattern::State(State { key, spread, .. }) => {
                 let key = match key {
                     Subject => "subject:2",

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::host::{Config, Host};
 use super::setup::{Faults, PARKED_STREAM, Setup};
+use super::sql;
 use crate::support::*;
 
 const ACK_WAIT: Duration = Duration::from_secs(2);
@@ -39,6 +40,9 @@ pub enum Fault {
     RemoveHost,
     /// kill -9, and no new process.
     LoseHost,
+    KillDatabase,
+    /// Of all hosts, when a call has committed and neither its output nor its ack has got through.
+    KillAfterCommit,
 }
 
 impl Fault {
@@ -55,6 +59,13 @@ impl Fault {
         Self::StallConnections,
         Self::HalfOpenConnections,
         Self::PurgeInputs,
+    ];
+    pub const KILLS: &[Self] = &[
+        Self::KillHost,
+        Self::KillServer,
+        Self::KillDatabase,
+        Self::KillAfterCommit,
+        Self::FreezeHost,
     ];
     /// In any order, these leave at least one of three hosts, and end with three again.
     pub const TURNOVER: &[Self] = &[Self::AddHost, Self::AddHost, Self::RemoveHost, Self::LoseHost];
@@ -74,6 +85,9 @@ pub struct Site {
     urls: String,
     proxies: Vec<Proxy>,
     cluster: Cluster,
+    /// Holds the round's cue in its call.
+    gate: Option<tokio_postgres::Client>,
+    database: Option<Postgres>,
 }
 
 impl Site {
@@ -87,13 +101,17 @@ impl Site {
         let proxy = |server: &Server| Proxy::tapped(server.port.number, tap());
         let proxies: Vec<Proxy> = cluster.servers.iter().map(proxy).collect();
         let urls = proxies.iter().map(|proxy| &*proxy.url).collect::<Vec<_>>().join(",");
+        let database = setup.has_database().then(|| Postgres::start(""));
+        database.iter().for_each(|database| _ = database.run(sql::CREATE));
+        let has_short_window = setup.state().is_some() || setup.has_database();
         // A deadline that passes on a busy machine is a hard fault, so clean runs get long ones.
         let ack_wait = if setup.faults == Faults::Clean { 10 * ACK_WAIT } else { ACK_WAIT };
         let config = |host| Config {
             replicas: setup.nodes,
             ack_wait,
             drain_timeout: 2 * ack_wait,
-            duplicate_window: setup.state().map_or(Duration::from_mins(2), |_| SHORT_WINDOW),
+            duplicate_window: if has_short_window { SHORT_WINDOW } else { Duration::from_mins(2) },
+            tables: database.as_ref().map(Postgres::table).unwrap_or_default(),
             settings: format!("{}\n{}", setup.pattern_setting(), settings(host)),
             reuses_instances: false,
             has_filter: false,
@@ -112,14 +130,23 @@ impl Site {
             urls,
             proxies,
             cluster,
+            gate: None,
+            database,
         }
     }
 
     /// A host that is still starting takes no orders.
-    pub fn prepare_for(&self, fault: Fault) {
+    pub fn prepare_for(&mut self, fault: Fault) {
+        if fault == Fault::KillAfterCommit {
+            self.gate = Some(self.database().hold_lock(sql::GATE));
+        }
         if Fault::CLEAN.contains(&fault) {
             self.hosts.iter().for_each(Host::wait_until_running);
         }
+    }
+
+    pub fn database(&self) -> &Postgres {
+        self.database.as_ref().unwrap()
     }
 
     /// For commands, which go straight to the servers.
@@ -175,6 +202,13 @@ impl Site {
                 self.proxies.iter().for_each(|proxy| proxy.stall(false));
             }
             Fault::PurgeInputs => self.purge(),
+            Fault::KillDatabase => {
+                let database = self.database.as_mut().unwrap();
+                database.kill();
+                sleep(either);
+                database.resume();
+            }
+            Fault::KillAfterCommit => self.kill_after_commit(),
             Fault::ChangeLeaders => {
                 for stream in ["OUT", "CADDIS_DLQ", "IN"].iter().chain(&self.own_streams) {
                     self.nats.try_api(&format!("STREAM.LEADER.STEPDOWN.{stream}"), Value::Null);
@@ -187,6 +221,21 @@ impl Site {
             }
             Fault::RemoveHost => self.hosts.remove(busy).end(Process::stop),
             Fault::LoseHost => self.hosts.remove(busy).end(Process::kill),
+        }
+    }
+
+    fn kill_after_commit(&mut self) {
+        let is_at_gate =
+            || self.database().count("pg_locks WHERE locktype = 'advisory' AND NOT granted") > 0;
+        wait_until("a call to wait at the gate", is_at_gate);
+        self.proxies.iter().for_each(|proxy| proxy.stall(true));
+        let before = self.database().count("runs WHERE is_cue");
+        self.gate = None;
+        wait_until("its commit", || self.database().count("runs WHERE is_cue") > before);
+        self.hosts.iter_mut().for_each(|host| host.restart(Process::kill));
+        for proxy in &self.proxies {
+            proxy.drop_connections();
+            proxy.stall(false);
         }
     }
 

@@ -26,6 +26,7 @@ pub enum Flaw {
 pub struct Tally {
     pub faults: usize,
     pub inputs: usize,
+    pub rows: usize,
     pub outputs: usize,
     pub dead_letters: usize,
     /// Twins whose key's work was done.
@@ -59,6 +60,7 @@ impl Tally {
     pub fn add(&mut self, other: &Self) {
         self.faults += other.faults;
         self.inputs += other.inputs;
+        self.rows += other.rows;
         self.outputs += other.outputs;
         self.dead_letters += other.dead_letters;
         self.skipped += other.skipped;
@@ -83,6 +85,7 @@ impl fmt::Display for Tally {
         let events = [
             (self.faults, "faults"),
             (self.inputs, "inputs"),
+            (self.rows, "rows"),
             (self.outputs, "outputs"),
             (self.dead_letters, "dead letters"),
             (self.skipped, "skipped"),

@@ -58,6 +58,7 @@ impl Sandbox {
             requests: Arc::new(Canned::default()),
             fence: Fence::default(),
             clock: None,
+            sql: None,
         }
     }
 
@@ -84,12 +85,14 @@ impl Sandbox {
             &guests,
         ))?;
         let plan = Arc::new(plan);
+        let grants = Grants { sql: plan.transactions(), ..grants };
         Ok(Self { runner: Some(Runner::new(plan.clone(), grants, None)), plan, guests })
     }
 
     /// Another for the same handler, whose first call gets a new instance.
     pub fn sibling(&self, grants: &Grants) -> Self {
-        let runner = Some(Runner::new(self.plan.clone(), grants.clone(), None));
+        let grants = Grants { sql: self.plan.transactions(), ..grants.clone() };
+        let runner = Some(Runner::new(self.plan.clone(), grants, None));
         Self { runner, plan: self.plan.clone(), guests: self.guests.clone() }
     }
 

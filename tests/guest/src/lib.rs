@@ -3,6 +3,7 @@
 
 mod abuse;
 mod runs;
+mod sql;
 mod stores;
 mod world;
 
@@ -101,6 +102,7 @@ fn obey(message: &Message, verb: &str, words: Words<'_>, outputs: &mut Vec<Outpu
             }
         }
         _ if stores::obey(message, verb, words, outputs)? => {}
+        _ if sql::obey(message, verb, words, outputs)? => {}
         _ => match world::obey(verb, words)? {
             Some(result) => outputs.push(echo(message, result)?),
             None => abuse::obey(verb, words)?,

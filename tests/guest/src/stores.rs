@@ -72,7 +72,7 @@ fn add(message: &Message, amount: i64) -> Result<Output> {
     Ok(Output::json("out.total", &after)?)
 }
 
-fn nonce() -> String {
+pub fn nonce() -> String {
     format!("{:016x}", random())
 }
 
