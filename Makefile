@@ -67,7 +67,7 @@ bench: guests
 	@scripts/rivals >/dev/null
 	cargo bench --locked --bench bench -- $(SECTIONS)
 
-# Real GitHub events through the webhook handler. Needs npm.
+# Real GitHub events, signed and posted over HTTP, through the webhook handler. Needs npm.
 webhooks: build
 	@scripts/webhooks $(CADDIS)
 

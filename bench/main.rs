@@ -30,6 +30,7 @@ mod state;
 #[path = "../tests/e2e/support/mod.rs"]
 mod support;
 mod throughput;
+mod webhooks;
 #[path = "guest/src/work.rs"]
 mod work;
 
@@ -52,6 +53,8 @@ const SECTIONS: &[(&str, fn())] = &[
     ("buckets", buckets::gets_and_puts),
     ("sql", sql::inserts),
     ("requests", requests::and_replies),
+    ("webhooks", webhooks::beside_an_empty_route),
+    ("bad-requests", webhooks::beside_bad_requests),
     ("latency", latency::at_a_steady_pace),
     ("memory", footprint::memory),
     ("idle", footprint::idle),
@@ -79,6 +82,11 @@ fn main() {
         && flag == native::FLAG
     {
         return native::run(kind.parse().unwrap());
+    }
+    if let [flag, port] = &arguments[..]
+        && flag == webhooks::EMPTY_FLAG
+    {
+        return webhooks::serve_empty_route(port.parse().unwrap());
     }
     let names = SECTIONS.iter().map(|(name, _)| *name).collect::<Vec<_>>();
     assert!(arguments.iter().all(|word| names.contains(&&**word)), "the sections are {names:?}");

@@ -46,6 +46,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "cron {{ $labels.cron }} has not stored its tick; see caddis status"
+      - alert: CaddisWebhookBlocked
+        expr: max by (webhook) (caddis_webhook_blocked) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "requests to {{ $labels.webhook }} get 503; see caddis status"
       - alert: CaddisAbsent
         expr: absent(caddis_broker_connected)
         for: 5m

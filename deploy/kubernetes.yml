@@ -2,6 +2,8 @@
 #   kubectl create configmap caddis --from-file=config.toml --from-file=price.wasm
 # The config must have admin.listen = "0.0.0.0:9464". A ConfigMap holds 1 MiB; put larger handlers
 # in the image.
+# For webhooks it must have ingress.listen = "0.0.0.0:8080", and their secrets come from:
+#   kubectl create secret generic caddis --from-literal=HOOK_SECRET=...
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,7 +16,7 @@ spec:
       labels: { app: caddis }
       annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9464" }
     spec:
-      # Longer than drain_timeout.
+      # Longer than preStop and drain_timeout together.
       terminationGracePeriodSeconds: 35
       automountServiceAccountToken: false
       containers:
@@ -24,8 +26,15 @@ spec:
           env:
             - { name: NATS_URL, value: "nats://nats:4222" }
             - { name: CADDIS_LOG_FORMAT, value: json }
+          envFrom:
+            - secretRef: { name: caddis, optional: true }
           ports:
             - { name: admin, containerPort: 9464 }
+            - { name: webhooks, containerPort: 8080 }
+          # A pod gets requests for a moment after it is told to stop.
+          lifecycle:
+            preStop:
+              exec: { command: [sleep, "5"] }
           # The port opens once the handlers are compiled.
           startupProbe:
             httpGet: { path: /healthz, port: admin }
@@ -48,6 +57,16 @@ spec:
       volumes:
         - { name: config, configMap: { name: caddis } }
         - { name: cache, emptyDir: {} }
+---
+# Only for webhooks. Point an Ingress or a Gateway that ends TLS at it.
+apiVersion: v1
+kind: Service
+metadata:
+  name: caddis-webhooks
+spec:
+  selector: { app: caddis }
+  ports:
+    - { name: http, port: 80, targetPort: webhooks }
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject

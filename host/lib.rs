@@ -14,6 +14,7 @@ pub mod execute;
 pub mod flow;
 #[cfg(test)]
 mod fuzz;
+pub mod ingress;
 pub mod letter_store;
 pub mod model;
 pub mod ops;

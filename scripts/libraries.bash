@@ -1,8 +1,8 @@
 # install_libraries LISTS FOLDER
-# Installs the requirements.txt and the package.json of one folder in another, unless they are there.
+# Installs the requirements.txt, if there is one, and the package.json of one folder in another, unless they are there.
 install_libraries() {
   local lists=$1 folder=$2
-  if ! cmp -s "$lists/requirements.txt" "$folder/requirements.installed"; then
+  if [ -f "$lists/requirements.txt" ] && ! cmp -s "$lists/requirements.txt" "$folder/requirements.installed"; then
     python3 -m venv "$folder/venv"
     "$folder/venv/bin/pip" install --quiet --disable-pip-version-check -r "$lists/requirements.txt" >&2
     cp "$lists/requirements.txt" "$folder/requirements.installed"

@@ -4,6 +4,7 @@ mod console;
 mod cron_metrics;
 mod scrape;
 mod sql_metrics;
+mod webhook_metrics;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -179,6 +179,7 @@ impl Admin {
             super::cron_metrics::register(&services.crons, &mut registry);
         }
         super::sql_metrics::register(&roster.pipelines, &mut registry);
+        super::webhook_metrics::register(&roster, &mut registry);
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).ok();
         text

@@ -44,7 +44,7 @@ impl Broker {
         subject: &str,
         claim: Option<&Claim>,
     ) -> Result<Target, Blocker> {
-        let mut stream = provisioner.visit().tick_stream(subject).await?;
+        let mut stream = provisioner.visit().keeping_stream(subject).await?;
         if !stream.has_leader() {
             stream = self.led_stream(&stream.config.name).await?;
         }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Broker, Notice};
-use crate::model::{Blocker, CronReport, HostStatus, Mask, Namespace, concealed};
+use crate::model::{Blocker, CronReport, HostStatus, Mask, Namespace, concealed, webhook};
 
 /// Nobody knows how many hosts there are, so the question stays open this long after each answer.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -54,6 +54,15 @@ impl Broker {
         report: impl Fn() -> Vec<(String, CronReport)>,
     ) {
         self.serve_reports(namespace, "cron", report).await
+    }
+
+    /// Likewise for each webhook.
+    pub async fn serve_webhook_status(
+        &self,
+        namespace: &Namespace,
+        report: impl Fn() -> Vec<(String, webhook::Report)>,
+    ) {
+        self.serve_reports(namespace, "webhook", report).await
     }
 
     async fn serve_reports<T: Serialize>(
@@ -122,6 +131,13 @@ impl Broker {
         namespace: &Namespace,
     ) -> Result<BTreeMap<String, Vec<CronReport>>, Blocker> {
         Ok(self.gather(namespace, "cron", |_, _| false).await?.hosts)
+    }
+
+    pub async fn gather_webhook_status(
+        &self,
+        namespace: &Namespace,
+    ) -> Result<BTreeMap<String, Vec<webhook::Report>>, Blocker> {
+        Ok(self.gather(namespace, "webhook", |_, _| false).await?.hosts)
     }
 
     async fn gather<T: DeserializeOwned>(

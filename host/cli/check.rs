@@ -16,7 +16,7 @@ use crate::execute::Purpose;
 use crate::model::text::{self, Line};
 use crate::model::{Blocker, BlockerKind};
 use crate::ops::check::{Finding, Level, Survey};
-use crate::ops::{cron, databases};
+use crate::ops::{cron, databases, webhooks};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,12 +32,14 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let config = Arc::new(context.load()?);
     config.require_work()?;
     config.admin_address()?;
+    config.ingress_address()?;
     if let Err(error) = config.admin_token() {
         show(&Level::Warning.says(error.summary()), args.json)?;
     }
     config.warnings().into_iter().try_for_each(|it| show(&Level::Warning.says(it), args.json))?;
     check_handlers(&config, &args).await?;
     cron::next_ticks(&config).try_for_each(|finding| show(&finding, args.json))?;
+    webhooks::findings(&config).iter().try_for_each(|finding| show(finding, args.json))?;
 
     let mut survey = Survey::new(config.clone());
     let asked = if args.offline { Ok(()) } else { ask_broker(&config, &mut survey).await };

@@ -8,6 +8,7 @@ use crate::config::Config;
 use crate::model::text::{self, Line};
 use crate::ops::cron::{self, CronStatus};
 use crate::ops::status::{PipelineStatus, measure, status};
+use crate::ops::webhooks::{self, WebhookStatus};
 
 const WATCH_EVERY: Duration = Duration::from_secs(2);
 
@@ -30,7 +31,11 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let mut before: Option<(Instant, Vec<PipelineStatus>)> = None;
     loop {
         let now = Instant::now();
-        match tokio::try_join!(status(&config, &broker), cron::status(&config, &broker)) {
+        match tokio::try_join!(
+            status(&config, &broker),
+            cron::status(&config, &broker),
+            webhooks::status(&config, &broker)
+        ) {
             Err(blocker) if !args.watch => return Err(blocker.into()),
             Err(blocker) => {
                 // The last table must not pass for the present.
@@ -39,16 +44,18 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
                 }
                 tracing::warn!("{blocker}");
             }
-            Ok((mut statuses, crons)) => {
+            Ok((mut statuses, crons, webhooks)) => {
                 if let Some((then, earlier)) = &before {
                     measure(&mut statuses, earlier, now - *then);
                 }
                 if args.json {
                     statuses.iter().try_for_each(output::json)?;
                     crons.iter().try_for_each(output::json)?;
+                    webhooks.iter().try_for_each(output::json)?;
                 } else {
                     show(&statuses, args.watch)?;
                     show_crons(&crons, !statuses.is_empty())?;
+                    show_webhooks(&webhooks, !statuses.is_empty() || !crons.is_empty())?;
                 }
                 before = Some((now, statuses));
             }
@@ -90,6 +97,23 @@ fn show_crons(crons: &[CronStatus], follows_pipelines: bool) -> io::Result<()> {
     let mut troubled = crons.iter().filter(|status| !status.detail.is_empty());
     troubled
         .try_for_each(|status| output::line(format!("\n{}: {}", status.cron, Line(&status.detail))))
+}
+
+fn show_webhooks(webhooks: &[WebhookStatus], follows_others: bool) -> io::Result<()> {
+    if webhooks.is_empty() {
+        return Ok(());
+    }
+    if follows_others {
+        output::line("")?;
+    }
+    let rows = webhooks.iter().map(|it| {
+        let counts = [it.stored, it.repeated, it.refused, it.hosts.len() as u64];
+        let words = [it.webhook.clone(), it.state.to_string(), it.path.clone()];
+        [&words[..], &counts.map(|count| count.to_string())].concat()
+    });
+    output::table(&["WEBHOOK", "STATE", "PATH", "STORED", "REPEATED", "REFUSED", "HOSTS"], rows)?;
+    let mut troubled = webhooks.iter().filter(|status| !status.detail.is_empty());
+    troubled.try_for_each(|it| output::line(format!("\n{}: {}", it.webhook, Line(&it.detail))))
 }
 
 fn clear_screen() -> io::Result<()> {

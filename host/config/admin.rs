@@ -24,17 +24,24 @@ impl Config {
 
     /// Where to serve health, metrics and the console, if anywhere.
     pub fn admin_address(&self) -> Result<Option<SocketAddr>, ConfigError> {
-        const KEY: &[&str] = &["admin", "listen"];
-        let Some(admin) = &self.admin else { return Ok(None) };
-        let written = self.resolve(
-            KEY,
-            admin.listen.as_ref().unwrap_or(&Setting::Plain("127.0.0.1:9464".into())),
-        )?;
+        self.admin.as_ref().map(|it| self.address("admin", it.listen.as_ref(), 9464)).transpose()
+    }
+
+    /// A table's `listen`, which by default is this port on loopback.
+    pub(super) fn address(
+        &self,
+        table: &str,
+        listen: Option<&Setting>,
+        port: u16,
+    ) -> Result<SocketAddr, ConfigError> {
+        let (key, usual) = ([table, "listen"], format!("127.0.0.1:{port}"));
+        let written = self.resolve(&key, listen.unwrap_or(&Setting::Plain(usual.clone())))?;
         let address =
             written.expose().to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
-        let help = "write one such as \"127.0.0.1:9464\", or \"0.0.0.0:9464\" for every interface";
-        address.map(Some).ok_or_else(|| {
-            self.explain(Mistake::new(KEY, "this is not an address and a port", help))
+        let help =
+            format!("write one such as \"{usual}\", or \"0.0.0.0:{port}\" for every interface");
+        address.ok_or_else(|| {
+            self.explain(Mistake::new(&key, "this is not an address and a port", help))
         })
     }
 

@@ -29,6 +29,8 @@ mod timetable;
 mod validate;
 mod values;
 mod variables;
+mod verify;
+mod webhook;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -56,8 +58,10 @@ pub use stores::{StateSettings, TimerSettings};
 pub use stream::{Bucket, DeadLetters, Discard, Retention, Storage, Stream};
 pub use timetable::Timetable;
 pub use values::{Filter, Name, Period, Size, StreamName};
+pub use verify::{Scheme, Signed};
+pub use webhook::{Ingress, Webhook};
 
-use crate::model::Namespace;
+use crate::model::{Namespace, Secret};
 use admin::Admin;
 use diagnostic::Source;
 use environment::Environment;
@@ -100,6 +104,13 @@ pub struct Config {
     pub pipelines: BTreeMap<Name, Pipeline>,
     /// Each stores a message on a schedule.
     pub cron: BTreeMap<Name, Cron>,
+    /// The server for webhooks. No port opens without this table.
+    pub ingress: Option<Ingress>,
+    /// Each stores the requests that are posted to its path.
+    pub webhooks: BTreeMap<Name, Webhook>,
+    /// Under `caddis dev`, every webhook takes this secret beside its own.
+    #[serde(skip)]
+    pub stand_in_secret: Option<Secret>,
     /// The streams that `caddis dev` added.
     #[serde(skip)]
     pub stand_ins: BTreeSet<StreamName>,
@@ -150,6 +161,9 @@ impl Default for Config {
             databases: BTreeMap::new(),
             pipelines: BTreeMap::new(),
             cron: BTreeMap::new(),
+            ingress: None,
+            webhooks: BTreeMap::new(),
+            stand_in_secret: None,
             stand_ins: BTreeSet::new(),
             source: Source::new(Path::new(Self::DEFAULT_FILE), ""),
             environment: Environment::default(),
@@ -242,9 +256,10 @@ impl Config {
         self.pipelines.iter().filter(|(_, pipeline)| pipeline.mode != Mode::Core)
     }
 
-    /// For a host, which has something to do with crons alone.
+    /// For a host, which has something to do with crons or webhooks alone.
     pub fn require_work(&self) -> Result<(), ConfigError> {
-        if self.cron.is_empty() { self.require_pipelines() } else { Ok(()) }
+        let has_other_work = !self.cron.is_empty() || !self.webhooks.is_empty();
+        if has_other_work { Ok(()) } else { self.require_pipelines() }
     }
 
     /// For a command that has nothing to do without one.

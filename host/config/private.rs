@@ -31,6 +31,7 @@ impl Config {
         if let Ok(outputs) = StreamName::try_from("DEV_OUTPUTS".to_owned()) {
             let grants = pipelines.flat_map(|pipeline| &pipeline.allow.publish);
             let grants = grants.chain(self.cron.values().map(|cron| &cron.subject));
+            let grants = grants.chain(self.webhooks.values().map(|webhook| &webhook.subject));
             wanted.extend(grants.map(|filter| (outputs.clone(), filter.clone())));
         }
         for (stream, filter) in wanted {

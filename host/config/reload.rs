@@ -17,6 +17,7 @@ impl Config {
             (&["memory_budget"], self.memory_budget == running.memory_budget),
             (&["nats"], self.nats == running.nats),
             (&["admin", "listen"], listen(&self) == listen(running)),
+            (&["ingress"], self.ingress == running.ingress),
         ] {
             if !is_same {
                 let help = "restart the host to apply it, or change it back";

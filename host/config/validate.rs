@@ -25,6 +25,7 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
         check_stream(config, name, stream, &mut found);
     }
     found.extend(config.cron.iter().flat_map(|(name, cron)| cron.mistakes(config, name)));
+    found.extend(super::webhook::mistakes(config));
     for (name, pipeline) in &config.pipelines {
         let mut check = PipelineCheck { config, name, pipeline, found: &mut found };
         check.ranges();
@@ -73,7 +74,7 @@ fn small_budget(config: &Config) -> Option<Mistake> {
     })
 }
 
-fn too_short(key: &[&str], value: Option<Period>, least: Period) -> Option<Mistake> {
+pub(super) fn too_short(key: &[&str], value: Option<Period>, least: Period) -> Option<Mistake> {
     value.filter(|value| *value < least).map(|value| {
         Mistake::new(key, format!("{value} is too short"), format!("write \"{least}\" or more"))
     })

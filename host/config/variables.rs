@@ -13,6 +13,8 @@ pub(super) fn mistakes(text: &str) -> Vec<Mistake> {
 
 fn search(value: &DeValue<'_>, key: &[&str], found: &mut Vec<Mistake>) {
     let takes_secrets = matches!(key, ["nats" | "admin", ..] | ["pipelines", _, "config", _]);
+    let takes_secrets =
+        takes_secrets || matches!(key, ["ingress", "listen"] | ["webhooks", _, "verify", "secret"]);
     match value {
         // A shell does run the first, and the second is only for people.
         _ if matches!(key, ["dev", "build"] | ["streams", _, "description"]) => {}

@@ -10,6 +10,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::broker::{Broker, VersionStore};
 use crate::config::{Config, ConfigError, GuestConfig, Mistake};
 use crate::execute::{Plan, Purpose};
+use crate::ingress::Webhooks;
 use crate::model::SizeLimits;
 use crate::outbound::{Sender, SystemResolver};
 use crate::pipeline::{Health, Metrics, Pipeline, Roster};
@@ -70,7 +71,7 @@ impl Loader {
     /// Loads every pipeline. Those that are `running` already keep their health and counts.
     pub(super) async fn roster(
         &self,
-        running: &[Arc<Pipeline>],
+        running: Option<&Roster>,
         metrics: &Metrics,
     ) -> Result<Roster, ConfigError> {
         let config = self.config.clone();
@@ -82,6 +83,8 @@ impl Loader {
                 "admin.token is short enough to guess; make one with `openssl rand -hex 24`"
             );
         }
+        let webhooks = Arc::new(Webhooks::load(&config, running.map(|it| &*it.webhooks))?);
+        let running = running.map_or(&[][..], |it| &it.pipelines);
         let mut pipelines = Vec::new();
         for (name, settings) in &config.pipelines {
             let (health, meters) = match running.iter().find(|pipeline| pipeline.name == **name) {
@@ -105,7 +108,7 @@ impl Loader {
                 meters,
             }));
         }
-        Ok(Roster { config, pipelines, console_token, services: None })
+        Ok(Roster { config, pipelines, console_token, webhooks, services: None })
     }
 
     pub async fn load(&self, pipeline: &str) -> Result<Arc<Plan>, ConfigError> {

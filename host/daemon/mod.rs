@@ -10,6 +10,7 @@ mod signals;
 mod stores;
 mod supervisor;
 mod tasks;
+mod webhooks;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use std::time::Duration;
 use anyhow::{Context as _, bail};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -54,7 +55,7 @@ impl Daemon {
     pub async fn load(config: Config) -> anyhow::Result<Self> {
         let (metrics, tracer) = (Metrics::default(), Tracer::from_environment()?);
         let loader = Loader::new(Arc::new(config))?;
-        let roster = loader.roster(&[], &metrics).await?;
+        let roster = loader.roster(None, &metrics).await?;
         refuse_if_all_broken(roster.pipelines.iter().map(|it| it.mistake()))?;
         Ok(Self { loader, roster, metrics, tracer, observer: None, link_signs_in: false })
     }
@@ -71,6 +72,7 @@ impl Daemon {
         let connection = &arrival.connection.clone();
         let (sender, roster) = watch::channel(self.roster.clone());
         let (address, _serving) = self.serve_admin(connection, &roster).await?.unzip();
+        let ingress = webhooks::serve(&roster)?;
         let starting = async {
             // It keeps consumers alive until their pipelines do.
             let mut arrival = arrival;
@@ -85,12 +87,20 @@ impl Daemon {
         };
         let sweeping = tasks::keep_sweeping(supervisor.services.broker.clone(), roster.clone());
         let _sweeping = AbortOnDropHandle::new(tokio::spawn(sweeping));
+        let _tending = ingress
+            .as_ref()
+            .map(|_| AbortOnDropHandle::new(tokio::spawn(webhooks::keep_tending(roster.clone()))));
         let config = &supervisor.services.config;
         let mut count = text::count(config.pipelines.len(), "pipeline");
         if !config.cron.is_empty() {
             count = format!("{count} and {}", text::count(config.cron.len(), "cron"));
         }
+        if !config.webhooks.is_empty() {
+            count = format!("{count} and {}", text::count(config.webhooks.len(), "webhook"));
+        }
         tracing::info!("running {count} on {}", connection.describe());
+        let mut shown = Default::default();
+        webhooks::show_samples(&roster.borrow(), &mut shown);
         on_ready(address);
 
         // Loading handlers blocks this thread, which is the process's own and serves no pipeline.
@@ -99,6 +109,7 @@ impl Daemon {
             loop {
                 reload.notified().await;
                 supervisor.reload(reread()).await;
+                webhooks::show_samples(&roster.borrow(), &mut shown);
             }
         };
         tokio::select! {
@@ -107,8 +118,13 @@ impl Daemon {
         }
         let limit = supervisor.services.config.drain_timeout;
         tracing::info!("draining, for up to {limit}; a second signal exits at once");
+        let answering = async {
+            if let Some(ingress) = &ingress {
+                timeout(limit.0, ingress.drain()).await.ok();
+            }
+        };
         tokio::select! {
-            () = supervisor.drain() => tracing::info!("stopped"),
+            _ = async { tokio::join!(supervisor.drain(), answering) } => tracing::info!("stopped"),
             () = signals.stop() => bail!("stopped without draining; unsettled messages come again after ack_wait"),
         }
         supervisor.services.tracer.flush();

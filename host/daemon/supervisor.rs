@@ -68,11 +68,11 @@ impl Supervisor {
     }
 
     async fn try_reload(&mut self, config: Config) -> anyhow::Result<()> {
-        let (old, running) = (self.services.clone(), self.roster.borrow().pipelines.clone());
+        let (old, running) = (self.services.clone(), self.roster.borrow().clone());
         let config = Arc::new(config.succeeding(&old.config)?);
         let _keeping = keep_alive::while_reloading(&old.broker, &old.config, &config);
         let loader = Loader::with_guests(config.clone(), old.guests.clone())?;
-        let mut loaded = loader.roster(&running, &self.metrics).await?;
+        let mut loaded = loader.roster(Some(&running), &self.metrics).await?;
         let services = Arc::new(Services {
             provisioner: old.provisioner.succeeded_by(config.clone()),
             grants: Grants { http: loader.http.clone(), ..old.grants.clone() },

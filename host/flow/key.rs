@@ -53,7 +53,7 @@ pub fn of_record<'a>(key: &Key, message: &'a Message) -> Result<Cow<'a, str>, Bo
 
 /// A string's content, or any other value as it is written. Numbers stay text, since long ones
 /// that differ would be equal as floats.
-fn pointed_at<'a>(payload: &'a [u8], steps: &[String]) -> Option<Cow<'a, str>> {
+pub fn pointed_at<'a>(payload: &'a [u8], steps: &[String]) -> Option<Cow<'a, str>> {
     let whole = str::from_utf8(payload).ok()?;
     let mut value = whole.strip_prefix('\u{feff}').unwrap_or(whole);
     if steps.is_empty() {

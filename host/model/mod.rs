@@ -25,6 +25,7 @@ mod sql;
 mod status;
 pub mod subject;
 pub mod text;
+pub mod webhook;
 mod write;
 
 pub use answer::{Answer, Keeper, Refusal, Scope, WriterEvent};

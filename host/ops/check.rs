@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::topology::Topology;
-use super::{request_grants, subscriptions};
+use super::{request_grants, subscriptions, webhooks};
 use crate::broker::provision::{
     Lack, Needs, Provisioner, Shortage, Step, Visit, adoption_notes, cautions,
 };
@@ -185,6 +185,18 @@ impl Survey {
         for (name, cron) in &config.cron {
             self.check_cron(visit, broker, name, cron).await?;
         }
+        for (name, webhook) in &config.webhooks {
+            let subject = &webhook.subject;
+            let live = self.check_keeper(visit, &format!("webhook `{name}`"), subject).await?;
+            let limits = broker.size_limits(&[subject]).await;
+            self.findings.extend(webhooks::stream_findings(
+                &config,
+                name,
+                webhook,
+                live.as_ref(),
+                &limits,
+            ));
+        }
         Ok(())
     }
 
@@ -304,6 +316,27 @@ impl Survey {
         }
     }
 
+    /// Returns the stream that would keep what `owner` stores, if that exists yet.
+    async fn check_keeper(
+        &mut self,
+        visit: &Visit<'_>,
+        owner: &str,
+        subject: &str,
+    ) -> Result<Option<StreamInfo>, Blocker> {
+        let mut declared = self.config.streams.values();
+        let is_declared = declared.any(|it| subject::any_covers(&it.subjects, subject));
+        let found = visit.keeping_stream(subject).await;
+        match &found {
+            Ok(live) if !is_declared => self.foreign_outputs.push(live.clone()),
+            Ok(_) => {}
+            Err(blocker) if blocker.kind == BlockerKind::Broker => return Err(blocker.clone()),
+            // A host makes the stream and its consumers first.
+            Err(blocker) if blocker.kind == BlockerKind::Missing && is_declared => {}
+            Err(blocker) => self.add(Level::Error, format!("{owner}: {blocker}")),
+        }
+        Ok(found.ok())
+    }
+
     async fn check_cron(
         &mut self,
         visit: &Visit<'_>,
@@ -311,16 +344,7 @@ impl Survey {
         name: &str,
         cron: &Cron,
     ) -> Result<(), Blocker> {
-        let mut declared = self.config.streams.values();
-        let is_declared = declared.any(|it| subject::any_covers(&it.subjects, &cron.subject));
-        match visit.tick_stream(&cron.subject).await {
-            Ok(live) if !is_declared => self.foreign_outputs.push(live),
-            Ok(_) => {}
-            Err(blocker) if blocker.kind == BlockerKind::Broker => return Err(blocker),
-            // A host makes the stream and its consumers first.
-            Err(blocker) if blocker.kind == BlockerKind::Missing && is_declared => {}
-            Err(blocker) => self.add(Level::Error, format!("cron `{name}`: {blocker}")),
-        }
+        self.check_keeper(visit, &format!("cron `{name}`"), &cron.subject).await?;
         let limits = broker.size_limits(&[&cron.subject]).await;
         if let Err(problem) = limits.check(&Claim::largest(&cron.subject).message(name, cron)) {
             self.add(Level::Error, format!("a tick of cron `{name}` is too large: {problem}"));

@@ -26,3 +26,4 @@ pub mod subscriptions;
 mod throttle;
 pub mod topology;
 mod twins;
+pub mod webhooks;

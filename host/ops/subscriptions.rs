@@ -21,8 +21,9 @@ pub fn needed(config: &Config) -> usize {
     let counts = config.pipelines.values().filter_map(|pipeline| pipeline.partitions);
     let own = own.chain(counts.map(|count| PullSlot::PER_SOURCE * (3 + usize::from(count))));
     let of_crons = usize::from(!config.cron.is_empty());
+    let of_webhooks = usize::from(config.ingress.is_some());
     let deploys = config.pipelines.values().filter(|it| it.deploy).count() * FOR_DEPLOYS;
-    own.fold(OF_THE_HOST + of_crons + deploys + shared.sum::<usize>(), usize::max)
+    own.fold(OF_THE_HOST + of_crons + of_webhooks + deploys + shared.sum::<usize>(), usize::max)
 }
 
 pub fn shortage(needed: usize) -> String {

@@ -12,6 +12,7 @@ pub enum Node<'a> {
     /// One that a core pipeline reads, or that no known stream stores.
     Subject(&'a str),
     Pipeline(&'a str),
+    Webhook(&'a str),
 }
 
 pub type Edges<'a> = BTreeSet<(Node<'a>, Node<'a>)>;
@@ -47,6 +48,12 @@ impl<'a> Topology<'a> {
             let node = Node::Pipeline(name);
             edges.extend(sources(pipeline).into_iter().map(|source| (source, node)));
             edges.extend(self.arrivals(pipeline).into_iter().map(|(target, _)| (node, target)));
+        }
+        for (name, webhook) in &self.config.webhooks {
+            let stores =
+                |(_, filter): &&(Node<'_>, &str)| subject::any_covers(&[filter], &webhook.subject);
+            let target = self.targets.iter().find(stores).map(|(target, _)| *target);
+            edges.insert((Node::Webhook(name), target.unwrap_or(Node::Subject(&webhook.subject))));
         }
         edges
     }

@@ -28,6 +28,7 @@ use crate::broker::{Broker, VersionStore};
 use crate::config::{self, Config, ConfigError};
 use crate::execute::Plan;
 use crate::flow::{self, Budget};
+use crate::ingress::Webhooks;
 use crate::model::{Amount, CronReports, HostStatus, Secret};
 use crate::sandbox::{Compiler, Grants, GuestRuntime};
 use crate::stored::versions;
@@ -140,6 +141,7 @@ pub struct Roster {
     pub config: Arc<Config>,
     pub pipelines: Vec<Arc<Pipeline>>,
     pub console_token: Option<Secret>,
+    pub webhooks: Arc<Webhooks>,
     /// Absent until the host has its broker.
     pub services: Option<Arc<Services>>,
 }

@@ -9,7 +9,10 @@ module.exports = [
     files: ["templates/js/**", "tests/languages/**", "bench/languages/**"],
     languageOptions: { globals: globals["shared-node-browser"] },
   },
-  { files: ["bench/rivals/**"], languageOptions: { globals: globals.node } },
+  {
+    files: ["bench/rivals/**", "tests/signers/**", "plugins/**"],
+    languageOptions: { globals: globals.node },
+  },
   {
     files: ["host/admin/console/assets/*.js"],
     languageOptions: { sourceType: "script", globals: globals.browser },

@@ -54,3 +54,4 @@ mod starting;
 mod state;
 mod support;
 mod timers;
+mod webhooks;

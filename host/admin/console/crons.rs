@@ -9,14 +9,8 @@ use crate::ops::cron::CronStatus;
 pub fn notices(crons: &[CronStatus]) -> Markup {
     html! {
         @for status in crons.iter().filter(|status| !status.detail.is_empty()) {
-            @if let Some(blocker) = status.hosts.iter().find_map(|host| host.blocker.as_ref()) {
-                (widgets::blocked(html! { "Cron " (status.cron) " is blocked" }, blocker))
-            } @else {
-                section.notice.warning {
-                    h2 { "Cron " (status.cron) }
-                    p.sentence { (widgets::with_code(&status.detail)) }
-                }
-            }
+            @let blocker = status.hosts.iter().find_map(|host| host.blocker.as_ref());
+            (widgets::trouble(&format!("Cron {}", status.cron), &status.detail, blocker))
         }
     }
 }

@@ -75,7 +75,9 @@ pub fn diagram(config: &Config, reading: &Reading) -> Markup {
     let width = corners().map(|(x, _)| x).max().unwrap_or(0) + BOX.0 + MARGIN;
     let height = corners().map(|(_, y)| y).max().unwrap_or(0) + BOX.1 + 2 * MARGIN + 2;
     let name = |node: &Node<'_>| match *node {
-        Node::Stream(name) | Node::Subject(name) | Node::Pipeline(name) => name.to_owned(),
+        Node::Stream(name) | Node::Subject(name) | Node::Pipeline(name) | Node::Webhook(name) => {
+            name.to_owned()
+        }
     };
     let shape = |node: &Node<'_>, class: &str, caption: &str| {
         let (x, y) = corner(node);
@@ -100,6 +102,7 @@ pub fn diagram(config: &Config, reading: &Reading) -> Markup {
                 @match node {
                     Node::Stream(_) => (shape(node, "stream", "stream")),
                     Node::Subject(_) => (shape(node, "subject", "subject")),
+                    Node::Webhook(_) => (shape(node, "subject", "webhook")),
                     Node::Pipeline(name) => {
                         @let status = reading.pipelines.iter().find(|status| status.pipeline == *name);
                         @let state = status.map(|status| status.state.to_string()).unwrap_or_default();

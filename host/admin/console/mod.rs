@@ -20,6 +20,7 @@ mod readings;
 mod sessions;
 mod throttle;
 mod versions;
+mod webhooks;
 mod widgets;
 
 use std::io;

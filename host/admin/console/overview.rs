@@ -7,7 +7,7 @@ use super::diagram::diagram;
 use super::page::{Page, Section};
 use super::readings::Reading;
 use super::widgets::{self, with_code};
-use super::{State, crons};
+use super::{State, crons, webhooks};
 use crate::model::{self, text};
 use crate::ops::status::PipelineStatus;
 
@@ -37,6 +37,7 @@ pub async fn show(app: State) -> Page {
                 }
                 @for status in &all { (widgets::deletions(status)) }
                 (crons::notices(&reading.crons))
+                (webhooks::notices(&reading.webhooks))
             }
             @if let Some((host, error)) = hosts.into_iter().find_map(|host| Some((&host.host, host.reload_error.as_ref()?))) {
                 section.notice.warning {
@@ -57,6 +58,7 @@ pub async fn show(app: State) -> Page {
             }
         }
         (crons::table(&reading.crons))
+        (webhooks::table(&reading.webhooks))
         section {
             h2 { "Flow" }
             div.card.scroll.padded tabindex="0" { (diagram(&app.config(), &reading)) }

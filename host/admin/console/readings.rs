@@ -12,6 +12,7 @@ use super::App;
 use crate::model::{Blocker, BlockerKind};
 use crate::ops::cron::{self, CronStatus};
 use crate::ops::status::{PipelineStatus, measure, status};
+use crate::ops::webhooks::{self, WebhookStatus};
 
 pub const KEPT_FOR: Duration = Duration::from_secs(15 * 60);
 /// However many watch, the broker and the hosts are asked at most this often.
@@ -33,6 +34,7 @@ pub struct Reading {
     fresh_until: Option<Instant>,
     pub pipelines: Vec<PipelineStatus>,
     pub crons: Vec<CronStatus>,
+    pub webhooks: Vec<WebhookStatus>,
     /// If there is any, the pipelines are only as this host sees them.
     pub trouble: Option<Blocker>,
     pub past: BTreeMap<String, VecDeque<Point>>,
@@ -68,17 +70,20 @@ impl Readings {
             let (now, slow) =
                 (Instant::now(), || BlockerKind::Broker.because("the broker is slow to answer"));
             let crons = async { cron::status(&app.config(), app.broker().await?).await };
-            let asking = async { tokio::try_join!(ask(app), crons) };
+            let webhooks = async { webhooks::status(&app.config(), app.broker().await?).await };
+            let asking = async { tokio::try_join!(ask(app), crons, webhooks) };
             let found = timeout(MAY_TAKE, asking).await.unwrap_or_else(|_| Err(slow()));
             let reading = Arc::make_mut(&mut latest);
             match found {
-                Ok(((pipelines, streams), crons)) => {
+                Ok(((pipelines, streams), crons, webhooks)) => {
                     reading.crons = crons;
+                    reading.webhooks = webhooks;
                     reading.advance(pipelines, now);
                     (reading.trouble, reading.foreign_streams) = (None, streams);
                 }
                 Err(blocker) => {
                     reading.crons.clear();
+                    reading.webhooks.clear();
                     (reading.pipelines, reading.trouble) = (own_view(app), Some(blocker))
                 }
             }

@@ -95,3 +95,13 @@ pub fn deletions(status: &PipelineStatus) -> Markup {
 pub fn disconnected(blocker: &Blocker) -> Markup {
     blocked(html! { "No answer from the broker, so only this host is shown" }, blocker)
 }
+
+/// For a cron or a webhook whose status has a detail.
+pub fn trouble(title: &str, detail: &str, blocker: Option<&Blocker>) -> Markup {
+    match blocker {
+        Some(blocker) => blocked(html! { (title) " is blocked" }, blocker),
+        None => html! {
+            section.notice.warning { h2 { (title) } p.sentence { (with_code(detail)) } }
+        },
+    }
+}

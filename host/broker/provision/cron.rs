@@ -1,4 +1,4 @@
-//! The stream that stores a cron's ticks.
+//! The stream that stores a cron's ticks, or a webhook's requests.
 
 use super::Visit;
 use super::source::check_confirms;
@@ -7,7 +7,7 @@ use crate::model::{Blocker, BlockerKind, subject};
 
 impl Visit<'_> {
     /// Refuses a stream that would not keep a message on the subject.
-    pub async fn tick_stream(&self, subject: &str) -> Result<StreamInfo, Blocker> {
+    pub async fn keeping_stream(&self, subject: &str) -> Result<StreamInfo, Blocker> {
         let stream = self.streams_storing(subject).await?.pop().ok_or_else(|| {
             BlockerKind::Missing.because(format!(
                 "no stream stores `{subject}`; declare one under [streams], or create it"
@@ -16,7 +16,7 @@ impl Visit<'_> {
         check_confirms(&stream.config, "")?;
         if self.read_subjects(&stream).await?.is_some_and(|it| !subject::any_covers(&it, subject)) {
             return Err(BlockerKind::Missing.because(format!(
-                "interest stream {} has no consumer for `{subject}`, so it would keep no tick; create one",
+                "interest stream {} has no consumer for `{subject}`, so it would keep nothing; create one",
                 stream.config.name
             )));
         }

@@ -18,7 +18,7 @@ use crate::broker::kv::{bucket_stream, write_subject};
 use crate::broker::pull::{ack_subjects, pull_call};
 use crate::broker::read::reader_calls;
 use crate::broker::resources::ConsumerConfig;
-use crate::config::{Config, ConfigError, Connection, Mode, Pipeline, Retention};
+use crate::config::{Config, ConfigError, Connection, Mode, Pipeline, Retention, Webhook};
 use crate::model::subject;
 
 #[derive(Debug, Default, Serialize)]
@@ -69,7 +69,11 @@ impl Needs {
         outputs.iter().for_each(|it| needs.call(&format!("STREAM.INFO.{}", it.config.name)));
         for stream in specs.iter().map(|it| &it.config).chain(outputs.iter().map(|it| &it.config)) {
             let is_fed = |it: &Pipeline| subject::any_overlap(&stream.subjects, &it.allow.publish);
-            if stream.retention == Retention::Interest && config.pipelines.values().any(is_fed) {
+            let is_posted_to = |it: &Webhook| subject::any_covers(&stream.subjects, &it.subject);
+            if stream.retention == Retention::Interest
+                && (config.pipelines.values().any(is_fed)
+                    || config.webhooks.values().any(is_posted_to))
+            {
                 needs.call(&format!("CONSUMER.LIST.{}", stream.name));
             }
             if config.cron.values().any(|it| subject::any_covers(&stream.subjects, &it.subject)) {
@@ -150,9 +154,10 @@ impl Needs {
                 needs.consumer(stream, &settings);
             }
         }
-        for cron in config.cron.values() {
-            needs.publish([cron.subject.to_string()]);
-            needs.needs.vital.insert(cron.subject.to_string());
+        let ticks = config.cron.values().map(|cron| &cron.subject);
+        for subject in ticks.chain(config.webhooks.values().map(|webhook| &webhook.subject)) {
+            needs.publish([subject.to_string()]);
+            needs.needs.vital.insert(subject.to_string());
         }
         needs.publish([USER_INFO.to_owned()]);
         needs.needs.add_checked_forms(&needs.api_prefix);

@@ -25,7 +25,13 @@ pub async fn run(context: &Context) -> anyhow::Result<()> {
     let mut signals = Signals::listen()?;
     signals.hang_up_stops = true;
     let token = Secret::random()?;
-    let read = || Ok(context.load()?.for_private_broker().with_console(&token));
+    // Every scheme takes this form.
+    let secret = Secret::new(format!("whsec_{}", Secret::random()?.expose()));
+    let read = || {
+        let mut config = context.load()?.for_private_broker().with_console(&token);
+        config.stand_in_secret = Some(secret.clone());
+        Ok(config)
+    };
     let mut watcher = Watcher::new(read()?);
     let mut note = Note::claim(context.path())?;
     let starting = async {
@@ -45,6 +51,9 @@ pub async fn run(context: &Context) -> anyhow::Result<()> {
     let ready = |console: Option<SocketAddr>| {
         if let Some(address) = console {
             tracing::info!("console: http://{address}/sign-in?token={}", token.expose());
+        }
+        if read().is_ok_and(|config| config.webhooks.values().any(|it| it.signed().is_some())) {
+            tracing::info!("each webhook also takes the secret {}", secret.expose());
         }
         let mut options = String::new();
         if context.path() != Config::DEFAULT_FILE {

@@ -8,6 +8,7 @@
 mod account;
 mod host;
 mod inputs;
+mod posting;
 mod runs;
 mod setup;
 mod site;
@@ -113,11 +114,16 @@ fn run_without_state(setup: Setup, rounds: &mut Rounds, in_a_round: usize) -> Ta
     let mut site = Site::start(setup, |host| counter.settings(host), || counter.tap());
     let (publisher, mut sequences) = (site.nats.clone(), Vec::with_capacity(inputs.count()));
     let messages = |round| inputs.round(round).map(|number| inputs.message(number));
+    let senders = posting::Senders::of(&site, inputs);
     rounds.play(
         &mut site,
-        |round| sequences.extend(publisher.publish_all(messages(round))),
+        |round| match &senders {
+            Some(senders) => senders.post_round(round),
+            None => sequences.extend(publisher.publish_all(messages(round))),
+        },
         |site, round| counter.wait_for_slow_call(inputs.round(round).start, site.patience),
     );
+    let sequences = senders.map_or(sequences, |senders| senders.sequences(&site));
     let deliveries = site.settle(sequences.iter().copied().max().unwrap()) as usize;
     if setup.has_parking() {
         site.wait_until_unparked();

@@ -7,7 +7,7 @@ use crate::support::Version::{self, Newest, Oldest};
 use Faults::{All, Clean, Hosts, Kills, Leaders};
 use Handler::{RunsAhead, Waits};
 use Key::{Header, Json, Subject};
-use Pattern::{AckAll, Batch, Dedupe, Ordered, Parked, Plain, Sql};
+use Pattern::{AckAll, Batch, Dedupe, Ordered, Parked, Plain, Posted, Sql};
 use Spread::{Parking, Partitions, Whole};
 
 pub const BATCH_SIZE: usize = 20;
@@ -17,7 +17,7 @@ pub const PARKED_STREAM: &str = "CADDIS_PARKED_p";
 
 /// Runs start in this order, so those that can take longest come first. A 2.10 cluster can pause
 /// for minutes, and dedupe and replicas cost the broker most, so these get small shares.
-pub const SETUPS: [Setup; 34] = [
+pub const SETUPS: [Setup; 36] = [
     Setup::new(Plain, Oldest, 3, All, (2, 3)),
     Setup::new(Plain, Oldest, 3, Leaders, (1, 1)),
     Setup::new(state(Subject, Whole, RunsAhead), Oldest, 3, All, (1, 2)).on_request(),
@@ -30,6 +30,8 @@ pub const SETUPS: [Setup; 34] = [
     Setup::new(Parked, Newest, 3, All, (3, 5)),
     Setup::new(AckAll, Newest, 3, All, (4, 5)),
     Setup::new(Plain, Newest, 3, All, (7, 7)),
+    Setup::new(Posted, Newest, 3, All, (1, 4)),
+    Setup::new(Posted, Oldest, 1, All, (1, 4)).on_request(),
     Setup::new(Plain, Newest, 1, All, (13, 7)),
     Setup::new(Plain, Oldest, 1, All, (11, 7)),
     Setup::new(Batch, Newest, 1, All, (10, 6)),
@@ -78,6 +80,8 @@ pub enum Pattern {
     Batch,
     /// Every input inserts a row, under `once`.
     Sql,
+    /// The inputs come as webhooks.
+    Posted,
     /// With timers too, where the server has them.
     State(State),
 }
@@ -164,8 +168,9 @@ impl Setup {
         if self.has_partitions() {
             cycle.extend(Fault::TURNOVER);
         }
-        // The stream of `ack = "all"` denies purges, and no total would be known after one.
-        let may_purge = self.pattern != AckAll && self.state().is_none();
+        // The stream of `ack = "all"` denies purges, and after one no total would be known,
+        // nor whether a request was stored.
+        let may_purge = !matches!(self.pattern, AckAll | Posted) && self.state().is_none();
         cycle.retain(|fault| may_purge || *fault != Fault::PurgeInputs);
         cycle
     }
@@ -207,7 +212,7 @@ impl Setup {
 
     pub fn pattern_setting(self) -> String {
         match self.pattern {
-            Plain => String::new(),
+            Plain | Posted => String::new(),
             Ordered => "order.key = \"subject\"".into(),
             Parked => "order.key = \"subject\"\nper_key.max_waiting = 1".into(),
             AckAll => "ack = \"all\"".into(),

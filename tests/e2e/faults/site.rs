@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::host::{Config, Host};
-use super::setup::{Faults, PARKED_STREAM, Setup};
+use super::setup::{Faults, PARKED_STREAM, Pattern, Setup};
 use super::sql;
 use crate::support::*;
 
@@ -81,6 +81,8 @@ pub struct Site {
     /// The streams that the pipeline has to itself.
     own_streams: Vec<&'static str>,
     hosts: Vec<Host>,
+    /// One for each host, if they take webhooks.
+    pub ingress_ports: Vec<Port>,
     /// Those of the proxies.
     urls: String,
     proxies: Vec<Proxy>,
@@ -106,13 +108,17 @@ impl Site {
         let has_short_window = setup.state().is_some() || setup.has_database();
         // A deadline that passes on a busy machine is a hard fault, so clean runs get long ones.
         let ack_wait = if setup.faults == Faults::Clean { 10 * ACK_WAIT } else { ACK_WAIT };
+        let listening = if setup.pattern == Pattern::Posted { setup.hosts() } else { 0 };
+        let ingress_ports = Vec::from_iter((0..listening).map(|_| Port::reserve()));
+        let tables =
+            |host: usize| ingress_ports.get(host).map(|it| super::posting::settings(it.number));
         let config = |host| Config {
             replicas: setup.nodes,
             ack_wait,
             drain_timeout: 2 * ack_wait,
             duplicate_window: if has_short_window { SHORT_WINDOW } else { Duration::from_mins(2) },
-            tables: database.as_ref().map(Postgres::table).unwrap_or_default(),
             settings: format!("{}\n{}", setup.pattern_setting(), settings(host)),
+            tables: tables(host).or(database.as_ref().map(Postgres::table)).unwrap_or_default(),
             reuses_instances: false,
             has_filter: false,
         };
@@ -127,6 +133,7 @@ impl Site {
             patience: Duration::from_mins(minutes),
             own_streams: setup.own_streams(),
             hosts,
+            ingress_ports,
             urls,
             proxies,
             cluster,

@@ -85,6 +85,17 @@ tests:
           - exp_labels: { pipeline: p, severity: critical }
             exp_annotations: { summary: the stream of p deletes messages before they are handled; see caddis status }
       - { eval_time: 20m, alertname: CaddisMessagesDeleted, exp_alerts: [] }
+  - name: a webhook that stays blocked fires
+    interval: 1m
+    input_series:
+      - { series: 'caddis_webhook_blocked{webhook="w"}', values: 0 1 1 1 1 }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: CaddisWebhookBlocked, exp_alerts: [] }
+      - eval_time: 4m
+        alertname: CaddisWebhookBlocked
+        exp_alerts:
+          - exp_labels: { webhook: w, severity: critical }
+            exp_annotations: { summary: requests to w get 503; see caddis status }
   - name: a burst before a new host's first scrape fires, and so does the loss of every host
     interval: 1m
     input_series:

@@ -67,6 +67,9 @@ fn every_shipped_query_finds_data_from_a_running_host() {
 
     let settings = "timers.max_bytes = '64MiB'\n[cron.c]\nschedule = '0 3 1 1 *'\nsubject = 'in.c'";
     let ((rig, admin), port) = (with_admin(settings), Port::reserve());
+    let webhook =
+        "\n[ingress]\nlisten = '127.0.0.1:0'\n[webhooks.w]\nsubject = 'in.p'\nverify = 'none'";
+    rig.write("config.toml", fs::read_to_string(rig.path("config.toml")).unwrap() + webhook);
     let _host = rig.run();
     let job = json!({ "job_name": "caddis", "static_configs": [{ "targets": [format!("127.0.0.1:{}", admin.number)] }] });
     rig.write(
