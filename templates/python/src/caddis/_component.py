@@ -1,6 +1,5 @@
 """The component's entry point, which calls `handle` in handler.py."""
 
-import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -9,18 +8,20 @@ from typing import Any
 from componentize_py_types import Err, Ok
 from wit_world import exports
 
-from . import _clock, _entropy, _host, _snapshot
+from . import _clock, _entropy, _files, _host, _imports, _snapshot
 from ._bindings import RealHost, lift_directly, lift_message, lower_output
 from ._message import Message, Output, Position
 from ._verdict import verdict
 
 # Or a call at the handler's top level would build the fake's answer into the component.
 _host.install(None)
+_files.install()
 with _clock.building(), _entropy.watch():
-    _handle = importlib.import_module("handler").handle
+    _handle = _imports.import_handler().handle
 if inspect.iscoroutinefunction(_handle):
     raise TypeError("`handle` cannot be async: calls to the host block, so use a plain `def`")
 _snapshot.prepare()
+_files.pack()
 _host.install(RealHost())
 lift_directly()
 

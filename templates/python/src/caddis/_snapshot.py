@@ -1,4 +1,4 @@
-"""Prepares the interpreter while the component is built. It has no files when it runs."""
+"""Prepares the interpreter while the component is built."""
 
 import gc
 import importlib
@@ -6,23 +6,11 @@ import io
 import linecache
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
-# The standard library imports these on first use, which would be too late.
+from ._files import SOURCE
+
+# The compiler imports these last of all, which would leave new holes in the heap.
 _LAZY_MODULES = (
-    "_strptime",
-    "ast",
-    "encodings.ascii",
-    "encodings.cp1252",
-    "encodings.idna",
-    "encodings.latin_1",
-    "encodings.unicode_escape",
-    "encodings.utf_8_sig",
-    "encodings.utf_16",
-    "encodings.utf_16_be",
-    "encodings.utf_16_le",
-    "unicodedata",
-    # The compiler imports these last of all, which would leave new holes in the heap.
     "componentize_py_async_support.futures",
     "componentize_py_async_support.streams",
 )
@@ -69,9 +57,8 @@ def _plug_holes() -> None:
 
 def _keep_source_lines() -> None:
     """Lets tracebacks quote the project's own files."""
-    root = str(Path(__file__).parent.parent) + "/"
     for module in list(sys.modules.values()):
         path = getattr(module, "__file__", None)
-        if path and path.startswith(root):
+        if path and path.startswith(f"{SOURCE}/"):
             # An entry with no modification time is never checked against the disk.
             linecache.cache[path] = (0, None, linecache.getlines(path), path)

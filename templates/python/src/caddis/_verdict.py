@@ -26,8 +26,6 @@ def verdict(error: BaseException) -> types.Failure:
         # The compiler knows src/ as /0/.
         sys.stderr.write("".join(traceback.format_exception(error)).replace('"/0/', '"src/'))
     reason = f"{type(error).__name__}: {_text(error)}".removesuffix(": ")
-    if isinstance(error, ModuleNotFoundError):
-        reason += " (import it at the top of the file, so that the build includes it)"
     return types.Failure_Retry(types.Problem("exception", well_formed(reason), None))
 
 

@@ -1,0 +1,106 @@
+"""Imports the handler in the build, and says why when something cannot run in a component."""
+
+import ast
+import builtins
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from ._files import NATIVE_CODE, PACKAGES, SOURCE
+
+_ALTERNATIVES = {
+    ("pydantic_core",): "`pydantic<2`, or attrs with cattrs",
+    ("orjson", "ujson", "rapidjson", "msgspec"): "`json`",
+    ("numpy", "pandas", "scipy", "polars"): "`statistics`, `math` and `csv`",
+    ("cryptography", "nacl", "Crypto", "bcrypt"): "`hashlib`, `hmac`, or the package ecdsa",
+    ("lxml",): "`xml.etree.ElementTree`",
+    ("regex",): "`re`",
+    ("psycopg2", "psycopg_binary", "asyncpg"): "`caddis.sql`",
+    ("ssl", "_ssl", "aiohttp", "grpc"): "`caddis.http`",
+    ("_bz2", "_lzma", "_zstd", "zstandard"): "`gzip` or `zlib`",
+}
+_NEED_SOCKETS = ("requests", "httpx", "urllib3")
+
+_USUAL_ENCODINGS = "ascii cp1252 idna latin_1 unicode_escape utf_8_sig utf_16 utf_16_be utf_16_le"
+# What these import on first use. Each call starts afresh, and so would import them again.
+_COMPANIONS = {
+    "datetime": ("_strptime",),
+    "encodings": tuple(f"encodings.{it}" for it in _USUAL_ENCODINGS.split()),
+    "zoneinfo": ("importlib.resources.readers", "tzdata.zoneinfo"),
+}
+
+
+def import_handler() -> ModuleType:
+    try:
+        with _ssl_by_name():
+            handler = importlib.import_module("handler")
+            for name in _authors_imports():
+                if name.split(".")[0] in _NEED_SOCKETS:
+                    raise ImportError(f"`{name}` needs sockets; use `caddis.http`")
+                # One that needs the host as it is imported waits for its call.
+                with suppress(RuntimeError):
+                    importlib.import_module(name)
+    except ImportError as error:
+        if reason := _why_it_cannot_run(error):
+            raise ImportError(reason) from error
+        raise
+    for name in [it for key, names in _COMPANIONS.items() if key in sys.modules for it in names]:
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError:
+            raise ImportError("`zoneinfo` needs `tzdata`; add it to requirements.txt") from None
+    return handler
+
+
+@contextmanager
+def _ssl_by_name() -> Iterator[None]:
+    """Python has no `ssl` here. Packages such as PyJWT import this one name, for an annotation."""
+    stand_in, usual = SimpleNamespace(SSLContext=type("SSLContext", (), {})), builtins.__import__
+
+    def importing(name: str, *more: Any, **options: Any) -> Any:
+        is_only_named = name == "ssl" and more[2:3] == (("SSLContext",),)
+        return stand_in if is_only_named else usual(name, *more, **options)
+
+    vars(builtins).update(__import__=importing)
+    yield
+    vars(builtins).update(__import__=usual)
+
+
+def _authors_imports() -> Iterator[str]:
+    """Also those in functions. To import them now finds what is missing, and spares each call."""
+    for module in list(sys.modules.values()):
+        path = getattr(module, "__file__", None) or ""
+        if path.startswith(f"{SOURCE}/") and not path.startswith(f"{SOURCE}/caddis/"):
+            with open(path, "rb") as file:
+                tree = ast.parse(file.read())
+            functions = [it for it in ast.walk(tree) if isinstance(it, ast.FunctionDef)]
+            # One under an `if` or a `try` may be optional.
+            for statement in tree.body + [it for function in functions for it in function.body]:
+                if isinstance(statement, ast.Import):
+                    yield from (alias.name for alias in statement.names)
+                elif isinstance(statement, ast.ImportFrom) and not statement.level:
+                    yield statement.module or ""
+
+
+def _why_it_cannot_run(error: BaseException | None) -> str | None:
+    """Some packages raise an error of their own over the one that names the module."""
+    while error is not None:
+        name = (error.name or "").split(".")[0] if isinstance(error, ImportError) else ""
+        alternative = next((text for names, text in _ALTERNATIVES.items() if name in names), None)
+        advice = f"use {alternative or 'a package in pure Python'}"
+        if name in sys.stdlib_module_names and isinstance(error, ModuleNotFoundError):
+            return f"Python has no `{name}` inside a component; {advice}"
+        if name and _has_native_code(name):
+            return f"`{name}` needs native code, which cannot run in a component; {advice}"
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _has_native_code(name: str) -> bool:
+    beside = [it for it in os.listdir(PACKAGES) if it.startswith(f"{name}.")]
+    inside = [it for _, _, names in os.walk(f"{PACKAGES}/{name}") for it in names]
+    return any(it.endswith(NATIVE_CODE) for it in beside + inside)
