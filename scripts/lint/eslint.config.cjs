@@ -6,7 +6,7 @@ module.exports = [
   js.configs.recommended,
   { rules: { eqeqeq: "error", "no-var": "error", "prefer-const": "error" } },
   {
-    files: ["templates/js/**", "tests/languages/**", "bench/languages/**"],
+    files: ["templates/js/**", "tests/everyday/**", "tests/languages/**", "bench/languages/**"],
     languageOptions: { globals: globals["shared-node-browser"] },
   },
   {

@@ -15,7 +15,8 @@ trap 'exit 1' HUP INT TERM
 if ! report=$(node_modules/.bin/jco componentize src/caddis/component.js --wit wit --world-name plugin \
   --bundle --bundle-config bundle.config.js --disable fetch-event --out "$partial" 2>&1); then
   # The compiler's own stack says nothing about the handler, and its paths start at src/caddis/.
-  printf '%s\n' "$report" | sed -e '/^ *at .*node_modules/d' -e 's|\[ \.\./|[ src/|' >&2
+  printf '%s\n' "$report" | sed -e '/^ *at .*node_modules/d' -e '/^ *at .*bundling.js/d' \
+    -e '/SOURCEMAP_BROKEN/d' -e 's|\[ \.\./|[ src/|' >&2
   exit 1
 fi
 # Renamed when whole, so that a running host never loads half a file.

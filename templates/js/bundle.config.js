@@ -3,6 +3,8 @@
 import { SourceMap } from "node:module";
 import { relative, resolve } from "node:path";
 
+import { onlyWhatRuns } from "./src/caddis/bundling.js";
+
 /**
  * jco swaps in stand-ins for globals that the engine has, such as `Error` and `TextDecoder`. Only
  * those that it lacks are kept.
@@ -44,5 +46,8 @@ export default {
   transform: { target: "es2023" },
   // Nothing is written to `dir`: the map's paths are relative to it.
   output: { sourcemap: "hidden", dir: resolve("dist") },
-  plugins: [{ name: "caddis", options: keepEngineGlobals, generateBundle: appendSourceLines }],
+  plugins: [
+    onlyWhatRuns,
+    { name: "caddis", options: keepEngineGlobals, generateBundle: appendSourceLines },
+  ],
 };
