@@ -60,7 +60,7 @@ fn a_request_carries_the_trace_and_no_steering_header_and_takes_only_its_own_rep
 fn a_missing_silent_or_forbidden_service_is_an_outage_that_spends_no_attempt() {
     let settings = format!("{PRICES}limits.request_timeout = \"300ms\"\nretry.max_delay = \"1s\"");
     let server = Server::start(Version::Newest, &denying("prices.tea"));
-    let rig = Rig::on(server, &format!("{AS_APP}{}", config_of_p(&settings)));
+    let mut rig = Rig::on(server, &format!("{AS_APP}{}", config_of_p(&settings)));
     let _host = rig.run();
     let wait_for_outage = |words: &str| {
         wait_until(words, || rig.wait_until_blocked("p", "unavailable").contains(words));
@@ -74,6 +74,13 @@ fn a_missing_silent_or_forbidden_service_is_an_outage_that_spends_no_attempt() {
     drop(silent);
     let _service = rig.nats.answer_all("prices.tea", json!(450));
     assert!(rig.nats.echoes(3).iter().all(|echo| echo["attempt"] == 1));
+
+    // The new connection needs the inbox again.
+    rig.server.stop();
+    rig.server.resume();
+    rig.nats.wait_for_count("OUT", 3);
+    rig.nats.publish("in.p", "ask prices.tea");
+    rig.nats.wait_for_count("OUT", 4);
 }
 
 #[test]

@@ -63,6 +63,12 @@ impl CoreWrites {
         std::mem::take(&mut self.new_pings)
     }
 
+    /// Whether a denial that comes now could name one of the writes.
+    pub fn has_sent(&self, subject: &str) -> bool {
+        let hash = self.hasher.hash_one(subject);
+        self.closed.front().is_some_and(|batch| batch.writes.iter().any(|(_, it)| *it == hash))
+    }
+
     pub fn on_denied(&mut self, subject: &str, blocker: &Blocker) {
         let Some(batch) = self.closed.front_mut() else { return };
         self.goes_one_by_one = true;

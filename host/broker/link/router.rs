@@ -294,6 +294,14 @@ impl Router {
     }
 
     fn on_denied(&mut self, subject: String, blocker: Blocker) {
+        // A handler's request accounts for one denial, which then puts no output in doubt.
+        if !self.core_writes.has_sent(&subject)
+            && let Some((_, waiter)) =
+                self.requests.extract_if(OF_A_HANDLER.., |_, it| it.subject == subject).next()
+        {
+            waiter.reply.send(Err(Unanswered::Because(blocker))).ok();
+            return;
+        }
         self.is_oversubscribed |= subject.is_empty();
         let denied = self.inboxes.each_mut().map(|inbox| {
             let is_denied = subject == inbox.filter();
@@ -355,6 +363,34 @@ impl Router {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_handlers_denied_requests_leave_a_core_write_alone() {
+        let mut router =
+            Router::new(["a", "b", "c"].map(Into::into), 1 << 20, broadcast::Sender::new(1));
+        let requests = [
+            (1, "live", Route::Core),
+            (u64::MAX, "ask", Route::Stored),
+            (OF_A_HANDLER, "ask", Route::Stored),
+        ];
+        let replies = requests.map(|(id, subject, route)| {
+            let write = Write::new(subject.into(), Vec::new(), Bytes::new(), route);
+            router.write(&write, Token { writer: REQUESTS, id }).unwrap();
+            let (reply, receiver) = tokio::sync::oneshot::channel();
+            router.requests.insert(id, Waiter { subject: write.subject, reply, gatherer: None });
+            receiver
+        });
+        router.core_writes.finish(&mut router.queued);
+        for _ in 0..2 {
+            let blocker = BlockerKind::Denied.because("no");
+            router.on_event(Event::Denied { subject: "ask".into(), blocker });
+        }
+        router.on_event(Event::Flushed);
+        assert_eq!(
+            replies.map(|mut reply| reply.try_recv().unwrap().is_ok()),
+            [true, false, false]
+        );
+    }
 
     #[test]
     fn the_queue_is_bounded_and_ends_with_the_socket() {
