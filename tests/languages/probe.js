@@ -20,6 +20,7 @@ const VALUES = {
   small: [-7],
   unsigned: [2n ** 64n - 1n, sql.asBigInt],
   decimal: [sql.asNumber("-12345678901234567890.1234567890"), sql.asNumber],
+  long: [1234567890.1234567, sql.asNumber],
   real: [0.1],
   infinite: [-Infinity],
   text: ["é'\"\\{😀}\n"],

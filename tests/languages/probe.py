@@ -38,6 +38,7 @@ VALUES: dict[str, tuple[Any, Any]] = {
     "small": (-7, int),
     "unsigned": (2**64 - 1, int),
     "decimal": (Decimal("-12345678901234567890.1234567890"), Decimal),
+    "long": (1234567890.1234567, float),
     "real": (0.1, float),
     "infinite": (float("-inf"), float),
     "text": ("é'\"\\{😀}\n", str),

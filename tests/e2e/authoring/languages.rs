@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::values;
 use crate::support::*;
 
 /// Each kind of number that a double changes or prints otherwise, and strings that look like them.
@@ -23,7 +24,10 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
         "handler = {handler:?}\norder.key = \"json:/key\"\nstate.max_value = 4\ntimers = true\nretry.max_attempts = 1\nallow.publish = [\"kept.>\"]\nallow.request = [\"prices.>\"]"
     );
     let listen = format!("[admin]\nlisten = \"127.0.0.1:{}\"", admin.number);
-    let pipelines = config_of_p(&settings) + &pipeline("keeper", &keeper);
+    let database = Postgres::start("");
+    let pipelines = config_of_p(&settings)
+        + &pipeline("keeper", &keeper)
+        + &values::config(&handler, &database);
     let config = format!("{pipelines}[streams.KEPT]\nsubjects = [\"kept.>\"]\n{listen}");
     let rig = Rig::with_config(Version::Newest, &config);
     let mut host = rig.spawn("run");
@@ -88,6 +92,7 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
     more(&rig);
     keep_state_and_timers(&rig);
     ask_a_service(&rig);
+    values::try_all(&rig, &database);
 
     rig.nats.publish(
         "in.p",

@@ -5,3 +5,4 @@ mod everyday;
 mod languages;
 mod tools;
 mod tutorials;
+mod values;

@@ -28,8 +28,9 @@ def to_value(given: object) -> SqlValue:
     if isinstance(given, int):
         return int(given) if -(2**63) <= given < 2**63 else str(int(given))
     if isinstance(given, float):
-        # A `numeric` takes all the digits that a message had.
-        return spelling(given) or float(given)
+        # A `numeric` takes only 15 digits of a float, and all those of a text.
+        is_long = given == given and float(f"{given:.15g}") != given
+        return spelling(given) or (repr(float(given)) if is_long else float(given))
     if isinstance(given, (bytes, bytearray, memoryview)):
         return bytes(given)
     if isinstance(given, (dict, Json)):
