@@ -48,12 +48,13 @@ fn python() {
         .run(&format!("cat '{ROOT}/tests/everyday/python/requirements.txt' >>requirements.txt"))
         .unwrap();
     author.gives_the_same_as(".venv/bin/python src/everyday.py");
+    author.run("echo 'def pack():\n    import lzma' >src/helper.py").unwrap();
     for (source, reason) in [
         (
             "import orjson",
             "`orjson` needs native code, which cannot run in a component; use `json`",
         ),
-        ("def handle(message):\n    import lzma", "no `_lzma` inside a component; use `gzip`"),
+        ("def handle(message):\n    import helper", "no `_lzma` inside a component; use `gzip`"),
         (
             "def handle(message):\n    import requests",
             "`requests` needs sockets; use `caddis.http`",

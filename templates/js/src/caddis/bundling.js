@@ -6,7 +6,8 @@ import { relative } from "node:path";
 
 const NOTHING = "\0caddis-nothing";
 const PACKAGE = /^.*node_modules\/((?:@[^/]+\/)?[^/]+)/;
-const NATIVE = /\.node$|^(bindings|node-gyp-build|@mapbox\/node-pre-gyp)$/;
+const THROWING = "\0caddis-throwing:";
+const LOADERS = /^(bindings|node-gyp-build|@mapbox\/node-pre-gyp)$/;
 const ALTERNATIVES = new Map([
   ["bcrypt", "bcryptjs"],
   ["argon2", "@noble/hashes"],
@@ -31,15 +32,17 @@ function nameOf(path) {
 function doesWithout(importer, builtin) {
   const folder = PACKAGE.exec(importer)?.[0];
   const manifest = folder && JSON.parse(readFileSync(`${folder}/package.json`, "utf8"));
-  return manifest?.browser?.[builtin.replace(/^node:/, "")] === false;
+  const browser = manifest?.browser ?? {};
+  // One that has other files for a browser would get its files for Node, with a module that is empty.
+  return builtin.replace(/^node:/, "") in browser && !Object.values(browser).some(Boolean);
 }
 
 /**
  * The engine ignores a locale, and has no `normalize`.
  * @param {any} node
  */
-function needsIntl({ type, callee, object, arguments: given }) {
-  if (type !== "CallExpression") return type === "MemberExpression" && object.name === "Intl";
+function needsIntl({ type, callee, name, arguments: given }) {
+  if (type !== "CallExpression") return type === "Identifier" && name === "Intl";
   const method = callee.property?.name;
   if (method === "normalize") return /^NFK?[CD]$/.test(given[0]?.value);
   if (method === "localeCompare") return given.length > 1;
@@ -68,9 +71,10 @@ export const onlyWhatRuns = {
    * @param {string} [importer]
    */
   resolveId(id, importer = "") {
-    if (NATIVE.test(id)) {
+    if (LOADERS.test(id) || (id.endsWith(".node") && PACKAGE.test(importer))) {
       const instead = ALTERNATIVES.get(PACKAGE.exec(importer)?.[1] ?? "") ?? "one in plain JavaScript";
-      throw new Error(`${nameOf(importer)} needs native code, which cannot run here; use ${instead}`);
+      // Top levels run in the build, so this fails that unless the package can do without.
+      return `${THROWING}${nameOf(importer)} needs native code, which cannot run here; use ${instead}`;
     }
     if (!isBuiltin(id)) return null;
     if (doesWithout(importer, id)) return NOTHING;
@@ -79,7 +83,10 @@ export const onlyWhatRuns = {
   },
 
   /** @param {string} id */
-  load: (id) => (id === NOTHING ? "module.exports = {};" : null),
+  load(id) {
+    if (!id.startsWith(THROWING)) return id === NOTHING ? "module.exports = {};" : null;
+    return `module.exports = {}; throw new Error(${JSON.stringify(id.slice(THROWING.length))});`;
+  },
 
   /**
    * @this {{ parse(code: string, options: object): unknown }}
@@ -88,6 +95,7 @@ export const onlyWhatRuns = {
    */
   transform(code, id) {
     if (!relative(".", id).startsWith("src/") || !/\.[cm]?[jt]s$/.test(id)) return;
+    if (code.includes("typeof Intl")) return;
     const found = findIntl(this.parse(code, { lang: id.endsWith("ts") ? "ts" : "js" }));
     if (!found) return;
     const line = code.slice(0, found.start).split("\n").length;

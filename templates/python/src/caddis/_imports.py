@@ -6,7 +6,6 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -35,19 +34,20 @@ _COMPANIONS = {
 
 
 def import_handler() -> ModuleType:
+    _name_ssl()
     try:
-        with _ssl_by_name():
-            handler = importlib.import_module("handler")
-            for name in _authors_imports():
-                if name.split(".")[0] in _NEED_SOCKETS:
-                    raise ImportError(f"`{name}` needs sockets; use `caddis.http`")
-                # One that needs the host as it is imported waits for its call.
-                with suppress(RuntimeError):
-                    importlib.import_module(name)
+        handler = importlib.import_module("handler")
     except ImportError as error:
-        if reason := _why_it_cannot_run(error):
-            raise ImportError(reason) from error
+        _explain(error)
         raise
+    for name, members in _authors_imports():
+        if name.split(".")[0] in _NEED_SOCKETS:
+            raise ImportError(f"`{name}` needs sockets; use `caddis.http`")
+        try:
+            __import__(name, fromlist=members)
+        except Exception as error:
+            # It may need the host as it is imported, or belong to a function that no call reaches.
+            _explain(error)
     for name in [it for key, names in _COMPANIONS.items() if key in sys.modules for it in names]:
         try:
             importlib.import_module(name)
@@ -56,8 +56,7 @@ def import_handler() -> ModuleType:
     return handler
 
 
-@contextmanager
-def _ssl_by_name() -> Iterator[None]:
+def _name_ssl() -> None:
     """Python has no `ssl` here. Packages such as PyJWT import this one name, for an annotation."""
     stand_in, usual = SimpleNamespace(SSLContext=type("SSLContext", (), {})), builtins.__import__
 
@@ -66,24 +65,37 @@ def _ssl_by_name() -> Iterator[None]:
         return stand_in if is_only_named else usual(name, *more, **options)
 
     vars(builtins).update(__import__=importing)
-    yield
-    vars(builtins).update(__import__=usual)
 
 
-def _authors_imports() -> Iterator[str]:
+def _authors_imports() -> Iterator[tuple[str, list[str]]]:
     """Also those in functions. To import them now finds what is missing, and spares each call."""
-    for module in list(sys.modules.values()):
-        path = getattr(module, "__file__", None) or ""
-        if path.startswith(f"{SOURCE}/") and not path.startswith(f"{SOURCE}/caddis/"):
+    seen: set[str] = set()
+    while paths := _authors_files() - seen:
+        seen |= paths
+        for path in sorted(paths):
             with open(path, "rb") as file:
-                tree = ast.parse(file.read())
-            functions = [it for it in ast.walk(tree) if isinstance(it, ast.FunctionDef)]
-            # One under an `if` or a `try` may be optional.
-            for statement in tree.body + [it for function in functions for it in function.body]:
-                if isinstance(statement, ast.Import):
-                    yield from (alias.name for alias in statement.names)
-                elif isinstance(statement, ast.ImportFrom) and not statement.level:
-                    yield statement.module or ""
+                yield from _imports_of(ast.parse(file.read()).body)
+
+
+def _authors_files() -> set[str]:
+    paths = {getattr(module, "__file__", None) or "" for module in list(sys.modules.values())}
+    return {it for it in paths if it.startswith(f"{SOURCE}/") and it.split("/")[2] != "caddis"}
+
+
+def _imports_of(statements: list[ast.stmt]) -> Iterator[tuple[str, list[str]]]:
+    """Not those under an `if` or a `try`, which may be optional."""
+    for statement in statements:
+        if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
+            yield from _imports_of(statement.body)
+        elif isinstance(statement, ast.Import):
+            yield from ((alias.name, []) for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom) and not statement.level:
+            yield statement.module or "", [alias.name for alias in statement.names]
+
+
+def _explain(error: BaseException) -> None:
+    if reason := _why_it_cannot_run(error):
+        raise ImportError(reason) from error
 
 
 def _why_it_cannot_run(error: BaseException | None) -> str | None:
