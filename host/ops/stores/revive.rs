@@ -14,8 +14,8 @@ use crate::model::{Blocker, Header, Write};
 /// The server looks at its schedules four times a second.
 const OVERDUE: SignedDuration = SignedDuration::from_secs(5);
 const TIMERS_IN_A_RUN: usize = 256;
-/// One look reads at most so many new sequences, so that live messages never wait long for the broker.
-const SEQUENCES_IN_A_LOOK: u64 = 20_000;
+/// One look reads about so many new timers, and as many again, so that live messages keep the broker.
+const TIMERS_IN_A_LOOK: usize = 20_000;
 const BYTES_AT_ONCE: usize = 4 << 20;
 
 /// Reads each timer once, and again only if it is still there after a neighbour's time.
@@ -47,19 +47,24 @@ impl Reviver {
         }
         let mut look = Look { stores, overdue: info.ts - OVERDUE, runs: Vec::new(), revived: 0 };
         let is_left = |run: &&Run| info.state.messages > 0 && run.last >= info.state.first_seq;
-        for run in self.runs.iter().filter(is_left) {
-            match run.soonest < look.overdue {
-                true => look.read(run.first, run.last).await?,
+        let runs = Vec::from_iter(self.runs.iter().filter(is_left));
+        let mut times = Vec::from_iter(runs.iter().map(|run| run.soonest));
+        times.sort_unstable();
+        // Those that are longest overdue come first.
+        let left_out =
+            times.get(TIMERS_IN_A_LOOK / TIMERS_IN_A_RUN).filter(|it| **it < look.overdue);
+        for run in runs {
+            match run.soonest < look.overdue && left_out.is_none_or(|it| run.soonest <= *it) {
+                true => _ = look.read(run.first, run.last).await?,
                 false => look.keep(*run),
             }
         }
-        let first = info.state.first_seq.max(self.read_to + 1);
-        let last = info.state.last_seq.min(first.saturating_add(SEQUENCES_IN_A_LOOK));
-        if info.state.messages > 0 {
-            look.read(first, last).await?;
-        }
+        self.read_to = match info.state.messages {
+            0 => info.state.last_seq,
+            _ => look.read(self.read_to + 1, info.state.last_seq).await?,
+        };
         self.runs = look.runs;
-        (self.read_to, self.is_behind) = (last, last < info.state.last_seq);
+        self.is_behind = left_out.is_some() || self.read_to < info.state.last_seq;
         Ok(look.revived)
     }
 }
@@ -83,13 +88,19 @@ impl Look<'_> {
         }
     }
 
-    async fn read(&mut self, first: u64, last: u64) -> Result<(), Blocker> {
+    /// Returns how far it came.
+    async fn read(&mut self, first: u64, last: u64) -> Result<u64, Blocker> {
         let (stream, subjects) =
             (self.stores.stream(StoreKind::Timers), self.stores.timer_subjects());
         let mut scan = self.stores.broker.scan(&stream, ">", (first, last), false);
         let (due_subject, mut writes, mut bytes) = (subjects.due(), Vec::new(), 0);
-        while let Some(stored) = scan.next().await? {
+        let (mut count, mut reached) = (0, last);
+        while count < TIMERS_IN_A_LOOK
+            && let Some(stored) = scan.next().await?
+        {
             let (sequence, stored_at) = (stored.sequence, stored.stored_at);
+            count += 1;
+            reached = if count == TIMERS_IN_A_LOOK { sequence } else { last };
             let waiting = Some(stored).filter(|it| it.subject != due_subject).and_then(decode);
             let Some(scheduled) = waiting else { continue };
             let soonest = scheduled.timer.due.max(stored_at);
@@ -107,7 +118,9 @@ impl Look<'_> {
                 bytes = 0;
             }
         }
-        self.rewrite(&writes).await
+        scan.close().await;
+        self.rewrite(&writes).await?;
+        Ok(reached)
     }
 
     async fn rewrite(&mut self, writes: &[Write]) -> Result<(), Blocker> {
