@@ -76,7 +76,7 @@ impl Backlog {
         };
         let overtaken = passed - consumer.reached;
         let Some(last) = self.last.replace(now) else {
-            let counted_before = self.known_holes;
+            let counted_before = self.known_holes.saturating_sub(now.holes());
             self.begin(now);
             return match stream.share {
                 _ if stream.drops_unwanted => Undelivered::default(),

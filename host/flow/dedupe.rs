@@ -17,6 +17,8 @@ const FIRST_WAIT: Duration = Duration::from_millis(5);
 const USUAL_WAIT: Duration = Duration::from_secs(2);
 /// Most holders finish within this many waits, so until then nobody asks whether they are gone.
 const PATIENT_WAITS: u32 = 6;
+/// After this many, about ten seconds, a holder that waits for the backlog may be waiting for its twin.
+const LONG_WAITS: u32 = 13;
 
 pub struct Claim {
     key: Id,
@@ -122,12 +124,15 @@ impl Flow {
         claim.watched.take_if(|(revision, _)| *revision != holder.revision || !is_taking);
         let unchanged_for = now - claim.watched.get_or_insert((holder.revision, now)).1;
         let is_with_no_host = holder.is_waiting || unchanged_for >= 2 * ack_wait;
+        let may_block_the_backlog = claim.waits >= LONG_WAITS;
         let may_be_gone = is_with_no_host && claim.waits >= PATIENT_WAITS;
 
         if let Some(other) = holder.claimant.and_then(|claimant| self.find_holder(claimant)) {
             self.wait_for_holder(slot);
-            // After a takeover it may wait for the backlog, or in its queue, behind this very twin.
-            self.leave_wave(other);
+            if may_block_the_backlog {
+                self.leave_wave(other);
+            }
+            // After a takeover it may be queued behind a twin that waits for it.
             return self.shard.promote(other, &mut self.held);
         }
         match holder.claimant.filter(|_| may_be_gone) {

@@ -226,7 +226,7 @@ impl Flow {
             Asker::Rate(serial) => self.dispatcher.on_rate_answer(serial, found, self.port.now),
             Asker::Route(subject) => self.on_route(&subject, found),
             Asker::Gaps(consumer) => self.on_gaps(*consumer, found),
-            Asker::Waves(doubt) => self.on_next_message(*doubt, found),
+            Asker::Waves(doubt) => self.on_next_message(doubt, found),
             Asker::Audit(slot) => self.on_audit(slot, found),
             Asker::Leaving => self.shard.phase = shard::Phase::Stopped,
             Asker::Nobody | Asker::Lane(_) => {}

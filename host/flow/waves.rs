@@ -1,7 +1,8 @@
 //! Holds messages back until the pipeline has read all that its stream had when they came.
 //!
 //! A timer that has fired waits so, since a message that cancels it may be in that backlog. So does a
-//! replay whose key's record names a message that this host has yet to get.
+//! replay whose key's record names a message that this host has yet to get. Parked messages wait for
+//! the same word, that the consumer has come to its end, in `keys/spans.rs`.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -21,6 +22,10 @@ pub struct Waves {
     newcomers: VecDeque<(Slot, Instant)>,
     waves: VecDeque<Wave>,
     is_asking: bool,
+    /// For a partition: how far the source had been copied before the latest snapshot.
+    pub copied_to: u64,
+    /// A moment at which the consumer had delivered all that there was.
+    pub end: Option<Box<Doubt>>,
 }
 
 struct Wave {
@@ -34,7 +39,8 @@ struct Wave {
 /// Whether a consumer that seems to have no backlog has anything to read up to `last_sequence`.
 #[derive(Debug)]
 pub struct Doubt {
-    consumer: ConsumerSnapshot,
+    pub consumer: ConsumerSnapshot,
+    pub copied_to: u64,
     last_sequence: u64,
 }
 
@@ -83,20 +89,27 @@ impl Flow {
             waves.waves.push_back(Wave { slots, since: asked_at, last_sequence, delivery: None });
         }
         waves.note_delivered(consumer.reached, consumer);
-        // In a cluster, the consumer counts its backlog in a replica of the stream, which may lag.
+        let awaits_end = self.shard.order.as_keys().is_some_and(|keys| keys.awaits_end());
         let is_open = waves.waves.back().is_some_and(|wave| wave.last_sequence > consumer.reached);
-        if is_open && consumer.backlog == 0 && !std::mem::replace(&mut waves.is_asking, true) {
+        if consumer.backlog > 0 || !(is_open || awaits_end) {
+            return;
+        }
+        let copied_to = waves.copied_to;
+        let doubt = Box::new(Doubt { consumer: consumer.clone(), copied_to, last_sequence });
+        if consumer.reached >= last_sequence {
+            waves.end = Some(doubt);
+        } else if !std::mem::replace(&mut waves.is_asking, true) {
+            // In a cluster, the consumer counts its backlog in a replica of the stream, which may lag.
             let lookup = Lookup::NextMessage {
                 stream: consumer.name.stream.clone(),
                 filters: consumer.filters.clone(),
                 after: consumer.reached,
             };
-            let doubt = Doubt { consumer: consumer.clone(), last_sequence };
-            self.port.look_up(Asker::Waves(doubt.into()), lookup);
+            self.port.look_up(Asker::Waves(doubt), lookup);
         }
     }
 
-    pub(super) fn on_next_message(&mut self, doubt: Doubt, found: Result<Found, Blocker>) {
+    pub(super) fn on_next_message(&mut self, doubt: Box<Doubt>, found: Result<Found, Blocker>) {
         self.waves.is_asking = false;
         let delivered_to = match found {
             Ok(Found::Sequence(next)) => next.saturating_sub(1).min(doubt.last_sequence),
@@ -105,6 +118,7 @@ impl Flow {
             Ok(_) | Err(_) => doubt.last_sequence,
         };
         self.waves.note_delivered(delivered_to, &doubt.consumer);
+        self.waves.end = (delivered_to == doubt.last_sequence).then_some(doubt);
     }
 
     /// Lets messages join their keys' queues, behind all that the host has by now.

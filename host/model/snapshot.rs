@@ -24,6 +24,8 @@ pub struct Snapshot {
     /// Where the timer stream has a size limit, at which it would evict: the bytes that it may still
     /// take. An eighth of the limit is kept back, for timers that are firing or on their way.
     pub timer_room: Option<u64>,
+    /// For a partition: the source had been copied up to this sequence before its consumer was read.
+    pub copied_to: u64,
 }
 
 /// One look at the broker, for the copier and some partitions.

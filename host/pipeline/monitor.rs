@@ -124,6 +124,7 @@ impl Monitor {
             stream: stream.map(|stream| stream.snapshot(self.sizes.max_payload, share)),
             is_paused,
             timer_room: sources.stores.timer_room(),
+            copied_to: 0,
             paused_keys,
             sizes: self.sizes.clone(),
             outputs,

@@ -43,7 +43,10 @@ async fn look_once(
         Ok(consumer?.ok_or_else(missing)?.snapshot())
     });
     Ok(PartitionsSnapshot {
-        queue: queue.as_ref().map(|queue| queue.snapshot(pipeline.sizes.max_payload, Share::Part)),
+        queue: queue
+            .as_ref()
+            .filter(|it| it.has_leader())
+            .map(|queue| queue.snapshot(pipeline.sizes.max_payload, Share::Part)),
         queue_created: queue.as_ref().map(|queue| queue.created).unwrap_or_default(),
         consumers: consumers.collect(),
         pipeline,

@@ -92,9 +92,11 @@ impl Reading {
         places
     }
 
-    /// The host has had all that the consumer can deliver.
-    pub fn note_end(&mut self) {
-        (self.source.reached.0, self.queue.reached.0) = (u64::MAX, u64::MAX);
+    /// The host has had all that the consumer can deliver. For a partition, that is the source only
+    /// as far as the copier has come.
+    pub fn note_end(&mut self, copied_to: u64) {
+        let next = if self.is_partition { copied_to.saturating_add(1) } else { u64::MAX };
+        (self.source.reached.0, self.queue.reached.0) = (self.source.reached.0.max(next), u64::MAX);
     }
 
     /// For the spans of a ledger that another host may have written.

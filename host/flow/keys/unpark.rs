@@ -21,6 +21,10 @@ impl Keys {
         self.touch(id)?.shelf.as_deref_mut()
     }
 
+    pub fn awaits_end(&self) -> bool {
+        !self.reading.has_passed_spans()
+    }
+
     /// For a takeover, or a consumer that is new.
     pub fn begin_reading(&mut self, consumer: &ConsumerSnapshot) {
         self.latest = self.latest.max(consumer.reached);
@@ -53,10 +57,12 @@ impl Flow {
     pub(in crate::flow) fn follow_frontier(&mut self, consumer: &ConsumerSnapshot) {
         let received = self.shard.ownership.catch_up().and_then(|it| it.has_all_up_to());
         if let Some(keys) = self.shard.order.keys()
+            && let Some(end) = self.waves.end.take()
+            && consumer.was_created_at(end.consumer.created)
             && consumer.backlog == 0
             && received >= Some(consumer.deliveries)
         {
-            keys.reading.note_end();
+            keys.reading.note_end(end.copied_to);
         }
     }
 

@@ -96,10 +96,14 @@ impl Looks {
         };
         self.outputs = pipeline.outputs.take().or(self.outputs.take());
         pipeline.outputs = self.outputs.clone();
+        let source = pipeline.consumers.iter().find(|(source, _)| *source == Source::Stream);
+        let copied_to = source
+            .map_or(0, |(_, it)| if it.pending + it.backlog == 0 { u64::MAX } else { it.floor });
         let of_partition = |consumer| Snapshot {
             consumers: vec![(Source::Stream, consumer)],
             stream: queue,
             stream_created: queue_created,
+            copied_to,
             ..pipeline.clone()
         };
         let mut consumers = consumers.into_iter();

@@ -107,11 +107,19 @@ impl Flow {
         )
     }
 
+    fn wait_for_the_stream(&mut self, slot: Slot) {
+        self.leave_queue(slot);
+        let Some(entry) = self.held.get_mut(slot) else { return };
+        entry.has_given_way = true;
+        // Under `per_key` its seat would keep its old place.
+        self.shard.order.keys().into_iter().for_each(|keys| keys.vacate(entry));
+        entry.seat = None;
+        self.join_wave(slot);
+    }
+
     fn read_record(&mut self, slot: Slot, key: Id) {
         if self.would_overtake(slot, key) == Some(true) {
-            self.held.get_mut(slot).into_iter().for_each(|entry| entry.has_given_way = true);
-            self.leave_queue(slot);
-            return self.join_wave(slot);
+            return self.wait_for_the_stream(slot);
         }
         let open = self.records.open.get_mut(&key).and_then(|open| open.stored.as_mut());
         let Some((Stored { record, .. }, entry)) = open.zip(self.held.get(slot)) else { return };

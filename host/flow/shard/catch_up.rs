@@ -116,6 +116,7 @@ impl CatchUp {
         let expected = std::mem::replace(&mut self.last_number, number).saturating_add(1);
         if number != expected {
             // A delivery went elsewhere or nowhere, or the consumer has lost some of its state.
+            self.reached = sequence;
             let since = self.since().unwrap_or(now);
             let count_from = redelivered_by(now, ack_wait);
             self.behind = Some(Behind { since, owed: None, count_from, awaits_redelivery: true });
@@ -135,6 +136,9 @@ impl CatchUp {
         asked_at: Instant,
         held: impl FnOnce() -> u64,
     ) {
+        if self.behind.is_some() {
+            self.reached = self.reached.min(consumer.reached);
+        }
         // With nothing pending and no delivery since, nothing can be missing.
         let is_clear = consumer.pending == 0
             && consumer.deliveries == self.last_number

@@ -73,8 +73,6 @@ pub struct Broker {
     /// Whether another domain hears acks and stores writes too.
     pub has_twin: bool,
     pub denies_acks: bool,
-    /// The consumer's server has yet to store the backlog, and counts none.
-    pub has_lagging_replica: bool,
     /// The one subject that the pipeline reads, while its consumers deliver all.
     pub stated_filter: Option<&'static str>,
     /// The consumers' filters, if outputs go to an interest stream.
@@ -116,7 +114,6 @@ impl Broker {
             domain: "",
             has_twin: false,
             denies_acks: false,
-            has_lagging_replica: false,
             stated_filter: None,
             output_readers: None,
             sent: Vec::new(),
@@ -383,7 +380,10 @@ impl Broker {
     }
 
     fn backlog(&self, consumer: &Consumer) -> u64 {
-        self.streams[consumer.source as usize].range(consumer.reached + 1..).count() as u64
+        self.streams[consumer.source as usize]
+            .range(consumer.reached + 1..)
+            .take_while(|it| consumer.sees(*it.0))
+            .count() as u64
     }
 
     pub fn describe(&self, id: usize) -> (Source, ConsumerSnapshot) {
@@ -406,7 +406,7 @@ impl Broker {
             reached: consumer.reached,
             floor: consumer.floor(),
             pending: consumer.pending.len() as u64,
-            backlog: if self.has_lagging_replica { 0 } else { self.backlog(consumer) },
+            backlog: self.backlog(consumer),
             ..Default::default()
         };
         (consumer.source, snapshot)

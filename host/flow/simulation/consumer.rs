@@ -39,6 +39,8 @@ pub struct Consumer {
     pub reached: u64,
     pub deliveries: u64,
     pub created: Duration,
+    /// Its server's replica of the stream lags, and ends before this sequence.
+    pub lags_from: Option<u64>,
     pub is_deleted: bool,
     /// When a host last kept it alive, and the longest time between two such words.
     pub kept_alive_at: Duration,
@@ -59,6 +61,7 @@ impl Consumer {
             reached: 0,
             deliveries: 0,
             created: Duration::ZERO,
+            lags_from: None,
             is_deleted: false,
             kept_alive_at: Duration::ZERO,
             longest_neglect: Duration::ZERO,
@@ -68,6 +71,10 @@ impl Consumer {
 
     pub fn floor(&self) -> u64 {
         self.pending.keys().next().map_or(self.reached, |first| first - 1)
+    }
+
+    pub fn sees(&self, sequence: u64) -> bool {
+        self.lags_from.is_none_or(|end| sequence < end)
     }
 
     /// Redeliveries come first, in any order.
@@ -81,7 +88,9 @@ impl Consumer {
         let due: Vec<u64> =
             due.map(|(sequence, _)| *sequence).filter(|it| stream.contains_key(it)).collect();
         let next = stream.range(self.reached + 1..).next().map(|(sequence, _)| *sequence);
-        random.choice(due).or(next.filter(|_| self.pending.len() < self.max_ack_pending))
+        random
+            .choice(due)
+            .or(next.filter(|it| self.sees(*it) && self.pending.len() < self.max_ack_pending))
     }
 
     /// Returns the delivery count, and whether an ack deadline had passed.

@@ -73,6 +73,11 @@ impl Broker {
                 let stream = &self.streams[Source::Stream as usize];
                 Found::Gaps(sequences.filter(|sequence| !stream.contains_key(sequence)).collect())
             }
+            Lookup::NextMessage { stream, filters, after } if &*stream != "IN" => {
+                let mut later = self.queue.stored.range(after + 1..);
+                let next = later.find(|(_, stored)| filters.contains(&stored.0));
+                next.map_or(Found::Nothing, |(sequence, _)| Found::Sequence(*sequence))
+            }
             Lookup::NextMessage { after, .. } => {
                 let next = self.streams[Source::Stream as usize].range(after + 1..).next();
                 next.map_or(Found::Nothing, |(sequence, _)| Found::Sequence(*sequence))

@@ -47,10 +47,8 @@ fn only_the_last_timer_of_a_name_fires_and_none_that_failed_or_was_cancelled() {
 fn a_reminder_does_not_wait_for_messages_that_the_pipeline_never_reads() {
     let rig = Rig::new(&settings(""));
     let mut host = rig.run();
-    rig.nats.publish("in.a", "remind +500 n add 1");
-    rig.nats.wait_until_settled("IN", "p");
-    // With no pull open, the consumer does not pass over them.
     host.stop();
+    rig.nats.publish("in.a", "remind +0 n add 1");
     rig.nats.publish_numbered("in.for.another", "ok", 3);
     let _host = rig.run();
     rig.nats.wait_for_count("OUT", 1);

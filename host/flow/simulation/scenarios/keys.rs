@@ -154,6 +154,33 @@ fn a_replay_goes_behind_its_keys_parked_messages() -> Outcome {
 }
 
 #[test]
+fn parked_messages_wait_for_earlier_ones_that_no_consumer_shows() -> Outcome {
+    let add_partitions = |world: &mut World| {
+        world.settings.pipeline.partitions = Some(2);
+        world.broker.account.settings.partitions = Some(2);
+    };
+    let lag = |world: &mut World| {
+        world.strike(Fault::RemakeConsumer);
+        world.broker.consumers[DURABLE].lags_from = Some(1);
+    };
+    for hide in [add_partitions, lag] {
+        let mut world =
+            keyed(1, "max_waiting = 2", &format!("{ORDERED}state = true\nack_wait = '2s'"));
+        world.strike(Fault::Key(KeyFault::Down(0, true)));
+        world.flood(0, 30);
+        world.run_for(3 * SECOND)?;
+        assert!(world.keys().parked > Some(20) && world.keys().parked < Some(30));
+        hide(&mut world);
+        world.strike(Fault::Key(KeyFault::Down(0, false)));
+        world.strike_and_run(Fault::Crash(0), 15)?;
+        world.broker.consumers[DURABLE].lags_from = None;
+        world.drain()?;
+        assert_eq!(world.broker.stores.applied(0), Vec::from_iter(0..30));
+    }
+    Ok(())
+}
+
+#[test]
 fn a_full_stream_is_named_and_its_keys_still_run() -> Outcome {
     let mut world = keyed(1, "rate = '10/s', max_waiting = 5", "");
     world.strike(Fault::Key(KeyFault::Full(true)));

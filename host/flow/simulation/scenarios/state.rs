@@ -53,11 +53,15 @@ fn a_dead_letter_is_applied_once_however_often_it_is_replayed() -> Outcome {
 
 #[test]
 fn a_replay_waits_for_a_commit_that_its_consumer_has_forgotten() -> Outcome {
-    for seed in 0..20 {
-        let mut world = world(seed, 2, &format!("{STATEFUL}max_ack_pending = 4\nack_wait = '2s'"));
+    for (seed, more) in
+        (0..20).zip(["", "per_key = { key = 'subject:2', rate = '20/s' }"].iter().cycle())
+    {
+        let settings = format!("{STATEFUL}max_ack_pending = 4\nack_wait = '2s'\n{more}");
+        let mut world = world(seed, 2, &settings);
         world.run_for(2 * SECOND)?;
         world.publish(Kind::Straggler(None), 1, 0, false);
         (0..30).for_each(|_| _ = world.publish(Kind::Healthy, 2, 0, false));
+        let first = world.publish(Kind::Healthy, 0, 0, false);
         let last = world.publish(Kind::Healthy, 0, 0, false);
         while world.items()[last].applied.is_none() {
             world.run_for(SECOND / 10_000)?;
@@ -66,7 +70,7 @@ fn a_replay_waits_for_a_commit_that_its_consumer_has_forgotten() -> Outcome {
         world.strike(Fault::RemakeConsumer);
         let replay = world.publish(Kind::Healthy, 0, 0, true);
         world.drain()?;
-        assert_eq!(world.broker.stores.applied(0), [last, replay]);
+        assert_eq!(world.broker.stores.applied(0), [first, last, replay]);
     }
     Ok(())
 }

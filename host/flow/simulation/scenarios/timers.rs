@@ -41,11 +41,13 @@ fn a_payment_in_the_backlog_cancels_a_reminder_that_is_due() -> Outcome {
 
 fn cancels_from_the_backlog(has_lagging_replica: bool) -> Outcome {
     let mut world = world(0, 1, &format!("{REMINDING}rate_per_host = '5/s'\nmax_ack_pending = 4"));
-    world.broker.has_lagging_replica = has_lagging_replica;
+    world.broker.consumers[DURABLE].lags_from = has_lagging_replica.then_some(3);
     world.send_using(0, reminder(2));
     world.send_using(1, reminder(2));
     (0..50).for_each(|_| _ = world.publish(Kind::Healthy, 2, 0, false));
     world.send_using(0, Use::Cancel("unpaid"));
+    world.run_for(5 * SECOND)?;
+    world.broker.consumers[DURABLE].lags_from = None;
     world.drain()?;
     assert_eq!(Vec::from_iter(world.alarms().map(|it| (it.key, it.calls.len()))), [(0, 0), (1, 1)]);
     Ok(())
