@@ -33,7 +33,7 @@ function appendSourceLines(_options, bundle) {
       .split("\n")
       .map((text, line) => {
         const entry = map.findEntry(line, text.length);
-        if (!("originalLine" in entry)) return "";
+        if (!("originalLine" in entry && entry.originalSource)) return "";
         return `${relative(".", resolve("dist", entry.originalSource))}:${entry.originalLine + 1}`;
       });
     file.code += `\nglobalThis.caddisSourceLines = ${JSON.stringify(places.join("\n"))};\n`;
