@@ -16,6 +16,15 @@ pub fn stored_by(stream: &str) -> String {
 }
 
 impl Config {
+    /// What no grant of any kind reaches, beside the subjects that begin with `$` or `_INBOX`.
+    pub fn reserved_subjects(&self) -> Vec<String> {
+        let mut reserved = self.namespace.own_subjects();
+        // In another account, JetStream's prefix need not begin with `$`.
+        let prefixes = [self.inbox_prefix(), self.api_prefix()];
+        reserved.extend(prefixes.into_iter().flatten().map(|prefix| format!("{prefix}.>")));
+        reserved
+    }
+
     /// Beside these, no handler reaches a reserved subject, or one of a stream that is made elsewhere.
     pub fn barred_requests(&self, pipeline: &Pipeline) -> Vec<Barred> {
         let mut barred = Vec::new();

@@ -332,7 +332,7 @@ impl PipelineCheck<'_> {
 
     fn grants(&mut self) {
         let allow = &self.pipeline.allow;
-        let own = self.config.namespace.own_subjects();
+        let own = self.config.reserved_subjects();
         for (key, grants) in [
             ("allow.publish", &allow.publish),
             ("allow.publish_core", &allow.publish_core),

@@ -110,10 +110,6 @@ fn settings(
     purpose: Purpose<'_>,
 ) -> Result<Settings, ConfigError> {
     let pipeline = config.pipeline(name)?;
-    let mut reserved = config.namespace.own_subjects();
-    // In another account, JetStream's prefix need not begin with `$`.
-    let prefixes = [config.inbox_prefix(), config.api_prefix()];
-    reserved.extend(prefixes.into_iter().flatten().map(|prefix| format!("{prefix}.>")));
     Ok(Settings {
         pipeline: name.into(),
         limits: pipeline.limits,
@@ -125,7 +121,7 @@ fn settings(
         reuse: pipeline.reuses_instances(),
         config: secrets,
         allow: pipeline.allow.clone(),
-        reserved,
+        reserved: config.reserved_subjects(),
         barred: config.barred_requests(pipeline),
         ids: IdBuilder::default().bytes(config.namespace.as_str()).bytes(name),
         order_key: pipeline.order_key().cloned(),
