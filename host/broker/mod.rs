@@ -26,6 +26,7 @@ mod resources;
 mod services;
 mod silence;
 mod status;
+mod stream_guard;
 mod versions;
 mod write;
 

@@ -1,7 +1,14 @@
 //! Handlers' requests to NATS services.
 
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
 use async_nats::Message;
-use caddis::model::Outcome;
+use caddis::broker::{Asker, Broker};
+use caddis::config::Config;
+use caddis::model::{NoReply, Outcome, Requester, Route, ServiceRequest, Write};
+use caddis::sandbox::Grants;
 use serde_json::json;
 
 use crate::support::*;
@@ -14,6 +21,20 @@ fn header<'a>(message: &'a Message, name: &str) -> Option<&'a str> {
 
 fn send(nats: &Client, subject: String, payload: &'static str) {
     RUNTIME.block_on(nats.0.publish(subject, payload.into())).unwrap();
+}
+
+/// A host's way to its services, as the user that `denying` restricts.
+fn asker(url: &str) -> Asker {
+    let nats = AS_APP.replace('{', &format!("{{ url = {url:?},"));
+    let text = nats + &config_of_p(PRICES);
+    let connection = Config::parse(Path::new("config.toml"), &text).unwrap().connection().unwrap();
+    RUNTIME.block_on(async { Asker::new(Broker::connect(&connection).await.unwrap()) })
+}
+
+fn ask(asker: &Asker, subject: &str, timeout: Duration) -> Result<Vec<u8>, NoReply> {
+    let message = Write::new(subject.to_owned(), Vec::new(), "".into(), Route::Stored);
+    let request = ServiceRequest { message, grant: "prices.>".into(), timeout };
+    RUNTIME.block_on(asker.ask(request)).map(|reply| reply.payload)
 }
 
 #[test]
@@ -107,6 +128,73 @@ fn no_wildcard_reaches_a_stream_the_system_or_the_pipeline_itself() {
 
     let mut core = Sandbox::new("mode = \"core\"\nallow.request = [\"in.*\"]");
     assert_has(core.failure("ask in.p").reason, "would ask itself");
+}
+
+#[test]
+fn a_new_stream_that_the_host_may_not_read_bars_its_own_subjects_and_no_others() {
+    let server = Server::start(Version::Newest, &denying("$JS.API.STREAM.INFO.LATE"));
+    let nats = Client::connect(&server.url());
+    let _service = nats.answer_all("prices.tea", json!(450));
+    let running = asker(&server.url());
+    wait_until("the service", || ask(&running, "prices.tea", PATIENCE).is_ok());
+
+    nats.create_stream(json!({ "name": "LATE", "subjects": ["prices.late"] }));
+    let is_barred = |asker: &Asker| {
+        let answer = ask(asker, "prices.late", PATIENCE);
+        matches!(answer, Err(NoReply::Stream(name)) if name == "LATE")
+    };
+    wait_until("the stream to be noticed", || is_barred(&running));
+    let stored = nats.count("LATE");
+    for asker in [running, asker(&server.url())] {
+        assert!(is_barred(&asker));
+        assert_eq!(ask(&asker, "prices.tea", PATIENCE).unwrap(), b"450");
+    }
+    assert_eq!(nats.count("LATE"), stored);
+}
+
+#[test]
+fn the_look_at_streams_may_take_longer_than_a_request() {
+    let rig = Rig::new(PRICES);
+    rig.nats.create_stream(json!({ "name": "OLD", "subjects": ["prices.old"] }));
+    let _service = rig.nats.answer_all("prices.tea", json!(450));
+    // A look takes two round trips, and a request has time for one.
+    let road = Delay::to(rig.server.port.number, Duration::from_millis(400));
+    let (far, timeout) = (asker(&road.url), Duration::from_millis(750));
+    assert!(ask(&far, "prices.tea", timeout).is_err());
+    assert_eq!(wait_for("a reply", || ask(&far, "prices.tea", timeout).ok()), b"450");
+    assert!(matches!(ask(&far, "prices.old", timeout), Err(NoReply::Stream(_))));
+}
+
+#[test]
+fn the_connections_prefixes_are_reserved_in_the_config_and_in_a_call() {
+    for key in ["inbox_prefix", "api_prefix"] {
+        let granting =
+            |grant: &str| format!("allow.request = [{grant:?}]\n[nats]\n{key} = \"own.a\"");
+        let refusal = Config::parse(Path::new("config.toml"), &config_of_p(&granting("own.a.>")));
+        assert_has(refusal.err().unwrap(), "`own.a.>` belongs to NATS or to Caddis");
+
+        let mut sandbox = Sandbox::new(&granting("own.>"));
+        let failure = sandbox.failure("ask own.a.STREAM.PURGE.IN");
+        assert_eq!((&*failure.code, failure.has_acted), ("request-denied", false));
+        assert!(matches!(sandbox.run("ask own.b"), Outcome::Unavailable(_)));
+    }
+}
+
+#[test]
+fn a_call_may_make_a_thousand_requests() {
+    let rig = Rig::new(PRICES);
+    let _service = rig.nats.answer_all("prices.tea", json!(450));
+    let asker = asker(&rig.server.url());
+    wait_until("the service", || ask(&asker, "prices.tea", PATIENCE).is_ok());
+    let limits = "limits = { timeout = \"1m\", request_timeout = \"1m\" }";
+    let settings = format!("{PRICES}instance = \"reuse\"\n{limits}");
+    let grants = Grants { requests: Arc::new(asker), ..Sandbox::grants() };
+    let mut sandbox = Sandbox::with_grants(&settings, grants);
+    let failure = sandbox.failure("repeat 1001 ask prices.tea");
+    assert_eq!(failure.code, "request-other");
+    assert_has(failure.reason, "at most 1000 NATS requests");
+    // The next call has its own count.
+    assert_eq!(sandbox.failure("repeat 1000 ask prices.tea; reject").code, "asked");
 }
 
 #[test]
@@ -215,11 +303,11 @@ fn rehearsals_send_nothing_unless_told_to() {
 
 #[test]
 fn the_manuals_case_fits_its_config() {
-    let page = std::path::Path::new(ROOT).join("docs/requests.md");
+    let page = Path::new(ROOT).join("docs/requests.md");
     let [config, case] = &crate::docs::blocks(&page, "toml")[..] else { panic!() };
     let project = Project::new("");
     project.write("case.toml", case);
-    let config = caddis::config::Config::parse(&page, config).unwrap();
+    let config = Config::parse(&page, config).unwrap();
     let cases = caddis::config::cases::load(&project.path("case.toml"), &config).unwrap();
     assert_eq!(cases[0].steps[0].requests[0].reply.body.as_deref(), Some(&b"450"[..]));
 }
