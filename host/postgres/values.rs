@@ -17,23 +17,26 @@ const INT4: Oid = 23;
 const OID: Oid = 26;
 const FLOAT4: Oid = 700;
 const FLOAT8: Oid = 701;
+const NUMERIC: Oid = 1700;
 
-/// An integer has the type that it would have as a literal, since no function that takes an
-/// `integer` accepts a `bigint`.
+/// A number has the type that it would have as a literal. No function that takes an `integer`
+/// accepts a `bigint`, and a `numeric` keeps only 15 digits of a `double precision`.
 pub fn type_of(value: &SqlValue) -> Oid {
     match value {
         SqlValue::Null | SqlValue::Text(_) => UNKNOWN,
         SqlValue::Boolean(_) => BOOL,
         SqlValue::Integer(number) if i32::try_from(*number).is_ok() => INT4,
         SqlValue::Integer(_) => INT8,
-        SqlValue::Real(_) => FLOAT8,
+        // Before version 14, a `numeric` cannot be infinite.
+        SqlValue::Real(number) if number.is_infinite() => FLOAT8,
+        SqlValue::Real(_) => NUMERIC,
         SqlValue::Bytes(_) => BYTEA,
     }
 }
 
 /// 0 is text, and 1 binary.
 pub fn format_of(value: &SqlValue) -> i16 {
-    matches!(value, SqlValue::Real(_) | SqlValue::Bytes(_)).into()
+    matches!(value, SqlValue::Bytes(_)).into()
 }
 
 pub fn encode(value: &SqlValue, to: &mut BytesMut) -> IsNull {
@@ -41,7 +44,7 @@ pub fn encode(value: &SqlValue, to: &mut BytesMut) -> IsNull {
         SqlValue::Null => return IsNull::Yes,
         SqlValue::Boolean(value) => to.extend_from_slice(if *value { b"t" } else { b"f" }),
         SqlValue::Integer(number) => _ = write!(to, "{number}"),
-        SqlValue::Real(number) => to.extend_from_slice(&number.to_be_bytes()),
+        SqlValue::Real(number) => _ = write!(to, "{number:e}"),
         SqlValue::Text(text) => to.extend_from_slice(text.as_bytes()),
         SqlValue::Bytes(bytes) => to.extend_from_slice(bytes),
     }

@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { beforeEach, test } from "node:test";
 
+import { host as imports } from "./caddis/host.js";
 import { Message, Output, Reject, requests, sql, testing } from "./caddis/index.js";
 
 const main = new sql.Database("main");
@@ -103,6 +104,17 @@ test("a statement takes its answer, and a failure undoes it", () => {
   const kept = host.statements.slice(2).map(({ parameters }) => parameters);
   assert.deepEqual(kept, [[5, null]]);
   assert.throws(() => main.execute("insert", [new Set()]), /a Set cannot/);
+
+  const exact = "0.12345678901234567891";
+  main.execute("update", [1.1 * 1.1, ...new Message("x", `[1.50, ${exact}]`).json()]);
+  assert.deepEqual(host.statements.at(-1)?.parameters, [1.1 * 1.1, 1.5, exact]);
+
+  imports().sql.query = () => ({
+    columns: ["id", "n", "id"],
+    rows: [["a", "b", "c"].map((val) => ({ tag: "text", val }))],
+    affected: 1n,
+  });
+  assert.deepEqual(main.first("select * from a, b"), { id: "a", n: "b" });
 });
 
 test("only bad data rejects the message", () => {
@@ -123,4 +135,9 @@ test("a service's error is never taken for an answer", () => {
   assert.throws(() => send("prices"), { name: "Outage", code: "request-unavailable" });
   assert.throws(() => send("prices"), { name: "Outage", code: "request-503" });
   assert.throws(() => send("prices"), { name: "ServiceError", code: "request-404" });
+
+  /** @type {any[]} */
+  const payloads = [{ sku: "tea" }, { json: 1, sku: "tea" }, [], new ArrayBuffer(1), "tea", null];
+  for (const payload of payloads) assert.throws(() => send("prices", payload), /expected options/);
+  assert.equal(host.asked.length, 4);
 });

@@ -1,7 +1,9 @@
 """State, timers, SQL and requests as a unit test sees them. fakes.js tests the same."""
 
 import unittest
+from collections import deque
 from datetime import datetime, timedelta, timezone
+from unittest.mock import patch
 
 from caddis import (
     Message,
@@ -15,6 +17,7 @@ from caddis import (
     sql,
     testing,
 )
+from caddis._host import SqlResult
 
 MAIN = sql.Database("main")
 
@@ -104,6 +107,17 @@ class Fakes(unittest.TestCase):
         [row] = MAIN.query("select * from prices")
         self.assertEqual((row.read("at", datetime), row.read("tags", list[int])), (at(500), [1]))
         self.assertRaisesRegex(Retry, "`at` as list", row.read, "at", list[int])
+        joined = SqlResult(["id", "n", "id"], [[1, 2, 3]], 1)
+        with patch.object(self.host, "query", return_value=joined):
+            self.assertEqual(MAIN.first("select * from a, b"), {"id": 1, "n": 2})
+        row = sql.Row(ids="{1,22}")
+        self.assertEqual(row.read("ids", tuple[int, ...]), (1, 22))
+        self.assertEqual(row.read("ids", tuple[int, str]), (1, "22"))
+        self.assertEqual(row.read("ids", tuple), ("1", "22"))
+        self.assertEqual(row.read("ids", set[int]), {1, 22})
+        self.assertEqual(row.read("ids", frozenset[str]), {"1", "22"})
+        for unfit in (tuple[int], deque, dict):
+            self.assertRaisesRegex(Retry, "cannot read column `ids`", row.read, "ids", unfit)
 
         def insert(message: Message) -> None:
             self.assertEqual(MAIN.execute("insert", message.json(), -timedelta(seconds=1)), 1)
@@ -112,8 +126,13 @@ class Fakes(unittest.TestCase):
         self.host.deliver(insert, Message("x", "1.50"))
         self.assertRaises(Reject, self.host.deliver, insert, Message("x", "-9"))
         kept = [it.parameters for it in self.host.statements[2:]]
-        self.assertEqual(kept, [["1.50", "-1 days +86399.000000 seconds"]])
+        self.assertEqual(kept, [[1.5, "-1 days +86399.000000 seconds"]])
         self.assertRaisesRegex(TypeError, "a set cannot", MAIN.execute, "insert", set())
+
+        exact = ["0.12345678901234567891", "1e999"]
+        written = Message("x", f"[10.00, -25E-1, {', '.join(exact)}]").json()
+        MAIN.execute("update", 1.1 * 1.1, *written)
+        self.assertEqual(self.host.statements[-1].parameters, [1.1 * 1.1, 10.0, -2.5, *exact])
 
     def test_only_bad_data_rejects_the_message(self) -> None:
         for sqlstate, kind in [("23505", sql.UniqueViolation), ("22003", Reject), ("23503", Retry)]:

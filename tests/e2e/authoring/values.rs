@@ -64,6 +64,11 @@ pub fn try_all(rig: &Rig, database: &Postgres) {
     let results = answer(json!({ "do": "round-trip", "cases": cases[..] }));
     assert_eq!(results, CASES.map(|(name, _, text)| json!([name, text, true])));
 
+    // With no cast, text would be read as an integer, and a `double precision` would be rounded.
+    let uncast = json!([["real", "select (3 * $1)::text as v", "select 0.1::float8 as v"]]);
+    let results = answer(json!({ "do": "round-trip", "cases": uncast }));
+    assert_eq!(results, [json!(["real", "0.3", true])]);
+
     database.run("create table once (id text primary key)");
     let insert = |then: &str| json!({ "do": "insert", "then": then });
     assert_eq!(answer(insert("select 1")), [json!(1), json!("23505")]);

@@ -10,9 +10,13 @@ fn values_keep_their_types_and_others_travel_as_text() {
     let database = database();
     let mut sandbox = sandbox_at(&database.url(), AT_LEAST_ONCE);
     let typed = json!([null, true, -7, i64::MIN, 0.30000000000000004, "é'\"\\", [0, 92, 255], []]);
-    let found =
-        answers(&mut sandbox, &format!("query select $1 a, $2, $3, $4, $5, $6, $7, $8 | {typed}"));
+    let script = format!("query select $1 a, $2, $3, $4, $5::float8, $6, $7, $8 | {typed}");
+    let found = answers(&mut sandbox, &script);
     assert_eq!((&found[0]["rows"][0], &found[0]["columns"][0]), (&typed, &json!("a")));
+    let reals = json!([0.0, 1.1 * 1.1, f64::MAX, 5e-324]);
+    let script = format!("query select round($1, 2), 100 * $2, $3::float8, $4::float8 | {reals}");
+    let found = answers(&mut sandbox, &script);
+    assert_eq!(found[0]["rows"], json!([["0.00", "121.0000000000000200", f64::MAX, 5e-324]]));
 
     for (kind, text) in [
         ("numeric", "12345678901234567890.000000000000000000010"),

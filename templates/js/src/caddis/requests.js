@@ -1,7 +1,7 @@
 // Requests to the NATS services that the pipeline is allowed. A request is sent at once, even if
 // the handler then fails.
 
-import { expectString, fromJson, fromText, toBytes, toJson } from "./codec.js";
+import { expectString, fromJson, fromText, toBytes, toJson, typeName } from "./codec.js";
 import { Retry, Unavailable } from "./failure.js";
 import { findHeader, toHeaders } from "./headers.js";
 import { host, hostError } from "./host.js";
@@ -14,6 +14,7 @@ import { OUTAGE_STATUSES } from "./response.js";
 
 const ERROR = "Nats-Service-Error";
 const ERROR_CODE = "Nats-Service-Error-Code";
+const OPTIONS = ["payload", "json", "headers"];
 
 /** No reply came, or the service reported the error 429, 502, 503 or 504. */
 export class Outage extends Unavailable {
@@ -73,8 +74,8 @@ export class Reply {
  */
 export function send(subject, options = {}) {
   // Or a payload in the place of the options would be sent as an empty one.
-  if (typeof options !== "object" || ArrayBuffer.isView(options)) {
-    throw new TypeError("expected options, such as { payload } or { json }");
+  if (typeName(options) !== "Object" || Object.keys(options).some((it) => !OPTIONS.includes(it))) {
+    throw new TypeError("expected options with only the keys payload, json and headers");
   }
   const { payload = "", json, headers } = options;
   const sent = json === undefined ? toBytes(payload) : toJson(json);

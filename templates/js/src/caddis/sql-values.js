@@ -35,9 +35,8 @@ export function toValue(given) {
       const val = BigInt(digits);
       if (BigInt.asIntN(64, val) === val) return { tag: "integer", val };
     }
-    // A `numeric` takes only 15 digits of a double, and all those of a text.
-    const isShort = typeof given === "number" && !(Math.abs(+given.toPrecision(15) - given) > 0);
-    return isShort ? { tag: "real", val: given } : { tag: "text", val: digits };
+    // Only text keeps the digits that a double would change.
+    return typeof given === "number" ? { tag: "real", val: given } : { tag: "text", val: digits };
   }
   if (Array.isArray(given)) return toValue(`{${Array.from(given, writeItem).join(",")}}`);
   if (given instanceof Date) return toValue(given.toISOString());

@@ -63,8 +63,10 @@ export class Database {
    */
   query(statement, parameters) {
     const { columns, rows } = this.#run(statement, parameters);
+    // Of two columns with one name, the first counts.
+    const places = columns.map((column) => columns.indexOf(column));
     return Array.from(rows, (values) =>
-      Object.fromEntries(columns.map((column, index) => [column, fromValue(values[index])])),
+      Object.fromEntries(places.map((at) => [columns[at], fromValue(values[at])])),
     );
   }
 

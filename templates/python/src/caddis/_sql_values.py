@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from typing import Any, get_args, get_origin
@@ -13,6 +14,7 @@ from ._json import spelling
 _ARRAY_TOKEN = re.compile(r'"((?:[^"\\]|\\.)*)"|[{}]|[^{},"]+', re.DOTALL)
 # Bounds come first if an index does not start at 1, as in `[0:1]={7,8}`.
 _ARRAY = re.compile(r"(?:\[[-\d:\[\]]+\]=)?(\{.*\})", re.DOTALL)
+_TEXTS = (str, bytes)
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,9 @@ def to_value(given: object) -> SqlValue:
     if isinstance(given, int):
         return int(given) if -(2**63) <= given < 2**63 else str(int(given))
     if isinstance(given, float):
-        # A `numeric` takes only 15 digits of a float, and all those of a text.
-        is_long = given == given and float(f"{given:.15g}") != given
-        return spelling(given) or (repr(float(given)) if is_long else float(given))
+        # Only text keeps the digits of a JSON number that a float would change.
+        written, number = spelling(given), float(given)
+        return written if written and _digits(written) != _digits(repr(number)) else number
     if isinstance(given, (bytes, bytearray, memoryview)):
         return bytes(given)
     if isinstance(given, (dict, Json)):
@@ -44,6 +46,10 @@ def to_value(given: object) -> SqlValue:
     if _is_a(given, "decimal", "Decimal") or _is_a(given, "uuid", "UUID"):
         return str(given)
     raise TypeError(f"a {type(given).__name__} cannot be a parameter: pass text, or `sql.Json`")
+
+
+def _digits(number: str) -> str:
+    return number.lower().partition("e")[0].replace(".", "").strip("-0")
 
 
 def _is_a(given: object, module: str, name: str) -> bool:
@@ -68,9 +74,16 @@ def from_value(value: Any, kind: Any) -> Any:
         kind = next(it for it in get_args(kind) if it is not type(None))
     if value is None or type(value) is kind:
         return value
-    if kind is list or get_origin(kind) is list:
+    outer = get_origin(kind) or kind
+    if outer in (list, tuple, set, frozenset):
         items = value if isinstance(value, list) else _read_array(value)
-        return [from_value(item, get_args(kind)[0]) for item in items] if get_args(kind) else items
+        kinds = get_args(kind)
+        if outer is tuple and kinds and kinds[-1] is not ...:
+            return tuple(from_value(*pair) for pair in zip(items, kinds, strict=True))
+        return outer([from_value(item, kinds[0]) for item in items] if kinds else items)
+    # Any other collection would take the text's characters for its items.
+    if isinstance(outer, type) and issubclass(outer, Collection) and not issubclass(outer, _TEXTS):
+        raise TypeError("read an array as a list, a tuple or a set, and JSON with `row.json`")
     if isinstance(value, (list, bytes)):
         raise ValueError(f"it is of type {type(value).__name__}")
     text = str(value)

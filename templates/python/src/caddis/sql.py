@@ -68,7 +68,9 @@ class Database:
     def query(self, statement: str, *parameters: object) -> list[Row]:
         """Runs a statement, and returns its rows."""
         columns, rows, _ = self._run(statement, parameters)
-        return [Row(zip(columns, values, strict=True)) for values in rows]
+        # Of two columns with one name, the first counts.
+        places = {column: columns.index(column) for column in columns}.items()
+        return [Row({column: values[at] for column, at in places}) for values in rows]
 
     def first(self, statement: str, *parameters: object) -> Row | None:
         """The first row, if there is one."""
