@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::account::{Account, Invariant, Kind};
-use super::consumer::{Consumer, OpenPull, Peer};
+use super::consumer::{Consumer, OpenPull, Peer, Served};
 use super::records::Stores;
 use crate::config::{Ack, Mode};
 use crate::flow::{Announcement, Claimant, ControlKey, Mark};
@@ -187,7 +187,6 @@ impl Broker {
             return self.serve_copy(id);
         }
         let (consumer, now) = (&mut self.consumers[id], self.now);
-        let Some(mut pull) = consumer.pulls.front().copied() else { return false };
         let (source, stream) = (consumer.source, &self.streams[consumer.source as usize]);
         let Some(sequence) = consumer.candidate(stream, now, &mut self.random) else {
             return false;
@@ -199,38 +198,47 @@ impl Broker {
             self.append(Source::Advisory, index);
             return true;
         }
-        consumer.pulls.pop_front();
-        let bytes = self.account.items[index].bytes + 100;
-        if bytes > pull.left.bytes {
-            self.tell(&pull, PullStatus::TooLarge);
-            return true;
+        let bytes = self.account.items[index].bytes;
+        self.deliver(id, sequence, bytes, Some(index), |broker, deliveries| {
+            let message = broker.message(index, sequence, deliveries);
+            match source {
+                Source::Timer => broker.fired_timer(index, message),
+                Source::Stream => message,
+                _ => message.stub(),
+            }
+        });
+        true
+    }
+
+    /// Sends a stored message that carries this item. `message` makes it from its delivery count.
+    pub fn deliver(
+        &mut self,
+        id: usize,
+        sequence: u64,
+        payload_bytes: usize,
+        item: Option<usize>,
+        message: impl FnOnce(&mut Self, u32) -> Message,
+    ) {
+        let (bytes, deadline) = (payload_bytes + 100, self.now + self.account.settings.ack_wait.0);
+        let Served { pull, deliveries, number, has_lapsed } =
+            match self.consumers[id].serve(sequence, bytes, deadline) {
+                Ok(served) => served,
+                Err(pull) => return self.tell(&pull, PullStatus::TooLarge),
+            };
+        if let Some(index) = item {
+            if has_lapsed {
+                self.account.deadline_passed(index);
+            }
+            self.account.delivered(index, pull.peer.host, self.now);
         }
-        let (deliveries, has_lapsed) =
-            consumer.deliver(sequence, now + self.account.settings.ack_wait.0);
-        pull.left -= Amount { messages: 1, bytes };
-        if pull.left.messages > 0 && pull.left.bytes > 0 {
-            consumer.pulls.push_back(pull);
-        }
-        let number = consumer.deliveries;
-        if has_lapsed {
-            self.account.deadline_passed(index);
-        }
-        self.account.delivered(index, pull.peer.host, now);
         let subject = format!("{id} {sequence} {number}");
-        let mut message = self.message(index, sequence, deliveries);
-        if source == Source::Timer {
-            message = self.fired_timer(index, message);
-        } else if source != Source::Stream {
-            message = message.stub();
-        }
         let delivery = Delivery {
-            key: MessageKey { source, sequence, stored_at_ns: sequence },
-            message: message.into(),
+            key: MessageKey { source: self.consumers[id].source, sequence, stored_at_ns: sequence },
+            message: message(self, deliveries).into(),
             ack: Some(AckHandle::new(subject.as_bytes(), deliveries, number)),
         };
         self.sent
             .push(Sent::To(pull.peer, LinkEvent::Delivered { slot: pull.slot, bytes, delivery }));
-        true
     }
 
     pub fn tell(&mut self, pull: &OpenPull, status: PullStatus) {

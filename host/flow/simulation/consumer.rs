@@ -21,6 +21,15 @@ pub struct OpenPull {
     pub left: Amount,
 }
 
+/// A delivery, and the pull that it answers.
+pub struct Served {
+    pub pull: OpenPull,
+    pub deliveries: u32,
+    pub number: u64,
+    /// Whether an ack deadline had passed.
+    pub has_lapsed: bool,
+}
+
 pub struct Pending {
     pub deliveries: u32,
     /// The number of its first delivery.
@@ -77,13 +86,14 @@ impl Consumer {
         self.lags_from.is_none_or(|end| sequence < end)
     }
 
-    /// Redeliveries come first, in any order.
+    /// What an open pull would get. Redeliveries come first, in any order.
     pub fn candidate(
         &self,
         stream: &BTreeMap<u64, usize>,
         now: Duration,
         random: &mut fastrand::Rng,
     ) -> Option<u64> {
+        self.pulls.front()?;
         let due = self.pending.iter().filter(|(_, pending)| pending.due_at <= now);
         let due: Vec<u64> =
             due.map(|(sequence, _)| *sequence).filter(|it| stream.contains_key(it)).collect();
@@ -93,8 +103,28 @@ impl Consumer {
             .or(next.filter(|it| self.sees(*it) && self.pending.len() < self.max_ack_pending))
     }
 
+    /// Answers the first pull, which goes to the back if it has room for more. `Err` has a pull that
+    /// the message is too large for.
+    pub fn serve(
+        &mut self,
+        sequence: u64,
+        bytes: usize,
+        deadline: Duration,
+    ) -> Result<Served, OpenPull> {
+        let mut pull = self.pulls.pop_front().unwrap();
+        if bytes > pull.left.bytes {
+            return Err(pull);
+        }
+        let (deliveries, has_lapsed) = self.deliver(sequence, deadline);
+        pull.left -= Amount { messages: 1, bytes };
+        if pull.left.messages > 0 && pull.left.bytes > 0 {
+            self.pulls.push_back(pull);
+        }
+        Ok(Served { pull, deliveries, number: self.deliveries, has_lapsed })
+    }
+
     /// Returns the delivery count, and whether an ack deadline had passed.
-    pub fn deliver(&mut self, sequence: u64, deadline: Duration) -> (u32, bool) {
+    fn deliver(&mut self, sequence: u64, deadline: Duration) -> (u32, bool) {
         self.deliveries += 1;
         self.reached = self.reached.max(sequence);
         if self.policy == Ack::None {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::account::Invariant;
-use super::broker::{Broker, DURABLE, Sent};
+use super::broker::{Broker, DURABLE};
 use super::consumer::{Consumer, Peer};
 use super::host::Host;
 use super::world::World;
@@ -40,41 +40,16 @@ impl Broker {
     }
 
     pub fn serve_copy(&mut self, id: usize) -> bool {
-        let (consumer, copies, now) = (&mut self.consumers[id], &self.partitions[&id], self.now);
-        let Some(mut pull) = consumer.pulls.front().copied() else { return false };
-        let Some(sequence) = consumer.candidate(copies, now, &mut self.random) else {
+        let copies = &self.partitions[&id];
+        let Some(sequence) = self.consumers[id].candidate(copies, self.now, &mut self.random)
+        else {
             return false;
         };
-        consumer.pulls.pop_front();
-        let (index, bytes) = (copies[&sequence], self.queue.stored[&sequence].1.len() + 100);
-        if bytes > pull.left.bytes {
-            self.tell(&pull, PullStatus::TooLarge);
-            return true;
-        }
-        let (deliveries, has_lapsed) =
-            consumer.deliver(sequence, now + self.account.settings.ack_wait.0);
-        pull.left -= Amount { messages: 1, bytes };
-        if pull.left.messages > 0 && pull.left.bytes > 0 {
-            consumer.pulls.push_back(pull);
-        }
-        let number = consumer.deliveries;
-        if index != BLANK {
-            if has_lapsed {
-                self.account.deadline_passed(index);
-            }
-            self.account.delivered(index, pull.peer.host, now);
-        }
-        let delivery = Delivery {
-            key: MessageKey { source: Source::Stream, sequence, stored_at_ns: sequence },
-            message: self.queue.copy(sequence, deliveries).unwrap().into(),
-            ack: Some(AckHandle::new(
-                format!("{id} {sequence} {number}").as_bytes(),
-                deliveries,
-                number,
-            )),
-        };
-        self.sent
-            .push(Sent::To(pull.peer, LinkEvent::Delivered { slot: pull.slot, bytes, delivery }));
+        let item = Some(copies[&sequence]).filter(|index| *index != BLANK);
+        let bytes = self.queue.stored[&sequence].1.len();
+        self.deliver(id, sequence, bytes, item, |broker, deliveries| {
+            broker.queue.copy(sequence, deliveries).unwrap()
+        });
         true
     }
 
