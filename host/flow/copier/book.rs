@@ -166,9 +166,17 @@ impl Book {
     }
 
     /// One whose ack was lost has come again by `age`, if the copier has been pulling `since` then.
-    pub fn forget_copied(&mut self, most: usize, age: Duration, since: Instant, now: Instant) {
+    /// It may then be held for long, behind messages that wait for room.
+    pub fn forget_copied(
+        &mut self,
+        most: usize,
+        age: Duration,
+        since: Instant,
+        now: Instant,
+        is_held: impl Fn(MessageKey) -> bool,
+    ) {
         while let Some((key, at)) = self.copied.front().copied()
-            && (self.copied.len() > most || now >= at.max(since) + age)
+            && (self.copied.len() > most || now >= at.max(since) + age && !is_held(key))
         {
             self.copied.pop_front();
             self.listed.remove(&key);

@@ -227,7 +227,14 @@ impl Flow {
         copier.book.is_changed |= forgotten.is_some();
         let most = (max_payload / (3 * ROW_BYTES)).clamp(1, MAX_BOOKINGS);
         let age = 2 * self.shard.ack_wait + Duration::from_secs(10);
-        copier.book.forget_copied(most.min(MAX_BOOKINGS / 4), age, copier.pulling_since, now);
+        let is_held = |key| find(&self.held, key).is_some();
+        copier.book.forget_copied(
+            most.min(MAX_BOOKINGS / 4),
+            age,
+            copier.pulling_since,
+            now,
+            is_held,
+        );
         copier.room.is_short = false;
         while let Some((&(_, key), &slot)) = copier.waiting.first_key_value() {
             let entry = self.held.get(slot).filter(|entry| entry.steps.has(Step::Call));

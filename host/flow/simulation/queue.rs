@@ -6,11 +6,14 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::account::{Invariant, Kind};
-use super::broker::{Broker, DURABLE};
+use super::broker::{Broker, DURABLE, MAX_PAYLOAD};
 use crate::flow::{self, Census};
 use crate::model::*;
 use crate::stored::copy::{self, Content};
+use crate::stored::ledger::ROW_BYTES;
 use crate::stored::timer::Fired;
+
+const REMEMBERED: usize = MAX_PAYLOAD / (3 * ROW_BYTES);
 
 pub struct Queue {
     /// The subject and the payload at each sequence.
@@ -23,6 +26,8 @@ pub struct Queue {
     pub spare: BTreeMap<usize, u32>,
     /// Where each key's messages have gone.
     pub homes: BTreeMap<u16, String>,
+    /// The replays and timers in the order of their copies.
+    pub others: Vec<usize>,
     /// One in this many writes is lost, as in a change of leader, and as many answers.
     pub loses_one_in: Option<u8>,
     pub ignores_expectations: bool,
@@ -39,6 +44,7 @@ impl Default for Queue {
             copied: BTreeMap::new(),
             spare: BTreeMap::new(),
             homes: BTreeMap::new(),
+            others: Vec::new(),
             loses_one_in: None,
             ignores_expectations: false,
             had_strangers: false,
@@ -106,7 +112,7 @@ impl Broker {
         if queue.stored.len() >= queue.max_messages {
             return Answer::Refused(Scope::Room, "maximum messages exceeded".into());
         }
-        assert!(write.size() <= super::broker::MAX_PAYLOAD, "a copy is too large for the broker");
+        assert!(write.size() <= MAX_PAYLOAD, "a copy is too large for the broker");
         let sequence = queue.append(write.subject.clone(), write.payload.clone());
         if let Some(message) = partition(&write.subject).and_then(|_| queue.open(sequence, 1)) {
             self.check_copy(&message, &write.subject);
@@ -128,6 +134,10 @@ impl Broker {
         let spare = queue.spare.entry(index).or_default();
         let may_repeat = may_repeat || *spare > 0 || item.alarm.is_some();
         *spare = spare.saturating_sub(1);
+        // The ledger has room for only so many replays whose acks may have been lost.
+        let is_forgotten = !queue.others.iter().rev().take(REMEMBERED).any(|it| *it == index);
+        let may_repeat = may_repeat || item.is_replay && item.is_disturbed && is_forgotten;
+        queue.others.extend((item.is_replay || item.alarm.is_some()).then_some(index));
         let is_missing = |earlier: usize| {
             let other = &account.items[earlier];
             let is_exempt = other.is_replay || other.is_excused || other.kind == Kind::Marker;
