@@ -1,10 +1,10 @@
 # What a machine with Rust lacks is installed on Debian, and named elsewhere.
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
-PLUGINS := -p price -p webhook -p checkout -p window -p deliver
+PLUGINS := -p price -p webhook -p checkout -p window -p deliver -p payments
 GUESTS := --workspace --exclude caddis
 
-# The host that `demo` and `webhooks` run. `cargo install` reuses the release build, and the tests the dev one.
+# The host that `demo`, `webhooks` and `payments` run. `cargo install` reuses the release build, and the tests the dev one.
 PROFILE := release
 CADDIS := $(TARGET)/$(PROFILE:dev=debug)/caddis
 
@@ -15,7 +15,7 @@ SIM_SEEDS ?= 100000
 # Where scripts/setup-tests puts a Node if the machine's is too old.
 export PATH := $(abspath $(TARGET))/node/node_modules/.bin:$(PATH)
 
-.PHONY: build setup setup-tests guests demo lint test test-units test-e2e test-authoring chaos bench webhooks package
+.PHONY: build setup setup-tests guests demo lint test test-units test-e2e test-authoring chaos bench webhooks payments package
 
 build: guests
 	cargo build --locked --profile $(PROFILE)
@@ -70,6 +70,10 @@ bench: guests
 # Real GitHub events, signed and posted over HTTP, through the webhook handler. Needs npm.
 webhooks: build
 	@scripts/webhooks $(CADDIS)
+
+# From a signed webhook through a handler into a PostgreSQL table. Needs curl and openssl.
+payments: build
+	@scripts/payments $(CADDIS)
 
 # Proves that `cargo install` works from git and from an archive.
 package: setup

@@ -25,4 +25,9 @@ await() {
   return 1
 }
 
+# `caddis dev` takes another port if the file's is in use.
+webhooks_url() {
+  sed -nE 's|.*serving webhooks on (http://[0-9.:]+).*|\1|p' "$scratch/log"
+}
+
 await log 1 'ready;'
