@@ -164,7 +164,12 @@ impl Broker {
 
     /// As [`Self::store`], but a write whose id the stream has seen is an [`Answer::Conflict`].
     pub async fn store_first(&self, write: &Write) -> Answer {
-        self.store_here(write, true).await
+        self.store_here(write, true, false).await
+    }
+
+    /// As [`Self::store_first`], on a subject that others may listen and reply on.
+    pub async fn store_first_in_public(&self, write: &Write) -> Answer {
+        self.store_here(write, true, true).await
     }
 
     /// Stores one write and waits for the answer. Only a stream of this domain can confirm it.
@@ -172,15 +177,16 @@ impl Broker {
         if write.route == Route::Core {
             return self.start_write(write).answer(ANSWER_WITHIN).await;
         }
-        self.store_here(write, false).await
+        self.store_here(write, false, false).await
     }
 
-    async fn store_here(&self, write: &Write, must_be_first: bool) -> Answer {
+    async fn store_here(&self, write: &Write, must_be_first: bool, is_public: bool) -> Answer {
         let domain = match self.domain().await {
             Ok(domain) => domain,
             Err(blocker) => return Answer::Unsent(blocker),
         };
-        let (mut replies, until) = (self.0.pool.bulk.gather(write), Instant::now() + ANSWER_WITHIN);
+        let (bulk, until) = (&self.0.pool.bulk, Instant::now() + ANSWER_WITHIN);
+        let mut replies = if is_public { bulk.gather_in_public(write) } else { bulk.gather(write) };
         let mut foreign: Option<Keeper> = None;
         loop {
             match replies
@@ -200,6 +206,7 @@ impl Broker {
                     };
                 }
                 Ok((Answer::Stored(_, keeper), _)) => foreign = Some(keeper),
+                Ok((Answer::NoStream, _)) if is_public => {}
                 Ok((answer, _)) => return answer,
                 Err(why) => {
                     let alone =

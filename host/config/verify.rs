@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer};
 use toml::Value;
 
 use super::webhook::is_header;
-use super::{Config, ConfigError, Mistake, Period, Setting, Webhook};
+use super::{Config, ConfigError, Key, Mistake, Period, Setting, Webhook};
 use crate::model::Secret;
 
 #[derive(Clone, Debug)]
@@ -96,6 +96,19 @@ impl Signed {
 }
 
 impl Webhook {
+    /// Whether its `id` is a header with which a replayed request could pose as one yet to come.
+    /// Standard Webhooks signs its id, and GitHub's cannot be guessed.
+    pub fn has_forgeable_id(&self) -> bool {
+        let (Some(Key::Header(name)), Some(signed)) = (&self.id, self.signed()) else {
+            return false;
+        };
+        match signed.scheme {
+            Scheme::Github => !name.eq_ignore_ascii_case("X-GitHub-Delivery"),
+            Scheme::Standard => !name.eq_ignore_ascii_case("Webhook-Id"),
+            Scheme::Stripe | Scheme::HmacSha256 => true,
+        }
+    }
+
     /// `None` only if the file says that anyone may post.
     pub fn signed(&self) -> Option<&Signed> {
         match &self.verify {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http_body_util::BodyExt as _;
 use hyper::body::{Body as _, Incoming};
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::refusal::Refusal;
 use super::webhooks::Traffic;
@@ -18,9 +18,9 @@ use crate::model::webhook::Ending;
 
 /// Each connection may have this much for nothing, so large bodies never hold up small ones.
 const SMALL: usize = 32 << 10;
-/// After this long, a body that is still arriving gives up its memory to one that waits.
-const GRACE: Duration = Duration::from_secs(1);
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// A body that falls behind this pace gives up its share to one that waits.
+const WHOLE_WITHIN: Duration = Duration::from_secs(1);
+const GRACE: Duration = Duration::from_millis(100);
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 
 /// The memory of `max_buffered`.
@@ -48,7 +48,7 @@ impl Drop for Counted<'_> {
 
 pub struct Share<'a> {
     _permit: SemaphorePermit<'a>,
-    _counted: Counted<'a>,
+    counted: Counted<'a>,
     since: Instant,
 }
 
@@ -62,6 +62,10 @@ pub struct Body<'a> {
 }
 
 impl Body<'_> {
+    pub fn reserved(&self) -> usize {
+        self.share.as_ref().map_or(0, |share| share.counted.1)
+    }
+
     pub fn take(&mut self) -> Bytes {
         std::mem::take(&mut self.bytes).into()
     }
@@ -99,11 +103,11 @@ impl Room {
                 None => incoming.frame().await,
                 Some(share) => tokio::select! {
                     biased;
-                    () = self.wanted_back(share) => return Err(Refusal::new(
+                    frame = incoming.frame() => frame,
+                    () = self.wanted_back(share, body.length) => return Err(Refusal::new(
                         Ending::Busy,
                         "the body arrives slowly, and others wait for its memory",
                     )),
-                    frame = incoming.frame() => frame,
                 },
             };
             let Some(frame) = frame else { return Ok(()) };
@@ -133,13 +137,15 @@ impl Room {
                 permit.ok().and_then(Result::ok).ok_or_else(busy)?
             }
         };
-        let _counted = Counted::new(&self.traffic.buffered, bytes);
-        Ok(Share { _permit: permit, _counted, since: Instant::now() })
+        let counted = Counted::new(&self.traffic.buffered, bytes);
+        Ok(Share { _permit: permit, counted, since: Instant::now() })
     }
 
-    async fn wanted_back(&self, share: &Share<'_>) {
-        while share.since.elapsed() < GRACE || self.waiting.load(Relaxed) == 0 {
-            sleep_until((share.since + GRACE).max(Instant::now() + LOOK_EVERY)).await;
+    async fn wanted_back(&self, share: &Share<'_>, arrived: usize) {
+        let earned = WHOLE_WITHIN.mul_f64(arrived as f64 / share.counted.1 as f64);
+        sleep_until(share.since + GRACE + earned).await;
+        while self.waiting.load(Relaxed) == 0 {
+            sleep(GRACE).await;
         }
     }
 }

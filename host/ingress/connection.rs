@@ -21,7 +21,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::refusal::Refusal;
 use super::server::Shared;
 use super::{Counts, request};
-use crate::config::Ingress;
+use crate::config::{Ingress, Size};
 use crate::model::webhook::Ending;
 
 /// The request line and the headers. It also bounds each read.
@@ -53,27 +53,37 @@ pub struct Watch {
 struct State {
     phase: Phase,
     since: Instant,
-    /// Of the webhook whose body is arriving.
-    counts: Option<Arc<Counts>>,
+    /// Of this request, with its framing.
+    bytes_read: usize,
+    /// While a body is arriving: its webhook's counts, and the most for `bytes_read`.
+    body: Option<(Arc<Counts>, usize)>,
 }
 
 impl Watch {
     pub fn new() -> Self {
-        let state = State { phase: Phase::New, since: Instant::now(), counts: None };
+        let state = State { phase: Phase::New, since: Instant::now(), bytes_read: 0, body: None };
         Self { state: Mutex::new(state), displaced: Notify::new() }
     }
 
     pub fn enter(&self, phase: Phase) {
-        *self.state.lock() = State { phase, since: Instant::now(), counts: None };
+        let mut state = self.state.lock();
+        let bytes_read = if phase == Phase::Idle { 0 } else { state.bytes_read };
+        *state = State { phase, since: Instant::now(), bytes_read, body: None };
     }
 
-    pub fn begin_body(&self, counts: &Arc<Counts>) {
+    pub fn bytes_read(&self) -> usize {
+        self.state.lock().bytes_read
+    }
+
+    pub fn begin_body(&self, counts: &Arc<Counts>, max_body: Size) {
         // Its head may have come in one read with the request before it.
-        self.heard();
-        self.state.lock().counts = Some(counts.clone());
+        self.heard(0).ok();
+        // A chunk's size line can be endless, and hyper shows none of it as a body.
+        let most = (max_body.0 as usize).saturating_mul(2).saturating_add(4 * MAX_HEAD);
+        self.state.lock().body = Some((counts.clone(), most));
     }
 
-    fn heard(&self) {
+    fn heard(&self, bytes: usize) -> io::Result<()> {
         let mut state = self.state.lock();
         match state.phase {
             Phase::New => state.phase = Phase::Receiving,
@@ -82,6 +92,11 @@ impl Watch {
                 state.since = Instant::now();
             }
             _ => {}
+        }
+        state.bytes_read = state.bytes_read.saturating_add(bytes);
+        match state.body {
+            Some((_, most)) if state.bytes_read > most => Err(io::ErrorKind::InvalidData.into()),
+            _ => Ok(()),
         }
     }
 
@@ -122,7 +137,7 @@ impl AsyncRead for Listening<'_> {
         let before = buffer.filled().len();
         let polled = Pin::new(&mut self.0).poll_read(context, buffer);
         if buffer.filled().len() > before {
-            self.1.heard();
+            self.1.heard(buffer.filled().len() - before)?;
         }
         polled
     }
@@ -131,10 +146,11 @@ impl AsyncRead for Listening<'_> {
 pub async fn serve(shared: &Shared, watch: &Watch, mut socket: TcpStream) {
     socket.set_nodelay(true).ok();
     let was_cut = exchange(shared, watch, &mut socket).await;
-    let State { phase, counts, .. } = std::mem::replace(
-        &mut *watch.state.lock(),
-        State { phase: Phase::Closing, since: Instant::now(), counts: None },
-    );
+    let (phase, counts) = {
+        let state = watch.state.lock();
+        (state.phase, state.body.as_ref().map(|(counts, _)| counts.clone()))
+    };
+    watch.enter(Phase::Closing);
     if was_cut && phase == Phase::Receiving {
         let refusal = Refusal::new(Ending::TooSlow, "the request did not arrive in time");
         counts.as_deref().unwrap_or(&shared.traffic.strays).refused(&refusal);
@@ -170,6 +186,8 @@ async fn exchange(shared: &Shared, watch: &Watch, socket: &mut TcpStream) -> boo
     loop {
         tokio::select! {
             biased;
+            // First, since a sender that is never silent would leave it none of the task's budget.
+            () = &mut overdue => return true,
             ended = &mut serving => {
                 // hyper has answered it with 400 or 431.
                 if ended.is_err_and(|error| error.is_parse()) {
@@ -178,7 +196,6 @@ async fn exchange(shared: &Shared, watch: &Watch, socket: &mut TcpStream) -> boo
                 }
                 return false;
             }
-            () = &mut overdue => return true,
             () = &mut displaced => {
                 // Its request may have come meanwhile, and then the answer closes it.
                 if watch.waits_since().is_some() {

@@ -23,7 +23,7 @@ pub struct Hook {
     pub(super) settings: Webhook,
     /// Absent where the file says that anyone may post.
     pub(super) verifier: Option<Verifier>,
-    /// Absent until the stream has been looked at. An error means that it would keep nothing.
+    /// Absent until the stream has been looked at. An error means that it may keep nothing.
     stream: watch::Sender<Option<Result<SizeLimits, Blocker>>>,
 }
 
@@ -69,8 +69,8 @@ impl Hook {
         let now = match found {
             Ok(info) => Ok(broker.limits_of(&[OutputStream { info, read: None }])),
             Err(it) if matches!(it.kind, BlockerKind::Missing | BlockerKind::Conflict) => Err(it),
-            // The stream itself may be well, and a write will tell.
-            Err(_) => before.clone().unwrap_or_else(|| Ok(broker.limits_of(&[]))),
+            // A stream that was well may still be, and a write will tell.
+            Err(it) => before.clone().filter(Result::is_ok).unwrap_or(Err(it)),
         };
         match (before.and_then(Result::err), &now) {
             (None, Err(blocker)) => tracing::warn!(webhook, "cannot store requests: {blocker}"),
@@ -93,8 +93,10 @@ impl Hook {
             }
             _ => return Err(unavailable()),
         }
-        let blocker = match broker.store_first(write).await {
+        let blocker = match broker.store_first_in_public(write).await {
             Answer::Conflict => return Ok(Ending::Repeated),
+            // About this id alone, whose first request may be on its way.
+            Answer::FalseDuplicate => return Err(unavailable()),
             answer => match answer.into_result(&write.subject) {
                 Ok(_) => return Ok(Ending::Stored),
                 Err(model::Refusal::ForNow(blocker)) => blocker,

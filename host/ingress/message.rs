@@ -46,7 +46,9 @@ impl Hook {
     fn id(&self, sent: &HeaderMap, body: &[u8]) -> Option<Id> {
         let of = |key: &[u8]| {
             let own = IdBuilder::default().bytes("webhook 1").bytes(&self.name);
-            (!key.is_empty()).then(|| own.bytes(&*self.settings.subject).bytes(key).finish())
+            let own = own.bytes(&*self.settings.subject).bytes(key);
+            let own = if self.settings.has_forgeable_id() { own.bytes(body) } else { own };
+            (!key.is_empty()).then(|| own.finish())
         };
         match self.settings.id.as_ref()? {
             Key::Id => of(body),

@@ -39,7 +39,7 @@ pub async fn answer(shared: &Shared, watch: &Watch, request: Request<Incoming>) 
 
     let (webhook, mut body) = (&hook.name, Body::default());
     let result = accept(shared, watch, hook, broker.as_ref(), request, &mut body).await;
-    let length = body.length;
+    let (length, reserved) = (body.length, body.reserved());
     drop(body);
     match result {
         Ok(ending) => {
@@ -60,7 +60,7 @@ pub async fn answer(shared: &Shared, watch: &Watch, request: Request<Incoming>) 
                 let reason = cause.as_ref().map_or(&*refusal.reason, |it| &it.detail);
                 tracing::warn!(webhook, "answered {}: {reason}", status(refusal.ending).as_u16());
             }
-            refuse(shared, watch, refusal, length).await
+            refuse(shared, watch, refusal, reserved).await
         }
     }
 }
@@ -81,7 +81,7 @@ async fn accept<'a>(
     body::check_length(&incoming, most)?;
     let claim = hook.verifier.as_ref().map(|it| it.claim(&head.headers)).transpose()?;
 
-    watch.begin_body(&hook.counts);
+    watch.begin_body(&hook.counts, most);
     shared.room.read(&mut incoming, most, body).await?;
     watch.enter(Phase::Answering);
 
@@ -92,9 +92,9 @@ async fn accept<'a>(
     hook.store(broker.ok_or_else(unavailable)?, &hook.message(&head.headers, payload)).await
 }
 
-async fn refuse(shared: &Shared, watch: &Watch, refusal: Refusal, bytes_read: usize) -> Reply {
+async fn refuse(shared: &Shared, watch: &Watch, refusal: Refusal, reserved: usize) -> Reply {
     watch.enter(Phase::Answering);
-    shared.damper.charge(1, bytes_read).await;
+    shared.damper.charge(1, watch.bytes_read().max(reserved)).await;
     reply(status(refusal.ending), format!("{}\n", refusal.reason))
 }
 

@@ -124,7 +124,8 @@ pub(super) fn stream_findings(
              set one, or give its pipelines `dedupe` or `once`"
         ),
         Some(key) => {
-            let key = if *key == Key::Id { "header:Nats-Msg-Id".into() } else { key.to_string() };
+            let has_body = *key == Key::Id || webhook.has_forgeable_id();
+            let key = if has_body { "header:Nats-Msg-Id".into() } else { key.to_string() };
             format!(
                 "webhook `{name}` stores a repeat once within its stream's duplicate window of {window}; \
                  for longer, give its pipelines `dedupe` or `once` with the key \"{key}\""

@@ -71,7 +71,16 @@ impl SharedConnection {
     /// For a handler's request, which takes one reply. Its id is random, so that a service cannot
     /// answer what another was asked.
     pub fn ask_service(self: &Arc<Self>, write: &Write) -> Replies {
-        let ((gatherer, replies), id) = (mpsc::channel(1), rand::random::<u64>() | OF_A_HANDLER);
+        self.ask_strangers(write, 1)
+    }
+
+    /// As [`Self::gather`], on a subject of the user's, whose subscribers learn where replies go.
+    pub fn gather_in_public(self: &Arc<Self>, write: &Write) -> Replies {
+        self.ask_strangers(write, MAX_UNREAD_REPLIES)
+    }
+
+    fn ask_strangers(self: &Arc<Self>, write: &Write, most: usize) -> Replies {
+        let ((gatherer, replies), id) = (mpsc::channel(most), rand::random::<u64>() | OF_A_HANDLER);
         Replies { request: self.send(write, Some(id), Some(gatherer)), replies }
     }
 

@@ -20,7 +20,7 @@ use crate::model::{Answer, Blocker, BlockerKind, Route, Write, WriterEvent, subj
 const MAX_QUEUED_BYTES: usize = MAX_UNSENT_BYTES / 2;
 /// Stands for a writer's number in the [`Token`] of a request.
 pub const REQUESTS: usize = 0;
-/// Set in the id of a handler's request to a service, and in no other request's.
+/// Set in the id of a handler's request to a service and of a webhook's write, and in no other request's.
 pub const OF_A_HANDLER: u64 = 1 << 63;
 
 #[derive(Clone, Debug)]

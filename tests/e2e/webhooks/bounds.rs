@@ -26,6 +26,7 @@ fn oversized_endless_and_malformed_requests_are_refused() {
         (head(&format!("Long: {}", "a".repeat(100_000))), 431),
         (head(&"A: b\r\n".repeat(200)), 431),
         (format!("{chunked}zz\r\n"), 400),
+        (format!("{chunked}{}", "0".repeat(3 * MIB)), 400),
         ("\x16\x03\x01\x02\0\r\n\r\n".into(), 400),
     ] {
         let mut poster = site.connect();
@@ -88,6 +89,17 @@ fn stalled_connections_give_their_places_to_new_ones() {
     site.wait_for_metric("webhook_requests_total{webhook=\"w\",outcome=\"too_slow\"} 5");
     drop(stalled);
     site.wait_for_metric("ingress_connections 0");
+}
+
+#[test]
+fn bodies_that_barely_begin_do_not_keep_a_large_one_out() {
+    let site = Site::new(Version::Newest, "max_buffered = '1MiB'\nread_timeout = '5m'", "");
+    let _host = site.run();
+    let begun = head(&format!("Content-Length: {MIB}")) + &"a".repeat(33 << 10);
+    let mut stalled = Vec::from_iter((0..5).map(|_| site.connect()));
+    stalled.iter_mut().for_each(|poster| assert!(poster.send(&begun)));
+    site.wait_for_metric(&format!("ingress_buffered_bytes {MIB}"));
+    assert_eq!(site.post(&[], vec![0; MIB / 2]).status, 202);
 }
 
 #[test]

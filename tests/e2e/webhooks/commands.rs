@@ -50,9 +50,16 @@ fn the_permissions_that_check_prints_are_enough() {
 
     site.server.reload(&denying("in.p"));
     site.caddis("check").fails(2, &["permission to publish to `in.p` is denied"]);
-    let _host = site.run();
+    let mut host = site.run();
     assert_eq!(site.ask(signed_request(PATH, &[], b"")).status, 503);
     assert_eq!(site.webhook_status()["hosts"][0]["blocker"]["kind"], "denied");
+
+    // It might be an interest stream that keeps nothing.
+    site.server.reload(&denying("$JS.API.STREAM.INFO.IN"));
+    host.stop();
+    let _host = site.run();
+    assert_eq!(site.ask(signed_request(PATH, &[], b"")).status, 503);
+    assert_has(&site.webhook_status()["detail"], "STREAM.INFO.IN");
 }
 
 #[test]

@@ -100,11 +100,14 @@ fn a_repeat_is_stored_once_and_no_two_webhooks_share_an_id() {
         let mut count = 0;
         for (webhook, header, body, is_new) in [
             ("w", "Delivery: 1", "a", true),
-            ("w", "Hides: Nats-Msg-Id\r\ndelivery: 1", "b", false),
+            ("w", "Hides: Nats-Msg-Id\r\ndelivery: 1", "a", false),
+            // A replay cannot use up the id of an event that is yet to come.
+            ("w", "Delivery: 1", "b", true),
             ("w", "Delivery: 2", "a", true),
             ("w", "Delivery:", "a", true),
             ("w", "Delivery:", "a", true),
             ("twin", "Delivery: 1", "a", true),
+            ("twin", "Delivery: 1", "b", false),
             ("json", "A: 1", r#"{"a":{"id":1}}"#, true),
             ("json", "A: 2", r#"{"b":0,"a":{"id":1}}"#, false),
             ("json", "A: 1", "not JSON", true),
@@ -122,9 +125,23 @@ fn a_repeat_is_stored_once_and_no_two_webhooks_share_an_id() {
         let status = site.webhook_status();
         assert_eq!(
             json!([status["stored"], status["repeated"], status["refused"]]),
-            json!([4, 1, 1])
+            json!([5, 1, 1])
         );
     });
+}
+
+#[test]
+fn a_subscriber_that_replies_neither_confirms_nor_refuses() {
+    let site = Site::new(Version::Newest, "", "");
+    let (_host, _replying) = (site.run(), site.nats.answer_all("in.p", json!("mine")));
+    let (mut copies, mut poster) = (site.nats.subscribe("in.p"), site.connect());
+    // The reply comes ahead of the stream's only now and then.
+    let ids = (0..200).map(|_| {
+        assert_eq!(poster.ask(signed_request(PATH, &[], b"")).status, 202);
+        copies.next().reply.unwrap().rsplit('.').next().unwrap().parse().unwrap()
+    });
+    let ids: Vec<u64> = ids.collect();
+    assert!(!ids.is_sorted(), "the next reply subject can be guessed");
 }
 
 #[test]
