@@ -23,7 +23,7 @@ pub struct Answer {
     pub rows: Rows,
     /// How many statements have succeeded.
     pub completed: usize,
-    /// Whether the last of them says that it has committed.
+    /// Whether one of them says that it has committed.
     pub has_committed: bool,
     /// A statement has more rows than were asked for.
     pub is_cut_short: bool,
@@ -143,7 +143,7 @@ impl Connection {
                     let tag = complete.tag()?;
                     let count = tag.rsplit(' ').next().and_then(|count| count.parse().ok());
                     answer.rows.affected = count.unwrap_or(0);
-                    answer.has_committed = tag == "COMMIT";
+                    answer.has_committed |= tag == "COMMIT";
                     answer.completed += 1;
                 }
                 Message::PortalSuspended => answer.is_cut_short = true,

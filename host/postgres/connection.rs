@@ -18,6 +18,7 @@ use super::dial::Canceller;
 use super::values;
 use crate::model::SqlValue;
 
+const RESET: &str = "DISCARD ALL";
 const READ_BYTES: usize = 8 << 10;
 /// An idle connection keeps no larger buffer.
 const KEPT_BYTES: usize = 64 << 10;
@@ -40,6 +41,8 @@ pub struct Connection {
     /// It must not be used again.
     pub is_spoilt: bool,
     pub is_encrypted: bool,
+    /// No pooler stands before the server.
+    pub is_direct: bool,
     pub canceller: Option<Arc<Canceller>>,
     /// The settings that each transaction begins with.
     pub safeguards: Arc<[String]>,
@@ -59,6 +62,7 @@ impl Connection {
             is_utf8: true,
             is_spoilt: false,
             is_encrypted: false,
+            is_direct: false,
             canceller: None,
             safeguards: Arc::default(),
         }
@@ -99,10 +103,24 @@ impl Connection {
         std::mem::take(&mut self.queued)
     }
 
-    /// Queues an exchange that undoes all that outlives a transaction. It must go out in one write
-    /// with the transaction's end, or PgBouncer would first give the server to another client.
+    /// Ends the exchange that ends a transaction, and undoes all that outlives that. Returns how many
+    /// statements come before the reset.
+    pub fn sync_and_reset(&mut self) -> usize {
+        let before = self.queued;
+        if self.is_direct {
+            self.command(RESET);
+            self.sync();
+        } else {
+            // In the same write, or PgBouncer would first give the server to another client. In an
+            // exchange of its own, or a refused commit would skip it.
+            self.sync();
+            self.reset();
+        }
+        before
+    }
+
     pub fn reset(&mut self) {
-        self.is_spoilt |= frontend::query("DISCARD ALL", &mut self.unsent).is_err();
+        self.is_spoilt |= frontend::query(RESET, &mut self.unsent).is_err();
         self.awaited += 1;
     }
 

@@ -93,37 +93,55 @@ impl Dialer {
     }
 
     async fn connect(&self, mut route: Route) -> Result<Connection, Trouble> {
-        let (transport, end_point) = route.open().await?;
-        let mut connection = Connection::new(transport);
-        connection.is_encrypted = route.tls.is_some();
-        let key = login::log_in(&mut connection, &self.access, end_point).await?;
-        connection.canceller = key.map(|key| Arc::new(Canceller { route, key }));
-        connection.safeguards = self.safeguards(&mut connection).await?.into();
+        let options = self.access.url.options.clone().unwrap_or_default();
+        let mut connection = self.log_in(&mut route, &options).await?;
+        let safeguards = self.probe(&mut connection).await?;
+        if !connection.is_direct || safeguards.is_empty() {
+            let local = safeguards.iter().map(|setting| format!("SET LOCAL {setting}"));
+            connection.safeguards = local.collect();
+            return Ok(connection);
+        }
+        // Options of the login outlast each reset, and so cost nothing. PgBouncer refuses them.
+        drop(connection);
+        let options = safeguards.iter().fold(options, |all, setting| format!("{all} -c {setting}"));
+        let mut connection = self.log_in(&mut route, &options).await?;
+        connection.is_direct = true;
         Ok(connection)
     }
 
-    /// The settings by which the server itself frees the locks of a host that has frozen or died.
-    /// Those that its administrator has chosen stay.
-    async fn safeguards(&self, connection: &mut Connection) -> Result<Vec<String>, Trouble> {
+    async fn log_in(&self, route: &mut Route, options: &str) -> Result<Connection, Trouble> {
+        let (transport, end_point) = route.open().await?;
+        let mut connection = Connection::new(transport);
+        connection.is_encrypted = route.tls.is_some();
+        let key = login::log_in(&mut connection, &self.access, options, end_point).await?;
+        connection.canceller = key.map(|key| Arc::new(Canceller { route: route.clone(), key }));
+        Ok(connection)
+    }
+
+    /// Returns the settings by which the server itself frees the locks of a host that has frozen or
+    /// died. Those that its administrator has chosen stay.
+    async fn probe(&self, connection: &mut Connection) -> Result<Vec<String>, Trouble> {
         const IDLE: &str = "idle_in_transaction_session_timeout";
         const CHECK: &str = "client_connection_check_interval";
         let question = format!(
-            "SELECT current_setting('transaction_read_only') = 'on', \
-             current_setting('{IDLE}') = '0', current_setting('{CHECK}', true) = '0'"
+            "SELECT current_setting('transaction_read_only') = 'on', current_setting('{IDLE}') = '0', \
+             current_setting('{CHECK}', true) = '0', pg_backend_pid() = $1"
         );
-        let rows = connection.run(&question, &[]).await?.rows;
+        // A pooler makes up the process id that it gives at the login.
+        let process = connection.canceller.as_ref().map_or(0, |canceller| canceller.key.0);
+        let rows = connection.run(&question, &[SqlValue::Integer(process.into())]).await?.rows;
         let holds = |at| rows.first().and_then(|row| row.get(at)) == Some(&SqlValue::Boolean(true));
         if self.access.url.needs_primary && holds(0) {
             return Err(io::Error::other("it takes no writes").into());
         }
+        connection.is_direct = holds(3);
         let idle_ms = (self.access.timeout + IDLE_MARGIN).as_millis().min(i32::MAX as u128);
-        let mut settings =
-            Vec::from_iter(holds(1).then(|| format!("SET LOCAL {IDLE} = {idle_ms}")));
+        let mut settings = Vec::from_iter(holds(1).then(|| format!("{IDLE}={idle_ms}")));
         if holds(2) {
             // A server on a system that cannot check refuses the setting.
-            match connection.run(&format!("SELECT set_config('{CHECK}', '1000', true)"), &[]).await
-            {
-                Ok(_) => settings.push(format!("SET LOCAL {CHECK} = 1000")),
+            let trial = format!("SELECT set_config('{CHECK}', '1000', true)");
+            match connection.run(&trial, &[]).await {
+                Ok(_) => settings.push(format!("{CHECK}=1000")),
                 Err(Trouble::Refused(_)) => {}
                 Err(trouble) => return Err(trouble),
             }

@@ -13,11 +13,11 @@ use super::transaction::Transaction;
 use crate::model::{Handled, Room, SqlError, SqlValue};
 
 pub const CREATE: [&str; 2] = [
-    "CREATE TABLE IF NOT EXISTS caddis_handled (pipeline text COLLATE \"C\" NOT NULL, \
+    "CREATE TABLE caddis_handled (pipeline text COLLATE \"C\" NOT NULL, \
      key text COLLATE \"C\" NOT NULL, message text NOT NULL, \
      handled_at timestamptz NOT NULL DEFAULT now(), version smallint NOT NULL, outputs bytea, \
      PRIMARY KEY (pipeline, key))",
-    "CREATE INDEX IF NOT EXISTS caddis_handled_age ON caddis_handled (pipeline, handled_at)",
+    "CREATE INDEX caddis_handled_age ON caddis_handled (pipeline, handled_at)",
 ];
 /// The advisory lock under which one host at a time creates it: "caddis" in ASCII.
 const CREATION_LOCK: i64 = 0x6361_6464_6973;
@@ -57,7 +57,11 @@ impl Transaction {
         if known.is_none() && pool.access().may_create_table {
             // Statements of one exchange are one transaction.
             self.connection.command(&format!("SELECT pg_advisory_xact_lock({CREATION_LOCK})"));
-            CREATE.iter().for_each(|statement| self.connection.command(statement));
+            // With IF NOT EXISTS, the index would wait for every call that has a key.
+            self.connection.command(&format!(
+                "DO $$ BEGIN {}; EXCEPTION WHEN duplicate_table THEN NULL; END $$",
+                CREATE.join("; ")
+            ));
             known = find(&mut self.connection).await.map_err(|trouble| {
                 pool.outage(format!("cannot create the table caddis_handled: {trouble}; {fix}"))
             })?;

@@ -24,13 +24,14 @@ fn refuse<T>(problem: &str) -> Result<T, Trouble> {
 pub async fn log_in(
     connection: &mut Connection,
     access: &DatabaseAccess,
+    options: &str,
     end_point: Option<Vec<u8>>,
 ) -> Result<Option<(i32, i32)>, Trouble> {
     let url = &access.url;
     let mut parameters = vec![("user", &*url.user), ("database", &url.database)];
     parameters.push(("application_name", url.application_name.as_ref().unwrap_or(&access.owner)));
     parameters.push(("client_encoding", "UTF8"));
-    parameters.extend(url.options.as_deref().map(|options| ("options", options)));
+    parameters.extend((!options.is_empty()).then_some(("options", options)));
     frontend::startup_message(parameters, &mut connection.unsent)?;
 
     let password = || match &url.password {

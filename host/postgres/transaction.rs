@@ -3,6 +3,7 @@
 //! What has to come before a statement goes out with it: `BEGIN`, its savepoint, and the release or
 //! the undoing of the statement before.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -94,17 +95,22 @@ impl Transaction {
         SqlError::Refused { sqlstate: refusal.sqlstate, reason: refusal.reason }
     }
 
-    /// Sends the last statement with the reset, and reads the answer to the first.
-    async fn end(&mut self, statement: &str) -> Result<Answer, Trouble> {
-        self.connection.command(statement);
-        self.connection.sync();
-        self.connection.reset();
-        self.connection.short_answer().await
-    }
-
-    async fn await_reset(&mut self) {
-        let answer = timeout(PATIENCE, self.connection.short_answer()).await;
-        self.connection.is_spoilt |= !matches!(answer, Ok(Ok(Answer { refusal: None, .. })));
+    /// Sends the last statement with the reset. Also says whether that statement was reached.
+    async fn end(&mut self, statement: &str, limit: Duration) -> Result<(Answer, bool), Trouble> {
+        let connection = &mut *self.connection;
+        connection.command(statement);
+        let sent = connection.sync_and_reset();
+        let late = || io::Error::other("it did not answer in time");
+        let answer = timeout(limit, connection.short_answer()).await.map_err(|_| late())??;
+        if connection.is_direct && answer.refusal.is_some() && !connection.is_in_transaction {
+            connection.reset();
+        }
+        if connection.awaited > 0 {
+            let reset = timeout(PATIENCE, connection.short_answer()).await;
+            connection.is_spoilt |= !matches!(reset, Ok(Ok(Answer { refusal: None, .. })));
+        }
+        let was_reached = answer.completed + 1 >= sent;
+        Ok((answer, was_reached))
     }
 
     /// Its error says only that a running statement could not be stopped.
@@ -121,36 +127,27 @@ impl Transaction {
                 Err(_) => return Err(self.pool.outage("it does not answer")),
             }
         }
-        if self.connection.awaited == 0
-            && self.connection.is_in_transaction
-            && let Ok(Ok(_)) = timeout(PATIENCE, self.end("ROLLBACK")).await
-        {
-            self.await_reset().await;
+        if self.connection.awaited == 0 && self.connection.is_in_transaction {
+            self.end("ROLLBACK", PATIENCE).await.ok();
         }
         Ok(())
     }
 
     async fn finish(&mut self) -> Result<(), SqlError> {
-        let limit = self.pool.access().timeout.max(PATIENCE);
-        let problem = match timeout(limit, self.end("COMMIT")).await {
-            Ok(Ok(answer)) => {
-                self.await_reset().await;
-                if answer.refusal.is_none() && answer.has_committed {
-                    return Ok(());
-                }
-                let error = match answer.refusal {
-                    Some(refusal) => self.refused(refusal),
-                    None => self.pool.outage("it answered the commit with a rollback"),
-                };
-                return self.abandon().await.and(Err(error));
+        let error = match self.end("COMMIT", self.pool.access().timeout.max(PATIENCE)).await {
+            Ok((Answer { has_committed: true, .. }, _)) => return Ok(()),
+            Ok((Answer { refusal: Some(refusal), .. }, true)) => self.refused(refusal),
+            Ok((Answer { refusal: Some(refusal), .. }, false)) => {
+                self.pool.explain(Trouble::Refused(refusal))
             }
-            Ok(Err(trouble)) => trouble.to_string(),
-            Err(_) => "it did not answer in time".into(),
+            Ok(_) => self.pool.outage("it answered the commit with a rollback"),
+            Err(trouble) => {
+                let name = &self.pool.access().name;
+                let doubt = format!("database `{name}` may or may not have committed: {trouble}");
+                return Err(SqlError::InDoubt(doubt));
+            }
         };
-        let name = &self.pool.access().name;
-        Err(SqlError::InDoubt(format!(
-            "database `{name}` may or may not have committed: {problem}"
-        )))
+        self.abandon().await.and(Err(error))
     }
 }
 

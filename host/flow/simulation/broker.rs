@@ -320,8 +320,12 @@ impl Broker {
                 let (index, id) =
                     (self.ids[&header("Caddis-Id").parse().unwrap()], header(headers::MESSAGE_ID));
                 let is_applied = self.account.items[index].applied.is_some();
-                let is_exact =
-                    !is_applied || ["output", "max-deliveries"].contains(&header("Caddis-Cause"));
+                // A database may stay down, after a commit, for as long as the message has attempts.
+                let is_in_doubt =
+                    self.account.settings.has_databases() && header("Caddis-Cause") == "retry";
+                let is_exact = !is_applied
+                    || is_in_doubt
+                    || ["output", "max-deliveries"].contains(&header("Caddis-Cause"));
                 self.account.check_item(Invariant::Exact, is_exact, index, "is applied and dead");
                 let max_deliver = self.consumers[DURABLE].max_deliver;
                 self.account.letter_stored(

@@ -100,10 +100,14 @@ impl World {
         }
         let is_first = account.items[index].applied.replace(run).is_none();
         let holds = match claim {
-            // Only a fault may repeat it, and a canary's failure is none.
+            // A redelivery or a record's conflict may repeat it, but not a canary's refused output.
             None => {
+                let item = &account.items[index];
+                let may_repeat =
+                    item.deliveries > 1 || item.copies > 0 || item.is_disturbed || item.is_excused;
                 is_first
-                    || account.items[index].is_disturbed
+                    || may_repeat
+                    || account.settings.has_records()
                     || self.database.in_doubt.contains(&index)
             }
             Some(claim) => {

@@ -70,6 +70,12 @@ fn check_names_what_a_role_lacks_and_its_advice_works() {
     database.run(&advice.unwrap());
     rig.nats.echoes(1);
     database.run("REVOKE UPDATE, DELETE ON caddis_handled FROM worker");
+    rig.nats.publish("in.p", r#"{"id": 2, "script": "echo"}"#);
+    assert_has(
+        rig.wait_until_blocked("p", "unavailable"),
+        "permission denied for table caddis_handled",
+    );
     database.run(&check(2, &["denies UPDATE, DELETE on public.caddis_handled"]).unwrap());
     assert_eq!(check(0, &["is valid"]), None);
+    rig.nats.echoes(2);
 }

@@ -73,7 +73,10 @@ fn a_trap_a_timeout_or_a_rejection_leaves_no_row_and_no_lock() {
             );
             assert_eq!(database.count("t") + database.count("caddis_handled"), 0);
         }
-        assert_eq!(answers(&mut sandbox, "query select 1")[0]["rows"], json!([[1]]));
+        // By these the server frees the locks of a host that is lost.
+        let script = "try nonsense; query select current_setting('idle_in_transaction_session_timeout'), \
+            current_setting('client_connection_check_interval')";
+        assert_eq!(answers(&mut sandbox, script)[0]["rows"], json!([["42s", "1s"]]));
     });
 }
 
