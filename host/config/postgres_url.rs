@@ -115,6 +115,8 @@ impl PostgresUrl {
         let is_system = root.as_deref() == Some("system");
         let ssl_mode = match take("sslmode").map(|mode| mode.parse()) {
             None if is_system => SslMode::VerifyFull,
+            // Or a certificate that fails the check would lead to a login without TLS.
+            None if root.is_some() => SslMode::VerifyCa,
             None => SslMode::Prefer,
             Some(Ok(mode)) if is_system && mode != SslMode::VerifyFull => {
                 return Err("sslrootcert=system needs sslmode=verify-full");

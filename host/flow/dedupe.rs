@@ -68,7 +68,8 @@ impl Claim {
         self.watching_since().is_some()
     }
 
-    /// A message that holds its key is skipped only if `once` finds the work done.
+    /// A message that holds its key is skipped only if `once` finds another's commit. It frees the
+    /// key, since that other message may yet come to store its outputs.
     pub fn needs_mark(&self, fate: &Fate) -> bool {
         self.is_held || !matches!(fate, Fate::Skipped)
     }
@@ -177,7 +178,7 @@ impl Flow {
         let Some(Entry { claim: Some(claim), fate, .. }) = self.held.get_mut(slot) else { return };
         claim.is_held = false;
         let lookup = claim.marking(match fate {
-            Fate::Handled | Fate::Skipped => Mark::Done,
+            Fate::Handled => Mark::Done,
             Fate::Retry(_) => Mark::Waiting,
             _ => Mark::Free,
         });

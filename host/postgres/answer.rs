@@ -117,6 +117,7 @@ impl Connection {
         room: Option<&dyn Room>,
     ) -> Result<(), Trouble> {
         let (mut types, mut kept, mut covered) = (Vec::new(), 0_usize, STEP_BYTES);
+        let mut is_described = false;
         loop {
             let length = self.peek().await?;
             let needed = kept.saturating_add(length);
@@ -133,8 +134,9 @@ impl Connection {
                     let columns =
                         description.fields().map(|it| Ok((it.name().to_owned(), it.type_oid())));
                     (answer.rows.columns, types) = columns.unzip()?;
+                    is_described = true;
                 }
-                Message::DataRow(row) if !answer.rows.columns.is_empty() => {
+                Message::DataRow(row) if is_described => {
                     let row = decode(&row, &types)?;
                     kept += size_of_val(&row) + row.iter().map(SqlValue::weight).sum::<usize>();
                     answer.rows.rows.push(row);

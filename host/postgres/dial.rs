@@ -119,13 +119,15 @@ impl Dialer {
     }
 
     /// Returns the settings by which the server itself frees the locks of a host that has frozen or
-    /// died. Those that its administrator has chosen stay.
+    /// died. Those that its administrator has chosen stay. Others make it write exact numbers and ISO times.
     async fn probe(&self, connection: &mut Connection) -> Result<Vec<String>, Trouble> {
         const IDLE: &str = "idle_in_transaction_session_timeout";
         const CHECK: &str = "client_connection_check_interval";
         let question = format!(
             "SELECT current_setting('transaction_read_only') = 'on', current_setting('{IDLE}') = '0', \
-             current_setting('{CHECK}', true) = '0', pg_backend_pid() = $1"
+             current_setting('{CHECK}', true) = '0', pg_backend_pid() = $1, \
+             current_setting('extra_float_digits')::int < 1, style NOT LIKE 'ISO%', style LIKE '%DMY', \
+             style LIKE '%YMD' FROM current_setting('DateStyle') style"
         );
         // A pooler makes up the process id that it gives at the login.
         let process = connection.canceller.as_ref().map_or(0, |canceller| canceller.key.0);
@@ -137,6 +139,15 @@ impl Dialer {
         connection.is_direct = holds(3);
         let idle_ms = (self.access.timeout + IDLE_MARGIN).as_millis().min(i32::MAX as u128);
         let mut settings = Vec::from_iter(holds(1).then(|| format!("{IDLE}={idle_ms}")));
+        settings.extend(holds(4).then(|| "extra_float_digits=1".into()));
+        let order = if holds(6) {
+            "DMY"
+        } else if holds(7) {
+            "YMD"
+        } else {
+            "MDY"
+        };
+        settings.extend(holds(5).then(|| format!("DateStyle=ISO,{order}")));
         if holds(2) {
             // A server on a system that cannot check refuses the setting.
             let trial = format!("SELECT set_config('{CHECK}', '1000', true)");

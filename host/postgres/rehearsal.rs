@@ -4,6 +4,7 @@
 //! is a savepoint in it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
 use tokio::sync::{Mutex, OwnedMutexGuard};
@@ -15,13 +16,14 @@ use crate::model::{self, Handled, Room, Rows, SqlError, SqlValue};
 pub struct Rehearsal {
     pool: Arc<Pool>,
     transaction: Arc<Mutex<Option<Transaction>>>,
+    has_begun: AtomicBool,
 }
 
 struct Call(OwnedMutexGuard<Option<Transaction>>);
 
 impl Rehearsal {
     pub fn new(pool: Arc<Pool>) -> Self {
-        Self { pool, transaction: Arc::default() }
+        Self { pool, transaction: Arc::default(), has_begun: false.into() }
     }
 
     /// Frees its locks before it returns. Dropping it rolls back too, a moment later.
@@ -41,7 +43,12 @@ impl model::Database for Rehearsal {
     async fn begin(self: Arc<Self>) -> Result<Box<dyn model::Transaction>, SqlError> {
         let mut call = Call(self.transaction.clone().lock_owned().await);
         if call.0.is_none() {
+            if self.has_begun.load(Relaxed) {
+                let lost = "an earlier statement broke off, and all changes before it are lost; end the case there";
+                return Err(self.pool.outage(lost));
+            }
             *call.0 = Some(self.pool.transaction().await?);
+            self.has_begun.store(true, Relaxed);
         }
         let transaction = call.transaction()?;
         transaction.make_plain();
@@ -67,6 +74,17 @@ impl Call {
             transaction.connection.command("ROLLBACK TO caddis_call");
         }
         transaction.connection.command("RELEASE caddis_call");
+        // As much of a session's reset as a transaction allows.
+        for reset in [
+            "RESET ROLE",
+            "RESET ALL",
+            "SET client_encoding = 'UTF8'",
+            "CLOSE ALL",
+            "DEALLOCATE ALL",
+            "DISCARD TEMP",
+        ] {
+            transaction.connection.command(reset);
+        }
         Ok(())
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::answer::{Answer, Refusal, Trouble};
@@ -118,13 +119,18 @@ impl Transaction {
         if !self.connection.is_spoilt && self.connection.awaited > 0 {
             // A request that is late would cancel another call's statement.
             self.connection.is_spoilt = true;
-            let _cancelling = AbortOnDropHandle::new(
-                self.pool.io().spawn(keep_cancelling(self.connection.canceller.clone())),
-            );
+            let done = CancellationToken::new();
+            let cancelling = keep_cancelling(self.connection.canceller.clone(), done.clone());
+            let cancelling = AbortOnDropHandle::new(self.pool.io().spawn(cancelling));
             match timeout(PATIENCE, self.connection.short_answer()).await {
                 Ok(Ok(_) | Err(Trouble::TooLarge)) => {}
                 Ok(Err(trouble)) => return Err(self.pool.outage(trouble)),
                 Err(_) => return Err(self.pool.outage("it does not answer")),
+            }
+            // Or one on its way might cancel the reset.
+            done.cancel();
+            if timeout(PATIENCE, cancelling).await.is_err() {
+                return Ok(());
             }
         }
         if self.connection.awaited == 0 && self.connection.is_in_transaction {
@@ -213,6 +219,12 @@ impl model::Transaction for Transaction {
                 Stage::Refused => self.make_plain(),
                 Stage::Plain | Stage::Kept => {}
             }
+            // A handler's own would cut the reset short, or go off in the next call.
+            self.connection.command("RESET statement_timeout");
+            if !self.connection.is_direct {
+                // A pooler lends out a server whose reset has failed.
+                self.connection.command("RESET lock_timeout");
+            }
             self.queue_outputs(rows);
             self.finish().await
         };
@@ -252,9 +264,11 @@ impl Drop for Transaction {
     }
 }
 
-async fn keep_cancelling(canceller: Option<Arc<Canceller>>) {
+async fn keep_cancelling(canceller: Option<Arc<Canceller>>, done: CancellationToken) {
     while let Some(canceller) = &canceller {
         canceller.cancel().await.ok();
-        sleep(CANCEL_EVERY).await;
+        if done.run_until_cancelled(sleep(CANCEL_EVERY)).await.is_none() {
+            return;
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Stands in for a pipeline's databases, and notes each statement. Nothing is ever committed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -15,6 +16,7 @@ use crate::postgres::{Pool, Rehearsal, check_statement};
 
 /// Of the statements that are noted. Those beyond it still run.
 const MAX_NOTED_BYTES: usize = 64 << 20;
+const CHECK_MAY_TAKE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Sql {
@@ -116,7 +118,15 @@ impl Sql {
             let wanted =
                 rows.as_ref().map(|rows| Vec::from_iter(rows.iter().map(|it| show_cells(it))));
             let wanted = wanted.map(|rows| format!("[{}]", rows.join(", ")));
-            let found = match running.await {
+            let Ok(found) = tokio::time::timeout(CHECK_MAY_TAKE, running).await else {
+                changes.extend(Change::between(
+                    statement,
+                    Some("an answer"),
+                    Some("none within 30s"),
+                ));
+                break;
+            };
+            let found = match found {
                 Ok(_) if wanted.is_none() => continue,
                 Ok(found) => {
                     format!("[{}]", Vec::from_iter(found.rows.iter().map(show)).join(", "))

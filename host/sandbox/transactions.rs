@@ -11,6 +11,7 @@ use crate::model::{Database, Databases, Handled, Room, Rows, SqlError, SqlValue,
 
 /// Ten for each message of the largest batch.
 const MAX_STATEMENTS: u32 = 100_000;
+const MAX_CLAIMS: usize = 5;
 
 /// Serves one sandbox, call after call.
 pub struct Transactions {
@@ -104,10 +105,22 @@ impl Transactions {
     /// For a pipeline with one database, before its call. See [`Transaction::claim`].
     pub async fn claim(&self, rows: &[Handled], room: &dyn Room) -> Result<Vec<Handled>, SqlError> {
         let Some(database) = self.databases.first() else { return Ok(Vec::new()) };
-        let mut transaction = database.clone().begin().await?;
-        let found = transaction.claim(rows, room).await;
-        self.open.lock().await.push((database.clone(), transaction));
-        found
+        for _ in 0..MAX_CLAIMS {
+            let mut transaction = database.clone().begin().await?;
+            match transaction.claim(rows, room).await {
+                // Above read-committed, a key that is committed during the wait shows only to a new
+                // transaction. No handler has run, so that costs no attempt.
+                Err(SqlError::Refused { .. }) => transaction.roll_back().await?,
+                found => {
+                    self.open.lock().await.push((database.clone(), transaction));
+                    return found;
+                }
+            }
+        }
+        let name = database.name();
+        Err(SqlError::Unavailable(format!(
+            "other transactions keep database `{name}` from taking a key"
+        )))
     }
 
     /// In the order in which they began. `rows` are claimed ones, with their outputs.

@@ -40,6 +40,7 @@ fn each_sslmode_and_login_does_what_it_does_in_libpq() {
             Err("not valid for name"),
         ),
         ("app", &format!("sslmode=verify-full&sslrootcert={ca}"), Ok(true)),
+        ("app", &format!("sslrootcert={other_ca}"), Err("TLS failed")),
         ("app", "sslmode=verify-full", Err("UnknownIssuer")),
         ("app", "channel_binding=require", Ok(true)),
         ("old", "channel_binding=require", Err("SCRAM-SHA-256-PLUS")),
@@ -71,13 +72,17 @@ fn each_sslmode_and_login_does_what_it_does_in_libpq() {
 }
 
 #[test]
-fn a_database_in_another_encoding_still_speaks_utf8_through_pgbouncer() {
-    let database = Postgres::start("client_encoding = 'LATIN1'");
+fn the_servers_own_encoding_and_styles_do_not_show() {
+    let database =
+        Postgres::start("client_encoding = LATIN1\ndatestyle = 'SQL, DMY'\nextra_float_digits = 0");
     let pooler = PgBouncer::start(&database, 1);
-    let mut sandbox = sandbox_at(&url_at(pooler.port.number), AT_LEAST_ONCE);
-    for _ in 0..3 {
-        let found = answers(&mut sandbox, r#"query select length($1), chr(233) | ["é€"]"#);
-        assert_eq!(found[0]["rows"], json!([[2, "é"]]));
+    for port in [&database.port, &pooler.port] {
+        let mut sandbox = sandbox_at(&url_at(port.number), AT_LEAST_ONCE);
+        for _ in 0..3 {
+            let script = r#"query select length($1), chr(233), '1/2/2026'::date, 0.1::float8 + 0.2 | ["é€"]"#;
+            let expected = json!([[2, "é", "2026-02-01", 0.30000000000000004]]);
+            assert_eq!(answers(&mut sandbox, script)[0]["rows"], expected);
+        }
     }
     let mut sandbox = sandbox_at(&format!("{}?sslmode=require", database.url()), AT_LEAST_ONCE);
     assert_has(outage(sandbox.run("sql select 1")).reason, "offers no TLS");

@@ -40,6 +40,12 @@ fn nothing_of_a_session_reaches_the_next_call() {
             [&clean, &spoilt].map(|it| it[0]["rows"][0].as_array().unwrap());
         assert!(clean_row.iter().zip(spoilt_row).skip(1).all(|(a, b)| a != b), "{spoilt_row:?}");
         assert_eq!(answers(&mut sandbox, LOOK), clean);
+        // The reset has this many tables to drop, which takes longer than that.
+        let tables = "repeat 100 sql create temp table t_ROUND (n text primary key)";
+        let hurried = sandbox.run(&format!("{tables}; {LEAVE}; sql set statement_timeout = 5"));
+        assert!(!matches!(hurried, Outcome::Duplicate | Outcome::HostFault(_)), "{hurried:?}");
+        assert_eq!(answers(&mut sandbox, LOOK)[0]["rows"][0][2], clean_row[2]);
+        let clean = answers(&mut sandbox, LOOK);
         for script in [
             format!("{LEAVE}; reject"),
             format!("{LEAVE}; panic"),

@@ -91,7 +91,7 @@ fn a_commit_whose_answer_is_lost_is_not_repeated_and_keeps_its_outputs_and_timer
 #[test]
 fn a_replay_runs_what_was_rolled_back_and_only_finishes_what_was_committed() {
     let database = with_runs();
-    let rig = rig(&database, &format!("{BY_ID}retry.max_attempts = 1"));
+    let rig = rig(&database, &format!("{BY_ID}retry.max_attempts = 1\ndedupe.key = \"json:/id\""));
     let _host = rig.run();
     // The host has read the stream's limits by now, so only the stream can refuse the output.
     send(&rig, "first", INSERT);
@@ -102,6 +102,9 @@ fn a_replay_runs_what_was_rolled_back_and_only_finishes_what_was_committed() {
     rig.nats.edit_stream("OUT", "max_msg_size", json!(10));
     drop(gate);
     assert_eq!(rig.dead_letters(1)[0]["cause"], "output");
+    // A twin that is skipped meanwhile must not get the replay skipped too.
+    send(&rig, "committed", INSERT);
+    rig.nats.wait_until_settled("IN", "p");
     send(&rig, "rolled back", &format!("{INSERT}; sql select * from missing"));
     assert_eq!(rig.dead_letters(2)[1]["code"], "sql-42P01");
     assert_eq!(database.count("runs"), 2);
@@ -113,6 +116,25 @@ fn a_replay_runs_what_was_rolled_back_and_only_finishes_what_was_committed() {
         rig.nats.count("OUT") == 3
     });
     assert_runs(&rig, &database, 3);
+}
+
+#[test]
+fn a_twin_waits_for_the_holder_of_its_key_at_any_isolation() {
+    let database = database();
+    let table = format!("{}isolation = \"serializable\"", database.table());
+    let (sandbox, gate) = (Sandbox::new(&format!("{BY_ID}{table}")), close_gate(&database));
+    let payload = &json!({ "id": 1, "script": "sql select gate()" }).to_string();
+    let outcomes = std::thread::scope(|scope| {
+        let calls = [1, 2].map(|waiting| {
+            let mut sandbox = sandbox.sibling(&Sandbox::grants());
+            let call = scope.spawn(move || sandbox.run(payload));
+            database.wait_for_count("pg_locks WHERE NOT granted", waiting);
+            call
+        });
+        drop(gate);
+        calls.map(|call| call.join().unwrap())
+    });
+    assert!(matches!(outcomes, [Outcome::Outputs(..), Outcome::Duplicate]), "{outcomes:?}");
 }
 
 #[test]

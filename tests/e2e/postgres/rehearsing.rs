@@ -78,7 +78,7 @@ fn a_case_on_a_real_database_sees_its_earlier_steps_and_leaves_nothing() {
         database = true
         sql_before = [{ statement = "insert into t values (1)" }]
         [[case.step]]
-        message.text = "sql insert into t values (2); try insert into t values (1)"
+        message.text = "sql insert into t values (2); try insert into t values (1); sql set search_path = none"
         [[case.step]]
         message.text = "sql insert into t values (3); sql insert into t values (2)"
         failure = { cause = "reject", code = "sql-23505" }
@@ -88,5 +88,8 @@ fn a_case_on_a_real_database_sees_its_earlier_steps_and_leaves_nothing() {
     assert_has(project.caddis("test case.toml").text(), "2 cases passed");
     project.write("case.toml", case.replace("[2, {}]]", "[3, {}]]"));
     project.caddis("test case.toml").fails(1, &["[[1, null], [2, null]]"]);
+    let broken = case.replace("sql insert into t values (3);", "sql select repeat('x', 20000000);");
+    project.write("case.toml", broken.replace(r#""reject", code = "sql-23505""#, r#""retry""#));
+    project.caddis("test case.toml").fails(1, &["an earlier statement broke off"]);
     assert_eq!(numbers(&database), "");
 }

@@ -31,6 +31,7 @@ fn values_keep_their_types_and_others_travel_as_text() {
         let found = answers(&mut sandbox, &format!("query select $1::{kind} | {}", json!([text])));
         assert_eq!(found[0]["rows"], json!([[text]]));
     }
+    assert_eq!(answers(&mut sandbox, "query select")[0]["rows"], json!([[]]));
     let script =
         r#"query insert into t values ($1, $2), (2, repeat('x', $3)) returning * | ["1", 5, 2]"#;
     let found = answers(&mut sandbox, script);
