@@ -12,6 +12,7 @@ mod commands;
 mod comparison;
 mod console;
 mod deploys;
+mod edits;
 mod footprint;
 mod keys;
 mod latency;
@@ -42,6 +43,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("transform", throughput::transform),
     ("consume", throughput::consume),
     ("large", throughput::large),
+    ("go", throughput::go),
     ("python", throughput::python),
     ("javascript", throughput::javascript),
     ("patterns", throughput::patterns),
@@ -70,6 +72,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("neighbour", scaling::beside_spinners),
     ("keys", keys::beside_a_flood),
     ("commands", commands::for_authors),
+    ("edits", edits::under_dev),
     ("deploys", deploys::under_load),
     ("console", console::with_many_letters),
     ("letters", letters::a_million),

@@ -29,28 +29,34 @@ pub fn large() {
     }
 }
 
+pub fn go() {
+    language("Go", "go/totals.go", &[GO]);
+}
+
 pub fn python() {
-    language("Python", "py", [FASTSTREAM, RAW_FASTSTREAM]);
+    language("Python", "totals.py", &[FASTSTREAM, RAW_FASTSTREAM]);
 }
 
 pub fn javascript() {
-    language("JavaScript", "js", [NODE, RAW_NODE]);
+    language("JavaScript", "totals.js", &[NODE, RAW_NODE]);
 }
 
-fn language(name: &str, extension: &str, rivals: [Worker; 2]) {
-    let handler = build_handler(&format!("bench/languages/totals.{extension}"));
+fn language(name: &str, source: &str, rivals: &[Worker]) {
+    let handler = build_handler(&format!("bench/languages/{source}"));
     let [reuse, fresh] = [REUSE, FRESH].map(|worker| {
         let Worker::Caddis(name, settings) = worker else { unreachable!() };
         Worker::Caddis(name, format!("handler = {handler:?}\n{settings}").leak())
     });
-    let (workers, title) = ([rivals[0], rivals[1], reuse, fresh], format!("Transform in {name}"));
+    let (workers, title) = ([rivals, &[reuse, fresh]].concat(), format!("Transform in {name}"));
     let stage = Stage::new("transform", scaled(240_000), 0);
     let comparison = compare(&stage, &workers, |worker| match worker {
-        RAW_NODE => 1,
+        RAW_NODE | GO => 1,
         NODE | RAW_FASTSTREAM => 2,
+        // Go's runtime starts in each fresh instance.
+        _ if worker == fresh && rivals == [GO] => 40,
         _ => 4,
     });
-    comparison.print(&title, &rivals);
+    comparison.print(&title, rivals);
     chart::add(&title, &comparison);
 }
 

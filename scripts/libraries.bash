@@ -14,13 +14,11 @@ install_libraries() {
   fi
 }
 
-rival_go_root=lib/go-1.24
-
 # rival_go FOLDER ARGUMENT...
-# Runs the Go that scripts/rivals put in that folder, on Debian's libraries.
+# Runs Go on the libraries of Debian that scripts/rivals put in that folder.
 rival_go() {
   local folder=$1 usr=$1/debian/usr
   shift
-  GOROOT=$usr/$rival_go_root GOPATH=$usr/share/gocode GOCACHE=$folder/go-cache GO111MODULE=off \
-    GOENV=off GOFLAGS=-trimpath CGO_ENABLED=0 "$usr/$rival_go_root/bin/go" "$@"
+  GOPATH=$usr/share/gocode GOCACHE=$folder/go-cache GO111MODULE=off \
+    GOENV=off GOFLAGS=-trimpath CGO_ENABLED=0 "$(scripts/go)/go" "$@"
 }

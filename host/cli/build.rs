@@ -1,14 +1,16 @@
-//! Runs the `build` command of `[dev]`.
+//! `caddis build`, which runs the `build` command of `[dev]`.
 
 use std::io;
 use std::path::Path;
 use std::process::Stdio;
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context as _, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 
-use crate::config::Config;
+use super::Context;
+use crate::config::{Config, ConfigError};
+use crate::daemon::Signals;
 use crate::model::text::Line;
 
 /// Ends the compiler and its children, if the build is given up.
@@ -22,6 +24,20 @@ impl Drop for Group {
     }
 }
 
+pub async fn run(context: &Context) -> anyhow::Result<()> {
+    let config = context.load()?;
+    if config.dev.is_none() {
+        bail!(ConfigError::plain("the config has no `[dev]`", "add one, with a `build` command"));
+    }
+    // The compiler has a process group of its own, which a terminal's Ctrl-C does not reach.
+    let mut signals = Signals::listen()?;
+    signals.hang_up_stops = true;
+    tokio::select! {
+        built = build(&config) => built,
+        () = signals.stop() => bail!("the build was interrupted"),
+    }
+}
+
 /// All that it prints goes to standard error.
 pub async fn build(config: &Config) -> anyhow::Result<()> {
     let Some(dev) = &config.dev else { return Ok(()) };
@@ -29,6 +45,8 @@ pub async fn build(config: &Config) -> anyhow::Result<()> {
     let mut child = Command::new("sh")
         .args(["-c", &dev.build])
         .current_dir(config.locate(Path::new(".")))
+        // For a build that calls `caddis wrap`, since this program need not be on PATH.
+        .envs(std::env::current_exe().map(|program| ("CADDIS", program)))
         .stdin(Stdio::null())
         .stdout(io::stderr())
         .process_group(0)

@@ -23,6 +23,7 @@ mod state;
 mod status;
 mod test;
 mod timers;
+mod wrap;
 
 use std::io::{self, IsTerminal as _};
 use std::process::ExitCode;
@@ -65,6 +66,12 @@ enum Command {
     /// Make a handler project that builds, tests and runs
     #[command(after_help = examples(&["new greeter", "new greeter --lang python"]))]
     New(new::Args),
+    /// Build the handlers, with the command under [dev]
+    #[command(after_help = examples(&["build"]))]
+    Build,
+    /// Make a component of a core module, as a Go project's build does
+    #[command(after_help = examples(&["wrap caddis/component.wat module.wasm --out handler.wasm"]))]
+    Wrap(wrap::Args),
     /// Run on a private nats-server, show each output and failure, and reload on a change
     #[command(after_help = examples(&["dev", "dev -c staging.toml"]))]
     Dev,
@@ -171,6 +178,8 @@ fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
     let result = runtime.block_on(async {
         match command {
             Command::New(args) => new::run(args),
+            Command::Build => build::run(&context).await,
+            Command::Wrap(args) => wrap::run(args),
             Command::Invoke(args) => invoke::run(&context, args).await,
             Command::Test(args) => test::run(&context, args).await,
             Command::Diff(args) => diff::run(&context, args).await,

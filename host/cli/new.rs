@@ -28,9 +28,19 @@ enum Language {
     Python,
     #[value(alias = "javascript")]
     Js,
+    #[value(alias = "typescript")]
+    Ts,
+    #[value(alias = "golang")]
+    Go,
 }
 
 impl Language {
+    /// The folder of templates that its own adds to, and the files there that it has no use for.
+    fn base(self) -> Option<(&'static str, [&'static str; 3])> {
+        matches!(self, Self::Ts)
+            .then_some(("js", ["jsconfig.json", "src/handler.js", "tests/handler.test.js"]))
+    }
+
     /// Its folder of templates, and what it fills the shared ones with.
     fn details(self) -> (&'static str, [(&'static str, &'static str); 6]) {
         let (folder, [needs, source, unit_test, handler, build, watch]) = match self {
@@ -67,6 +77,28 @@ impl Language {
                     r#"["src", "package.json"]"#,
                 ],
             ),
+            Self::Ts => (
+                "ts",
+                [
+                    "Node 20.19 or later",
+                    "src/handler.ts",
+                    "npm test",
+                    "handler.wasm",
+                    "sh build.sh",
+                    r#"["src", "package.json", "tsconfig.json"]"#,
+                ],
+            ),
+            Self::Go => (
+                "go",
+                [
+                    "Go 1.24 or later",
+                    "handler.go",
+                    "go test",
+                    "handler.wasm",
+                    "sh build.sh",
+                    r#"["*.go", "go.mod"]"#,
+                ],
+            ),
         };
         (
             folder,
@@ -93,9 +125,12 @@ pub fn run(Args { folder, lang }: Args) -> anyhow::Result<()> {
     let ((own, details), library) = (lang.details(), name.replace('-', "_"));
     let blanks = [&details[..], &[("{{name}}", &name), ("{{crate}}", &library)]].concat();
     let writing = || {
-        for template in ["shared", own].into_iter().filter_map(|name| TEMPLATES.get_dir(name)) {
+        let (base, unwanted) = lang.base().unzip();
+        let layers = [Some("shared"), base, Some(own)].into_iter().flatten();
+        for template in layers.filter_map(|name| TEMPLATES.get_dir(name)) {
             copy(template, &folder, &blanks)?;
         }
+        unwanted.into_iter().flatten().try_for_each(|file| fs::remove_file(folder.join(file)))?;
         fs::write(folder.join("config.schema.json"), serde_json::to_vec_pretty(&Config::schema())?)
     };
     writing().with_context(|| format!("cannot write to {}", folder.display()))?;

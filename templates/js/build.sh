@@ -8,6 +8,10 @@ if ! cmp -s package.json node_modules/.installed.json; then
   cp package.json node_modules/.installed.json
 fi
 
+if [ -f tsconfig.json ]; then
+  node_modules/.bin/tsc --noEmit >&2
+fi
+
 partial=handler.wasm.$$
 trap 'rm -f "$partial"' EXIT
 trap 'exit 1' HUP INT TERM

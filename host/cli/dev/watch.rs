@@ -94,12 +94,18 @@ impl Watcher {
         };
         let roots = self.config.dev.iter().flat_map(|dev| &dev.watch);
         let entries = roots.flat_map(|root| {
-            WalkDir::new(self.config.locate(root))
+            // `*.go` stands for every such file in and below its folder.
+            let ending = root.extension().filter(|_| root.file_stem() == Some("*".as_ref()));
+            let start = if ending.is_some() { root.with_file_name(".") } else { root.clone() };
+            WalkDir::new(self.config.locate(&start))
                 .sort_by_file_name()
                 .into_iter()
                 .filter_entry(is_source)
+                .flatten()
+                .take(MAX_FILES)
+                .filter(move |entry| ending.is_none() || entry.path().extension() == ending)
         });
-        let files = entries.flatten().take(MAX_FILES).filter_map(|entry| stamp(entry.into_path()));
+        let files = entries.take(MAX_FILES).filter_map(|entry| stamp(entry.into_path()));
         (self.config.dev.clone(), files.collect())
     }
 }

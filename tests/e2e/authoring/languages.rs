@@ -1,4 +1,4 @@
-//! The Python and JavaScript layers, as real components on a real broker, under default limits.
+//! The Go, Python and JavaScript layers, as real components on a real broker, under default limits.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -44,7 +44,12 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
     let fuel = wait_for("the call's fuel", || {
         rig.status("p")["hosts"][0]["usage"]["fuel"]["most"].as_f64().filter(|fuel| *fuel > 0.0)
     });
-    assert!(fuel < 400_000.0, "a first call that does next to nothing takes {fuel} fuel");
+    // Go's runtime starts in each instance, and it has panics where the others have exceptions.
+    let (most_fuel, thrown, own_file) = match source.ends_with(".go") {
+        true => (5e6, ["trap", "panic"], "made/handler.go:"),
+        false => (4e5, ["retry", "exception"], "src/handler."),
+    };
+    assert!(fuel < most_fuel, "a first call that does next to nothing takes {fuel} fuel");
     for word in [
         "many", "count", "count", "echo", "speak", "random", "random", "retry", "reject", "throw",
         "conflict",
@@ -81,13 +86,13 @@ fn probe(source: &str, more: impl FnOnce(&Rig)) {
     let expected = json!([
         ["retry", "asked"],
         ["reject", "asked"],
-        ["retry", "exception"],
+        thrown,
         ["retry", "kv-conflict"],
         ["reject", "invalid-json"]
     ]);
     assert_eq!(json!(endings), expected);
     assert_has(&letters[2]["reason"], "Error: the kettle is empty");
-    assert_has(&rig.whole(&letters[2])["guest_output"], "src/handler.");
+    assert_has(&rig.whole(&letters[2])["guest_output"], own_file);
 
     more(&rig);
     keep_state_and_timers(&rig);
@@ -152,20 +157,75 @@ fn python() {
     });
 }
 
+/// For a library that reads and writes the call's memory itself.
+fn try_every_field(rig: &Rig) {
+    let order = json!({ "do": "fields" }).to_string();
+    rig.caddis_with_input("publish in.p -H A:é€😀 -H B:", order.as_bytes()).succeeded();
+    let sequence = rig.nats.wait_until_settled("IN", "p");
+    let outputs = rig.nats.read("OUT");
+    let [.., fields, empty] = &outputs[..] else { panic!() };
+    let expected = json!([32, "IN", sequence, true, null, 1, 0, [["A", "é€😀"], ["B", ""]]]);
+    assert_eq!(serde_json::from_slice::<Value>(&fields.payload).unwrap(), expected);
+    assert_eq!(fields.headers.as_ref().unwrap().get("A").unwrap().as_str(), "é€😀");
+    assert_eq!((outputs.len(), empty.subject.as_str(), empty.payload.len()), (11, "out.é", 0));
+}
+
 #[test]
 fn javascript() {
-    probe("tests/languages/probe.js", |rig| {
-        // The library reads and writes the call's memory itself, so every field is tried.
-        let order = json!({ "do": "fields" }).to_string();
-        rig.caddis_with_input("publish in.p -H A:é€😀 -H B:", order.as_bytes()).succeeded();
-        let sequence = rig.nats.wait_until_settled("IN", "p");
-        let outputs = rig.nats.read("OUT");
-        let [.., fields, empty] = &outputs[..] else { panic!() };
-        let expected = json!([32, "IN", sequence, true, null, 1, 0, [["A", "é€😀"], ["B", ""]]]);
-        assert_eq!(serde_json::from_slice::<Value>(&fields.payload).unwrap(), expected);
-        assert_eq!(fields.headers.as_ref().unwrap().get("A").unwrap().as_str(), "é€😀");
-        assert_eq!((outputs.len(), empty.subject.as_str(), empty.payload.len()), (11, "out.é", 0));
+    probe("tests/languages/probe.js", try_every_field);
+}
+
+const GO_PROBE: &str = include_str!("../../languages/go/probe.go");
+
+#[test]
+fn go() {
+    probe("tests/languages/go/probe.go", |rig| {
+        try_every_field(rig);
+        go_in_batches_and_at_its_limits(&format!("{SCRATCH}/probe.go.wasm"));
     });
+}
+
+fn go_in_batches_and_at_its_limits(handler: &str) {
+    let settings = format!(
+        "handler = {handler:?}\ninstance = \"reuse\"\nretry.max_attempts = 1\nallow.kv = [\"counts\"]\n"
+    );
+    let batches = "config.batch = \"yes\"\nbatch = { size = 3, wait = \"10s\" }\n";
+    let batched = pipeline("batched", &format!("{settings}{batches}allow.publish = [\"batch.>\"]"));
+    let others = "[buckets.counts]\n[streams.SIZES]\nsubjects = [\"batch.>\"]";
+    let rig = Rig::with_config(Version::Newest, &(config_of_p(&settings) + &batched + others));
+    let _host = rig.run();
+    let send = |subject, words: &[&str]| {
+        words.iter().for_each(|word| rig.nats.publish(subject, json!({ "do": word }).to_string()));
+    };
+    // fakes_test.go expects the same of a native run.
+    send("in.p", &["library"]);
+    rig.nats.wait_for_count("OUT", 1);
+    let expected =
+        r#"["2024-07-01T14:00:00+02:00","6afa9046a9579cad",true,true,[true,true,true,true]]"#;
+    assert_eq!(rig.nats.read("OUT")[0].payload, expected);
+
+    send("in.batched", &["none", "reject", "none"]);
+    rig.nats.wait_for_count("SIZES", 2);
+    assert!(rig.nats.read("SIZES").iter().all(|size| size.payload == "3"));
+    for (count, word) in (1..).zip(["throw", "conflict", "plain", "hoard"]) {
+        rig.dead_letters(count);
+        send("in.p", &[word]);
+    }
+    let letters = rig.dead_letters(5);
+    let lines = ["wrapped: %w", "the kettle is empty", "counts.Create(", "func handle("];
+    for (letter, line) in letters.iter().zip(lines) {
+        let number = GO_PROBE.lines().position(|it| it.contains(line)).unwrap() + 1;
+        assert_has(&letter["reason"], &format!(" example.com/made/handler.go:{number})"));
+    }
+    assert_eq!([&letters[0]["cause"], &letters[4]["cause"]], ["reject", "memory"]);
+}
+
+#[test]
+fn the_fakes_and_the_manuals_example_pass_under_go_test() {
+    let printed = go_test(GO_PROBE, include_str!("../../languages/go/fakes_test.go"));
+    assert_eq!(printed.matches("--- PASS").count(), 7);
+    let blocks = crate::docs::blocks(&Path::new(ROOT).join("docs/go.md"), "go");
+    assert_has(go_test(&blocks[1], &blocks[2]), "--- PASS");
 }
 
 #[test]

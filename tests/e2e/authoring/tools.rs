@@ -98,3 +98,14 @@ fn dev_waits_for_a_first_build_that_works_and_publish_waits_for_dev() {
     project.caddis("status").fails(2, &["running", "the last reload failed"]);
     dev.stop();
 }
+
+#[test]
+fn build_and_wrap_say_what_they_lack() {
+    let project = Project::new(&config_of_p(""));
+    project.caddis("build").fails(2, &["no `[dev]`"]);
+    project.write("shell.wat", "(component (core module) (core instance (instantiate 0)))");
+    project.write("needy.wasm", wat::parse_str(r#"(module (import "env" "f" (func)))"#).unwrap());
+    project.caddis("wrap shell.wat needy.wasm -o out.wasm").fails(1, &["does not fit", "`env`"]);
+    project.caddis("wrap shell.wat shell.wat -o out.wasm").fails(1, &["is not a core module"]);
+    assert!(!project.path("out.wasm").exists());
+}

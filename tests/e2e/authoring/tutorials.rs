@@ -1,7 +1,7 @@
 //! Follows each tutorial: runs its `sh` blocks, saves its sources, and looks for its `text` blocks.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -18,14 +18,7 @@ struct Author {
 
 impl Author {
     fn follow(page: &str) -> Self {
-        let path = format!(
-            "{}:{}",
-            Path::new(CADDIS).parent().unwrap().display(),
-            std::env::var("PATH").unwrap()
-        );
-        let project = Project::new("")
-            .with("PATH", &path)
-            .with("NATS_SERVER", Version::Newest.program().to_str().unwrap())
+        let project = for_authors()
             // Spares later runs the SDK's dependencies.
             .with("CARGO_BUILD_BUILD_DIR", &format!("{SCRATCH}/tutorial"));
         let mut author =
@@ -145,4 +138,28 @@ fn javascript() {
     let mut author = Author::follow("javascript.md");
     assert_has(&author.printed, " pass 3");
     author.make_a_mistake_in("src/handler.js");
+}
+
+#[test]
+fn typescript() {
+    let mut author = Author::follow("typescript.md");
+    assert_has(&author.printed, " pass 2");
+
+    // The bundler alone would take these.
+    let source = fs::read_to_string(author.folder.join("src/handler.ts")).unwrap();
+    for (right, wrong) in [("{ greeting: `", "{ greting: `"), ("?.title", "?.titel")] {
+        assert_has(&source, right);
+        let before = author.log().len();
+        author.save("src/handler.ts", &source.replace(right, wrong), "the build failed");
+        assert_has(&author.log()[before..], "src/handler.ts(");
+    }
+}
+
+#[test]
+fn go() {
+    let mut author = Author::follow("go.md");
+    assert_has(&author.printed, "PASS\nok");
+    assert!(!author.printed.contains("no tests to run"));
+    author.make_a_mistake_in("handler.go");
+    assert!(!author.shell("caddis build"));
 }

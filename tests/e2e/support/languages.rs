@@ -1,15 +1,54 @@
-//! Builds handlers in Python and JavaScript, as their authors would.
+//! Builds handlers in Go, Python and JavaScript, as their authors would.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
 
-use super::{Project, ROOT, SCRATCH};
+use super::{CADDIS, Project, ROOT, SCRATCH, Version};
+
+/// An empty folder, with `caddis` and `go` on PATH.
+pub fn for_authors() -> Project {
+    static PATH: LazyLock<String> = LazyLock::new(|| {
+        let go = Command::new(format!("{ROOT}/scripts/go")).output().unwrap();
+        assert!(go.status.success(), "{}", String::from_utf8_lossy(&go.stderr));
+        let (go, caddis) = (String::from_utf8(go.stdout).unwrap(), Path::new(CADDIS).parent());
+        format!("{}:{}:{}", caddis.unwrap().display(), go.trim(), std::env::var("PATH").unwrap())
+    });
+    Project::new("")
+        .with("PATH", &PATH)
+        .with("NATS_SERVER", Version::Newest.program().to_str().unwrap())
+        // With these, every project and scripts/lint-languages share what Go has compiled.
+        .with("GOCACHE", &format!("{SCRATCH}/cache/go-build"))
+        .with("GOFLAGS", "-trimpath")
+        .with("CGO_ENABLED", "0")
+}
+
+/// Runs a test file beside a handler in a new project, and returns what `go test` printed.
+#[track_caller]
+pub fn go_test(handler: &str, tests: &str) -> String {
+    let project = project_with("go", handler);
+    project.write("made/handler_test.go", tests);
+    // The lint step vets.
+    printed_by(
+        project.command("go").args(["test", "-v", "-vet=off"]).current_dir(project.path("made")),
+    )
+}
+
+#[track_caller]
+fn printed_by(command: &mut Command) -> String {
+    let ran = command.output().unwrap();
+    let printed = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
+    assert!(ran.status.success(), "{printed}");
+    printed
+}
 
 /// A new project in `made/`, with this handler.
 fn project_with(extension: &str, handler: &str) -> Project {
-    let (project, language) = (Project::new(""), if extension == "py" { "python" } else { "js" });
+    let (project, language) = (for_authors(), if extension == "py" { "python" } else { extension });
     project.caddis(&format!("new made --lang {language}")).succeeded();
-    project.write(&format!("made/src/handler.{extension}"), handler);
+    let folder = if extension == "go" { "made" } else { "made/src" };
+    project.write(&format!("{folder}/handler.{extension}"), handler);
     project
 }
 
@@ -18,10 +57,7 @@ fn project_with(extension: &str, handler: &str) -> Project {
 pub fn run_natively(extension: &str, script: &str) -> String {
     let project = project_with(extension, script);
     let mut command = project.command(if extension == "py" { "python3" } else { "node" });
-    let ran = command.arg(format!("made/src/handler.{extension}")).output().unwrap();
-    let printed = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
-    assert!(ran.status.success(), "{printed}");
-    printed
+    printed_by(command.arg(format!("made/src/handler.{extension}")))
 }
 
 /// `source` is a file of the repository, which takes the place of a new project's handler.
@@ -29,9 +65,7 @@ pub fn build_handler(source: &str) -> PathBuf {
     let source = Path::new(ROOT).join(source);
     let extension = source.extension().unwrap().to_str().unwrap();
     let project = project_with(extension, &fs::read_to_string(&source).unwrap());
-    let built =
-        project.command("sh").arg("build.sh").current_dir(project.path("made")).output().unwrap();
-    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    printed_by(project.command("sh").arg("build.sh").current_dir(project.path("made")));
     let kept = Path::new(SCRATCH).join(source.with_added_extension("wasm").file_name().unwrap());
     fs::copy(project.path("made/handler.wasm"), &kept).unwrap();
     kept

@@ -61,7 +61,10 @@ function ask(what, call) {
   }
 }
 
-/** An input. */
+/**
+ * An input.
+ * @template [T=any] What `json` is taken to return. Nothing checks that.
+ */
 export class Message {
   /**
    * @param {string} subject
@@ -88,7 +91,10 @@ export class Message {
     return findHeader(this.headers, name);
   }
 
-  /** Parses the payload, or rejects the message with the code `invalid-json`. */
+  /**
+   * Parses the payload, or rejects the message with the code `invalid-json`.
+   * @returns {T}
+   */
   json() {
     return fromJson(this.payload, invalidJson);
   }
@@ -111,7 +117,11 @@ export class Message {
     return this.position && new Date(Number(this.position.storedAtNs / 1_000_000n));
   }
 
-  /** The value for this message's order key, parsed as JSON, or `undefined` if it has none. */
+  /**
+   * The value for this message's order key, parsed as JSON, or `undefined` if it has none.
+   * @template [State=any]
+   * @returns {State | undefined}
+   */
   state() {
     const value = this.stateBytes();
     return value && fromJson(value, invalidState);
@@ -181,7 +191,10 @@ export class Message {
   }
 }
 
-/** A message to publish before the input is acknowledged. */
+/**
+ * A message to publish before the input is acknowledged.
+ * @template [T=any] The value that its JSON stands for.
+ */
 export class Output {
   /**
    * @param {string} subject
@@ -197,12 +210,22 @@ export class Output {
 
   /**
    * An output of compact JSON.
+   * @template Value
    * @param {string} subject
-   * @param {unknown} value
+   * @param {Value} value
    * @param {OutputOptions} [options]
+   * @returns {Output<Value>}
    */
   static json(subject, value, options) {
     return new Output(subject, toJson(value), options);
+  }
+
+  /**
+   * Parses the payload, for a unit test.
+   * @returns {T}
+   */
+  json() {
+    return fromJson(this.payload, (detail) => new SyntaxError(detail));
   }
 }
 
