@@ -86,6 +86,10 @@ impl<'de> MapAccess<'de> for Columns<'_> {
         &mut self,
         seed: K,
     ) -> Result<Option<K::Value>, ReadError> {
+        // Of two columns with one name, the first counts.
+        while self.peek().is_some_and(|(name, _)| self.row.columns[..self.next].contains(name)) {
+            self.next += 1;
+        }
         self.peek().map(|(name, _)| seed.deserialize(name.as_str().into_deserializer())).transpose()
     }
 

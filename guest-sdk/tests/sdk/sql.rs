@@ -16,6 +16,15 @@ fn text(value: impl ToValue) -> String {
 }
 
 #[test]
+fn the_first_of_two_columns_with_one_name_counts() {
+    testing::sql::respond("join", &["id", "id", "n", "id"], &[&[&1, &2, &3, &4]]);
+    let row = DB.first("select * from a join b on true", &[]).unwrap().unwrap();
+    assert_eq!(row.get::<i64>("id").unwrap(), 1);
+    assert_eq!(row.parse::<serde_json::Value>().unwrap(), serde_json::json!({ "id": 1, "n": 3 }));
+    assert_eq!(row.parse::<(i64, i64)>().unwrap(), (1, 2));
+}
+
+#[test]
 fn a_row_is_read_by_name_as_a_struct_or_as_a_tuple() {
     #[derive(Debug, PartialEq, Deserialize)]
     #[serde(rename_all = "lowercase")]

@@ -31,7 +31,7 @@ fn native(name: &str) -> Result<Box<dyn Native>> {
         "small" => Box::new(-7_i16),
         "unsigned" => Box::new(u64::MAX),
         "decimal" => text("-12345678901234567890.1234567890"),
-        "long" => text("1234567890.1234567"),
+        "long" => Box::new(1_234_567_890.123_456_7),
         "real" => Box::new(0.1),
         "infinite" => Box::new(f64::NEG_INFINITY),
         "text" => text("é'\"\\{😀}\n"),
