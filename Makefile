@@ -27,7 +27,7 @@ setup-tests: setup
 	@scripts/setup-tests
 
 guests: setup
-	cargo build --locked --release --target wasm32-wasip2 $(PLUGINS) -p unruly -p natives -p totals -p lookups -p balances -p inserts
+	cargo build --locked --release --target wasm32-wasip2 $(PLUGINS) -p unruly -p natives -p asks -p totals -p lookups -p balances -p inserts
 
 demo: build
 	@scripts/demo $(CADDIS)

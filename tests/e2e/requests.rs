@@ -302,12 +302,18 @@ fn rehearsals_send_nothing_unless_told_to() {
 }
 
 #[test]
-fn the_manuals_case_fits_its_config() {
+fn the_manuals_handler_passes_its_case() {
     let page = Path::new(ROOT).join("docs/requests.md");
+    let source = include_str!("../requests-guest/src/lib.rs");
+    let handler = source.split_once("#[caddis_sdk::handler]").unwrap().1;
+    assert_has(&crate::docs::blocks(&page, "rust")[0], handler);
+
     let [config, case] = &crate::docs::blocks(&page, "toml")[..] else { panic!() };
-    let project = Project::new("");
-    project.write("case.toml", case);
-    let config = Config::parse(&page, config).unwrap();
-    let cases = caddis::config::cases::load(&project.path("case.toml"), &config).unwrap();
-    assert_eq!(cases[0].steps[0].requests[0].reply.body.as_deref(), Some(&b"450"[..]));
+    let project = Project::new(config);
+    std::fs::copy(guest("asks"), project.path("total.wasm")).unwrap();
+    std::fs::create_dir(project.path("tests")).unwrap();
+    project.write("tests/cases.toml", case);
+    assert_has(project.caddis("test").text(), "1 case passed");
+    project.write("tests/cases.toml", case.replace("450", "451"));
+    project.caddis("test").fails(1, &["902"]);
 }
