@@ -68,6 +68,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("rate", rate::over_all_hosts),
     ("hosts", partitions::over_hosts),
     ("partitions", partitions::on_one_host),
+    ("leave", partitions::a_clean_leave),
     ("idle-partitions", partitions::idle),
     ("neighbour", scaling::beside_spinners),
     ("keys", keys::beside_a_flood),

@@ -96,6 +96,32 @@ pub fn on_one_host() {
     }
 }
 
+pub fn a_clean_leave() {
+    const PARTITIONS: usize = 48;
+    const KEYS: usize = 1_000;
+    let laps = alternate(&[()], |()| {
+        let rig = Rig::new(&format!("{ORDERED}\nconcurrency = 16\npartitions = {PARTITIONS}"));
+        let mut hosts = Vec::from_iter((0..3).map(|_| rig.run()));
+        wait_until_shared(&rig, 3, PARTITIONS / 3);
+        let message = |number| (format!("in.{}", number % KEYS), "sleep 50; echo".into());
+        rig.nats.publish_all((0..4 * KEYS).map(message));
+        wait_for_outputs(&rig, KEYS / 2);
+        let began = Instant::now();
+        hosts[0].stop();
+        let exited = began.elapsed();
+        wait_until_shared(&rig, 2, PARTITIONS / 2);
+        let shared = began.elapsed();
+        assert!(rig.nats.echoes(4 * KEYS).iter().all(|echo| echo["attempt"] == 1));
+        [exited, shared].map(|it| it.as_secs_f64() * 1e3)
+    });
+    table(
+        "One of three hosts leaves, with 48 partitions and a backlog: ms from the signal until",
+        &["It has exited", "The others have its partitions"],
+    );
+    let [exited, shared] = [0, 1].map(|it| Spread::of(laps[0].iter().map(|lap| lap[it])));
+    println!("| {exited} | {shared} |");
+}
+
 pub fn idle() {
     // A pull lasts this long.
     const SPAN: Duration = Duration::from_secs(30);
