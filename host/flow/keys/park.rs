@@ -19,8 +19,10 @@ use crate::stored::page::{self, Ledger, MAX_COPIES, Page, Spot};
 /// For what a page holds beside its copies, as a rule.
 const LEDGER_BYTES: usize = 512;
 
+/// `None` for a message that is parked already, and is only held until its ack.
 fn places_of(slot: Slot, held: &Held) -> Option<Places> {
-    Some(held.get(slot)?.seat.as_ref()?.places)
+    let entry = held.get(slot).filter(|entry| !matches!(entry.fate, Fate::Copied))?;
+    Some(entry.seat.as_ref()?.places)
 }
 
 impl Shelf {
