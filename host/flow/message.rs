@@ -374,7 +374,7 @@ impl Flow {
         let digest = failure.handler_digest.as_ref().unwrap_or(&settings.handler_digest);
         let (name, consumer) = (&settings.name, settings.pipeline.consumer(&settings.name));
         let letter = DeadLetter::new(name, consumer, digest, message, &failure, self.port.wall);
-        let mut writes = self.receipt_for_refusal(slot);
+        let mut writes = self.receipt_for_letter(slot);
         writes.extend(letter.encode(&settings.namespace, self.sizes.max_payload));
         writes.extend(message.reply_to.clone().map(|to| Write::service_error(to, &failure)));
         self.conclude(slot, Fate::DeadLetter(failure, 0), writes);

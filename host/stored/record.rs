@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::model::headers::EXPECTED_LAST_ON_SUBJECT;
-use crate::model::{Header, Id, IdBuilder, Namespace, Position, Route, TimerName, Write};
+use crate::model::{Header, Id, IdBuilder, Namespace, Position, Replayed, Route, TimerName, Write};
 
 const VERSION: u8 = 1;
 const WHOLE: u8 = 0;
@@ -81,6 +81,14 @@ pub enum Name {
     /// The id of a message that was applied although it has or had a dead letter. Its position is
     /// old, so only this keeps a replay from applying it again. It has a turn if outputs are owed.
     Receipt(Id),
+}
+
+impl Name {
+    /// The receipt of one replay that has failed. Its ack may be lost, and it must not then run again
+    /// ahead of later messages, which may owe outputs.
+    pub fn of_failed(replay: &Replayed) -> Self {
+        Self::Receipt(IdBuilder::default().bytes("failed").id(replay.delivery).finish())
+    }
 }
 
 /// A record as it was read.

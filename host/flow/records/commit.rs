@@ -99,7 +99,7 @@ impl Flow {
         let mut own =
             Vec::from_iter(ended.chain(begun.iter().map(|it| self.timers.subjects.schedule(it))));
         if let Some(entry) = self.held.get(slot).filter(|entry| entry.message.replayed.is_some()) {
-            own.extend(self.receipt(&entry.message, None));
+            own.extend(self.receipt(Name::Receipt(entry.message.id), None));
         }
         let is_output = |write: &Write| self.routes.own_stream(write).is_none();
         own.extend(
@@ -217,16 +217,18 @@ impl Flow {
         }
     }
 
-    /// For a message that becomes a dead letter although its change is committed, since an output was
-    /// refused: the writes that keep its outputs for a replay, which will not call the handler.
-    pub(in crate::flow) fn receipt_for_refusal(&self, slot: Slot) -> Vec<Write> {
+    /// What goes before a dead letter. If its change is committed, and an output was refused, that keeps
+    /// the outputs for a replay, which will not call the handler.
+    pub(in crate::flow) fn receipt_for_letter(&self, slot: Slot) -> Vec<Write> {
         let writes = || {
             let entry = self.held.get(slot).filter(|entry| entry.is_judged())?;
             let turn = self.open_key(slot)?.group.front()?.turn.as_ref()?;
-            let Verdict::Handled(writes) = &turn.verdict else { return None };
+            let Verdict::Handled(writes) = &turn.verdict else {
+                return Some(self.receipt(Name::of_failed(entry.message.replayed.as_ref()?), None));
+            };
             let outputs = writes.iter().filter(|write| self.routes.own_stream(write).is_none());
             let verdict = Verdict::Handled(outputs.cloned().collect());
-            Some(self.receipt(&entry.message, Some(Turn { verdict, ..*turn })))
+            Some(self.receipt(Name::Receipt(entry.message.id), Some(Turn { verdict, ..*turn })))
         };
         writes().unwrap_or_default()
     }
@@ -248,13 +250,12 @@ impl Flow {
         let Some(Entry { message, .. }) = self.held.get(slot) else { return };
         if let Some(replayed) = &message.replayed {
             leave_out(&replayed.stored_outputs, writes);
-            writes.extend(self.receipt(message, None));
+            writes.extend(self.receipt(Name::Receipt(message.id), None));
         }
     }
 
-    fn receipt(&self, message: &Message, owed: Option<Turn>) -> Vec<Write> {
+    fn receipt(&self, name: Name, owed: Option<Turn>) -> Vec<Write> {
         let encoded = Record::default().encode_with(&owed);
-        let name = Name::Receipt(message.id);
         self.records.subjects.writes(name, encoded, None, self.sizes.max_payload)
     }
 }

@@ -65,7 +65,7 @@ impl Flow {
     }
 
     pub(in crate::flow) fn on_record(&mut self, slot: Slot, name: Name, mut stored: Stored) {
-        let Name::Key(key) = name else { return self.on_receipt(slot, stored) };
+        let Name::Key(key) = name else { return self.on_receipt(slot, name, stored) };
         let Some(entry) = self.held.get(slot) else { return };
         if stored.record.key.is_empty() {
             let order = self.settings.pipeline.order_key();
@@ -161,9 +161,13 @@ impl Flow {
         }
     }
 
-    fn on_receipt(&mut self, slot: Slot, mut receipt: Stored) {
+    fn on_receipt(&mut self, slot: Slot, name: Name, mut receipt: Stored) {
+        let replay = self.held.get(slot).and_then(|entry| entry.message.replayed.as_deref());
+        let Some(of_failure) = replay.map(Name::of_failed) else { return };
         match receipt.record.turns.pop() {
-            _ if receipt.revision == 0 => self.show_state(slot),
+            _ if receipt.revision == 0 && name == of_failure => self.show_state(slot),
+            _ if receipt.revision == 0 => self.look_up(slot, Lookup::Record(of_failure)),
+            _ if name == of_failure => self.conclude(slot, Fate::FinishedBefore, Vec::new()),
             Some(Turn { verdict: Verdict::Handled(mut owed), .. }) => {
                 self.still_owed(slot, &mut owed);
                 self.held.get_mut(slot).into_iter().for_each(|entry| entry.has_receipt = true);

@@ -181,6 +181,27 @@ fn parked_messages_wait_for_earlier_ones_that_no_consumer_shows() -> Outcome {
 }
 
 #[test]
+fn a_parked_replay_that_has_failed_does_not_run_again_after_a_crash() -> Outcome {
+    let mut world = keyed(1, "max_waiting = 2", &format!("{ORDERED}state = true\nack_wait = '2s'"));
+    (world.longest_call, world.longest_latency) = (SECOND / 5_000, SECOND / 5_000);
+    world.strike(Fault::Key(KeyFault::Down(0, true)));
+    world.flood(0, 6);
+    world.run_for(2 * SECOND)?;
+    let replay = world.publish(Kind::Rejected, 0, 0, true);
+    world.run_for(2 * SECOND)?;
+    world.flood(0, 3);
+    world.run_for(2 * SECOND)?;
+    world.strike(Fault::Key(KeyFault::Down(0, false)));
+    while world.items()[replay + 1].applied.is_none() {
+        world.run_for(SECOND / 10_000)?;
+    }
+    world.strike(Fault::Crash(0));
+    world.drain()?;
+    assert_eq!(world.calls()[replay], 1);
+    Ok(())
+}
+
+#[test]
 fn a_full_stream_is_named_and_its_keys_still_run() -> Outcome {
     let mut world = keyed(1, "rate = '10/s', max_waiting = 5", "");
     world.strike(Fault::Key(KeyFault::Full(true)));
