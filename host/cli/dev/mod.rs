@@ -55,6 +55,11 @@ pub async fn run(context: &Context) -> anyhow::Result<()> {
         if read().is_ok_and(|config| config.webhooks.values().any(|it| it.signed().is_some())) {
             tracing::info!("each webhook also takes the secret {}", secret.expose());
         }
+        for name in read().iter().flat_map(|config| config.databases.keys()) {
+            tracing::warn!(
+                "only the broker is private: calls commit to database `{name}`, with their `once` keys"
+            );
+        }
         let mut options = String::new();
         if context.path() != Config::DEFAULT_FILE {
             options += &format!(" -c {}", context.path().display());
