@@ -170,7 +170,7 @@ mod tests {
 
     #[test]
     fn the_format_is_fixed() {
-        let stored = format!("0106070101610901{}03140505020203030001 0178", "01".repeat(16));
+        let stored = format!("0106070101610901{}0314050005020203030001 0178", "01".repeat(16));
         let stored = hex::decode(stored.replace(' ', "")).unwrap();
         assert_eq!(sample().encode(), stored);
         assert_eq!(Page::decode(&stored), Some(sample()));
