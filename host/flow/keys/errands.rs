@@ -294,6 +294,10 @@ impl Flow {
             {
                 self.on_page(id, spot, page)
             }
+            // From an earlier time of being parked: a server that was killed can bring purged pages back.
+            (Chore::Read, Ok(Some(Parked::Page(spot, _)))) if Some(spot.sequence) < shelf.last => {
+                shelf.cursor.sequence = spot.sequence + 1;
+            }
             (_, Ok(Some(Parked::Stored(spot)))) => self.on_page_stored(id, spot),
             (Chore::Delete, _) => {}
             // The subject is not as this host left it.

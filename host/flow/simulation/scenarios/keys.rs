@@ -202,6 +202,27 @@ fn a_parked_replay_that_has_failed_does_not_run_again_after_a_crash() -> Outcome
 }
 
 #[test]
+fn purged_pages_that_a_killed_server_brings_back_are_passed_over() -> Outcome {
+    let mut world = keyed(1, "max_waiting = 2", &format!("{ORDERED}ack_wait = '2s'"));
+    let park = |world: &mut World| {
+        world.strike(Fault::Key(KeyFault::Down(0, true)));
+        world.flood(0, 10);
+        world.run_for(3 * SECOND)
+    };
+    park(&mut world)?;
+    let mut purged = world.broker.parking.pages.clone();
+    purged.values_mut().for_each(|(.., items)| items.clear());
+    assert!(!purged.is_empty());
+    world.settle_down()?;
+    park(&mut world)?;
+    world.broker.parking.pages.append(&mut purged);
+    world.strike(Fault::Crash(0));
+    world.drain()?;
+    assert!(world.broker.parking.pages.is_empty());
+    Ok(())
+}
+
+#[test]
 fn a_full_stream_is_named_and_its_keys_still_run() -> Outcome {
     let mut world = keyed(1, "rate = '10/s', max_waiting = 5", "");
     world.strike(Fault::Key(KeyFault::Full(true)));
