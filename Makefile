@@ -34,6 +34,7 @@ demo: build
 
 lint: setup-tests
 	cargo fmt --all --check
+	scripts/cargo-deny --locked --workspace check --deny warnings licenses bans sources
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked $(GUESTS) --all-targets -- -D warnings
 	cargo clippy --locked $(GUESTS) --exclude caddis-sdk-macros --target wasm32-wasip2 -- -D warnings
@@ -75,6 +76,6 @@ webhooks: build
 payments: build
 	@scripts/payments $(CADDIS)
 
-# Proves that `cargo install` works from git and from an archive.
+# Installs Caddis from git and from an archive, and runs a message through each.
 package: setup
 	@scripts/package
