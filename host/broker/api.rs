@@ -209,8 +209,9 @@ impl Broker {
         };
         if self.may_be_beyond_leaf() && self.stream(stream).await?.is_some_and(is_too_long) {
             return Err(BlockerKind::Conflict.because(format!(
-                "stream {stream} has too many {what} to list within max_payload, as a leaf link demands; \
-                 raise that, or connect to a server of the stream's own domain and leave out `domain`"
+                "stream {stream} has too many {what} to list in one message, and a leaf link \
+                 carries none over max_payload; raise max_payload, or connect to a server of the \
+                 stream's own domain and leave out `domain`"
             )));
         }
         Ok(())

@@ -74,7 +74,7 @@ impl Claims {
                 return Ok(Found::Done);
             }
         }
-        Err(down(BlockerKind::Unavailable.because("a key keeps changing")))
+        Err(down(BlockerKind::Unavailable.because("other hosts keep changing a dedupe key")))
     }
 
     /// Does nothing unless the claimant holds the key.
@@ -89,7 +89,7 @@ impl Claims {
                 return Ok(());
             }
         }
-        Err(down(BlockerKind::Unavailable.because("a key keeps changing")))
+        Err(down(BlockerKind::Unavailable.because("other hosts keep changing a dedupe key")))
     }
 
     async fn read(&self, key: Id) -> Result<Option<StoredMessage>, Blocker> {
@@ -135,7 +135,7 @@ impl Claims {
 }
 
 fn down(why: Blocker) -> Blocker {
-    why.kind.because(format!("the dedupe table is down: {why}"))
+    why.kind.because(format!("the dedupe bucket is unavailable: {why}"))
 }
 
 fn is_held_by(entry: &StoredMessage, claimant: Claimant) -> bool {

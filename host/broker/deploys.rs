@@ -181,7 +181,8 @@ impl Fleet {
             return Err(silent());
         };
         serde_json::from_slice(&answer.payload).unwrap_or_else(|_| {
-            let problem = "a host's answer is unreadable; use the hosts' version of Caddis";
+            let problem = "a host's answer is unreadable; run this command with the same version of Caddis \
+                 as the hosts";
             Err(BlockerKind::Conflict.because(problem))
         })
     }

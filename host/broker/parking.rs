@@ -115,7 +115,7 @@ impl Parking<'_> {
             self.broker.count_by_subject(&self.stream, &format!("{}*", self.prefix)).await?;
         if subjects.len() >= MAX_LISTED {
             return Err(BlockerKind::Conflict.because(format!(
-                "stream {} has too many subjects to list; nothing but Caddis may write to it",
+                "stream {} has too many subjects to list; check that only Caddis publishes to it",
                 self.stream
             )));
         }
@@ -137,8 +137,9 @@ impl Parking<'_> {
         };
         let unreadable = || {
             BlockerKind::Conflict.because(format!(
-                "message {sequence} of stream {} is damaged, or a newer version of Caddis wrote it; \
-                 upgrade this host, or delete that message and lose what is parked in it",
+                "message {sequence} of stream {} is damaged, or a newer version of Caddis wrote \
+                 it; upgrade this host, or delete that message and lose the messages that are \
+                 parked in it",
                 self.stream
             ))
         };

@@ -114,9 +114,10 @@ impl Broker {
         }
         Ok(streams.first().map(|twin| {
             BlockerKind::Conflict.because(format!(
-                "another stream, {}, also stores the subjects of namespace `{namespace}`, as one beyond a \
-                 leaf link does, so dead letters and replays would reach both; give each JetStream domain \
-                 a `namespace` of its own, or deny `{namespace}.>` on the link",
+                "another stream, {}, also stores the subjects of namespace `{namespace}`, so dead \
+                 letters and replays would reach both. It is probably across a leaf link; give \
+                 each JetStream domain a `namespace` of its own, or deny `{namespace}.>` on the \
+                 link",
                 twin.escape_debug()
             ))
         }))
@@ -139,10 +140,11 @@ impl Broker {
             Some(0) => return Ok(Acks::Home(older)),
             Some(1) if self.consumer(stream, name).await?.is_some() => return Ok(Acks::Home(older)),
             Some(_) => Acks::Astray(BlockerKind::Conflict.because(format!(
-                "another JetStream domain also has a consumer `{name}` on a stream {stream}, and acks cross \
-                 the leaf link, so each would settle the other's messages; give this pipeline another \
-                 `consumer` name and delete the old consumer, deny `$JS.ACK.{stream}.{name}.>` on the link, \
-                 or set the feature flag `js_ack_fc_v2` on every server of both domains"
+                "another JetStream domain also has a consumer `{name}` on a stream {stream}, and \
+                 acks cross the leaf link, so an ack for one would also ack a message of the \
+                 other; give this pipeline another `consumer` name and delete the old consumer, \
+                 deny `$JS.ACK.{stream}.{name}.>` on the link, or set the feature flag \
+                 `js_ack_fc_v2` on every server of both domains"
             ))),
         };
         let is_enough = |newer: &NewerAcks| match listeners {

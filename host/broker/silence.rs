@@ -40,8 +40,8 @@ fn way_there(dialer: &Dialer) -> Option<String> {
         ),
         None if server.jetstream => return None,
         None => format!(
-            "this server has none, so start nats-server with -js; if it is on others, check {LINK}, \
-             and `domain` under [nats]"
+            "this server has no JetStream, so start nats-server with -js; if JetStream runs on \
+             other servers, check {LINK}, and `domain` under [nats]"
         ),
     })
 }

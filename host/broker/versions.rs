@@ -82,7 +82,7 @@ impl VersionStore {
                 Err(None) => {}
             }
         }
-        Err(BlockerKind::Broker.because("other hosts keep changing the canary's tally"))
+        Err(BlockerKind::Broker.because("other hosts keep changing the canary's counts"))
     }
 
     /// Makes one change, tells the hosts, and returns the new record. After a blocker the change may
@@ -106,6 +106,7 @@ impl VersionStore {
                 Err(None) => {}
             }
         }
-        Err(BlockerKind::Broker.because("others keep changing the pipeline's versions"))
+        Err(BlockerKind::Broker
+            .because("other commands or hosts keep changing the pipeline's versions"))
     }
 }

@@ -18,25 +18,26 @@ use crate::ops::stores::{BadFile, Stores};
 
 #[derive(clap::Args)]
 pub struct ExportArgs {
-    /// Its name in the config
+    /// The pipeline's name in the config
     pub pipeline: String,
-    /// Written only once the export is whole [default: standard output]
+    /// The file to write; it appears only when the export is complete [default: standard output]
     file: Option<PathBuf>,
-    /// Changes nothing: an export always is JSON
+    /// Has no effect, since an export is always JSON
     #[arg(long)]
     json: bool,
 }
 
 #[derive(clap::Args)]
 pub struct ImportArgs {
-    /// Its name in the config
+    /// The pipeline's name in the config
     pub pipeline: String,
-    /// An export, or lines such as {"key": "a", "value": "1"} [default: standard input]
+    /// A file from `state export`, or one with lines such as {"key": "a", "value": "1"} [default:
+    /// standard input]
     file: Option<PathBuf>,
-    /// Only check the file
+    /// Check the file, and import nothing
     #[arg(long)]
     dry_run: bool,
-    /// Changes nothing: an import asks no question
+    /// Has no effect, since an import never asks for confirmation
     #[arg(short, long)]
     yes: bool,
     /// Print the result as JSON
@@ -140,8 +141,8 @@ pub async fn import(stores: Stores<'_>, args: &ImportArgs) -> anyhow::Result<()>
         let (stream, next) = (Line(stream), settled.saturating_add(1));
         json["start"] = next.into();
         said += &format!(
-            "; to apply what stream {stream} has got since the export, give the pipeline a new `consumer` name \
-             and `start = {next}`"
+            "; to apply the messages that stream {stream} has stored since the export, give the \
+             pipeline a new `consumer` name and `start = {next}`"
         );
     }
     Ok(output::report(args.json, &json, said)?)

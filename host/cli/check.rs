@@ -20,10 +20,10 @@ use crate::ops::{cron, databases, webhooks};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Leave the broker and the databases out
+    /// Check only the config and the handlers, without connecting to the broker or to databases
     #[arg(long)]
     offline: bool,
-    /// Print one JSON object a line
+    /// Print one JSON object for each finding
     #[arg(long)]
     json: bool,
 }

@@ -9,13 +9,16 @@ use super::dev;
 use crate::broker::{Broker, ConnectError};
 use crate::config::{Config, ConfigError, Connection};
 
+/// The heading in `--help` that keeps these options apart from a command's own.
+pub const GLOBAL: &str = "Options of every command";
+
 #[derive(clap::Args)]
 pub struct Context {
     /// The config file [default: config.toml]
-    #[arg(short, long, global = true, value_name = "FILE")]
+    #[arg(short, long, global = true, help_heading = GLOBAL, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The broker, in place of the file's `url`; separate several with commas
-    #[arg(long, global = true, value_name = "URL", env = "NATS_URL", hide_env_values = true)]
+    /// The NATS server, in place of `url` in the config; separate several with commas
+    #[arg(long, global = true, help_heading = GLOBAL, value_name = "URL", env = "NATS_URL", hide_env_values = true)]
     nats_url: Option<String>,
 }
 

@@ -19,10 +19,10 @@ use crate::stored::versions::{MAX_COMPONENT_BYTES, MAX_TEXT_BYTES, Standing, Tri
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// Its name in the hosts' config
+    /// The pipeline's name in the hosts' config
     #[arg(value_parser = |name: &str| Name::try_from(name.to_owned()))]
     pipeline: Name,
-    /// The hosts' namespace [default: the config's, or `caddis`]
+    /// The `namespace` in the hosts' config [default: the one in your config, or `caddis`]
     #[arg(long, env = "CADDIS_NAMESPACE", value_parser = |name: &str| Namespace::try_from(name.to_owned()))]
     namespace: Option<Namespace>,
     /// Print one JSON object for each version
@@ -34,23 +34,25 @@ pub struct Target {
 pub struct Args {
     #[command(flatten)]
     target: Target,
-    /// The component's file, - for standard input, or an oci:// reference
+    /// The new handler: a .wasm file, - for standard input, or an oci:// reference
     source: String,
-    /// Refuse a component that does not have this SHA-256
+    /// Refuse the handler unless it has this SHA-256 digest
     #[arg(long, value_name = "SHA256", value_parser = parse_digest)]
     digest: Option<String>,
-    /// Words to keep with this version, such as its commit
+    /// A note to keep with this version, such as its commit
     #[arg(long, value_name = "TEXT", value_parser = parse_text)]
     note: Option<String>,
     #[command(flatten)]
     author: Author,
-    /// Give it this percentage of the messages first, and then promote it or roll it back
+    /// Try the new version on this percentage of the messages first; Caddis then promotes it or
+    /// rolls it back
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     canary: Option<u8>,
     /// How long the canary runs
     #[arg(long = "for", value_name = "DURATION", default_value = "5m", requires = "canary", value_parser = humantime::parse_duration)]
     lasts: Duration,
-    /// Each version can read the state that the other writes
+    /// Allow a canary in a pipeline with `state`; you confirm that each version can read the values
+    /// that the other writes
     #[arg(long, requires = "canary")]
     state_compatible: bool,
 }
@@ -59,7 +61,7 @@ pub struct Args {
 pub struct RollbackArgs {
     #[command(flatten)]
     target: Target,
-    /// The version to go to, or the start of its digest [default: the previous one]
+    /// The digest of the version to go back to, or its first digits [default: the previous version]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     digest: Option<String>,
     #[command(flatten)]
@@ -68,7 +70,7 @@ pub struct RollbackArgs {
 
 #[derive(clap::Args)]
 struct Author {
-    /// Who does it, for the record [default: user@machine]
+    /// The name to record as the author of this change [default: user@machine]
     #[arg(long, value_name = "NAME", value_parser = parse_text)]
     by: Option<String>,
 }
@@ -79,7 +81,7 @@ struct Author {
 pub struct RolledBack(String);
 
 fn parse_text(text: &str) -> Result<String, String> {
-    let too_long = || format!("it may have {MAX_TEXT_BYTES} bytes");
+    let too_long = || format!("it may have at most {MAX_TEXT_BYTES} bytes");
     (text.len() <= MAX_TEXT_BYTES).then(|| text.into()).ok_or_else(too_long)
 }
 
@@ -137,7 +139,7 @@ pub async fn deploy(context: &Context, args: Args) -> anyhow::Result<()> {
     }
     if let Some(expected) = &args.digest {
         let digest = hex::encode(Sha256::digest(&wasm));
-        let problem = format!("{source} has the digest {digest}, and not that of --digest");
+        let problem = format!("{source} has the digest {digest}, which differs from --digest");
         ensure!(
             digest == *expected,
             ConfigError::plain(&problem, "it was altered or is another build; fetch it again")

@@ -27,24 +27,26 @@ const MAX_CARRIED_BYTES: usize = 256 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Its name in the config, whose live version or `handler` is the old one
+    /// The pipeline's name in the config; its live version, or else its `handler`, is the old
+    /// version
     pipeline: String,
-    /// The new version
+    /// The new version of the handler
     #[arg(value_name = "NEW.wasm")]
     new: PathBuf,
-    /// Use the pipeline's dead letters, oldest first, in place of its latest messages
+    /// Compare on the pipeline's dead letters, oldest first, in place of its latest messages
     #[arg(long)]
     dlq: bool,
-    /// At most this many messages
+    /// Compare at most this many messages
     #[arg(long, value_name = "N", default_value = "1000", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     limit: u32,
-    /// Start each key with no state, in place of what is stored for it
+    /// Start each key with no value, in place of the one that is stored
     #[arg(long)]
     empty_state: bool,
-    /// Exit with 1 if anything differs, or too little could be compared
+    /// Exit with 1 if anything differs, or if too few messages could be compared
     #[arg(long)]
     exit_code: bool,
-    /// For --exit-code, the share of messages that must be compared to their end
+    /// With --exit-code, the percentage of messages that must be compared in full; a comparison
+    /// stops where the handler sends a request
     #[arg(long, value_name = "PERCENT", default_value = "50", requires = "exit_code", value_parser = clap::value_parser!(u64).range(..=100))]
     min_compared: u64,
     /// Print one JSON object for each message that differs, and then the totals
@@ -67,7 +69,8 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let mut new = loader.stage(name, secrets, Some(&args.new)).await?;
     if old.plan.handler.digest == new.plan.handler.digest {
         eprintln!(
-            "Note: {} is the pipeline's own handler, so only chance can differ.",
+            "Note: {} is the pipeline's own handler, so any difference comes from the handler \
+             behaving differently between runs.",
             args.new.display()
         );
     }
@@ -75,7 +78,7 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let mut running = hosts.into_iter().filter_map(|host| host.handler_digest);
     if let Some(other) = running.find(|digest| *digest != old.plan.handler.digest) {
         eprintln!(
-            "Note: a host runs handler {:.12}, and not the one that counts as old here.",
+            "Note: a host runs handler {:.12}, which is not the old version in this comparison.",
             Line(&other).to_string()
         );
     }
@@ -88,7 +91,8 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     if pipeline.state.is_some() {
         let start = if is_stored { "the state that is stored now" } else { "no state" };
         eprintln!(
-            "Note: each key starts with {start}, and goes on in memory as the old version leaves it."
+            "Note: each key starts with {start}, and its later messages see the value that the \
+             old version left. Nothing is stored."
         );
     }
     if pipeline.has_databases() {
@@ -131,8 +135,9 @@ fn judge(totals: &Totals, min_percent: u64) -> anyhow::Result<()> {
     ensure!(compared == totals.same, "the versions differ");
     ensure!(
         100 * compared >= min_percent * all,
-        "only {compared} of {} could be compared to the end, which is under {min_percent}%; \
-         cover what follows a request with `caddis test`, and lower --min-compared",
+        "only {compared} of {} could be compared to the end, which is under {min_percent}%; a \
+         comparison stops at the handler's first request, so test the rest with `caddis test`, \
+         and lower --min-compared",
         text::count(all, "message")
     );
     Ok(())
@@ -179,7 +184,10 @@ impl Run<'_> {
     ) -> anyhow::Result<()> {
         let comparison = &mut self.comparison;
         if comparison.keys.intake > MAX_CARRIED_BYTES {
-            eprintln!("Note: state and timers have filled their memory, and start again.");
+            eprintln!(
+                "Note: the comparison has no more memory for state and timers, so it forgets \
+                 their changes so far."
+            );
             comparison.keys.clear();
         }
         if let Some(records) = &self.records {
@@ -217,7 +225,7 @@ fn show(totals: &Totals) -> io::Result<()> {
     ))?;
     if let Some((sequence, why)) = &totals.not_compared_sample {
         output::line(format!(
-            "Number {sequence}, for one, was not compared to its end: {}.",
+            "For example, number {sequence} was not compared to its end: {}.",
             Line(why)
         ))?;
     }

@@ -33,7 +33,7 @@ pub async fn open(file: Option<PathBuf>) -> Result<Input, ConfigError> {
     let file = file.map_err(|error| {
         ConfigError::plain(
             &format!("cannot read {}: {error}", path.display()),
-            "name a file, or - for standard input",
+            "name a file, or write - and pipe the content to standard input",
         )
     })?;
     Ok(Box::new(BufReader::with_capacity(1 << 16, file)))

@@ -8,6 +8,7 @@ mod deploy;
 mod dev;
 mod diff;
 mod dlq;
+mod habits;
 mod input;
 mod invoke;
 mod new;
@@ -37,19 +38,20 @@ use crate::model::text::Line;
 use crate::sandbox::{self, Layout};
 use context::Context;
 
-/// Runs sandboxed WebAssembly components as message handlers on NATS JetStream.
+/// Runs sandboxed WebAssembly components as message handlers on NATS JetStream. Each pipeline in
+/// the config file gives the messages of a stream to one handler.
 #[derive(Parser)]
 #[command(
     name = "caddis",
     version,
     after_help = examples(&["new greeter", "dev", "publish names.new sample.json"])
-        + "\n\nExit status: 0 for success, 1 for a failure, 2 for a wrong call or config, 3 for a canary that was rolled back."
+        + "\n\nExit status: 0 for success, 1 for a failure, 2 for a mistake in the command or the config, 3 for a canary that was rolled back."
 )]
 struct Cli {
     #[command(flatten)]
     context: Context,
-    /// How log lines look
-    #[arg(long, global = true, env = "CADDIS_LOG_FORMAT", default_value = "text")]
+    /// The format of log lines
+    #[arg(long, global = true, help_heading = context::GLOBAL, env = "CADDIS_LOG_FORMAT", default_value = "text")]
     log_format: LogFormat,
     #[command(subcommand)]
     command: Command,
@@ -63,61 +65,64 @@ enum LogFormat {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Make a handler project that builds, tests and runs
+    /// Create a handler project that is ready to build, test and run
     #[command(after_help = examples(&["new greeter", "new greeter --lang python"]))]
     New(new::Args),
-    /// Build the handlers, with the command under [dev]
+    /// Build the handlers, by running the `build` command under [dev] in the config
     #[command(after_help = examples(&["build"]))]
     Build,
-    /// Make a component of a core module, as a Go project's build does
+    /// Turn a core WebAssembly module into a component; a Go project's build calls this
     #[command(after_help = examples(&["wrap caddis/component.wat module.wasm --out handler.wasm"]))]
     Wrap(wrap::Args),
-    /// Run on a private nats-server, show each output and failure, and reload on a change
+    /// Run the config on a temporary nats-server, print each output and failure, and reload on
+    /// every change
     #[command(after_help = examples(&["dev", "dev -c staging.toml"]))]
     Dev,
-    /// Run one message through a handler, with no side effects
-    #[command(after_help = examples(&["invoke price.wasm order.json", "invoke --dlq 42", "invoke --dlq 42 mended.wasm"]))]
+    /// Run a handler on one message and show what it would do, without publishing or storing
+    /// anything
+    #[command(after_help = examples(&["invoke price.wasm order.json", "invoke --dlq 42", "invoke --dlq 42 fixed.wasm"]))]
     Invoke(invoke::Args),
-    /// Run written cases against the handlers, with no broker
+    /// Run the test cases in tests/*.toml against the handlers, with no broker
     #[command(after_help = examples(&["test", "test tests/refunds.toml --no-build"]))]
     Test(test::Args),
-    /// Compare a new version of a handler with the old, on stored messages
+    /// Run stored messages through the old and a new version of a handler, and show what differs
     #[command(after_help = examples(&["diff price new.wasm", "diff price new.wasm --dlq"]))]
     Diff(diff::Args),
-    /// Validate the config, the handlers and the broker's state
+    /// Check the config, the handlers and the broker, and say what `run` would create or change
     #[command(after_help = examples(&["check", "check --offline -c production.toml"]))]
     Check(check::Args),
-    /// Run the pipelines; SIGHUP reloads, and SIGTERM drains
+    /// Start a host, which runs the pipelines; SIGHUP reloads the config, and SIGTERM stops it
+    /// gracefully
     #[command(after_help = examples(&["run", "run -c /etc/caddis/config.toml --log-format json"]))]
     Run,
-    /// Give every running host a new version of a pipeline's handler
+    /// Send a new version of a pipeline's handler to every running host
     #[command(after_help = examples(&["deploy price price.wasm --note fix-rounding", "deploy price price.wasm --canary 10 --for 5m"]))]
     Deploy(deploy::Args),
-    /// End a canary now, and make it the live version
+    /// Make a canary the live version now, without waiting for its trial to end
     #[command(after_help = examples(&["promote price"]))]
     Promote(deploy::Target),
-    /// End a canary, or go back to an earlier version
+    /// Cancel a canary, or go back to an earlier version of a handler
     #[command(after_help = examples(&["rollback price", "rollback price 3fa9c1"]))]
     Rollback(deploy::RollbackArgs),
     /// List the versions that were deployed to a pipeline
     #[command(after_help = examples(&["versions price", "versions price --json"]))]
     Versions(deploy::Target),
-    /// Store test messages
+    /// Publish a file or standard input to a stream
     #[command(after_help = examples(&["publish orders.new order.json -H Tenant:north", "publish orders.new orders.jsonl --lines"]))]
     Publish(publish::Args),
-    /// Show each pipeline's state and counts
+    /// Show each pipeline's state, backlog and hosts, and why it is blocked if it is
     #[command(after_help = examples(&["status", "status --watch"]))]
     Status(status::Args),
-    /// Stop a pipeline, or one key, on every host, until it is resumed
+    /// Stop a pipeline, or one of its keys, on every host until you resume it
     #[command(after_help = examples(&["pause price", "pause deliver --key acme"]))]
     Pause(pause::Args),
-    /// End a pause
+    /// Resume a pipeline or a key that is paused
     #[command(after_help = examples(&["resume price", "resume deliver --key acme"]))]
     Resume(pause::Args),
-    /// Read, replay and drop dead letters
+    /// Read, replay and delete dead letters, which are the messages that failed for good
     #[command(subcommand, after_help = examples(&["dlq summary", "dlq show 42", "dlq replay 42"]))]
     Dlq(dlq::Command),
-    /// Send messages that the stream still has through one pipeline again
+    /// Run messages that are still in the stream through one pipeline again
     #[command(after_help = examples(&["rerun price --since 2h --dry-run", "rerun price --since 2h --rate 500/s --wait"]))]
     Rerun(rerun::Args),
     /// Read, change, back up and restore the values that a pipeline keeps for its keys
@@ -141,7 +146,8 @@ fn examples(calls: &[&str]) -> String {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse()
+        .unwrap_or_else(|error| habits::with_hint(error, std::env::args_os()).exit());
     let is_a_judgement = matches!(
         cli.command,
         Command::Test(_) | Command::Diff(_) | Command::Invoke(_) | Command::Check(_)

@@ -6,9 +6,9 @@ use crate::ops::pause::{set_key_paused, set_paused};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Its name in the config
+    /// The pipeline's name in the config
     pipeline: String,
-    /// Only this key, of a pipeline with `per_key`
+    /// Only this key; the pipeline needs `per_key`
     #[arg(long)]
     key: Option<String>,
     /// Print the result as JSON

@@ -18,12 +18,13 @@ const MAX_DOCUMENT_BYTES: usize = 256 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A subject that a stream stores, or that a core pipeline of the file listens on
+    /// A subject that a stream stores, or that a pipeline with mode = "core" subscribes to
     #[arg(value_parser = parse_subject)]
     subject: String,
-    /// The payload, byte for byte; standard input if it is left out or `-`
+    /// The file that holds the payload, or - for standard input [default: standard input]
     file: Option<PathBuf>,
-    /// Send each line that is not blank as a message; of JSON that spans lines, each element
+    /// Send each non-blank line as a message; if the file is a JSON array that spans lines, send
+    /// each element
     #[arg(long)]
     lines: bool,
     /// A header for every message; may be repeated
@@ -165,7 +166,10 @@ async fn send_document(
     )?);
     let values = serde_json::Deserializer::from_slice(&text).into_iter();
     let mut values: Vec<&RawValue> = values.collect::<Result<_, _>>().map_err(|error| {
-        anyhow!("the first line begins JSON that spans lines, and that is invalid: {error}; mend it, or leave out --lines to send the file as it is")
+        anyhow!(
+            "the first line begins JSON that spans lines, and that JSON is invalid: {error}; fix \
+             it, or leave out --lines to send the file as it is"
+        )
     })?;
     if let [only] = values[..]
         && only.get().starts_with('[')

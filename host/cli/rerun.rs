@@ -15,27 +15,28 @@ use crate::ops::results::Listener;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Its name in the config
+    /// The pipeline's name in the config
     pipeline: String,
-    /// Messages stored from this time on: how long ago (2h), a date or a time (UTC unless it has a zone)
+    /// Select messages stored at or after this time: how long ago (2h), a date or a time (UTC
+    /// unless it has a zone)
     #[arg(long, value_name = "WHEN", value_parser = When::parse)]
     since: When,
-    /// Only those stored before this time [default: now]
+    /// Select only messages stored before this time [default: now]
     #[arg(long, value_name = "WHEN", value_parser = When::parse)]
     until: Option<When>,
-    /// Only subjects that match; may hold wildcards
+    /// Select only messages whose subject matches this filter; it may have wildcards
     #[arg(long, value_parser = |filter: &str| Filter::try_from(filter.to_owned()))]
     subject: Option<Filter>,
-    /// The pace, such as 100/s or 20/min
+    /// Send the messages no faster than this, such as 100/s or 20/min
     #[arg(long, value_parser = Rate::parse_or_per_second)]
     rate: Option<Rate>,
-    /// Wait for the reruns, report how they ended, and exit 1 unless all went well
+    /// Wait until the messages have run, report the results, and exit with 1 if any failed
     #[arg(long)]
     wait: bool,
-    /// Only count them
+    /// Count the selected messages, and run none
     #[arg(long)]
     dry_run: bool,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
     /// Print the result as JSON
@@ -50,7 +51,7 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let mut rerun =
         Rerun::plan(store, &config, &pipeline, &Selection { since, until, subject }).await?;
     if let Some(at) = rerun.stopped_at {
-        eprintln!("Note: this goes on with the rerun that stopped at {at:.0}.");
+        eprintln!("Note: this continues the rerun that stopped at {at:.0}.");
     }
     let range @ (first, last) = rerun.range();
     let percent = |at: u64| at.saturating_sub(first) * 100 / (last.saturating_sub(first) + 1);
@@ -74,8 +75,9 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let progress = move |count, at| meter.show("queueing", format!("{count}, {}%", percent(at)));
     let result = rerun.carry_out(rate, progress).await;
     let summary = format!("queued {} for `{pipeline}`", text::count(rerun.run.total(), "message"));
-    result
-        .with_context(|| format!("{summary}, then stopped; the same command goes on from there"))?;
+    result.with_context(|| {
+        format!("{summary}, then stopped; run the same command again to continue from there")
+    })?;
     let outcome = Outcome { noun: "rerun", field: "queued", summary, is_json: json };
     if wait && rerun.stopped_at.is_some() {
         rerun.outlast_queue().await?;

@@ -18,34 +18,34 @@ use crate::stored::record::Name;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Print a key's value, byte for byte
+    /// Print a key's value, exactly as it is stored
     #[command(after_help = examples(&["state get balance acct-7", "state get balance acct-7 --json"]))]
     Get(KeyArgs),
-    /// List the keys that have a value, the longest unchanged first
+    /// List the keys that have a value, the least recently changed first
     #[command(after_help = examples(&["state list balance --limit 20", "state list balance --prefix acct- --json"]))]
     List(ListArgs),
-    /// Give a key a value
+    /// Set a key's value
     #[command(after_help = examples(&["state set balance acct-7 1200", "state set balance acct-7 --file value.bin"]))]
     Set(SetArgs),
-    /// Take a key's value away
+    /// Delete a key's value
     #[command(after_help = examples(&["state delete balance acct-7"]))]
     Delete(KeyArgs),
     /// Write all of a pipeline's state as JSON Lines
     #[command(after_help = examples(&["state export balance", "state export balance backup.jsonl"]))]
     Export(backup::ExportArgs),
-    /// Set the keys that a file names, and leave the others
+    /// Set the keys that are in a file, and leave other keys as they are
     #[command(after_help = examples(&["state import balance backup.jsonl", "state import balance backup.jsonl --dry-run"]))]
     Import(backup::ImportArgs),
-    /// Delete all of a pipeline's state, or start empty in place of a store that has gone
+    /// Delete all of a pipeline's state, or let it start empty after its state stream was lost
     #[command(after_help = examples(&["state reset balance"]))]
     Reset(ResetArgs),
 }
 
 #[derive(clap::Args)]
 pub struct KeyArgs {
-    /// Its name in the config
+    /// The pipeline's name in the config
     pipeline: String,
-    /// The order key's text
+    /// The key, such as acct-7, as the pipeline's `order` takes it from a message
     #[arg(allow_negative_numbers = true)]
     key: String,
     /// Print the result as JSON
@@ -60,19 +60,19 @@ pub struct SetArgs {
     /// The value [default: standard input]
     #[arg(allow_negative_numbers = true)]
     value: Option<String>,
-    /// Take the value from this file
+    /// Read the value from this file
     #[arg(long, conflicts_with = "value")]
     file: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
 pub struct ListArgs {
-    /// Its name in the config
+    /// The pipeline's name in the config
     pipeline: String,
-    /// Only keys that begin with this
+    /// List only keys that begin with this text
     #[arg(long, value_name = "TEXT")]
     prefix: Option<String>,
-    /// Stop after this many
+    /// List at most this many keys
     #[arg(long, value_name = "COUNT")]
     limit: Option<usize>,
     /// Print one JSON object for each key
@@ -82,9 +82,9 @@ pub struct ListArgs {
 
 #[derive(clap::Args)]
 pub struct ResetArgs {
-    /// Its name in the config
+    /// The pipeline's name in the config
     pub pipeline: String,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
     /// Print the result as JSON
@@ -119,7 +119,9 @@ pub async fn run(context: &Context, command: Command) -> anyhow::Result<()> {
 async fn get(stores: Stores<'_>, KeyArgs { pipeline, key, json }: &KeyArgs) -> anyhow::Result<()> {
     let record = stores.record(key).await?.unwrap_or_default();
     let value = record.value_at(Timestamp::now(), stores.ttl()).with_context(|| {
-        format!("key `{key}` has no value; `caddis state list {pipeline}` shows those that have")
+        format!(
+            "key `{key}` has no value; `caddis state list {pipeline}` shows the keys that have one"
+        )
     })?;
     Ok(if *json { output::json(&Entry::new(&record, Some(value))) } else { output::bytes(value) }?)
 }
@@ -181,6 +183,6 @@ pub async fn reset(stores: Stores<'_>, kind: StoreKind, args: &ResetArgs) -> any
         prompt::ask(&format!("delete {what} and leave `{name}` with no {kind}"))?;
     }
     stores.reset(kind).await?;
-    let said = format!("deleted {what}; `{name}` goes on with no {kind}");
+    let said = format!("deleted {what}; `{name}` continues with no {kind}");
     Ok(output::report(args.json, &json!({ "deleted": held }), said)?)
 }

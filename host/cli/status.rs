@@ -17,7 +17,7 @@ pub struct Args {
     /// Print one JSON object for each pipeline
     #[arg(long)]
     json: bool,
-    /// Go on, and show rates and the time left to drain
+    /// Keep updating, and show each pipeline's rate and how long its backlog will take
     #[arg(long)]
     watch: bool,
 }

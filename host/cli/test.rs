@@ -20,12 +20,13 @@ use crate::rehearse::{Stage, case};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Files of cases, or folders of them [default: `tests` beside the config]
+    /// Files of test cases, or folders of such files [default: `tests` beside the config]
     paths: Vec<PathBuf>,
-    /// Use the handlers as they are, without the `build` of [dev]
+    /// Do not build the handlers first
     #[arg(long)]
     no_build: bool,
-    /// Use the live version of each pipeline that takes deploys, also if it has a `handler`
+    /// For pipelines with `deploy = true`, test the version that is deployed in place of the
+    /// `handler` file
     #[arg(long)]
     live: bool,
     /// Print one JSON object for each case

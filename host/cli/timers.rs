@@ -18,31 +18,31 @@ use crate::stored::timer::Scheduled;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List the timers that wait, in the order in which they were set
+    /// List the timers that have not fired yet, in the order in which they were set
     #[command(after_help = examples(&["timers list remind --limit 20", "timers list remind --key order-7 --json"]))]
     List(ListArgs),
-    /// End timers before they fire
+    /// Cancel timers before they fire
     #[command(after_help = examples(&[
         "timers cancel remind --key order-7 --name unpaid",
         "timers cancel remind 5f0e3c1a9b7d4e2f8a6c0b1d3e5f7a9c",
     ]))]
     Cancel(CancelArgs),
-    /// Delete all of a pipeline's timers, or start empty in place of a store that has gone
+    /// Delete all of a pipeline's timers, or let it start with none after its timer stream was lost
     #[command(after_help = examples(&["timers reset remind"]))]
     Reset(ResetArgs),
 }
 
 #[derive(clap::Args)]
 pub struct ListArgs {
-    /// Its name in the config
+    /// The pipeline's name in the config
     pipeline: String,
-    /// Only this key's named timers and reminders
+    /// List only this key's named timers and reminders
     #[arg(long, allow_negative_numbers = true)]
     key: Option<String>,
-    /// Only those with this name
+    /// List only timers with this name
     #[arg(long)]
     name: Option<String>,
-    /// Stop after this many
+    /// List at most this many timers
     #[arg(long, value_name = "COUNT")]
     limit: Option<usize>,
     /// Print one JSON object for each timer
@@ -52,18 +52,18 @@ pub struct ListArgs {
 
 #[derive(clap::Args)]
 pub struct CancelArgs {
-    /// Its name in the config
+    /// The pipeline's name in the config
     pipeline: String,
-    /// As `list` shows them
+    /// The ids of the timers, as `timers list` shows them
     #[arg(value_name = "ID", value_parser = parse_id, required_unless_present = "key")]
     ids: Vec<Id>,
-    /// All of this key's named timers and reminders
+    /// Cancel all of this key's named timers and reminders
     #[arg(long, conflicts_with = "ids", allow_negative_numbers = true)]
     key: Option<String>,
-    /// Only the key's timer with this name
+    /// With --key, cancel only the timer with this name
     #[arg(long, requires = "key")]
     name: Option<String>,
-    /// Changes nothing: it asks no question
+    /// Has no effect, since this command never asks for confirmation
     #[arg(short, long)]
     yes: bool,
     /// Print the result as JSON
@@ -84,7 +84,7 @@ pub async fn run(context: &Context, command: Command) -> anyhow::Result<()> {
     let (config, broker) = context.visit_with(context.load()?).await?;
     let stores = Stores::open(&config, &broker, name, StoreKind::Timers)?;
     if key.is_some() && !stores.pipeline.has_records() {
-        let problem = format!("pipeline `{name}` has no order key, so its timers have none");
+        let problem = format!("pipeline `{name}` has no order key, so its timers have no keys");
         bail!(ConfigError::plain(&problem, "leave out --key"));
     }
     match &command {

@@ -12,7 +12,7 @@ use wasmparser::{BinaryReader, Parser, TypeRef, Validator};
 pub struct Args {
     /// A component in WebAssembly's text format, whose first core module is a placeholder
     shell: PathBuf,
-    /// The core module that takes its place
+    /// The core module to put in place of the placeholder
     module: PathBuf,
     /// The component to write
     #[arg(short, long, value_name = "FILE")]

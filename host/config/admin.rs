@@ -11,9 +11,10 @@ use crate::model::Secret;
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub(super) struct Admin {
-    /// An address and a port; the default is "127.0.0.1:9464".
+    /// The address and port to listen on. The default is "127.0.0.1:9464".
     pub listen: Option<Setting>,
-    /// What signs in to the console. Without it, only health and metrics are served.
+    /// The token that users sign in to the console with. Without it, only health checks and metrics
+    /// are served.
     pub token: Option<Setting>,
 }
 

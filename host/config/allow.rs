@@ -12,17 +12,18 @@ use crate::model::{Reach, Route, subject};
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Allow {
-    /// Subjects that a stream stores; each output is confirmed before the ack.
+    /// Subjects that the handler may publish to a stream on. Caddis acks the input only after the
+    /// stream has confirmed each output.
     pub publish: Vec<Filter>,
-    /// Subjects sent with no confirmation.
+    /// Subjects that the handler may publish on over core NATS, with no confirmation.
     pub publish_core: Vec<Filter>,
-    /// Buckets.
+    /// Buckets that the handler may read and write. Each needs a table [buckets.NAME].
     pub kv: Vec<Name>,
-    /// Databases.
+    /// Databases that the handler may use. Each needs a table [databases.NAME].
     pub sql: Vec<Name>,
-    /// Origins.
+    /// Origins that the handler may send HTTP requests to.
     pub http: Vec<Origin>,
-    /// Subjects on which a NATS service is asked.
+    /// Subjects on which the handler may send requests to NATS services.
     pub request: Vec<Filter>,
     /// Only for a call with no config, whose buckets are in memory.
     #[serde(skip)]

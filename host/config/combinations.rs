@@ -29,20 +29,22 @@ pub(super) fn mistakes(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<
         Mode::Core => {
             refuse(
                 &["stream", "start", "ack", "ack_wait", "max_ack_pending"],
-                "mode = \"core\" has no stream and no acks",
+                "mode = \"core\" reads from core NATS, with no stream and no acks",
             );
             refuse(
                 &["order"],
-                "mode = \"core\" spreads messages over hosts and may shed them, so it keeps no order",
+                "mode = \"core\" spreads messages over hosts and drops them under overload, so it \
+                 keeps no order",
             );
             refuse(
                 &["dedupe"],
-                "mode = \"core\" never delivers again, so a crash would leave a key taken and its work undone",
+                "mode = \"core\" never delivers again, so after a crash `dedupe` could count a \
+                 message as handled that never finished",
             );
             refuse(&RETRY_KEYS, "mode = \"core\" has no retries");
         }
         Mode::Adopt => {
-            refuse(&["start"], "mode = \"adopt\" goes on from where the consumer is");
+            refuse(&["start"], "mode = \"adopt\" continues from the existing consumer's position");
             refuse(
                 &["order"],
                 "mode = \"adopt\" shares the consumer with other workers, which keep no order",
@@ -55,13 +57,11 @@ pub(super) fn mistakes(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<
             }
         }
         Mode::Ephemeral => {
-            refuse(
-                &["consumer"],
-                "mode = \"ephemeral\" gives each host a consumer with a name of its own",
-            );
+            refuse(&["consumer"], "mode = \"ephemeral\" generates a consumer name for each host");
             refuse(
                 &["dedupe"],
-                "mode = \"ephemeral\" shows every host each message, and `dedupe` would let only one run it",
+                "mode = \"ephemeral\" delivers each message to every host, but `dedupe` would let \
+                 only one host run it",
             );
             for (key, is_on) in
                 [("state", pipeline.state.is_some()), ("timers", pipeline.timers.is_some())]
@@ -69,7 +69,8 @@ pub(super) fn mistakes(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<
                 if is_on {
                     refuse(
                         &[key],
-                        "mode = \"ephemeral\" shows every host each message, so each would apply it to the one store",
+                        "mode = \"ephemeral\" delivers each message to every host, so it would \
+                         change the shared state or timers once for each host",
                     );
                 }
             }
@@ -85,22 +86,28 @@ pub(super) fn mistakes(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<
         refuse(&["ack_wait", "max_ack_pending"], "with ack = \"none\" the broker waits for no ack");
         refuse(
             &["order"],
-            "with ack = \"none\" the broker holds nothing back, so hosts cannot keep an order",
+            "with ack = \"none\" the broker delivers the next message without waiting, so hosts \
+             cannot keep an order",
         );
         refuse(
             &["dedupe"],
-            "ack = \"none\" never delivers again, so a crash would leave a key taken and its work undone",
+            "ack = \"none\" never delivers again, so after a crash `dedupe` could count a message \
+             as handled that never finished",
         );
         refuse(&RETRY_KEYS, "ack = \"none\" has no retries");
     }
     if *order == Some(Order::Strict) {
-        refuse(&["batch"], "order = \"strict\" has one message pending, so no batch could fill");
+        refuse(
+            &["batch"],
+            "order = \"strict\" delivers one message at a time, so no batch could fill",
+        );
         refuse(&["max_ack_pending"], "order = \"strict\" sets max_ack_pending to 1");
     }
     if pipeline.needs_every_pending() && pipeline.max_ack_pending > MAX_PENDING_FOR_ONE_HOST {
         refuse(
             &["max_ack_pending"],
-            "with an order key, `per_key` or ack = \"all\", one host holds all that is pending, which may be 50,000",
+            "with an order key, `per_key` or ack = \"all\", one host must hold every unacked \
+             message, so max_ack_pending may be at most 50,000",
         );
     }
     if pipeline.batch.is_some_and(|batch| batch.size > pipeline.max_ack_pending) {
@@ -113,7 +120,7 @@ pub(super) fn mistakes(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<
     if pipeline.handler.is_none() && !pipeline.deploy {
         found.push(Mistake::new(
             &["pipelines", name],
-            "it has no handler",
+            "the pipeline has no handler",
             "add a line `handler = ...`, or `deploy = true`",
         ));
     }

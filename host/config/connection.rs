@@ -141,7 +141,7 @@ impl Connection {
             !pair[0].contains('@') && pair[1].contains('@') && !pair[1].contains("://")
         };
         if pieces.windows(2).any(is_cut) {
-            return Err("a comma in a password or token reads as the end of the URL");
+            return Err("the password or token has a comma, which separates one URL from the next");
         }
         for written in pieces {
             let scheme = if written.contains("://") { "" } else { "nats://" };
@@ -166,7 +166,10 @@ impl Connection {
             if self.login.is_empty() && !login.is_empty() {
                 self.login = login;
             } else if !login.is_empty() && login != self.login {
-                return Err("the URLs hold different sign-ins, and one serves them all; keep one");
+                return Err(
+                    "the URLs hold different credentials, but Caddis uses the same for every \
+                     server; keep only one set",
+                );
             }
             self.servers.push(Server {
                 host: url.host_str().ok_or("the URL has no host")?.to_owned(),
@@ -183,7 +186,9 @@ impl Connection {
         let mut fresh = config.read_connection().map_err(|error| error.summary().to_owned())?;
         // Credentials for another broker must not go to this one.
         if fresh.servers != self.servers {
-            return Err("they are for another address now, which takes a restart".into());
+            return Err(
+                "the config now names another server, and changing servers takes a restart".into(),
+            );
         }
         if self.tls.is_some() {
             fresh.tls.get_or_insert_default();

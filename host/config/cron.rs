@@ -18,18 +18,21 @@ pub struct Cron {
     /// A cron expression: minute, hour, day, month and weekday.
     #[schemars(with = "Option<String>")]
     schedule: Option<Expression>,
-    /// An interval, in place of `schedule`.
+    /// The time between two ticks. Use it in place of `schedule`.
     every: Option<Period>,
-    /// The IANA zone of `schedule`. UTC by default.
+    /// The IANA time zone of `schedule`. The default is UTC.
     #[schemars(with = "Option<String>")]
     time_zone: Option<Zone>,
-    /// Where each tick is stored.
+    /// The subject of the message that each tick publishes. A stream must store it.
     pub subject: Filter,
+    /// The payload of that message.
     #[serde(default)]
     pub payload: String,
+    /// The headers of that message.
     #[serde(default)]
     pub headers: BTreeMap<String, String>,
-    /// Which of the ticks that passed during downtime are stored afterwards.
+    /// If ticks were missed while no host ran, whether to publish the "latest" one afterwards, or
+    /// to "skip" them all.
     #[serde(default)]
     pub missed: Missed,
 }
@@ -58,16 +61,20 @@ impl Cron {
         match (&self.schedule, self.every) {
             (None, None) => at(
                 &[],
-                "it does not say when it ticks",
+                "the cron has no schedule",
                 "add a line such as `schedule = \"0 3 * * *\"` or `every = \"30s\"`",
             ),
             (Some(_), Some(_)) => at(&["every"], "`schedule` is set too", "keep one of the two"),
             (None, Some(every)) if every.0 < SHORTEST || every.0.subsec_nanos() % 1_000_000 > 0 => {
-                at(&["every"], "ticks cannot be so fine", "write \"100ms\" or more, in whole ms")
+                at(
+                    &["every"],
+                    "this interval is too short, or is not a whole number of milliseconds",
+                    "write \"100ms\" or more, in whole ms",
+                )
             }
             (None, Some(_)) if self.time_zone.is_some() => at(
                 &["time_zone"],
-                "`every` is the same in all zones",
+                "a time zone has no effect on `every`",
                 "remove this, or use `schedule` for a time of day",
             ),
             _ => {}
@@ -75,7 +82,7 @@ impl Cron {
         if let Err(problem) = subject::validate(&self.subject) {
             at(&["subject"], problem, "name one subject, such as \"jobs.nightly\"");
         } else if subject::is_reserved(&self.subject, &config.namespace.own_subjects()) {
-            at(&["subject"], "it belongs to NATS or to Caddis", "choose another");
+            at(&["subject"], "this subject belongs to NATS or to Caddis", "choose another");
         }
         for (name, value) in &self.headers {
             let lower = name.to_ascii_lowercase();
@@ -84,7 +91,7 @@ impl Cron {
             } else if lower.starts_with("nats-") || lower.starts_with("caddis-") {
                 at(
                     &["headers", name],
-                    "`Nats-*` and `Caddis-*` are the host's to set",
+                    "only Caddis may set `Nats-*` and `Caddis-*` headers",
                     "remove it",
                 );
             }

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::diagnostic::closest;
+use super::stores::Switched;
 use super::values::between;
 use super::{
     Config, ConfigError, Key, Mistake, Mode, Period, Pipeline, PostgresUrl, Setting, read_text,
@@ -17,15 +18,16 @@ use crate::model::Secret;
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as [databases.main]")]
 pub struct Database {
-    /// postgres://USER:PASSWORD@HOST/DATABASE, with libpq's parameters.
+    /// The address, as postgres://USER:PASSWORD@HOST/DATABASE. It may have libpq's parameters.
     url: Setting,
-    /// In place of one in the URL.
+    /// The password, which replaces any in the URL.
     password: Option<Setting>,
-    /// For each host. Its pipelines share them out by their `concurrency`.
+    /// The most connections that each host opens. Pipelines share them in proportion to their
+    /// `concurrency`.
     #[serde(default = "usual_connections", deserialize_with = "between::<_, _, 1, 10_000>")]
     #[schemars(range(min = 1, max = 10_000))]
     max_connections: usize,
-    /// Of every transaction. By default the server's.
+    /// The isolation level of every transaction. The default is the server's.
     isolation: Option<Isolation>,
 }
 
@@ -44,9 +46,10 @@ pub enum Isolation {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Once {
-    /// One call commits for each value of it. By default each stored message has its own.
+    /// The part of a message that identifies its work. Only one call commits for each key. By
+    /// default each stored message counts separately.
     pub key: Key,
-    /// How long a key is remembered.
+    /// How long the database remembers a key.
     pub keep: Period,
 }
 
@@ -54,6 +57,10 @@ impl Default for Once {
     fn default() -> Self {
         Self { key: Key::Id, keep: Period::from_secs(30 * 86_400) }
     }
+}
+
+impl Switched for Once {
+    const EXAMPLE: &str = "{ key = \"json:/id\" }";
 }
 
 impl fmt::Display for Once {
@@ -175,7 +182,7 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
         if pipeline.has_databases() && !config.states(name, "once") {
             at(
                 &["allow", "sql"],
-                "a message may be delivered twice, so a pipeline with a database must say `once`",
+                "a message may be delivered twice, so a pipeline with a database must set `once`",
                 "add `once = true` to commit once for each message, `once = { key = \"json:/id\" }` \
                  for each key, or `once = false` if the statements are safe to repeat",
             );
@@ -193,7 +200,7 @@ pub(super) fn mistakes(config: &Config) -> Vec<Mistake> {
 
 fn obstacle_to_once(pipeline: &Pipeline) -> Option<&'static str> {
     Some(match pipeline.allow.sql.len() {
-        0 => "`once` keeps its keys in a database, and `allow.sql` names none",
+        0 => "`once` records what has committed in a database, and `allow.sql` names none",
         2.. => "`once` needs one transaction, and two databases cannot commit together",
         _ if pipeline.state.is_some() => {
             "`state` is kept on the broker, which cannot commit together with a database"
@@ -202,7 +209,8 @@ fn obstacle_to_once(pipeline: &Pipeline) -> Option<&'static str> {
             "this pipeline never gets a message again, so a crash after a commit would lose its outputs"
         }
         _ if pipeline.mode == Mode::Ephemeral => {
-            "mode = \"ephemeral\" shows every host each message, and `once` would let only one run it"
+            "mode = \"ephemeral\" delivers each message to every host, but `once` would let only \
+             one host run it"
         }
         _ => return None,
     })

@@ -4,7 +4,7 @@ use std::fmt;
 
 use sha2::{Digest as _, Sha512};
 
-use super::diagnostic::may_be_secret;
+use super::masking::may_be_secret;
 use super::{GuestConfig, Key, Mode, Order, Pipeline, Setting};
 use crate::model::{Cause, Mask, Seal, text};
 

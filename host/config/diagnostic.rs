@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use toml::de::{DeTable, DeValue};
 
+use super::masking::masked;
+use super::{habits, unknown_key};
 use crate::model::text;
 
 const MAX_SHOWN: usize = 10;
@@ -47,7 +49,7 @@ impl ConfigError {
 
     fn render(problem: &str, place: Option<(&Source, Range<usize>)>, help: &str) -> Self {
         let shown =
-            place.map(|(source, span)| (source.path.to_string_lossy(), source.masked(), span));
+            place.map(|(source, span)| (source.path.to_string_lossy(), masked(&source.text), span));
         let mut group = Group::with_title(Level::ERROR.primary_title(problem));
         if let Some((path, text, span)) = &shown {
             let mark = AnnotationKind::Primary.span(span.clone());
@@ -156,11 +158,12 @@ impl Source {
         let within = |outer: &Range<usize>| outer.start <= span.start && span.end <= outer.end;
         let around =
             self.places.iter().filter(|(_, place)| within(&place.name) || within(&place.value));
-        let key = around
-            .max_by_key(|(key, place)| (within(&place.name), key.len()))
-            .map(|(key, _)| key.join("."));
+        let nearest = around.max_by_key(|(key, place)| (within(&place.name), key.len()));
+        let key = nearest.map_or(&[][..], |(key, _)| key);
         let (problem, help) = if DeTable::parse(&self.text).is_ok() {
-            reword(error.message())
+            let (problem, help) = reword(error.message(), key);
+            let habit = self.text.get(span.clone()).and_then(|value| habits::for_value(key, value));
+            (problem, habit.map_or(help, Into::into))
         } else {
             let start = self.text[..self.text.floor_char_boundary(span.start)]
                 .rfind('\n')
@@ -168,101 +171,10 @@ impl Source {
             let line = self.text[start..].lines().next().unwrap_or_default();
             (error.message().to_owned(), syntax_help(error.message(), line).to_owned())
         };
-        let problem = key.map_or(problem.clone(), |key| format!("{key}: {problem}"));
+        let problem =
+            if key.is_empty() { problem } else { format!("{}: {problem}", key.join(".")) };
         ConfigError::render(&problem, Some((self, span)), &help)
     }
-
-    /// The text with every value that could be a password starred out, byte for byte. It goes by
-    /// words in the line and in its table's name, since a line with a mistake may not parse.
-    fn masked(&self) -> String {
-        let (mut masked, mut in_telling_table) = (String::with_capacity(self.text.len()), false);
-        for line in self.text.split_inclusive(['\n', '\r']) {
-            let is_header = line.trim_start().starts_with('[');
-            if is_header {
-                in_telling_table = is_telling_table(line);
-            }
-            let hide_from = (!is_header && (in_telling_table || is_telling_line(line)))
-                .then(|| line.find(['=', ':']).map_or(0, |sign| sign + 1));
-            for (at, c) in line.char_indices() {
-                if hide_from.is_some_and(|from| at >= from)
-                    && !c.is_whitespace()
-                    && !"\"'{}[]=,".contains(c)
-                {
-                    masked.extend(std::iter::repeat_n('*', c.len_utf8()));
-                } else {
-                    masked.push(c);
-                }
-            }
-        }
-        masked
-    }
-}
-
-fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| !c.is_alphanumeric() && !"_-".contains(c)).filter(|word| !word.is_empty())
-}
-
-fn is_telling(text: &str) -> bool {
-    has_any(text, &["nats", "admin", "config", "databases", "postgres"]) || may_be_secret(text)
-}
-
-/// The name of a pipeline, a stream or a bucket says nothing about what is in its table.
-fn is_telling_table(header: &str) -> bool {
-    let path = Vec::from_iter(words(header.split(']').next().unwrap_or_default()));
-    let is_named = matches!(path[..], ["pipelines" | "streams" | "buckets", ..]);
-    path.iter()
-        .skip(if is_named { 2 } else { 0 })
-        .any(|word| *word != "per_key" && is_telling(word))
-}
-
-fn is_telling_line(line: &str) -> bool {
-    const HARMLESS: &[&str] = &[
-        "order",
-        "dedupe",
-        "once",
-        "per_key",
-        "handler",
-        "stream",
-        "subjects",
-        "consumer",
-        "allow",
-        "publish",
-        "publish_core",
-        "request",
-        "kv",
-        "name",
-        "pipeline",
-        "failure",
-        "cache_dir",
-        "watch",
-    ];
-    let mut words = Vec::from_iter(words(line));
-    // A whole pipeline may stand on one line.
-    if words.contains(&"config") {
-        return true;
-    }
-    // Its `@` begins a word such as `@daily`.
-    if words.first() == Some(&"schedule") {
-        return false;
-    }
-    if words.first().is_some_and(|first| HARMLESS.contains(first)) {
-        return line.contains('@');
-    }
-    let is_message_key =
-        |pair: &[&str]| matches!(pair, ["key", "id" | "subject" | "header" | "json"]);
-    if let Some(at) = words.windows(2).position(is_message_key) {
-        words.truncate(at);
-    }
-    line.contains('@') || words.into_iter().any(is_telling)
-}
-
-fn has_any(text: &str, words: &[&str]) -> bool {
-    let text = text.to_ascii_lowercase();
-    words.iter().any(|word| text.contains(word))
-}
-
-pub(super) fn may_be_secret(text: &str) -> bool {
-    has_any(text, &["pass", "pwd", "token", "key", "cred", "secret", "auth", "bearer", "hook", "@"])
 }
 
 fn find_places(table: &DeTable<'_>, parent: &[String], places: &mut BTreeMap<Vec<String>, Place>) {
@@ -276,27 +188,11 @@ fn find_places(table: &DeTable<'_>, parent: &[String], places: &mut BTreeMap<Vec
 }
 
 /// Turns serde's wording into a problem and a fix. Our own messages separate the two with "; ".
-fn reword(message: &str) -> (String, String) {
+fn reword(message: &str, key: &[String]) -> (String, String) {
     let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
-    let suggest = |noun: &str, given: &str, known: &[&str]| match closest(given, known) {
-        Some(likely) => format!("did you mean `{likely}`?"),
-        None => format!("the {noun} here are: {}", known.join(", ")),
-    };
     match quoted.as_slice() {
         [given, known @ ..] if message.starts_with("unknown field") => {
-            let is_case = known.contains(&"kv_after") || known.contains(&"due");
-            let help = match home_of(given).filter(|_| !is_case) {
-                Some(table) => format!("`{given}` belongs under {table}"),
-                None if known.contains(&"no_answer")
-                    && (["outputs", "failure", "timers", "cancelled", "state_cleared"]
-                        .contains(given)
-                        || given.ends_with("_after")) =>
-                {
-                    "move it above [[case.http]], whose table it is in now".into()
-                }
-                None => suggest("keys", given, known),
-            };
-            ("unknown key".into(), help)
+            ("unknown key".into(), unknown_key::help(key, given, known))
         }
         [given, known @ ..] if message.starts_with("unknown variant") => {
             (format!("`{given}` is not a choice"), suggest("choices", given, known))
@@ -309,7 +205,10 @@ fn reword(message: &str) -> (String, String) {
             // serde quotes the value, which could be a secret.
             let (found, wanted) = message.rsplit_once(", expected ").unwrap_or((message, ""));
             let found = found.split([' ', ',']).nth(2).unwrap_or("value");
-            let found = found.replace("sequence", "list").replace("map", "table");
+            let found = found
+                .replace("sequence", "list")
+                .replace("map", "table")
+                .replace("floating", "number");
             let wanted = match wanted {
                 "a sequence" => "a list, such as [\"a\", \"b\"]",
                 "a boolean" => "true or false, without quotes",
@@ -326,21 +225,11 @@ fn reword(message: &str) -> (String, String) {
     }
 }
 
-/// The table of each key that is often put in another.
-fn home_of(key: &str) -> Option<&'static str> {
-    Some(match key {
-        "namespace" | "provision" | "drain_timeout" | "memory_budget" | "cache_dir" => {
-            "no table: move it to the top"
-        }
-        "url" => "[nats]",
-        "handler" | "concurrency" | "ack_wait" | "max_ack_pending" => "[pipelines.NAME]",
-        "fuel" | "memory" | "timeout" | "http_timeout" | "request_timeout" => {
-            "[pipelines.NAME.limits]"
-        }
-        "max_attempts" | "initial_delay" | "max_delay" | "jitter" => "[pipelines.NAME.retry]",
-        "publish" | "publish_core" | "request" | "kv" => "[pipelines.NAME.allow]",
-        _ => return None,
-    })
+pub(super) fn suggest(noun: &str, given: &str, known: &[&str]) -> String {
+    match closest(given, known) {
+        Some(likely) => format!("did you mean `{likely}`?"),
+        None => format!("the {noun} here are: {}", known.join(", ")),
+    }
 }
 
 fn syntax_help(message: &str, line: &str) -> &'static str {
@@ -351,11 +240,12 @@ fn syntax_help(message: &str, line: &str) -> &'static str {
     } else if line.contains(|c: char| !c.is_ascii() && c.is_whitespace() || c == '\u{200b}') {
         "the line holds a non-breaking or other unusual space; type it again with plain ones"
     } else if message.contains("duplicate") {
-        "a key or a table may stand only once; remove or rename one"
+        "a key or a table may appear only once; remove or rename one"
     } else if message.contains("escape") {
         "write a path with forward slashes, or in 'single quotes'"
     } else {
-        "this is not valid TOML; a line reads `key = \"text\"`, with durations and sizes in quotes"
+        "this is not valid TOML; write each setting as `key = \"text\"`, with durations and sizes \
+         in quotes"
     }
 }
 

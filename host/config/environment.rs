@@ -118,14 +118,15 @@ impl ContextFile {
             let (name, path) = (&self.name, self.path.display());
             ConfigError::plain(
                 &format!("cannot read the nats context `{name}` from {path}: {problem}"),
-                "mend it, choose another with NATS_CONTEXT, or set `url` and a sign-in under [nats]",
+                "fix it, choose another with NATS_CONTEXT, or set `url` and credentials under \
+                 [nats]",
             )
         };
         let text = read_text(&self.path).map_err(fail)?;
         // The parser's own words may quote a secret.
         let profile: Profile = serde_json::from_str(&text).map_err(|error| {
             fail(format!(
-                "line {}, column {} is not a context's JSON",
+                "line {}, column {} is not valid JSON for a context",
                 error.line(),
                 error.column()
             ))
@@ -231,7 +232,7 @@ impl Profile {
     }
 
     fn mistake(&self, field: &str, problem: &str) -> ConfigError {
-        let help = "mend or unset it, or state the sign-in and `tls` under [nats]";
+        let help = "fix or unset it, or set the credentials and `tls` under [nats]";
         ConfigError::plain(&self.about(field, problem), help)
     }
 }

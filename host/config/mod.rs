@@ -10,6 +10,8 @@ mod database;
 mod describe;
 mod diagnostic;
 mod environment;
+mod habits;
+mod masking;
 mod nats;
 mod partitions;
 mod patterns;
@@ -26,6 +28,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod timetable;
+mod unknown_key;
 mod validate;
 mod values;
 mod variables;
@@ -71,42 +74,48 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The prefix of Caddis's own streams, buckets and subjects.
+    /// The prefix of the streams, buckets and subjects that Caddis keeps for itself.
     #[schemars(with = "String", regex(pattern = "^[a-z0-9_-]{1,64}$"))]
     pub namespace: Namespace,
-    /// With false, Caddis creates and edits nothing on the broker.
+    /// Whether Caddis creates and edits streams, consumers and buckets. With false, an
+    /// administrator provides them.
     pub provision: bool,
-    /// Where new streams and buckets are kept, dead letters included. Memory is lost when the servers stop.
+    /// Where new streams and buckets are stored, including dead letters. What is in memory is lost
+    /// when the servers stop.
     pub storage: Storage,
-    /// How long SIGTERM waits for what the host holds.
+    /// How long a host goes on finishing its messages after SIGTERM.
     pub drain_timeout: Period,
-    /// The most memory for all pipelines' handlers and messages. By default three quarters of what
-    /// the machine or the container has.
+    /// The most memory that all handlers and messages on a host may use together. The default is
+    /// three quarters of what the machine or the container has.
     pub memory_budget: Option<Size>,
-    /// Where compiled handlers are kept.
+    /// The folder for compiled handlers.
     cache_dir: Option<PathBuf>,
-    /// How to reach the broker.
+    /// How to connect to NATS.
     nats: Nats,
-    /// Handlers' HTTP calls.
+    /// Settings for the HTTP requests that handlers send.
     http: HttpClient,
-    /// Health, metrics and the console. No port opens without this table.
+    /// The HTTP server for health checks, metrics and the console. No port opens without this
+    /// table.
     admin: Option<Admin>,
+    /// How to build the handlers during development.
     pub dev: Option<Dev>,
-    /// Limits of the dead-letter stream. By default nothing expires.
+    /// Limits of the stream of dead letters, which are the messages that failed for good. By
+    /// default nothing expires.
     pub dlq: DeadLetters,
-    /// Streams to create, by name.
+    /// Streams that Caddis creates, by name.
     pub streams: BTreeMap<StreamName, Stream>,
-    /// Key-value buckets, by name.
+    /// Key-value buckets that handlers use, by name.
     pub buckets: BTreeMap<Name, Bucket>,
     /// PostgreSQL databases, by name.
     pub databases: BTreeMap<Name, database::Database>,
-    /// Each binds a handler to its messages.
+    /// Pipelines, by name. Each one reads messages and runs a handler on them.
     pub pipelines: BTreeMap<Name, Pipeline>,
-    /// Each stores a message on a schedule.
+    /// Schedules, by name. Each one publishes a message to a stream at set times.
     pub cron: BTreeMap<Name, Cron>,
-    /// The server for webhooks. No port opens without this table.
+    /// The HTTP server for webhooks. No port opens without this table.
     pub ingress: Option<Ingress>,
-    /// Each stores the requests that are posted to its path.
+    /// Webhooks, by name. Each one stores the HTTP requests that are posted to its path in a
+    /// stream.
     pub webhooks: BTreeMap<Name, Webhook>,
     /// Under `caddis dev`, every webhook takes this secret beside its own.
     #[serde(skip)]
@@ -123,7 +132,7 @@ pub struct Config {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 struct HttpClient {
-    /// A PEM file of authorities to trust, beside the system's.
+    /// A PEM file of certificate authorities to trust, in addition to the system's.
     ca: Option<PathBuf>,
 }
 
@@ -131,9 +140,9 @@ struct HttpClient {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub struct Dev {
-    /// A shell command, run in this file's folder.
+    /// A shell command that builds the handlers. It runs in this file's folder.
     pub build: String,
-    /// The files and folders whose changes start a build.
+    /// The files and folders that `caddis dev` watches. A change starts a build.
     #[serde(default = "source_folder")]
     pub watch: Vec<PathBuf>,
 }

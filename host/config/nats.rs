@@ -15,24 +15,27 @@ use crate::model::{Secret, subject};
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub struct Nats {
-    /// One URL or a list; the default is "nats://127.0.0.1:4222".
+    /// The server's URL, or a list of URLs. The default is "nats://127.0.0.1:4222".
     url: Option<Urls>,
     /// The path of a .creds file.
     credentials_file: Option<Setting>,
     /// The contents of a .creds file.
     credentials: Option<Setting>,
+    /// The token, for a server that uses token authentication.
     token: Option<Setting>,
+    /// The user name, which goes with `password`.
     user: Option<Setting>,
+    /// The password of `user`.
     password: Option<Setting>,
-    /// A user's seed.
+    /// A user's NKey seed.
     nkey: Option<Setting>,
-    /// Paths of PEM files. Setting this demands TLS.
+    /// The certificates for TLS. With this table, Caddis refuses to connect without TLS.
     tls: Option<TlsFiles>,
-    /// A JetStream domain.
+    /// The JetStream domain.
     domain: Option<Setting>,
-    /// In place of `domain`, for an imported API.
+    /// The prefix of a JetStream API that the account imports. Use it in place of `domain`.
     api_prefix: Option<Setting>,
-    /// Where replies arrive.
+    /// The prefix of the subjects on which replies arrive. The default is "_INBOX".
     inbox_prefix: Option<Setting>,
 }
 
@@ -56,10 +59,13 @@ impl TryFrom<Value> for Urls {
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as { ca = \"ca.pem\" }")]
 struct TlsFiles {
+    /// The path of a PEM file of certificate authorities, which replace the system's.
     ca: Option<Setting>,
+    /// The path of the client's PEM certificate, for mutual TLS.
     cert: Option<Setting>,
+    /// The path of the PEM private key of `cert`.
     key: Option<Setting>,
-    /// Shakes hands before the server's greeting, for a server with `handshake_first`.
+    /// Starts TLS before the server sends INFO, for a server with `handshake_first`.
     first: Option<bool>,
 }
 
@@ -99,7 +105,11 @@ impl Nats {
             _ => {}
         }
         if self.domain.is_some() && self.api_prefix.is_some() {
-            at("api_prefix", "`domain` is set too", "keep one: a domain implies its prefix");
+            at(
+                "api_prefix",
+                "`domain` is set too",
+                "keep only one, since `domain` sets the API prefix too",
+            );
         }
         if self.tls.as_ref().is_some_and(|tls| tls.cert.is_some() != tls.key.is_some()) {
             at("tls", "`cert` and `key` go together", "set both, or neither");
@@ -297,9 +307,13 @@ impl Config {
             return Ok(None);
         };
         let prefix = written.expose().trim_end_matches('.');
-        subject::validate(prefix)
-            .map(|()| Some(prefix.to_owned()))
-            .map_err(|problem| self.explain(Mistake::new(&key, problem, "write part of a subject")))
+        subject::validate(prefix).map(|()| Some(prefix.to_owned())).map_err(|problem| {
+            self.explain(Mistake::new(
+                &key,
+                problem,
+                "write one or more subject tokens, with no wildcard",
+            ))
+        })
     }
 }
 

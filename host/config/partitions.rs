@@ -26,8 +26,9 @@ impl Layout {
     /// Where this one is on record, and a file has another.
     pub fn disagreement(&self, file: &Self) -> Blocker {
         BlockerKind::Conflict.because(format!(
-            "the pipeline runs with {self}, and this host's file has {file}; give every host the same \
-             file. Once none has the old one, the hosts finish what is in the queue and change over by themselves"
+            "the pipeline runs with {self}, and this host's file has {file}; give every host the \
+             same config. When no host has the old one, the hosts finish the messages in the \
+             partitions and then switch by themselves"
         ))
     }
 
@@ -90,11 +91,15 @@ pub(super) fn mistake(name: &str, pipeline: &Pipeline) -> Option<Mistake> {
         ),
         _ if pipeline.partition_key().is_none() => (
             "messages go to their partitions by key, and this pipeline has none".into(),
-            "add `per_key`, or a line such as `order = { key = \"json:/account\" }`; \
-             a pipeline with neither spreads over all hosts with no `partitions`",
+            "add `per_key`, or a line such as `order = { key = \"json:/account\" }`; without \
+             either, all hosts share the work anyway, so remove `partitions`",
         ),
         _ if pipeline.mode != Mode::Durable => (
-            format!("hosts share partitions, which mode = \"{}\" cannot", pipeline.mode),
+            format!(
+                "partitions need a consumer that Caddis manages for all hosts, and mode = \"{}\" \
+                 has none",
+                pipeline.mode
+            ),
             "remove `partitions`, or `mode`",
         ),
         _ if pipeline.ack != Ack::Explicit => (

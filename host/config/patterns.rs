@@ -14,14 +14,14 @@ use crate::model::{Cause, Header};
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Mode {
-    /// One consumer, shared by all hosts.
+    /// Caddis creates one durable consumer, which all hosts share.
     #[default]
     Durable,
-    /// A durable consumer that was made elsewhere.
+    /// Caddis reads an existing durable consumer, and does not change it.
     Adopt,
-    /// A consumer for each host, gone when the host stops.
+    /// Each host creates its own consumer, which is deleted when the host stops.
     Ephemeral,
-    /// No stream: a queue group, at most once.
+    /// Caddis subscribes to core NATS in a queue group. A message is delivered at most once.
     Core,
 }
 
@@ -113,6 +113,7 @@ impl TryFrom<Value> for Order {
     expecting = "a table, such as { key = \"header:Idempotency-Key\", ttl = \"24h\" }"
 )]
 pub struct Dedupe {
+    /// The part of a message that identifies its duplicates.
     pub key: Key,
     /// How long a key is remembered.
     #[serde(default = "a_day")]
@@ -130,11 +131,11 @@ fn a_day() -> Period {
     expecting = "a table, such as { size = 100, wait = \"50ms\" }"
 )]
 pub struct Batch {
-    /// The most messages in a call.
+    /// The most messages in one call.
     #[serde(deserialize_with = "between::<_, _, 1, 10_000>")]
     #[schemars(range(min = 1, max = 10_000))]
     pub size: usize,
-    /// How long a short batch waits for more.
+    /// How long a batch that is not full waits for more messages.
     pub wait: Period,
 }
 
@@ -151,13 +152,13 @@ impl Default for Batch {
     expecting = "a table, such as { rounds = 3, initial_delay = \"1h\" }"
 )]
 pub struct Redrive {
-    /// How often a message is replayed.
+    /// How many times a dead letter is replayed.
     #[serde(deserialize_with = "between::<_, _, 1, 20>")]
     #[schemars(range(min = 1, max = 20))]
     pub rounds: usize,
-    /// Each later round waits twice as long as the one before.
+    /// The delay before the first replay. Each later delay is twice as long as the one before.
     pub initial_delay: Period,
-    /// Only dead letters with these.
+    /// Only dead letters with one of these causes are replayed.
     #[serde(deserialize_with = "redrivable_causes")]
     #[schemars(with = "Vec<String>", extend("items" = { "enum": REDRIVABLE }))]
     pub causes: Vec<Cause>,

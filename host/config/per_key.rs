@@ -13,19 +13,21 @@ use super::{Ack, Key, Mistake, Mode, Order, Pipeline, Rate, Size};
     expecting = "a table, such as { key = \"subject:2\", concurrency = 4, rate = \"5/s\" }"
 )]
 pub struct PerKey {
-    /// The default is the order key.
+    /// The part of a message that is its key. The default is the order key.
     pub key: Option<Key>,
-    /// One key's messages in calls at once. The default is a quarter of the pipeline's, or 1 with an order.
+    /// How many messages of one key may run at once. The default is a quarter of the pipeline's
+    /// `concurrency`, or 1 with `order`.
     #[serde(deserialize_with = "some_between::<_, 1, 10_000>")]
     #[schemars(range(min = 1, max = 10_000))]
     pub concurrency: Option<u64>,
-    /// An even pace for each key.
+    /// The most messages of one key in a period, evenly spaced.
     pub rate: Option<Rate>,
-    /// A key with more waiting messages than this is parked.
+    /// How many messages of one key may wait in a host. Further ones are parked in a stream until
+    /// the key catches up.
     #[serde(deserialize_with = "between::<_, _, 1, 50_000>")]
     #[schemars(range(min = 1, max = 50_000))]
     pub max_waiting: usize,
-    /// The size of the stream of parked messages.
+    /// The size limit of the stream of parked messages.
     pub max_parked_bytes: Option<Size>,
 }
 
@@ -75,7 +77,10 @@ pub(super) fn mistake(name: &str, pipeline: &Pipeline) -> Option<Mistake> {
     match (&pipeline.order, &per_key.key) {
         _ if pipeline.mode != Mode::Durable => at(
             &[],
-            &format!("each key needs one owner, which mode = \"{}\" cannot give it", pipeline.mode),
+            &format!(
+                "all messages of a key must reach one owner, and mode = \"{}\" cannot ensure that",
+                pipeline.mode
+            ),
             "remove `mode`, or `per_key`",
         ),
         _ if pipeline.ack != Ack::Explicit => at(
@@ -90,7 +95,7 @@ pub(super) fn mistake(name: &str, pipeline: &Pipeline) -> Option<Mistake> {
         ),
         (None, None) => at(
             &[],
-            "nothing says what a message's key is",
+            "the pipeline has no order key, so `per_key` needs a `key`",
             "add one, as in per_key = { key = \"subject:2\" }",
         ),
         (Some(Order::By(ordered)), Some(key)) if ordered != key => at(
@@ -105,7 +110,7 @@ pub(super) fn mistake(name: &str, pipeline: &Pipeline) -> Option<Mistake> {
         ),
         _ if concurrency > pipeline.concurrency * pipeline.batch_size() => at(
             &["concurrency"],
-            "this is more than all keys together may have in calls",
+            "this is more messages than the whole pipeline runs at once",
             "lower it, or raise the pipeline's `concurrency`",
         ),
         _ => None,

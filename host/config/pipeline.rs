@@ -20,81 +20,92 @@ use crate::model::{Cause, subject};
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as [pipelines.price]")]
 pub struct Pipeline {
-    /// The .wasm component, relative to this file. With `deploy`, it runs until the first deploy.
+    /// The path of the .wasm component, relative to this file. With `deploy`, it is used only until
+    /// the first deploy.
     pub handler: Option<PathBuf>,
-    /// Takes new versions of the handler from `caddis deploy`.
+    /// Lets `caddis deploy` replace the handler on running hosts.
     #[serde(default)]
     pub deploy: bool,
-    /// The stream to read. Empty in core mode.
+    /// The stream to read. Leave it out with mode = "core".
     #[serde(default)]
     pub stream: StreamName,
-    /// Filters. Empty for the whole stream.
+    /// The consumer's filter subjects. By default the pipeline reads the whole stream.
     #[serde(default)]
     pub subjects: Vec<Filter>,
-    /// The durable consumer, or in core mode the queue group; the default is the pipeline's name.
+    /// The name of the durable consumer, or of the queue group with mode = "core". The default is
+    /// the pipeline's name.
     pub(super) consumer: Option<StreamName>,
+    /// Which kind of consumer or subscription the pipeline reads from.
     #[serde(default)]
     pub mode: Mode,
-    /// Where a new consumer begins: a word, a sequence or a time.
+    /// The deliver policy of a new consumer: "all", "new", "last", "last-per-subject", a sequence
+    /// or a time.
     #[serde(default)]
     pub start: Start,
+    /// The consumer's ack policy.
     #[serde(default)]
     pub ack: Ack,
-    /// How soon another host takes over from a dead one.
+    /// How soon the broker redelivers the messages of a host that has died. It does not limit how
+    /// long a handler may run.
     #[serde(default = "seconds::<30>")]
     pub ack_wait: Period,
-    /// Unsettled messages over all hosts, waiting retries included.
+    /// The most unacked messages over all hosts, including those that wait for a retry.
     #[serde(default = "number::<20_000>", deserialize_with = "between::<_, _, 1, 10_000_000>")]
     #[schemars(range(min = 1, max = 10_000_000))]
     pub max_ack_pending: usize,
-    /// Calls at once on each host.
+    /// How many calls of the handler run at once on each host.
     #[serde(default = "number::<16>", deserialize_with = "between::<_, _, 1, 2_000>")]
     #[schemars(range(min = 1, max = 2_000))]
     pub concurrency: usize,
-    /// A new sandbox for each call, or one that is used again.
+    /// Whether each call starts with a "fresh" instance of the handler, or may "reuse" one with its
+    /// memory.
     #[serde(default)]
     pub(super) instance: Instance,
-    /// One message at a time, or one at a time for each key.
+    /// Runs messages in stream order: "strict" for all of them, or { key = "..." } for those with
+    /// the same key.
     pub order: Option<Order>,
-    /// Spreads the keys over hosts, in this many shares.
+    /// Divides the keys into this many partitions, so that several hosts can work on them.
     #[serde(default, deserialize_with = "super::partitions::count")]
     #[schemars(range(min = 1, max = 256))]
     pub partitions: Option<u16>,
     /// The file's layout, while the pipeline has to run by another.
     #[serde(skip)]
     pub next_layout: Option<super::Layout>,
-    /// Keeps a value for each order key, which each message changes exactly once.
+    /// Keeps a value for each order key. Each message changes that value exactly once.
     #[serde(default, deserialize_with = "switch")]
     #[schemars(schema_with = "switch_schema::<StateSettings>")]
     pub state: Option<StateSettings>,
-    /// Lets the handler publish later, and set reminders.
+    /// Lets the handler delay an output, and set reminders that call it again later.
     #[serde(default, deserialize_with = "switch")]
     #[schemars(schema_with = "switch_schema::<TimerSettings>")]
     pub timers: Option<TimerSettings>,
-    /// Limits for each key, so that none delays the others.
+    /// Limits each key separately, so that a slow key does not delay the others.
     pub per_key: Option<super::PerKey>,
-    /// Runs only one message with each key.
+    /// Skips a message if one with the same key was handled before.
     pub dedupe: Option<Dedupe>,
-    /// With `allow.sql`: whether a call commits only once for each message, or for each key.
+    /// With `allow.sql`, commits the transaction only once for each message, or once for each key.
     #[serde(default, deserialize_with = "switch")]
     #[schemars(schema_with = "switch_schema::<super::Once>")]
     pub once: Option<super::Once>,
-    /// Gives the handler several messages in a call.
+    /// Gives the handler several messages in one call.
     pub batch: Option<Batch>,
-    /// An even pace, over all hosts together.
+    /// The most messages that all hosts together handle in a period, evenly spaced.
     pub rate: Option<Rate>,
-    /// An even pace for each host.
+    /// The most messages that each host handles in a period, evenly spaced.
     pub rate_per_host: Option<Rate>,
-    /// Replays dead letters unasked, at growing delays.
+    /// Replays dead letters automatically, after growing delays.
     pub redrive: Option<Redrive>,
+    /// The time, memory and computing that one call of the handler may use.
     #[serde(default)]
     pub limits: Limits,
+    /// How often a failed message is tried again, and after which delays.
     #[serde(default)]
     pub retry: Retry,
-    /// Nothing is allowed unless it is listed.
+    /// The subjects, buckets, databases and HTTP origins that the handler may use. All others are
+    /// denied.
     #[serde(default)]
     pub allow: Allow,
-    /// Keys of your own, which the handler reads as text.
+    /// Settings of your own, which the handler reads as text.
     #[serde(default)]
     pub(super) config: BTreeMap<String, Setting>,
 }
@@ -232,19 +243,20 @@ impl fmt::Display for Start {
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Limits {
-    /// About one for each instruction.
+    /// How much one call may compute. One WebAssembly instruction uses about one unit.
     #[serde(deserialize_with = "between::<_, _, 1, ANY>")]
     #[schemars(range(min = 1))]
     pub fuel: u64,
-    /// All memories and tables together.
+    /// The most memory that one instance of the handler may use.
     pub memory: Size,
-    /// Computing, sleeping and waiting for a service or a bucket count. Waiting for a core does not.
+    /// How long one call may take, including its waits for I/O. Time spent waiting for a free CPU
+    /// core does not count.
     pub timeout: Period,
-    /// For each HTTP request.
+    /// How long each HTTP request may take.
     pub http_timeout: Period,
-    /// For each request to a NATS service.
+    /// How long each request to a NATS service may take.
     pub request_timeout: Period,
-    /// Pipelines that a message may pass through, which ends a publish loop.
+    /// How many pipelines a message and its outputs may pass through. This stops publish loops.
     #[serde(deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
     #[schemars(range(min = 1))]
     pub hops: u32,
@@ -266,24 +278,27 @@ impl Default for Limits {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Retry {
-    /// The last one ends in a dead letter.
+    /// How often a message is tried before it becomes a dead letter. It takes the place of
+    /// max_deliver.
     #[serde(deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
     #[schemars(range(min = 1))]
     pub max_attempts: u32,
-    /// For a message that stays unavailable while others succeed.
+    /// How often a message is tried while the handler returns `unavailable` for it, and other
+    /// messages succeed.
     #[serde(deserialize_with = "between::<_, _, 1, 1_000_000_000>")]
     #[schemars(range(min = 1))]
     pub max_unavailable_attempts: u32,
-    /// Before the second attempt.
+    /// The delay before the second attempt.
     pub initial_delay: Period,
-    /// Each delay is this many times the last.
+    /// Each delay is this many times as long as the one before.
     #[schemars(range(min = 1, max = 1_000))]
     pub factor: f64,
+    /// The longest delay between two attempts.
     pub max_delay: Period,
-    /// Each delay is shortened at random by up to this share.
+    /// Each delay is shortened at random by up to this fraction.
     #[schemars(range(min = 0, max = 1))]
     pub jitter: f64,
-    /// Causes that dead-letter at once.
+    /// A failure with one of these causes makes a dead letter at once, with no retry.
     #[serde(deserialize_with = "skippable_causes")]
     #[schemars(with = "Vec<String>", extend("items" = { "enum": SKIPPABLE }))]
     pub skip_retries_on: Vec<Cause>,

@@ -123,7 +123,9 @@ impl PostgresUrl {
             }
             Some(Ok(mode)) => mode,
             Some(Err(_)) => {
-                return Err("sslmode is disable, allow, prefer, require, verify-ca or verify-full");
+                return Err(
+                    "sslmode must be disable, allow, prefer, require, verify-ca or verify-full",
+                );
             }
         };
         let root_file = root.filter(|_| !is_system).map(PathBuf::from);
@@ -147,14 +149,14 @@ impl PostgresUrl {
             options: take("options"),
             channel_binding: take("channel_binding")
                 .map_or(Ok(ChannelBinding::Prefer), |it| it.parse())
-                .map_err(|_| "channel_binding is disable, prefer or require")?,
+                .map_err(|_| "channel_binding must be disable, prefer or require")?,
             needs_primary: match take("target_session_attrs").as_deref() {
                 None | Some("any") => false,
                 Some("read-write" | "primary") => true,
-                Some(_) => return Err("target_session_attrs is any, read-write or primary"),
+                Some(_) => return Err("target_session_attrs must be any, read-write or primary"),
             },
             connect_timeout: Duration::from_secs(
-                seconds.ok_or("connect_timeout is from 1 to 300 seconds")?,
+                seconds.ok_or("connect_timeout must be from 1 to 300 seconds")?,
             ),
             user,
             ssl_mode,

@@ -13,11 +13,11 @@ use super::{Key, Order, Period, Pipeline, Size};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StateSettings {
-    /// How long a value lasts after it was set. By default for ever.
+    /// How long a value is kept after it was set. By default it never expires.
     pub ttl: Option<Period>,
-    /// The largest value, up to 8 MiB.
+    /// The largest size of one value, up to 8 MiB.
     pub max_value: Size,
-    /// The size of the stream that keeps all keys. By default it has no limit.
+    /// The size limit of the stream that stores the values. By default it has none.
     pub max_bytes: Option<Size>,
 }
 
@@ -34,7 +34,7 @@ impl Default for StateSettings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TimerSettings {
-    /// The size of the stream that keeps waiting timers.
+    /// The size limit of the stream that stores waiting timers. By default it has none.
     pub max_bytes: Option<Size>,
 }
 
@@ -79,19 +79,33 @@ impl fmt::Display for TimerSettings {
     }
 }
 
+/// The settings of something that `true` turns on with its defaults.
+pub(super) trait Switched: Default {
+    /// A table of these settings, for an error to show.
+    const EXAMPLE: &str;
+}
+
+impl Switched for StateSettings {
+    const EXAMPLE: &str = "{ ttl = \"30d\" }";
+}
+
+impl Switched for TimerSettings {
+    const EXAMPLE: &str = "{ max_bytes = \"1GiB\" }";
+}
+
 /// Reads `true` as the defaults, and `false` as nothing.
 pub(super) fn switch<'de, D, T>(from: D) -> Result<Option<T>, D::Error>
 where
     D: Deserializer<'de>,
-    T: Deserialize<'de> + Default,
+    T: Deserialize<'de> + Switched,
 {
     struct Switch<T>(PhantomData<T>);
 
-    impl<'de, T: Deserialize<'de> + Default> Visitor<'de> for Switch<T> {
+    impl<'de, T: Deserialize<'de> + Switched> Visitor<'de> for Switch<T> {
         type Value = Option<T>;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("true, false or a table of settings")
+            write!(f, "true, false or a table such as {}", T::EXAMPLE)
         }
 
         fn visit_bool<E: Error>(self, is_on: bool) -> Result<Self::Value, E> {

@@ -74,6 +74,21 @@ fn a_line_that_holds_no_secret_stays_readable() {
 }
 
 #[test]
+fn a_line_that_holds_a_secret_still_shows_its_keys() {
+    for (more, shown) in [
+        (
+            "[webhooks.w]\nverify = { scheme = 'github', secrte = { env = \"A\" } }",
+            "verify = { scheme = '******', secrte = { env = \"*\" } }",
+        ),
+        ("[nats]\ntoken = { env = NAME }", "token = { env = **** }"),
+        ("[nats]\ntls = {kye=\"k\",a.b = 1}", "tls = {kye=\"*\",a.b = *}"),
+    ] {
+        let error = parse(more).unwrap_err().to_string();
+        assert!(error.contains(shown), "{error}");
+    }
+}
+
+#[test]
 fn a_pipeline_on_one_line_hides_its_config() {
     for name in ["q", "order"] {
         let rest = "order = { key = \"subject\" }, config = { a = \"hunter2\" }, concurency = 3";
@@ -108,8 +123,8 @@ fn a_mistake_shows_file_line_key_and_fix() {
             "pipelines.p.retry.skip_retries_on",
             "`timeout`?",
         ),
-        ("allow.publish = [\"$JS.API.>\"]", "pipelines.p.allow.publish", "no grant reaches"),
-        ("allow.request = [\"$SYS.>\"]", "pipelines.p.allow.request", "no grant reaches"),
+        ("allow.publish = [\"$JS.API.>\"]", "pipelines.p.allow.publish", "no handler may use it"),
+        ("allow.request = [\"$SYS.>\"]", "pipelines.p.allow.request", "no handler may use it"),
         ("allow.request = [\"_R_.a\"]", "pipelines.p.allow.request", "belongs to NATS"),
         ("allow.kv = [\"stock\"]", "pipelines.p.allow.kv", "[buckets.stock]"),
         ("allow.http = [\"https://a.test/v1\"]", "pipelines.p.allow.http", "no path"),
@@ -127,6 +142,7 @@ fn a_mistake_shows_file_line_key_and_fix() {
         ("state = true", "pipelines.p.state", "add a line such as `order = { key"),
         ("state = true\norder = \"strict\"", "pipelines.p.state", "replace it with a key"),
         ("state = \"yes\"", "pipelines.p.state", "true, false or a table"),
+        ("once = \"json:/id\"", "pipelines.p.once", "a table such as { key = \"json:/id\" }"),
         ("state.max_valu = 1", "pipelines.p.state.max_valu", "did you mean `max_value`?"),
         ("state.max_value = \"9MiB\"", "pipelines.p.state.max_value", "\"8MiB\" or less"),
         ("state.max_bytes = 100", "pipelines.p.state.max_bytes", "no room for one value"),
@@ -187,7 +203,7 @@ fn tables_must_agree() {
     let second = "[pipelines.q]\nhandler = \"q.wasm\"\nstream = \"IN\"\n";
     for (more, problem) in [
         (&*format!("{second}consumer = \"p\""), "pipelines `p` and `q` both use consumer `p`"),
-        ("[streams.ALL]\nsubjects = [\"*.dlq.>\"]", "would swallow `caddis.dlq.>`"),
+        ("[streams.ALL]\nsubjects = [\"*.dlq.>\"]", "would capture `caddis.dlq.>`"),
         ("[streams.TWIN]\nsubjects = [\"in.a\"]", "overlap those of stream IN"),
         ("[nats]\ncredentials = \"a\"\nnkey = \"b\"", "keep one way to sign in"),
         ("[nats]\ntls = { cert = \"c.pem\" }", "go together"),
@@ -208,12 +224,25 @@ fn no_error_shows_a_password() {
         "[nats]\ntoken = { value = \"hunter2\" }",
         "config.api_key = \"hunter2",
         "key = \"hunter2\"",
+        "[nats]\npassword = a,hunter2=b",
+        "[nats]\npasword = \"a\\\", hunter2 = b\"",
+        "[nats]\npasword = 'a' # or, hunter2 = b",
         "allow.http = [\"https://me:hunter2@host\"]",
         "[pipelines.p.config]\nname = hunter2",
     ] {
         let shown = format!("{:?}", parse(more).unwrap_err());
         assert!(!shown.contains("hunter2"), "{shown}");
     }
+}
+
+#[test]
+fn the_schema_describes_every_key() {
+    let schema = Config::schema().to_value();
+    let tables = schema["definitions"].as_object().unwrap().values().chain([&schema]);
+    let keys = Vec::from_iter(tables.filter_map(|table| table["properties"].as_object()).flatten());
+    let bare = keys.iter().filter(|(_, key)| key.get("description").is_none());
+    assert_eq!(Vec::from_iter(bare.map(|(name, _)| name.as_str())), [""; 0]);
+    assert!(keys.len() > 100);
 }
 
 #[test]

@@ -68,8 +68,15 @@ fn small_budget(config: &Config) -> Option<Mistake> {
     (budget < least).then(|| {
         Mistake::new(
             &["memory_budget"],
-            format!("{budget} has no room for one call of pipeline `{name}`, whose limits.memory is {limit}"),
-            format!("write \"{}MiB\" or more; it must be 64 MiB more than 1.5 times that limit", least.0 >> 20),
+            format!(
+                "{budget} is too small for even one call of pipeline `{name}`, whose \
+                 limits.memory is {limit}"
+            ),
+            format!(
+                "write \"{}MiB\" or more; the budget must be at least 1.5 times that limit, plus \
+                 64 MiB",
+                least.0 >> 20
+            ),
         )
     })
 }
@@ -103,9 +110,7 @@ fn check_stream(config: &Config, name: &str, stream: &Stream, found: &mut Vec<Mi
     let own = namespace.own_subjects();
     if let Some(own) = own.iter().find(|own| subject::any_overlap(&stream.subjects, &[own])) {
         subjects(
-            format!(
-                "the stream would swallow `{own}`, which Caddis needs for dead letters and status"
-            ),
+            format!("the stream would capture `{own}`, which Caddis needs for itself"),
             "narrow the subjects, or set another `namespace`",
         );
     }
@@ -115,7 +120,7 @@ fn check_stream(config: &Config, name: &str, stream: &Stream, found: &mut Vec<Mi
     {
         subjects(
             format!("they overlap those of stream {other}"),
-            "a subject belongs to one stream",
+            "narrow one of the two, since only one stream may store a subject",
         );
     }
     if namespace.is_own_stream(name) {
@@ -165,9 +170,10 @@ impl PipelineCheck<'_> {
                 self.at(
                     "redrive",
                     format!(
-                        "its last round waits {longest}, by when dlq.max_age has deleted the letter"
+                        "its last round waits {longest}, but dlq.max_age deletes the dead letter \
+                         before that"
                     ),
-                    "shorten it",
+                    "lower `rounds` or `initial_delay`, or raise dlq.max_age",
                 );
             }
         }
@@ -224,8 +230,8 @@ impl PipelineCheck<'_> {
             {
                 self.at(
                     "subjects",
-                    "they take in the host's own traffic",
-                    "begin them with a token that is no wildcard",
+                    "they also match subjects that NATS or Caddis uses for itself",
+                    "begin each with a token of your own, not with a wildcard",
                 );
             }
         } else if name.is_empty() {
@@ -256,7 +262,7 @@ impl PipelineCheck<'_> {
         let declared = self.config.streams.get(&self.pipeline.stream);
         let stored = declared.map_or(vec![">"], |it| it.subjects.iter().map(|s| &**s).collect());
         for (setting, problem) in self.pipeline.keys_beyond(&stored) {
-            self.at(setting, problem, "tokens count from 1");
+            self.at(setting, problem, "correct the number; the subject's tokens count from 1");
         }
     }
 
@@ -341,7 +347,7 @@ impl PipelineCheck<'_> {
             for grant in grants.iter().filter(|grant| subject::is_reserved(grant, &own)) {
                 self.at(
                     key,
-                    format!("`{grant}` belongs to NATS or to Caddis, and no grant reaches it"),
+                    format!("`{grant}` belongs to NATS or to Caddis, so no handler may use it"),
                     "remove it",
                 );
             }
@@ -365,8 +371,7 @@ impl PipelineCheck<'_> {
         }
         let declared: Vec<&str> = self.config.buckets.keys().map(|name| &**name).collect();
         for bucket in allow.kv.iter().filter(|bucket| !declared.contains(&bucket.as_ref())) {
-            let add =
-                format!("add a table [buckets.{bucket}], also for a bucket that exists already");
+            let add = format!("add a table [buckets.{bucket}], even if the bucket exists already");
             let help = closest(bucket, &declared)
                 .map_or(add.clone(), |meant| format!("did you mean `{meant}`? If not, {add}"));
             self.at("allow.kv", format!("bucket `{bucket}` is not declared"), help);

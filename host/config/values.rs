@@ -206,7 +206,7 @@ fn check_filter(filter: &str) -> Result<(), String> {
     match subject::validate_filter(filter) {
         Ok(()) if filter.split('.').any(partly_wild) => Err("a wildcard must be a whole token"),
         Ok(()) if filter.contains(',') => {
-            Err("it holds a comma, where a list has an entry for each subject")
+            Err("it holds a comma, but each subject needs its own entry in the list")
         }
         result => result,
     }

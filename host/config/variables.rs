@@ -3,7 +3,7 @@
 use toml::de::{DeTable, DeValue};
 
 use super::Mistake;
-use super::diagnostic::may_be_secret;
+use super::masking::may_be_secret;
 
 pub(super) fn mistakes(text: &str) -> Vec<Mistake> {
     let mut found = Vec::new();
@@ -31,8 +31,8 @@ fn search(value: &DeValue<'_>, key: &[&str], found: &mut Vec<Mistake>) {
             let help = match key {
                 [.., "env"] => "write only the variable's name",
                 _ if takes_secrets => {
-                    "write { env = \"NAME\" } to read the whole value from one, \
-                     or { text = \"...\" } to keep it as it is typed"
+                    "write { env = \"NAME\" } to read the whole value from an environment \
+                     variable, or { text = \"...\" } to keep it as it is typed"
                 }
                 _ => "write the value itself",
             };

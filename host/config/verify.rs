@@ -22,15 +22,17 @@ pub(super) enum Verify {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Signed {
+    /// How the sender signs its requests.
     pub scheme: Scheme,
-    /// One secret, or a list of which any may have signed.
+    /// The signing secret. With a list, a signature by any of them is accepted.
     #[schemars(with = "super::nats::Urls")]
     secret: Secrets,
     /// For `hmac-sha256`: the header that has the signature.
     pub header: Option<String>,
-    /// For `hmac-sha256`: what stands before the signature in that header.
+    /// For `hmac-sha256`: the text that comes before the signature in that header.
     pub prefix: Option<String>,
-    /// For `stripe` and `standard`: how far the signed time may be from this host's; the default is "5m".
+    /// For `stripe` and `standard`: how far the signed time may be from this host's clock. The
+    /// default is "5m".
     tolerance: Option<Period>,
 }
 
@@ -82,13 +84,13 @@ impl Signed {
             let help = "name it, as in `header = \"X-Signature\"`";
             ("header", "this scheme needs the header that has the signature", help)
         } else if !is_general && self.header.is_some() {
-            ("header", "this scheme has a header of its own", OWN)
+            ("header", "this scheme always uses the same header", OWN)
         } else if !is_general && self.prefix.is_some() {
-            ("prefix", "this scheme has a prefix of its own", OWN)
+            ("prefix", "this scheme does not let you choose a prefix", OWN)
         } else if !has_time && self.tolerance.is_some() {
-            ("tolerance", "this scheme signs no time", "remove this")
+            ("tolerance", "this scheme signs no timestamp", "remove this")
         } else if self.tolerance() < Period::from_secs(1) {
-            ("tolerance", "senders sign whole seconds", "write \"1s\" or more")
+            ("tolerance", "signed timestamps are in whole seconds", "write \"1s\" or more")
         } else {
             return None;
         })
@@ -148,7 +150,7 @@ impl<'de> Deserialize<'de> for Verify {
 
             fn visit_str<E: Error>(self, word: &str) -> Result<Verify, E> {
                 // Other text is not repeated, since it may be the secret.
-                let other = || E::invalid_type(Unexpected::Other("other text"), &self);
+                let other = || E::invalid_type(Unexpected::Other("text"), &self);
                 (word == "none").then_some(Verify::None).ok_or_else(other)
             }
 

@@ -17,15 +17,16 @@ const SHORTEST_WAIT: Period = Period(Duration::from_millis(100));
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Ingress {
-    /// An address and a port; the default is "127.0.0.1:8080".
+    /// The address and port to listen on. The default is "127.0.0.1:8080".
     listen: Option<Setting>,
-    /// Answers 200 while the host has its broker, and 503 otherwise.
+    /// A path that answers 200 while the host is connected to the broker, and 503 otherwise.
     pub health_path: String,
-    /// Beyond it, the connection that has waited longest for its sender is closed.
+    /// The most open connections. At the limit, the one that has waited longest for its sender is
+    /// closed.
     #[serde(deserialize_with = "between::<_, _, 1, 100_000>")]
     #[schemars(range(min = 1, max = 100_000))]
     pub max_connections: usize,
-    /// The memory for all bodies over 32 KiB together.
+    /// The most memory that request bodies over 32 KiB may use together.
     pub max_buffered: Size,
     /// How long a request may take to arrive, from its first byte to its last.
     pub read_timeout: Period,
@@ -50,17 +51,19 @@ impl Default for Ingress {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as [webhooks.github]")]
 pub struct Webhook {
-    /// Where senders post; the default is "/hooks/NAME".
+    /// The path that senders post to. The default is "/hooks/NAME".
     path: Option<String>,
-    /// Where each request is stored.
+    /// The subject that each request is published on. A stream must store it.
     pub subject: Filter,
-    /// How a sender proves itself, or "none". It must be stated.
+    /// How the sender's signature is checked, or "none" to accept every request. It is required.
     pub(super) verify: Option<Verify>,
-    /// What tells a repeated request from a new one. "id" is the whole body.
+    /// The part of a request that identifies it, so that a repeated request is stored once. "id"
+    /// stands for the whole body.
     pub id: Option<Key>,
-    /// The only headers to store. By default, all but credentials and those about the connection.
+    /// The headers to store. By default all are stored, except credentials and those about the
+    /// connection.
     pub headers: Option<Vec<String>>,
-    /// The largest body; the default is 1 MiB.
+    /// The largest body that is accepted. The default is 1 MiB.
     pub max_body: Option<Size>,
 }
 
@@ -96,7 +99,7 @@ impl Webhook {
         match &config.ingress {
             None => at(
                 &[],
-                "nothing listens for it",
+                "the config has no HTTP server for this webhook",
                 "add a table [ingress], with a line such as `listen = \"127.0.0.1:8080\"`",
             ),
             Some(ingress) if ingress.health_path == path => {
@@ -104,7 +107,7 @@ impl Webhook {
             }
             Some(ingress) if self.max_body() > ingress.max_buffered => at(
                 &["max_body"],
-                &format!("a body of {} would never fit in memory", self.max_body()),
+                &format!("a body of {} would not fit in `ingress.max_buffered`", self.max_body()),
                 "lower it, or raise `ingress.max_buffered`",
             ),
             Some(_) => {}
@@ -112,12 +115,12 @@ impl Webhook {
         if let Err(problem) = subject::validate(&self.subject) {
             at(&["subject"], problem, "name one subject, such as \"github.events\"");
         } else if subject::is_reserved(&self.subject, &config.namespace.own_subjects()) {
-            at(&["subject"], "it belongs to NATS or to Caddis", "choose another");
+            at(&["subject"], "this subject belongs to NATS or to Caddis", "choose another");
         }
         match &self.verify {
             None => at(
                 &[],
-                "it does not say how senders are verified",
+                "the webhook does not say how senders are verified",
                 "add `verify = { scheme = \"github\", secret = { env = \"NAME\" } }`, \
                  or `verify = \"none\"` to take anyone's requests",
             ),
@@ -131,11 +134,12 @@ impl Webhook {
         match &self.id {
             Some(Key::Subject | Key::Token(_)) => at(
                 &["id"],
-                "every request has the same subject, so all but one would be repeats",
+                "every request has the same subject, so all but the first would be dropped as \
+                 duplicates",
                 "write \"header:Name\", \"json:/id\", or \"id\" for the whole body",
             ),
             Some(Key::Header(header)) if !is_header(header) => {
-                at(&["id"], "HTTP has no header of such a name", "mend it")
+                at(&["id"], "this is not a valid name for an HTTP header", "mend it")
             }
             _ => {}
         }

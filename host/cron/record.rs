@@ -80,13 +80,13 @@ impl Record {
             [first, last] if first == last => format!("the tick of {first}"),
             [first, last] => format!("the ticks from {first} to {last}"),
         };
-        Some(format!("left out {ticks}, which no host could store in time"))
+        Some(format!("skipped {ticks}, which no host could store in time"))
     }
 
     pub fn doubt_note(&self) -> Option<String> {
         Some(format!(
-            "the tick of {} was begun, and its stream no longer shows whether it was stored; \
-             if its job did not run, publish it by hand",
+            "a host began to publish the tick of {}, but its stream no longer shows whether it \
+             was stored; if its job did not run, publish it by hand",
             self.unconfirmed?
         ))
     }
@@ -99,8 +99,8 @@ impl Record {
         let record = serde_json::from_slice::<Self>(bytes).ok();
         record.filter(|record| record.version == VERSION).ok_or_else(|| {
             BlockerKind::Conflict.because(format!(
-                "the key `{}` of the control bucket is not in format {VERSION}; upgrade this host, \
-                 or delete the key to start the cron anew",
+                "the key `{}` of the control bucket is not in format {VERSION}; upgrade this \
+                 host, or delete the key to restart the cron",
                 Self::key(name)
             ))
         })

@@ -187,8 +187,8 @@ impl Ticker {
         }
         if since(now, record.through) > LATEST {
             return self.blocked(BlockerKind::Conflict.because(format!(
-                "its ticks are done up to {}, which the broker's clock has not reached; set that \
-                 clock right, or delete the cron's key in the control bucket",
+                "its ticks are recorded as done up to {}, which is ahead of the broker's clock; \
+                 correct that clock, or delete the cron's key in the control bucket",
                 record.through
             )));
         }

@@ -34,7 +34,7 @@ pub async fn keep_tending(mut versions: Versions) {
                             let error = error.to_string();
                             tracing::warn!(
                                 pipeline = name,
-                                "cannot prune caddis_handled: {}",
+                                "cannot delete expired keys from the table caddis_handled: {}",
                                 Line(&error)
                             );
                         }

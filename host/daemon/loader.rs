@@ -95,7 +95,10 @@ impl Loader {
                 ),
             };
             let plan = match settings.deploy {
-                true => Err(ConfigError::plain("the broker has yet to say what is deployed", "")),
+                true => Err(ConfigError::plain(
+                    "waiting for the broker to say which version is deployed",
+                    "",
+                )),
                 false => self.load(name).await,
             };
             let settings = settings.clone();

@@ -125,7 +125,7 @@ impl Daemon {
         };
         tokio::select! {
             _ = async { tokio::join!(supervisor.drain(), answering) } => tracing::info!("stopped"),
-            () = signals.stop() => bail!("stopped without draining; unsettled messages come again after ack_wait"),
+            () = signals.stop() => bail!("stopped without draining; the broker redelivers unacked messages after ack_wait"),
         }
         supervisor.services.tracer.flush();
         Ok(())

@@ -61,7 +61,7 @@ impl Supervisor {
         match error {
             None => tracing::info!("reloaded {}", text::count(pipelines.len(), "pipeline")),
             Some(error) => tracing::error!(
-                "the reload failed, so the old version goes on: {}",
+                "the reload failed, so the old version keeps running: {}",
                 text::Line(&error)
             ),
         }
@@ -199,7 +199,11 @@ impl Supervisor {
             self.versions.insert(name, sender);
         }
         for pipeline in before.into_keys() {
-            tracing::info!(pipeline, "removed; it finishes what it holds, and its consumer stays");
+            tracing::info!(
+                pipeline,
+                "removed; it finishes the messages that it has received, and its consumer stays \
+                 on the broker"
+            );
             self.metrics.forget(&pipeline);
         }
     }

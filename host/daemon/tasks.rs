@@ -119,7 +119,9 @@ pub async fn keep_sweeping(broker: Broker, roster: watch::Receiver<Roster>) {
             }
             // The pipelines say what is wrong with the broker.
             Err(blocker) if blocker.kind == BlockerKind::Broker => tracing::debug!("{blocker}"),
-            Err(blocker) => tracing::warn!("cannot delete leftover parts: {blocker}"),
+            Err(blocker) => {
+                tracing::warn!("cannot delete the leftover parts of large dead letters: {blocker}")
+            }
         }
         sleep(Sweeper::pause(store, config.dlq.max_age.map(|age| age.0)).await).await;
     }

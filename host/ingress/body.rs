@@ -106,7 +106,8 @@ impl Room {
                     frame = incoming.frame() => frame,
                     () = self.wanted_back(share, body.length) => return Err(Refusal::new(
                         Ending::Busy,
-                        "the body arrives slowly, and others wait for its memory",
+                        "the body arrives too slowly, and other requests are waiting for its \
+                         memory",
                     )),
                 },
             };
@@ -133,7 +134,9 @@ impl Room {
             Err(_) => {
                 let _waiting = Counted::new(&self.waiting, 1);
                 let permit = timeout(LONGEST_WAIT, self.kibibytes.acquire_many(wanted)).await;
-                let busy = || Refusal::new(Ending::Busy, "other bodies fill `max_buffered`");
+                let busy = || {
+                    Refusal::new(Ending::Busy, "the bodies of other requests fill `max_buffered`")
+                };
                 permit.ok().and_then(Result::ok).ok_or_else(busy)?
             }
         };

@@ -191,7 +191,7 @@ async fn exchange(shared: &Shared, watch: &Watch, socket: &mut TcpStream) -> boo
             ended = &mut serving => {
                 // hyper has answered it with 400 or 431.
                 if ended.is_err_and(|error| error.is_parse()) {
-                    let refusal = Refusal::new(Ending::Malformed, "the head is malformed or too large");
+                    let refusal = Refusal::new(Ending::Malformed, "the request line or the headers are malformed or too large");
                     shared.traffic.strays.refused(&refusal);
                 }
                 return false;

@@ -130,8 +130,9 @@ impl Store<'_> {
             return answer.into_result(&write.subject).map_err(refused);
         };
         Err(BlockerKind::Full.because(format!(
-            "stream {}, where replays wait, is full ({said}); let a host work them off, and use --rate so \
-             that few wait, or raise `max_replay_bytes` under [dlq] and restart a host",
+            "stream {}, where replays wait, is full ({said}); wait until a host has run them, and \
+             then replay more slowly with --rate, or raise `max_replay_bytes` under [dlq] and \
+             restart a host",
             self.namespace.replay_stream()
         )))
     }

@@ -56,7 +56,9 @@ impl Sweeper {
         };
         // They do no harm, so the sweep goes on.
         if let Err(blocker) = self.forget_claims(store).await {
-            tracing::debug!("the marks of drops stay in the replay queue: {blocker}");
+            tracing::debug!(
+                "cannot delete the markers that `dlq drop` left in the replay stream: {blocker}"
+            );
         }
         let prefix = namespace.parts_subject("");
         // Not only first parts: a purge can come between a letter's first part and its next.

@@ -116,16 +116,18 @@ impl Answer {
             Self::FalseDuplicate => for_now(
                 BlockerKind::Broker,
                 format!(
-                    "the stream behind `{subject}` takes a write for a duplicate that it has not stored; \
-                     this ends with its duplicate window"
+                    "the stream that stores `{subject}` rejects a write as a duplicate, although \
+                     it has not stored that message; this ends when its duplicate window has \
+                     passed"
                 ),
             ),
             Self::Conflict => Err(Refusal::Never(format!(
-                "a write to `{subject}` met another: the last sequence is not the one that it expects"
+                "a write to `{subject}` conflicts with another write: the last sequence is not \
+                 the expected one"
             ))),
             Self::Refused(scope, description) => {
                 let said =
-                    format!("the stream behind `{subject}` refuses the write: {description}");
+                    format!("the stream that stores `{subject}` refuses the write: {description}");
                 match scope {
                     Scope::Message => Err(Refusal::Never(said)),
                     Scope::Room => for_now(

@@ -52,17 +52,22 @@ impl BlockerKind {
     /// What an operator can do about it.
     pub fn advice(self) -> &'static str {
         match self {
-            Self::Handler => "Put the component and its secrets in place.",
+            Self::Handler => {
+                "Check that the handler's .wasm file and its secrets exist on this host."
+            }
             Self::Broker => {
                 "Check that nats-server can be reached, has a leader and accepts the host's credentials."
             }
-            Self::Denied => "Grant the subject that is named; `caddis check` lists what is needed.",
-            Self::Conflict => "Bring the config and the broker into line, as the reason says.",
+            Self::Denied => {
+                "Give the NATS user permission for that subject. `caddis check` lists all that it \
+                 needs."
+            }
+            Self::Conflict => "Change the config or the broker so that they agree.",
             Self::Missing => "Create the stream, or declare it under [streams] and reload.",
             Self::Full => "Make room in the stream, or raise its limits.",
-            Self::Unavailable => "Mend the service that the handler needs.",
+            Self::Unavailable => "Fix the service that the handler depends on.",
             Self::Host => "Lower `concurrency`, or give the machine more memory.",
-            Self::MaxAckPending => "Mend what keeps failing, or raise `max_ack_pending`.",
+            Self::MaxAckPending => "Fix the cause of the retries, or raise `max_ack_pending`.",
             Self::Takeover => "Wait for `ack_wait`, and stop any other worker on the consumer.",
         }
     }

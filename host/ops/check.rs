@@ -214,7 +214,8 @@ impl Survey {
             self.add(Level::Warning, subscriptions::shortage(needed));
         }
         let Some(granted) = broker.granted().await else {
-            let note = "the server does not tell this user's permissions, so those for pulls, acks and outputs are unchecked";
+            let note = "the server does not report this user's permissions, so those for pulls, acks and \
+                 outputs are unchecked";
             self.add(Level::Note, note);
             return Ok(());
         };
@@ -249,7 +250,7 @@ impl Survey {
                 .filter(|name| !namespace.is_own_stream(name))
             {
                 let problem = format!(
-                    "stream {other} would swallow `{filter}`, which Caddis keeps for itself"
+                    "stream {other} would capture `{filter}`, which Caddis needs for itself"
                 );
                 self.add(
                     Level::Error,
@@ -264,7 +265,8 @@ impl Survey {
                     .iter()
                     .filter(|other| **other != name)
                 {
-                    self.add(Level::Error, format!("stream {name} cannot have `{filter}`, since stream {other} stores such subjects"));
+                    self.add(Level::Error, format!("stream {name} cannot have `{filter}`, since that overlaps the subjects \
+                         of stream {other}"));
                 }
             }
         }
@@ -362,8 +364,10 @@ impl Survey {
             let Some(way) = topology.way_back(start).filter(|_| !reported.contains(start)) else {
                 continue;
             };
-            let problem =
-                format!("pipeline `{start}` can feed itself ({} -> {start})", way.join(" -> "));
+            let problem = format!(
+                "pipeline `{start}` can receive its own outputs ({} -> {start})",
+                way.join(" -> ")
+            );
             self.add(
                 Level::Warning,
                 format!("{problem}; unless that is meant, narrow `subjects` or `allow.publish`"),

@@ -68,17 +68,23 @@ fn judge(
         add(Level::Error, "is too old; Caddis needs PostgreSQL 12 or later".into());
     }
     if connections as i64 > *max_connections {
-        let fix = "lower `max_connections`, unless a pooler stands between";
+        let fix = "lower `max_connections`, unless you connect through a pooler";
         add(Level::Warning, format!("takes only {max_connections} connections; {fix}"));
     }
     let is_verified = url.ssl_mode >= SslMode::Require && access.roots.is_some()
         || url.ssl_mode == SslMode::VerifyFull;
     if !is_verified && !url.hosts.iter().all(|(host, _)| is_local(host)) {
         let fix = "add sslmode=verify-full to its URL";
-        add(Level::Warning, format!("is not verified, so anyone on the way can pose as it; {fix}"));
+        add(
+            Level::Warning,
+            format!(
+                "is not verified by its certificate, so anyone on the network path can impersonate \
+             it; {fix}"
+            ),
+        );
     }
     if found.is_superuser {
-        let fix = "give Caddis a role with only the privileges that they need";
+        let fix = "give Caddis a role with only the privileges that the handlers need";
         add(
             Level::Warning,
             format!("lets handlers do anything, since {role} is a superuser; {fix}"),

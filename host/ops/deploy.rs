@@ -106,8 +106,10 @@ impl Deployer {
     pub async fn promote(&mut self, watcher: Watcher<'_>) -> anyhow::Result<Ended> {
         self.find_hosts().await?;
         let canary = self.ask(&DeployRequest::Read, &[]).await?.canary;
-        let id =
-            canary.context("no canary is running; `caddis versions` shows what is")?.version.id;
+        let id = canary
+            .context("no canary is running; `caddis versions` shows which version is live")?
+            .version
+            .id;
         let record = self.change(Change::Promote { id }).await?;
         self.await_end(id, record, watcher).await
     }
@@ -134,7 +136,8 @@ impl Deployer {
             return self.await_end(live.id, record.clone(), watcher).await;
         }
         let target = target.map(|(_, version)| version).or(record.previous()).context(
-            "there is no previous version; name one from `caddis versions`, or deploy its file, as you must for `handler`",
+            "there is no previous version; name one from `caddis versions`. To go back to the \
+             config's `handler`, deploy that file",
         )?;
         let (id, digest) = (Id::random(), target.component.digest.clone());
         self.change(Change::StageEarlier { id, digest, by: by.into() }).await?;
@@ -223,13 +226,15 @@ impl Deployer {
             watcher(Progress::Switching { ready, hosts });
             if read_at.elapsed() >= READ_EVERY {
                 let read = self.ask(&DeployRequest::Read, &[]).await;
-                let now = read.context("the change is made, and hosts follow it when they can")?;
+                let now =
+                    read.context("the change is made, and each host applies it as soon as it can")?;
                 ensure!(now.find(id).is_some_and(|it| it.0 == standing), Refusal::Superseded);
                 read_at = Instant::now();
             }
             ensure!(
                 began.elapsed() < SWITCH_WITHIN,
-                "the change is made, but only {ready} of {hosts} hosts follow it; see `caddis status`"
+                "the change is made, but only {ready} of {hosts} hosts have applied it; see \
+                 `caddis status`"
             );
         }
     }

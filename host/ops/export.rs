@@ -93,12 +93,17 @@ impl Archive {
     /// Keeps what the file holds, since that may be the only copy of an earlier drop's letters.
     pub fn open(path: &Path) -> io::Result<Self> {
         if path.metadata().is_ok_and(|found| !found.is_file()) {
-            return Err(io::Error::other("it is not a regular file, so it cannot be synced"));
+            return Err(io::Error::other(
+                "it is not a regular file, so Caddis cannot make sure that the dead letters are \
+                 on disk",
+            ));
         }
         let mut file =
             File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
         file.try_lock().map_err(|error| match error {
-            std::fs::TryLockError::WouldBlock => io::Error::other("another drop is writing to it"),
+            std::fs::TryLockError::WouldBlock => {
+                io::Error::other("another `caddis dlq drop` is writing to it")
+            }
             std::fs::TryLockError::Error(error) => error,
         })?;
         // A drop that was killed may have left half a line.

@@ -36,10 +36,10 @@ pub async fn set_key_paused(
     is_paused: bool,
 ) -> anyhow::Result<usize> {
     if config.pipeline(pipeline)?.per_key.is_none() {
-        bail!("`{pipeline}` does not keep its keys apart; give it `per_key`, or leave out --key");
+        bail!("`{pipeline}` cannot pause a single key; give it `per_key`, or leave out --key");
     }
     if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
-        bail!("a key that is paused has 1 to {MAX_KEY_BYTES} bytes");
+        bail!("a key to pause must have 1 to {MAX_KEY_BYTES} bytes");
     }
     provide_bucket(config, broker, pipeline).await?;
     for _ in 0..MAX_TRIES {
@@ -64,7 +64,7 @@ pub async fn set_key_paused(
             return await_hosts(config, broker, pipeline, agrees).await;
         }
     }
-    bail!("others keep changing the paused keys; try again")
+    bail!("other commands keep changing the paused keys; try again")
 }
 
 async fn provide_bucket(
@@ -100,5 +100,5 @@ async fn await_hosts(
         }
         tokio::time::sleep(ASK_AGAIN_AFTER).await;
     }
-    bail!("the setting is stored, but not every host has taken it up yet; see `caddis status`")
+    bail!("the setting is stored, but not every host has applied it yet; see `caddis status`")
 }

@@ -126,7 +126,9 @@ impl Run {
             Queued::Taken if is_corrected => "another replay or a drop took it first",
             Queued::Taken => return self.taken += 1,
             Queued::BehindAnother => "another replay of it is waiting already",
-            Queued::Reserved => "a drop of it was cut short; drop it, or wait ten minutes",
+            Queued::Reserved => {
+                "a `dlq drop` of it was interrupted; drop it again, or wait ten minutes"
+            }
         };
         self.pass_over(*sequence, why);
     }

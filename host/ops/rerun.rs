@@ -252,7 +252,7 @@ fn refuse_unfit(name: &str, pipeline: &Pipeline) -> Result<(), ConfigError> {
     match pipeline.mode {
         Mode::Core => refuse("has no stream, so no message is stored", ""),
         Mode::Ephemeral => {
-            refuse("runs on each host apart", "set its `start`, and restart the hosts")
+            refuse("has a separate consumer on each host", "set its `start`, and restart the hosts")
         }
         Mode::Durable | Mode::Adopt => Ok(()),
     }

@@ -164,7 +164,11 @@ async fn of_pipeline(
     notes.extend(stores.warnings());
     let tags = hosts.iter_mut().filter_map(|host| host.settings_tag.take()).collect();
     if broker.settings_differ(&config.namespace, &name, tags).await {
-        notes.push("its hosts run different settings or secrets; reload each with the same".into());
+        notes.push(
+            "its hosts run different settings or secrets; give them all the same config and \
+             secrets, and reload"
+                .into(),
+        );
     }
     match &consumer {
         Ok(None) if hosts.is_empty() && shared.is_some() => {
@@ -242,7 +246,10 @@ fn notes_on(hosts: &[HostStatus]) -> Vec<String> {
         notes.push("its hosts run different handlers".into());
     }
     if let shed @ 1.. = sum(hosts, |host| host.shed) {
-        notes.push(format!("its hosts shed {} for want of room", text::count(shed, "message")));
+        notes.push(format!(
+            "its hosts dropped {}, since they could not keep up",
+            text::count(shed, "message")
+        ));
     }
     if let calls @ 1.. = sum(hosts, |host| host.waiting_for_memory as u64) {
         notes.push(format!(

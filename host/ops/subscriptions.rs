@@ -28,8 +28,9 @@ pub fn needed(config: &Config) -> usize {
 
 pub fn shortage(needed: usize) -> String {
     format!(
-        "the broker allows a connection too few subscriptions, so a host may miss deleted messages or \
-         block; raise `max_subscriptions`, or `subs` in a JWT, to {needed}, and restart the hosts"
+        "the broker allows too few subscriptions on a connection, so a host may miss deleted \
+         messages or block; raise `max_subscriptions`, or `subs` in a JWT, to {needed}, and \
+         restart the hosts"
     )
 }
 

@@ -127,8 +127,9 @@ pub(super) fn stream_findings(
             let has_body = *key == Key::Id || webhook.has_forgeable_id();
             let key = if has_body { "header:Nats-Msg-Id".into() } else { key.to_string() };
             format!(
-                "webhook `{name}` stores a repeat once within its stream's duplicate window of {window}; \
-                 for longer, give its pipelines `dedupe` or `once` with the key \"{key}\""
+                "webhook `{name}` recognises a repeated request only within its stream's \
+                 duplicate window of {window}; to catch later repeats, give its pipelines \
+                 `dedupe` or `once` with the key \"{key}\""
             )
         }
     }));

@@ -210,7 +210,7 @@ fn header_map(list: &[Header]) -> Result<HeaderMap, String> {
         let value = HeaderValue::try_from(&header.value)
             .map_err(|_| format!("header `{name}` has an invalid value"))?;
         if HOST_HEADERS.contains(&name.as_str()) {
-            return Err(format!("header `{name}` is the host's to set"));
+            return Err(format!("header `{name}` may be set only by Caddis"));
         }
         if name != CONTENT_LENGTH {
             map.append(name, value);

@@ -207,8 +207,9 @@ impl Health {
         *total = total.saturating_add(*count);
         tracing::warn!(
             pipeline = self.pipeline,
-            "the broker skipped at least {} when another of the consumer's subjects was purged. A new \
-             `consumer` name with `start = {from}` gets them; on a work queue, delete the consumer instead",
+            "the broker skipped at least {} when another of the consumer's subjects was purged. \
+             To get them, set a new `consumer` name and `start = {from}`; on a work queue, delete \
+             the consumer instead",
             text::count(count, "stored message")
         );
     }

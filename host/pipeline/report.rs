@@ -61,7 +61,8 @@ impl Reporter {
             Event::Gone { key: MessageKey { source: Source::Replay, .. }, .. } => {
                 return tracing::warn!(
                     pipeline,
-                    "a replay's stored parts are gone: it was handled already, or they expired"
+                    "the stored parts of a large replay are gone: it was handled already, or they \
+                     expired"
                 );
             }
             Event::Gone { was_announced: true, .. } => return,
@@ -74,7 +75,8 @@ impl Reporter {
                 if self.shed == 1 {
                     tracing::warn!(
                         pipeline,
-                        "shedding core messages for want of room ({total} so far); add hosts, or use a stream"
+                        "dropping core messages, since the handler cannot keep up ({total} so \
+                         far); add hosts, or use a stream"
                     );
                 }
                 return;
@@ -129,16 +131,22 @@ impl Reporter {
             }
             Change::LeaseEnded => tracing::warn!(
                 pipeline,
-                "this host could not renew its lease on its partitions; what it held comes again"
+                "this host could not renew its lease on its partitions; the broker redelivers its \
+                 unacked messages"
             ),
             Change::Deposed => {
                 tracing::warn!(
                     pipeline,
-                    "this host is no longer the active one; what it held comes again"
+                    "this host is no longer the active one; the broker redelivers its unacked \
+                     messages"
                 )
             }
             Change::GivingWay(blocker) => {
-                tracing::warn!(pipeline, "giving way to any other host: {}", Line(&blocker.detail))
+                tracing::warn!(
+                    pipeline,
+                    "letting another host take over: {}",
+                    Line(&blocker.detail)
+                )
             }
             Change::Paused => tracing::info!(pipeline, "paused"),
             Change::Resumed => tracing::info!(pipeline, "no longer paused"),
@@ -160,7 +168,7 @@ impl Reporter {
             ),
             Change::Unrecorded(count) => tracing::warn!(
                 pipeline,
-                "cannot record the hand-back of {}, which costs each an attempt",
+                "cannot record that this host returned {} unfinished, so each loses one attempt",
                 text::count(count, "message")
             ),
         }
@@ -193,7 +201,7 @@ impl Reporter {
 
     pub fn sum_up(&mut self) {
         if let shed @ 2.. = std::mem::take(&mut self.shed) {
-            tracing::warn!(pipeline = self.pipeline.name, "shed {} more", shed - 1);
+            tracing::warn!(pipeline = self.pipeline.name, "dropped {} more", shed - 1);
         }
         for ((what, cause), seen) in std::mem::take(&mut self.seen) {
             if seen > LINES_IN_A_PERIOD {

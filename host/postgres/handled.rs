@@ -138,7 +138,10 @@ impl Transaction {
             Some(Handled { key, message, version, outputs })
         }));
         if found.len() < rows.len() {
-            return Err(std::io::Error::other("a key left caddis_handled as it was read").into());
+            return Err(std::io::Error::other(
+                "a key was deleted from caddis_handled while Caddis was reading it",
+            )
+            .into());
         }
         Ok(found)
     }

@@ -36,7 +36,7 @@ pub async fn log_in(
 
     let password = || match &url.password {
         Some(password) => Ok(password.expose().as_bytes()),
-        None => refuse("it asks for a password; put one in the URL, or under `password`"),
+        None => refuse(&format!("it asks for a password; set {}", password_keys(access))),
     };
     let must_bind = url.channel_binding == ChannelBinding::Require;
     let end_point = end_point.filter(|_| url.channel_binding != ChannelBinding::Disable);
@@ -48,7 +48,14 @@ pub async fn log_in(
         let (message, to) = (connection.next().await?, &mut connection.unsent);
         match (message, &mut scram) {
             (Message::ErrorResponse(error), _) => {
-                return Err(Trouble::Refused(Refusal::of(&error)?));
+                let mut refusal = Refusal::of(&error)?;
+                let fix = match &*refusal.sqlstate {
+                    WRONG_PASSWORD => format!("; check {}", password_keys(access)),
+                    NO_SUCH_DATABASE => format!("; check `databases.{}.url`", access.name),
+                    _ => String::new(),
+                };
+                refusal.reason += &fix;
+                return Err(Trouble::Refused(refusal));
             }
             (Message::NoticeResponse(_), _) => {}
             (Message::AuthenticationSasl(offer), None) => {
@@ -68,7 +75,9 @@ pub async fn log_in(
             }
             (Message::AuthenticationSaslContinue(challenge), Some(exchange)) => {
                 if rounds(challenge.data()).is_none_or(|rounds| rounds > MAX_SCRAM_ROUNDS) {
-                    return refuse("it asks for over 100,000 rounds; lower its scram_iterations");
+                    return refuse(
+                        "it asks for over 100,000 SCRAM iterations; lower its scram_iterations",
+                    );
                 }
                 exchange.update(challenge.data())?;
                 frontend::sasl_response(exchange.message(), to)?;
@@ -91,10 +100,22 @@ pub async fn log_in(
                 key = Some((data.process_id(), data.secret_key()))
             }
             (Message::ReadyForQuery(_), _) => return Ok(key),
-            _ => return refuse("it asks for a kind of login that Caddis lacks; use scram-sha-256"),
+            _ => {
+                return refuse(
+                    "it asks for an authentication method that Caddis does not support; use \
+                 scram-sha-256",
+                );
+            }
         }
     }
 }
+
+fn password_keys(DatabaseAccess { name, .. }: &DatabaseAccess) -> String {
+    format!("`databases.{name}.password`, or the password in `databases.{name}.url`")
+}
+
+const WRONG_PASSWORD: &str = "28P01";
+const NO_SUCH_DATABASE: &str = "3D000";
 
 const UNBOUND: &str =
     "channel_binding=require needs TLS and a login by SCRAM-SHA-256-PLUS, which it does not offer";

@@ -44,7 +44,8 @@ impl model::Database for Rehearsal {
         let mut call = Call(self.transaction.clone().lock_owned().await);
         if call.0.is_none() {
             if self.has_begun.load(Relaxed) {
-                let lost = "an earlier statement broke off, and all changes before it are lost; end the case there";
+                let lost = "an earlier statement was interrupted, and all changes before it are lost; \
+                     end the case there";
                 return Err(self.pool.outage(lost));
             }
             *call.0 = Some(self.pool.transaction().await?);

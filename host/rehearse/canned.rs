@@ -11,7 +11,7 @@ use crate::model::{
     ServiceRequest, Write,
 };
 
-const NOT_SENT: &str = "this is a rehearsal, so the request was not sent";
+const NOT_SENT: &str = "this is a test run, so the request was not sent";
 
 #[derive(Default)]
 pub struct Canned(Mutex<Record>);

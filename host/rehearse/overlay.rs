@@ -38,9 +38,7 @@ impl Entries {
         let key = (bucket.into(), key.into());
         let bytes = self.bytes + size(&entry) - self.by_key.get(&key).map_or(0, size);
         if bytes > MAX_BYTES {
-            return Err(CapabilityError::Other(
-                "a rehearsal keeps at most 64 MiB of values".into(),
-            ));
+            return Err(CapabilityError::Other("a test run keeps at most 64 MiB of values".into()));
         }
         self.bytes = bytes;
         self.by_key.insert(key, entry);

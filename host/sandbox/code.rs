@@ -95,7 +95,7 @@ impl Code {
 }
 
 fn unfit(error: impl std::fmt::Display) -> Refusal {
-    let help = "raise `limits.memory` if that is what it lacks, or make the component smaller";
+    let help = "raise `limits.memory` if it needs more memory, or make the component smaller";
     (format!("can never fit its limits: {error:#}"), help)
 }
 
@@ -136,11 +136,14 @@ async fn check_needs(component: Component) -> anyhow::Result<Needs> {
     let (memories, tables) = (needs.num_memories, needs.num_tables);
     let largest = needs.max_initial_memory_size.unwrap_or(0).saturating_mul(64 << 10);
     let elements = needs.max_initial_table_size.unwrap_or(0);
-    ensure!(memories <= MAX_MEMORIES, "it has {memories} memories, and may have {MAX_MEMORIES}");
-    ensure!(tables <= MAX_TABLES, "it has {tables} tables, and may have {MAX_TABLES}");
+    ensure!(
+        memories <= MAX_MEMORIES,
+        "it has {memories} memories, and the limit is {MAX_MEMORIES}"
+    );
+    ensure!(tables <= MAX_TABLES, "it has {tables} tables, and the limit is {MAX_TABLES}");
     ensure!(
         elements <= MAX_TABLE_ELEMENTS as u64,
-        "a table starts with {elements} elements, and may have {MAX_TABLE_ELEMENTS}"
+        "a table starts with {elements} elements, and the limit is {MAX_TABLE_ELEMENTS}"
     );
     let slots = memories.max(tables.div_ceil(TABLES_IN_SLOT)).max(1) as usize;
     Ok(Needs { memories, memory: Size(largest.max(try_instance(&component).await?)), slots })

@@ -125,7 +125,7 @@ impl Drafts {
             let fix = "keep less under one key, or raise `state.max_value`";
             return Err((
                 "invalid",
-                format!("the value has {size} bytes, and may have {most}; {fix}"),
+                format!("the value has {size} bytes, and the limit is {most}; {fix}"),
             ));
         }
         self.room.exchange(&self.calls, value.iter().flatten().map(Bytes::len).sum(), size)?;
@@ -190,7 +190,13 @@ fn rules<'a>(calls: &'a Calls, input: &'a Message, sizes: &'a SizeLimits) -> Out
 
 pub fn unknown_id(calls: &Calls, id: &str) -> Breach {
     let id = calls.transcript.mask().head(id, 100);
-    ("invalid", format!("no message of this call has the id {id:?}; use the one that is handled"))
+    (
+        "invalid",
+        format!(
+            "no message of this call has the id {id:?}; use the id of a message that the handler was \
+         given"
+        ),
+    )
 }
 
 fn name_weight(name: &str) -> usize {

@@ -49,7 +49,7 @@ impl Footprint {
 pub enum OverLimit {
     #[error("it asked for {0} bytes in all")]
     Memory(usize),
-    #[error("it grew a table to {0} elements, and may have {MAX_TABLE_ELEMENTS}")]
+    #[error("it grew a table to {0} elements, and the limit is {MAX_TABLE_ELEMENTS}")]
     Table(usize),
 }
 

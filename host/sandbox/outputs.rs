@@ -38,7 +38,7 @@ impl<'a> OutputRules<'a> {
         }
         if outputs.len() > MAX_OUTPUTS {
             let reason = format!(
-                "the handler returned {} outputs, and may return {MAX_OUTPUTS}",
+                "the handler returned {} outputs, and the limit is {MAX_OUTPUTS}",
                 outputs.len()
             );
             return Err(fail(("too-many", reason)));

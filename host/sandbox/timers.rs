@@ -71,8 +71,8 @@ impl OutputRules<'_> {
             let most = limit.saturating_sub(ENVELOPE_BYTES);
             (size <= most).then_some(()).ok_or_else(|| {
                 format!(
-                    "with its subject, name and key the timer needs {size} bytes, and may have \
-                     {most}, which is 4 KiB under {what}; make it smaller"
+                    "with its subject, name and key the timer needs {size} bytes, and the limit \
+                     is {most}, which is 4 KiB less than {what}; make it smaller"
                 )
             })
         };
@@ -85,7 +85,7 @@ impl OutputRules<'_> {
             ));
         }
         let headers = output.size() - output.payload.len();
-        check(headers + texts, MAX_BLOCK_BYTES, "what NATS stores of headers")
+        check(headers + texts, MAX_BLOCK_BYTES, "NATS's limit for headers")
     }
 
     pub fn add_trace_to_timers(&self, timers: &mut [Timer], trace: &[Header]) {

@@ -78,7 +78,8 @@ impl Transactions {
         self.fatal_error().map_or(Ok(()), Err)?;
         let result = async {
             if self.statements.fetch_add(1, Relaxed) >= MAX_STATEMENTS {
-                let problem = "one call may run 100,000 statements; let each handle many rows";
+                let problem = "one call may run 100,000 statements; use fewer statements that each handle \
+                     many rows";
                 return Err(SqlError::TooLarge(problem.into()));
             }
             let mut open = self.open.lock().await;
@@ -119,7 +120,8 @@ impl Transactions {
         }
         let name = database.name();
         Err(SqlError::Unavailable(format!(
-            "other transactions keep database `{name}` from taking a key"
+            "the `once` key cannot be recorded in database `{name}`, since other transactions \
+             keep conflicting with it"
         )))
     }
 

@@ -24,7 +24,7 @@ fn a_missing_then_full_output_stream_pauses_the_pipeline() {
             json!({ "name": "OUT", "subjects": ["out.>"], "max_msgs": 4, "discard": "new" }),
         );
         assert_has(rig.wait_until_blocked("p", "full"), "make room");
-        host.wait_for_log("blocked: the stream behind `out.echo` refuses");
+        host.wait_for_log("blocked: the stream that stores `out.echo` refuses");
 
         rig.nats.publish_numbered("in.p", "mark; echo", 290);
         assert!(rig.status("p")["backlog"].as_u64() > Some(200), "it went on pulling");

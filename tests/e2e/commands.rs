@@ -199,12 +199,12 @@ fn check_finds_what_would_block_swallow_or_loop_and_changes_nothing() {
         2,
         &[
             "error: pipeline `p` may publish on `nowhere.>`, but no stream stores that",
-            "error: stream GREEDY would swallow `caddis.dlq.>`",
+            "error: stream GREEDY would capture `caddis.dlq.>`",
             "error: stream ABSENT does not exist",
             "error: stream OUT cannot have 3 replicas on a single server",
             "error: pipeline `deaf` reads `in.deaf`, but stream GREEDY stores only",
-            "warning: pipeline `p` can feed itself (p -> q -> p)",
-            "warning: pipeline `self` can feed itself",
+            "warning: pipeline `p` can receive its own outputs (p -> q -> p)",
+            "warning: pipeline `self` can receive its own outputs",
         ],
     );
 }

@@ -180,7 +180,8 @@ fn the_number_of_subscriptions_that_is_asked_for_is_the_least_that_works() {
 #[test]
 fn the_connections_that_are_asked_for_leave_room_for_a_command() {
     let full = rig(Version::Newest, "limits { max_connections: 2 }", "", &config_of_p(""));
-    let counts = "each host takes up to 3 and 1 for each pipeline, and each command or console 2";
+    let counts =
+        "up to 3 connections plus 1 for each pipeline, and each command or console needs 2";
     full.caddis("status").fails(1, &["`max_connections` in its `limits`", counts]);
     // With two pipelines, and the test's own.
     let limit = format!("limits {{ max_connections: {} }}", 3 + 2 + 2 + 1);

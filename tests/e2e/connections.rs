@@ -173,24 +173,24 @@ fn a_refused_sign_in_says_where_it_came_from() {
         (at("app:p@"), |password| format!("user = \"app\"\npassword = {password:?}"));
     // The file and NATS_URL, what is said of them, and both as that has them mended.
     for (file, address, advice, mended) in [
-        (String::new(), at(""), "none was given", (in_file("p"), at(""))),
+        (String::new(), at(""), "no credentials were given", (in_file("p"), at(""))),
         (String::new(), at("app:q@"), "came from the URL", (String::new(), good.clone())),
-        (in_file("q"), good.clone(), "wins over the one in the URL", (String::new(), good.clone())),
+        (in_file("q"), good.clone(), "overrides those in the URL", (String::new(), good.clone())),
         (
             format!("url = {good:?}"),
             at(""),
-            "so add it there",
+            "so add them there",
             (format!("url = {good:?}"), good.clone()),
         ),
     ] {
         project("", &file).with("NATS_URL", &address).caddis("status").fails(1, &[advice]);
         let run = project("", &mended.0).with("NATS_URL", &mended.1).caddis("status").succeeded();
-        assert_lacks(run.all(), "is not used");
+        assert_lacks(run.all(), "are not used");
     }
     let overruled = project("", &in_file("p")).with("NATS_URL", &at("other:q@"));
-    assert_has(overruled.caddis("status").succeeded().all(), "sign-in in the URL is not used");
+    assert_has(overruled.caddis("status").succeeded().all(), "credentials in the URL are not used");
     let two = project("", "").with("NATS_URL", &format!("{},{good}", at("other:q@")));
-    two.caddis("status").fails(2, &["different sign-ins"]);
+    two.caddis("status").fails(2, &["different credentials"]);
 }
 
 #[test]
@@ -200,7 +200,7 @@ fn a_frozen_server_is_not_taken_for_one_that_wants_tls() {
     server.process().signal(rustix::process::Signal::STOP);
     let run = project.caddis("status");
     server.process().signal(rustix::process::Signal::CONT);
-    run.fails(1, &["resume or restart it if it is frozen"]);
+    run.fails(1, &["the server is not frozen"]);
     ["tls", "start nats-server"].iter().for_each(|wrong| assert_lacks(run.all(), wrong));
     project.caddis("status").succeeded();
 }

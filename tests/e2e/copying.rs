@@ -196,7 +196,7 @@ fn a_host_whose_file_differs_is_refused_and_never_overtakes_the_queue() {
         let new = rig.run();
         if other.contains("partitions") {
             new.wait_for_log("runs with 4 partitions by `subject:2`, and this host's file has 4 partitions by `subject`");
-            assert_has(&rig.status("p")["detail"], "give every host the same file");
+            assert_has(&rig.status("p")["detail"], "give every host the same config");
         }
         old.stop();
         rig.nats.publish_numbered("in.a", "echo", 20);

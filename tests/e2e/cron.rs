@@ -191,7 +191,7 @@ fn downtime_leaves_out_all_ticks_or_all_but_the_latest_and_says_so() {
         let after = catch_up(&rig.nats).split_off(before.len());
         assert_unbroken(&after);
         assert_eq!(status(&rig)["missed"], json!([last + STEP, after[0] - STEP]));
-        host.wait_for_log("left out the ticks");
+        host.wait_for_log("skipped the ticks");
     });
 }
 

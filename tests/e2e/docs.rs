@@ -12,7 +12,7 @@ pub fn pages() -> Vec<PathBuf> {
     let docs =
         fs::read_dir(Path::new(ROOT).join("docs")).unwrap().map(|entry| entry.unwrap().path());
     docs.filter(|path| path.extension() == Some("md".as_ref()))
-        .chain([Path::new(ROOT).join("README.md")])
+        .chain(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(|it| Path::new(ROOT).join(it)))
         .collect()
 }
 

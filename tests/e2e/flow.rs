@@ -195,7 +195,7 @@ fn a_duplicate_with_sequence_zero_confirms_nothing() {
     let second = writes.next();
     assert_eq!((&second.headers, &second.payload), (&first.headers, &first.payload));
     assert_eq!(rig.nats.consumer("IN", "p")["num_ack_pending"], 1);
-    host.wait_for_log("a duplicate that it has not stored");
+    host.wait_for_log("a duplicate, although it has not stored");
     rig.nats.reply(&second, json!({ "stream": "OUT", "seq": 9, "duplicate": true }));
     assert_eq!((rig.nats.wait_until_settled("IN", "p"), host.marks().len()), (1, 1));
 }

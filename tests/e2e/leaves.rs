@@ -335,7 +335,7 @@ fn a_work_queues_large_messages_wait_for_a_retry_without_cutting_the_link() {
         // Nothing tells how large the message that `diff` asks for is.
         sites.at_hub.publish("in.a", vec![b'x'; size]);
         leaf.caddis(&diff)
-            .fails(1, &["would cut a leaf link", "--allow-direct --max-msg-size=1044376"]);
+            .fails(1, &["would disconnect the leaf link", "--allow-direct --max-msg-size=1044376"]);
         sites.assert_link_was_never_cut();
         sites.at_hub.api("STREAM.PURGE.IN", json!({}));
         sites.at_hub.edit_stream("IN", "allow_direct", json!(true));

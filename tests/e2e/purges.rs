@@ -71,7 +71,7 @@ fn a_subject_that_the_stream_gains_runs_only_once_the_pipeline_names_it() {
 
     let all = "subjects = [\"in.p\", \"in.other\", \"more.p\"]";
     let ordered = format!("{all}\norder.key = \"subject\"");
-    assert_has(rig.reload(&host, &config(&ordered)), "while it gains `more.p`");
+    assert_has(rig.reload(&host, &config(&ordered)), "cannot add the filter `more.p`");
     assert_has(rig.reload(&host, &config(all)), " reloaded ");
     wait_until("the filters", || filters(&rig) == json!(["in.p", "in.other", "more.p"]));
     rig.nats.publish("more.p", "echo");

@@ -111,7 +111,7 @@ fn no_wildcard_reaches_a_stream_the_system_or_the_pipeline_itself() {
     rig.nats.create_stream(json!({ "name": "THEIRS", "subjects": ["theirs.>"] }));
     rig.nats.create_stream(json!({ "name": "AUDIT", "subjects": ["prices.>"], "no_ack": true }));
     let check = rig.caddis("check").succeeded().all();
-    assert_has(&check, "stream THEIRS stores some of that");
+    assert_has(&check, "stream THEIRS stores some of those subjects");
     assert_lacks(&check, "AUDIT");
     let (_service, _host) = (rig.nats.answer_all("prices.tea", json!(450)), rig.run());
 
@@ -252,7 +252,7 @@ fn check_knows_the_permission_and_the_streams_in_the_way() {
     let rig = Rig::on(server, &format!("{AS_APP}{}", config_of_p(settings)));
     rig.nats.create_stream(json!({ "name": "THEIRS", "subjects": ["theirs.>"] }));
     let denied = "permission to publish to `prices.>` is denied, so a pipeline would block";
-    rig.caddis("check").fails(2, &[denied, "stream THEIRS stores that"]);
+    rig.caddis("check").fails(2, &[denied, "stream THEIRS stores those subjects"]);
     rig.write("config.toml", config_of_p("allow.request = [\"out.a\"]"));
     assert_has(rig.caddis("check").all(), "no request on `out.a` can be sent: stream OUT");
 }
@@ -293,7 +293,10 @@ fn rehearsals_send_nothing_unless_told_to() {
     assert_has(test(CASES).text(), "2 cases passed");
     test(&CASES.replace("\"xx\"", "\"y\"")).fails(1, &["answered", "prices.tea"]);
     test(&CASES.replace("ask prices.tea\"", "ask prices.jam\"")).fails(1, &["prices.jam"]);
-    assert_has(test(&CASES.replace("\"prices.tea\"", "\"stock\"")).all(), "may not ask on");
+    assert_has(
+        test(&CASES.replace("\"prices.tea\"", "\"stock\"")).all(),
+        "may not send requests on",
+    );
 
     let _answers = rig.nats.answer_all("prices.real", json!(450));
     let real = rig.caddis_with_input("invoke --pipeline p --requests", b"ask prices.real");

@@ -292,7 +292,7 @@ fn requests_are_bounded_in_time_count_and_form() {
     let mut sandbox = Sandbox::new(&mock.grant());
     for (script, reason) in [
         (format!("http-forever {origin}/ok"), "at most 1000 HTTP requests"),
-        (format!("http {origin}/ok Host:inner.test"), "the host's to set"),
+        (format!("http {origin}/ok Host:inner.test"), "may be set only by Caddis"),
         (format!("http {origin}/ok A:b\r\nInjected:1"), "invalid value"),
         ("http file:///absent".into(), "must begin with http"),
     ] {

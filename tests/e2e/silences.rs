@@ -209,7 +209,9 @@ fn making_a_vanished_consumer_again_is_a_warning() {
     rig.nats.publish("in.p", "ok");
     rig.nats.wait_until_settled("IN", "p");
     rig.nats.api("CONSUMER.DELETE.IN.p", Value::Null);
-    host.wait_for_log("had vanished, and was made again; an interest stream kept no messages");
+    host.wait_for_log(
+        "had vanished, so Caddis created it again; an interest stream kept no messages",
+    );
 }
 
 #[test]

@@ -129,5 +129,5 @@ fn what_a_cluster_denies_for_a_moment_is_not_made_again() {
     assert_eq!(denier.lock().unwrap().creations, [""; 0]);
 
     nats.api("CONSUMER.DELETE.IN.p", serde_json::Value::Null);
-    host.wait_for_log("had vanished, and was made again");
+    host.wait_for_log("had vanished, so Caddis created it again");
 }

@@ -23,9 +23,10 @@ impl Complaint {
         Self::Fatal(match said.to_ascii_lowercase().as_str() {
             "maximum subscriptions exceeded" => {
                 let blocker = BlockerKind::Denied.because(
-                    "the broker refuses a subscription, since the connection has as many as the server, \
-                     account or user allows; raise `max_subscriptions`, or `subs` in a JWT, to 3 and 4 for each \
-                     pipeline, or to 2 and a core pipeline's `subjects` if that is more",
+                    "the broker refuses a subscription, since the connection has as many as the \
+                     server, account or user allows; raise `max_subscriptions`, or `subs` in a \
+                     JWT, to 3 plus 4 for each pipeline. A core pipeline needs at least 2 plus \
+                     the number of its `subjects`",
                 );
                 return Self::Denied { subject: String::new(), blocker };
             }
@@ -54,7 +55,8 @@ fn denial(said: &str) -> Option<Complaint> {
             "it has more tokens than the server's `max_subscription_tokens`".into()
         }
         Some(prefix) => format!(
-            "answers arrive there, so grant `{prefix}.>`, or set an `inbox_prefix` that the user has"
+            "replies arrive there, so grant `{prefix}.>`, or set an `inbox_prefix` that the user \
+             may subscribe to"
         ),
         None => "grant it, or sign in as a user who has it".to_owned(),
     };

@@ -91,7 +91,8 @@ impl CoreWrites {
             ))),
             None if !is_named_too => None,
             _ => Some(BlockerKind::Broker.because(
-                "the broker denied one of several writes without saying which, so each goes again",
+                "the broker denied one of several writes without saying which, so Caddis sends \
+                 each again",
             )),
         };
         let denied = denied.into_iter().map(|(token, _, denial)| (token, Some(denial)));

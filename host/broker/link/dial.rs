@@ -84,7 +84,8 @@ impl Dialer {
     pub fn new(settings: &config::Connection) -> Result<Self, ConnectError> {
         if settings.login.origin == LoginOrigin::FileOverUrl {
             tracing::warn!(
-                "the sign-in in the URL is not used, since [nats] has one; remove either"
+                "the credentials in the URL are not used, since [nats] has its own; remove one of \
+                 the two"
             );
         }
         Ok(Self {
@@ -326,7 +327,7 @@ async fn off_thread<T: Send + 'static>(
 ) -> Result<T, String> {
     match timeout(ANSWER_WITHIN, spawn_blocking(work)).await {
         Ok(joined) => joined.map_err(|error| error.to_string())?,
-        Err(_) => Err("a file or a name took too long to look up".into()),
+        Err(_) => Err("reading a file or resolving the server's name took too long".into()),
     }
 }
 

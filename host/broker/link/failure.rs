@@ -98,13 +98,14 @@ impl Failure {
             Self::Silent => return for_now(format!("cannot reach {broker}: it has gone silent")),
             Self::Stalled => {
                 return unready(format!(
-                    "cannot reach {broker}: it takes the connection and then says nothing; resume or \
-                     restart it if it is frozen or overloaded, or check that this is its port for clients"
+                    "cannot reach {broker}: it accepts the connection and then says nothing; \
+                     check that this is its client port, and that the server is not frozen or \
+                     overloaded"
                 ));
             }
             Self::TlsFirst => {
                 return unready(tls(
-                    "it expects the handshake before its greeting",
+                    "it expects the TLS handshake before it sends INFO",
                     "set `tls.first = true` under [nats]",
                 ));
             }
@@ -118,8 +119,8 @@ impl Failure {
                 };
                 return unready(format!(
                     "{broker} refuses the connection, since {whose} has as many as it may; raise \
-                     {setting}. Beside other clients, each host takes up to 3 and 1 for each pipeline, \
-                     and each command or console 2"
+                     {setting}. Each host needs up to 3 connections plus 1 for each pipeline, and \
+                     each command or console needs 2"
                 ));
             }
             Self::SignIn => {
@@ -131,7 +132,7 @@ impl Failure {
             Self::Withdrawn(why) => format!("{broker} ended the connection: {why}"),
             Self::Tls(why) => tls(&why, "check `tls` under [nats]"),
             Self::NotTls => tls(
-                "it greets before the handshake",
+                "it sends INFO before the TLS handshake",
                 "remove `tls.first`, or set `handshake_first` on the server",
             ),
             Self::ClientCertificate(why) => tls(why, "check or renew `tls.cert` and `tls.key`"),
@@ -145,18 +146,20 @@ impl Failure {
 
 fn sign_in_fix(origin: LoginOrigin) -> &'static str {
     match origin {
-        LoginOrigin::Nowhere => "none was given, so set one under [nats] or in the URL",
+        LoginOrigin::Nowhere => "no credentials were given, so set them under [nats] or in the URL",
         LoginOrigin::ReplacedUrl => {
-            "the one in the file's `url` does not go to the address in --nats-url or NATS_URL, so \
-             add it there, or move it to `user` and `password` or `token` under [nats]"
+            "Caddis does not send the credentials in the config's `url` to the address in \
+             --nats-url or NATS_URL, so add them there, or move them to `user` and `password` or \
+             `token` under [nats]"
         }
-        LoginOrigin::Url => "it came from the URL, so check it there",
+        LoginOrigin::Url => "the credentials came from the URL, so check them there",
         LoginOrigin::File => "check the credentials, token, user or nkey under [nats]",
         LoginOrigin::FileOverUrl => {
-            "it came from [nats], which wins over the one in the URL, so correct or remove it there"
+            "the credentials came from [nats], which overrides those in the URL, so correct or \
+             remove them there"
         }
         LoginOrigin::Environment => {
-            "it came from the NATS_ variables or the nats context, so check those"
+            "the credentials came from the NATS_ variables or the nats context, so check those"
         }
     }
 }

@@ -183,7 +183,8 @@ impl Router {
         }
         if self.unsent_bytes + self.queued.remaining() > MAX_QUEUED_BYTES {
             return Err(Unanswered::Because(BlockerKind::Broker.because(
-                "the broker takes writes more slowly than they come: it is overloaded, or the network is slow",
+                "the broker cannot keep up with this host's writes: it is overloaded, or the \
+                 network is slow",
             )));
         }
         self.wake_task();

@@ -63,7 +63,10 @@ impl Subscriber {
     pub fn deliver(&mut self, message: &RawMessage<'_>) {
         if self.queued_bytes >= MAX_QUEUED_BYTES {
             if !std::mem::replace(&mut self.has_overflowed, true) {
-                tracing::warn!("dropping messages on `{}`, which come too fast", self.subject);
+                tracing::warn!(
+                    "dropping messages on `{}`, which arrive faster than this host can read them",
+                    self.subject
+                );
             }
             return;
         }

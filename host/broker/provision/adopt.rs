@@ -27,7 +27,8 @@ impl ConsumerSpec<'_> {
         if self.config.states(self.name, "subjects") && wanted.filters() != live.config.filters() {
             let filters = live.config.filters();
             return Err(BlockerKind::Conflict.because(format!(
-                "{what} reads {filters:?} and is adopted as it is; remove `subjects`"
+                "{what} has the filters {filters:?}, and Caddis does not change an adopted \
+                 consumer; remove `subjects`"
             )));
         }
         let stated = difference::tuning(&live.config, &wanted)
@@ -40,15 +41,14 @@ impl ConsumerSpec<'_> {
 
 /// How an adopted consumer's settings change what the file says.
 pub fn adoption_notes(pipeline: &Pipeline, live: &ConsumerInfo) -> Vec<String> {
-    let mut notes = vec![format!(
-        "ack deadlines are renewed within {}, the consumer's own wait",
-        text::duration(live.ack_wait())
-    )];
+    let mut notes =
+        vec![format!("the consumer's own ack_wait of {} applies", text::duration(live.ack_wait()))];
     if let Some(most) = live.max_deliver() {
         let attempts = most.min(pipeline.retry.max_attempts);
         notes.push(format!(
-            "the consumer has max_deliver = {most}, so a message is dead-lettered after {}, and one that the \
-             broker gives up on becomes a `max-deliveries` dead letter, even after crashes or an outage",
+            "the consumer has max_deliver = {most}, so a message is dead-lettered after {}, and \
+             crashes and outages use up deliveries too. A message that the broker gives up on \
+             becomes a `max-deliveries` dead letter",
             text::count(attempts, "attempt")
         ));
     }
@@ -61,10 +61,10 @@ pub fn adoption_notes(pipeline: &Pipeline, live: &ConsumerInfo) -> Vec<String> {
     if live.config.rest.get("replay_policy").is_some_and(|policy| policy == "original") {
         notes.push("the consumer delivers no faster than the messages were published".into());
     }
-    notes
-        .extend(live.max_ack_pending().map(|most| {
-            format!("at most {most} messages are unsettled at once, over all workers")
-        }));
+    notes.extend(
+        live.max_ack_pending()
+            .map(|most| format!("at most {most} messages are unacked at once, over all workers")),
+    );
     notes
 }
 

@@ -22,16 +22,19 @@ pub fn replacement(
     }
     let next = live.floor() + 1;
     let mut advice = format!(
-        "{also}give the pipeline a new `consumer` name; with `start = {next}` it goes on where this one is"
+        "{also}give the pipeline a new `consumer` name; with `start = {next}` the new consumer \
+         continues where this one is"
     );
     if let Some(sequence) = skipped.filter(|sequence| *sequence < next) {
         advice += &format!(
-            ", and with `start = {sequence}` it also gets that message, and repeats those since"
+            ", and with `start = {sequence}` it also gets that message, but runs the later ones \
+             again"
         );
     }
     if retention == Retention::Interest {
         advice += &format!(
-            ". Once the new one exists, {remove} deletes the old one, for which the stream would keep every message"
+            ". Once the new one exists, delete the old one with {remove}, or the stream will keep \
+             every message for it"
         );
     }
     advice

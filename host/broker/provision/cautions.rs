@@ -19,15 +19,17 @@ pub fn cautions(
     let threshold = live.map_or(inherited, |live| live.config.inactive_threshold);
     if threshold > 0 && pipeline.mode != Mode::Ephemeral {
         let result = match stream.retention {
-            Retention::Interest => "and the stream then drops its backlog and all that follows",
+            Retention::Interest => {
+                "and the interest stream then drops its backlog and every later message"
+            }
             _ if pipeline.mode == Mode::Adopt => "and there is then nothing to adopt",
             Retention::Workqueue => "and the next host makes it again",
             Retention::Limits => "and the next host begins at `start` again",
         };
         let owner = if inherited > 0 { "stream's consumer_limits" } else { "consumer" };
         cautions.push(format!(
-            "its consumer has an inactive_threshold of {}. If no host runs for that long, the broker deletes it, \
-             {result}; raise that in the {owner}",
+            "its consumer has an inactive_threshold of {}. If no host runs for that long, the \
+             broker deletes it, {result}; raise inactive_threshold in the {owner}",
             text::duration(duration(threshold))
         ));
     }
@@ -47,8 +49,9 @@ pub fn cautions(
         ));
     }
     if live.is_some_and(|live| live.paused) {
-        cautions
-            .push("its consumer is paused on the broker; `nats consumer resume` ends that".into());
+        cautions.push(
+            "its consumer is paused on the broker; resume it with `nats consumer resume`".into(),
+        );
     }
     cautions
 }

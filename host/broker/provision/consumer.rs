@@ -116,7 +116,10 @@ impl ConsumerSpec<'_> {
             && source.state.consumer_count > 0;
         is_replay.then(|| {
             let stored = text::count(source.state.messages, "stored message");
-            format!("it begins with the first of {stored}; a renamed pipeline needs its old name as `consumer` not to run them again")
+            format!(
+                "it begins with the first of {stored}; if you renamed the pipeline, set \
+                 `consumer` to its old name, or those messages run again"
+            )
         })
     }
 
@@ -133,7 +136,7 @@ impl ConsumerSpec<'_> {
             Err(BlockerKind::Conflict
                 .because(format!("{} {problem}. {first_way}, or {way}", self.what())))
         };
-        let refuse = |problem| refuse_with(problem, "Restore the file", None);
+        let refuse = |problem| refuse_with(problem, "Undo the change in the config", None);
         match old.metadata.get(OWNER) {
             Some(owner) if *owner != wanted.metadata[OWNER] => {
                 let way = format!("Set `namespace = \"{owner}\"`");
@@ -141,13 +144,13 @@ impl ConsumerSpec<'_> {
             }
             None if self.config.provision => {
                 let problem = "was not made by Caddis, which will not edit it".into();
-                return refuse_with(problem, "Take it as it is with mode = \"adopt\"", None);
+                return refuse_with(problem, "Use it unchanged with mode = \"adopt\"", None);
             }
             _ => {}
         }
         if old.ack_policy != wanted.ack_policy {
             return refuse(format!(
-                "has ack = {}, and the file asks for {}, but that cannot change",
+                "has ack = {}, and the file asks for {}, but a consumer's ack policy cannot change",
                 old.ack_policy, wanted.ack_policy
             ));
         }
@@ -159,7 +162,8 @@ impl ConsumerSpec<'_> {
             start => {
                 let (was, now) = (start.unwrap_or(&old.deliver_policy), self.pipeline.start);
                 return refuse(format!(
-                    "has start = {was}, and the file asks for {now}, but a consumer cannot be moved"
+                    "has start = {was}, and the file asks for {now}, but the start of an existing \
+                     consumer cannot change"
                 ));
             }
         }
@@ -176,20 +180,23 @@ impl ConsumerSpec<'_> {
                 let problem = format!(
                     "could skip messages, such as number {sequence}, by a change of {change}"
                 );
-                return refuse_with(problem, "Restore the file", Some(sequence));
+                return refuse_with(problem, "Undo the change in the config", Some(sequence));
             }
             // A host looks at the consumer before it runs such a message, and others would overtake it.
             if let Some(Order::By(_)) = self.pipeline.order
                 && let Some(added) = old.first_unwanted(&to)
             {
-                return refuse(format!("cannot keep the order of keys while it gains `{added}`"));
+                return refuse(format!(
+                    "cannot add the filter `{added}` without breaking the order of keys"
+                ));
             }
             next.take_filters_of(&wanted);
             changes.push(change);
         } else if let (None, Some(wide)) = (old.widened_filters(), wanted.widened_filters()) {
             next.take_filters_of(&wanted);
             changes.push(format!(
-                "filters to {wide:?}, so that a purge of one skips no other's messages"
+                "filters to {wide:?}, so that a purge of one subject does not make it skip the \
+                 messages of the others"
             ));
         }
         changes.extend(difference::tuning(old, &wanted).into_iter().map(|(_, change)| change));
@@ -278,7 +285,7 @@ pub fn hazard(pipeline: &Pipeline, live: &ConsumerInfo) -> Option<Hazard> {
     } else if config.ack_policy != ack {
         fixed(format!("has ack policy `{}` in place of `{ack}`", config.ack_policy))
     } else if config.rest.get("priority_policy").is_some_and(|policy| policy != "none") {
-        fixed("has priority groups, and Caddis's pulls join none".into())
+        fixed("has priority groups, which Caddis does not support".into())
     } else if config.max_deliver > 0 && pipeline.mode != Mode::Adopt {
         editable(format!(
             "has max_deliver = {} in place of -1, so the broker would give up on messages",

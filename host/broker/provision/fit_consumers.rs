@@ -64,8 +64,8 @@ impl Visit<'_> {
         let overlaps = |filters: &[String]| subject::any_overlap(filters, &settings.filters());
         let refuse = |rival: &str, fix: &str| {
             Err(BlockerKind::Conflict.because(format!(
-                "consumer `{}` cannot read work queue {name}, which gives a subject to one consumer, \
-                 and `{rival}` reads some of the same; {fix}",
+                "consumer `{}` cannot read work queue {name}, since a work queue allows one \
+                 consumer for each subject, and `{rival}` reads some of the same subjects; {fix}",
                 settings.name
             )))
         };

@@ -273,10 +273,11 @@ fn give_size(planned: &mut Planned, bytes: u64) {
     };
     let choice = match &*spec.table {
         "" => String::new(),
-        table => format!("; `{}` under {table} chooses another size", spec.size_key),
+        table => format!("; for another size, set `{}` under {table}", spec.size_key),
     };
     planned.changes.push(format!(
-        "the account requires a size, so it holds {} and then {when_full}{choice}",
+        "the account requires max_bytes, so the stream gets {}, and when it is full it \
+         {when_full}{choice}",
         Size(bytes)
     ));
 }

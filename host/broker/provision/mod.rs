@@ -291,7 +291,7 @@ impl Visit<'_> {
             Step::Nothing => return Ok(()),
             Step::Leave { what, changes } => {
                 tracing::warn!(
-                    "{what} differs from the file, and its own settings apply: {}",
+                    "{what} differs from the config, and keeps its settings on the broker: {}",
                     changes.join(", ")
                 );
                 return Ok(());
@@ -331,7 +331,8 @@ fn refusal(action: &str, error: &ApiError) -> Blocker {
         ErrorCode::STREAM_SUBJECT_OVERLAP => "; `caddis check` names that stream",
         ErrorCode::MAXIMUM_CONSUMERS_LIMIT => "; raise max_consumers of the stream or the account",
         ErrorCode::STREAM_MAX_BYTES_REQUIRED => {
-            "; set `max_bytes`, or let this user call the API's INFO, and Caddis chooses sizes"
+            "; set `max_bytes`, or allow this user `$JS.API.INFO` so that Caddis can choose the \
+             sizes"
         }
         _ => "",
     };

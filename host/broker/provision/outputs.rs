@@ -130,8 +130,9 @@ pub fn check_outputs(
             && let Some(stream) = stores.next()
         {
             return Err(BlockerKind::Missing.because(format!(
-                "interest stream {} has no consumer for `{grant}`, so it would confirm outputs and keep none; \
-                 create the consumer, or if they may be lost, move that subject {to_core}",
+                "interest stream {} has no consumer for `{grant}`, so it would confirm outputs \
+                 and then discard them; create the consumer, or if the outputs may be lost, move \
+                 that subject {to_core}",
                 stream.info.config.name
             )));
         }

@@ -73,7 +73,10 @@ impl Visit<'_> {
                 _ => "",
             };
             let what = self.spec(name, pipeline).what();
-            tracing::warn!(pipeline = name, "{what} had vanished, and was made again{loss}");
+            tracing::warn!(
+                pipeline = name,
+                "{what} had vanished, so Caddis created it again{loss}"
+            );
         }
         let live = self.consumer(stream, consumer).await?.ok_or_else(not_ready)?;
         consumer::check_hazards(pipeline, &live, source.config.retention)?;

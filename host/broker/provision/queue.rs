@@ -139,8 +139,9 @@ fn check_reader(live: &ConsumerInfo, wanted: &ConsumerConfig) -> Result<(), Bloc
     is_sound.then_some(()).ok_or_else(|| {
         let (stream, name, filter) = (&live.stream_name, &live.name, &wanted.filter_subject);
         BlockerKind::Conflict.because(format!(
-            "consumer `{name}` of stream {stream} must be a pull consumer of whole messages on `{filter}`, with no \
-             max_deliver; delete it with `nats consumer rm {stream} {name}`, which loses no message"
+            "consumer `{name}` of stream {stream} must be a pull consumer on `{filter}`, with no \
+             max_deliver and no headers_only; delete it with `nats consumer rm {stream} {name}`, \
+             which loses no message"
         ))
     })
 }

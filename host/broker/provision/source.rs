@@ -38,9 +38,10 @@ pub fn check_source(name: &str, pipeline: &Pipeline, source: &StreamInfo) -> Res
     match source.config.deletes_from_middle() {
         Some(setting) if pipeline.ack == Ack::All => {
             let why = format!(
-                "with {setting} the stream deletes messages from its middle, and under ack = \"all\" the broker \
-                 then takes the earlier ones as acked. Read a stream without that setting, or remove `ack`; \
-                 if the consumer exists, `caddis check` then says how to replace it"
+                "with {setting} the stream deletes messages from its middle. Under ack = \"all\", \
+                 the broker then treats all earlier messages as acked. Read a stream without that \
+                 setting, or remove `ack`; if the consumer exists, `caddis check` then says how \
+                 to replace it"
             );
             refuse("ack", &why)
         }
@@ -48,9 +49,10 @@ pub fn check_source(name: &str, pipeline: &Pipeline, source: &StreamInfo) -> Res
             && !NO_DELETIONS.iter().all(|it| source.config.is_on(it)) =>
         {
             let why = format!(
-                "anyone may delete or purge messages from its middle, and under ack = \"all\" the broker then takes \
-                 the earlier ones as acked. Forbid that for good with `nats stream edit {} --deny-delete --deny-purge`, \
-                 or remove `ack`; if the consumer exists, `caddis check` then says how to replace it",
+                "anyone may delete or purge messages from its middle. Under ack = \"all\", the \
+                 broker then treats all earlier messages as acked. Forbid that permanently with \
+                 `nats stream edit {} --deny-delete --deny-purge`, or remove `ack`; if the \
+                 consumer exists, `caddis check` then says how to replace it",
                 pipeline.stream
             );
             refuse("ack", &why)

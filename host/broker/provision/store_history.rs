@@ -118,7 +118,7 @@ impl StoreSpec {
             (Some(history), Some(live)) if history.is_of(live) || is_restored(live, history) => {
                 return Ok(());
             }
-            (_, Some(_)) => "was deleted and made anew",
+            (_, Some(_)) => "was deleted and created again",
             (_, None) => "is gone",
         };
         let (Self { kind, pipeline, .. }, stream) = (self, self.stream(namespace));

@@ -104,7 +104,7 @@ impl StoreSpec {
             format!("has {setting}; correct that with `nats stream edit {name} {flag}`")
         };
         let replace = |setting: &str| {
-            format!("has {setting}; create it anew with the settings that `caddis check` prints")
+            format!("has {setting}; create it again with the settings that `caddis check` prints")
         };
         let per_subject = limit(stream.max_msgs_per_subject);
         let problem = if stream.max_age > 0 {
@@ -183,6 +183,6 @@ pub(super) fn check_timer_reader(live: &ConsumerInfo, due: &str) -> Result<(), B
     };
     Err(BlockerKind::Conflict.because(format!(
         "consumer `{name}` of stream {stream} {problem}, so it could lose timers; delete it with \
-         `nats consumer rm {stream} {name}`, which keeps them all, and have it made again"
+         `nats consumer rm {stream} {name}`, which loses no timer, so that it can be created again"
     )))
 }

@@ -117,7 +117,8 @@ impl StreamSpec {
             || self.states("retention") && is_queue(wanted) != is_queue(live);
         let change = if is_fixed {
             format!(
-                "delete the stream and all its messages with `nats stream rm {name}`, since no edit can do that"
+                "delete the stream and all its messages with `nats stream rm {name}`, since NATS \
+                 cannot change that setting of an existing stream"
             )
         } else {
             format!("change the stream yourself with `nats stream edit {name}`")
@@ -129,7 +130,7 @@ impl StreamSpec {
                 || self.states("retention") && wanted.retention != live.retention
                 || self.states("discard") && wanted.discard != live.discard);
         if is_beyond_file {
-            format!("Caddis depends on that, so {change}")
+            format!("Caddis needs that setting, so {change}")
         } else {
             format!("Make the file match the stream, or {change}")
         }

@@ -135,8 +135,8 @@ impl Visit<'_> {
             && self.broker.stream(&stream).await?.is_some_and(|it| it.state.messages > 0)
         {
             return Err(BlockerKind::Conflict.because(format!(
-                "pipeline `{name}` has parked messages, which need `per_key`; put it back until `parked` is 0, \
-                 or delete stream {stream}"
+                "pipeline `{name}` has parked messages, which need `per_key`; put `per_key` back \
+                 until `caddis status` shows none parked, or delete stream {stream} and lose them"
             )));
         }
         Ok(())

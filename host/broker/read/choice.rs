@@ -271,8 +271,10 @@ impl Broker {
 
 fn too_large(stream: &StreamInfo, max_payload: usize, refusal: Option<Blocker>) -> Blocker {
     let name = &stream.config.name;
-    let problem =
-        format!("cannot read from stream {name}, since a large message would cut a leaf link");
+    let problem = format!(
+        "cannot read from stream {name}, since a reply over max_payload would disconnect the \
+             leaf link"
+    );
     let Some(refusal) = refusal else {
         let most = direct::max_bytes(max_payload).saturating_sub(subject::MAX_BYTES);
         return BlockerKind::Conflict.because(format!(

@@ -177,7 +177,8 @@ impl<'a> Scan<'a> {
         let Ok(turn) = broker.0.reads.scans.try_acquire() else { return Ok(None) };
         let info = broker.led_stream(stream).await?;
         if info.config.retention != Retention::Limits {
-            return Err(BlockerKind::Conflict.because("it deletes what is read"));
+            return Err(BlockerKind::Conflict
+                .because("the stream deletes the messages that a consumer reads"));
         }
         let filter = if matches_all(&self.filter, &info) { ">" } else { &self.filter };
         let leader = |cluster: &Option<ClusterInfo>| cluster.as_ref().map(|it| it.leader.clone());
@@ -201,7 +202,7 @@ impl<'a> Scan<'a> {
             }
             reader.delete().await;
         }
-        Err(BlockerKind::Broker.because("no consumer came to lie on its leader"))
+        Err(BlockerKind::Broker.because("the broker placed no consumer on the stream's leader"))
     }
 }
 

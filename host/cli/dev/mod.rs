@@ -57,7 +57,8 @@ pub async fn run(context: &Context) -> anyhow::Result<()> {
         }
         for name in read().iter().flat_map(|config| config.databases.keys()) {
             tracing::warn!(
-                "only the broker is private: calls commit to database `{name}`, with their `once` keys"
+                "only the broker is temporary: calls really commit to database `{name}`, and so \
+                 do their `once` keys"
             );
         }
         let mut options = String::new();
@@ -96,7 +97,7 @@ fn describe(event: &Event) -> String {
             format!("skipped {}, a delete marker", name(message))
         }
         Event::Skipped(message) => format!(
-            "skipped {}, whose dedupe key is done or whose subject is not read",
+            "skipped {}, since it is a duplicate or the pipeline does not read its subject",
             name(message)
         ),
         Event::Undelivered(count) => format!("gone    {} from the backlog", count.certain),

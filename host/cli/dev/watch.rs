@@ -33,7 +33,7 @@ impl Watcher {
     }
 
     pub async fn build_until_it_works(&mut self) {
-        while self.config.dev.is_some() && !self.build("mend it, and save").await {
+        while self.config.dev.is_some() && !self.build("fix it, and save the file").await {
             while self.sources() == self.built {
                 sleep(LOOK_EVERY).await;
                 self.reread();
@@ -53,7 +53,7 @@ impl Watcher {
                 continue;
             }
             if seen.0 != self.built {
-                self.build("the old version goes on").await;
+                self.build("the old version keeps running").await;
             } else if seen.1 != self.loaded {
                 self.reread();
                 self.loaded = self.products();

@@ -24,36 +24,38 @@ use report::Report;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The component; with --dlq or --pipeline, the default is the pipeline's own, or its live version
+    /// The handler to run; with --dlq or --pipeline, the default is the one that the pipeline runs
     #[arg(value_name = "HANDLER.wasm", required_unless_present_any = ["dlq", "pipeline"])]
     handler: Option<PathBuf>,
-    /// The payload, byte for byte; standard input if it is left out or `-`
+    /// The file that holds the payload, or - for standard input [default: standard input]
     file: Option<PathBuf>,
-    /// Run this dead letter's message, under its pipeline's limits and config
+    /// Run the message of this dead letter, with its pipeline's limits and config
     #[arg(long, value_name = "SEQ", conflicts_with_all = ["file", "pipeline", "subject", "headers", "attempt", "reminder"])]
     dlq: Option<u64>,
-    /// Use this pipeline's limits, config and grants [default: the one with this handler]
+    /// Use this pipeline's `limits`, `config` and `allow` [default: the pipeline that has this
+    /// handler]
     #[arg(long)]
     pipeline: Option<String>,
-    /// [default: one that the pipeline reads]
+    /// The message's subject [default: one that the pipeline reads]
     #[arg(long, value_parser = input::parse_subject)]
     subject: Option<String>,
-    /// A header; may be repeated
+    /// A header of the message; may be repeated
     #[arg(short = 'H', long = "header", value_name = "NAME:VALUE", value_parser = input::parse_header)]
     headers: Vec<Header>,
-    /// The attempt that the handler sees
+    /// The attempt number that the handler sees
     #[arg(long, default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
     attempt: u32,
-    /// The value that the message's key has [default: none, or with --dlq the stored one]
+    /// The stored value that the handler finds for the message's key [default: none, or with --dlq
+    /// the real one]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     state: Option<String>,
-    /// The same, byte for byte from a file
+    /// Like --state, but read the value from this file
     #[arg(long, value_name = "FILE", conflicts_with = "state")]
     state_file: Option<PathBuf>,
-    /// Stop the handler's clock at this time, such as 2026-01-31T09:00:00Z
+    /// Fix the handler's clock at this time, such as 2026-01-31T09:00:00Z
     #[arg(long, value_name = "TIME", value_parser = Moment::parse, allow_hyphen_values = true)]
     now: Option<Moment>,
-    /// Run the payload as a reminder for this order key, which is due now
+    /// Give the payload to the handler as a reminder that is due now, for this order key
     #[arg(long, value_name = "KEY", conflicts_with = "subject")]
     reminder: Option<String>,
     /// The reminder's name
@@ -161,7 +163,7 @@ async fn of_dead_letter(context: &Context, sequence: u64) -> anyhow::Result<Scen
     let (config, broker) = context.visit().await?;
     let store = Store { broker: &broker, namespace: &config.namespace };
     let letter = store.get(sequence, Detail::Whole).await?.with_context(|| {
-        format!("there is no dead letter {sequence}; `caddis dlq list` shows those there are")
+        format!("there is no dead letter {sequence}; `caddis dlq list` shows the ones that exist")
     })?;
     let (pipeline, message) = (config.pipeline(&letter.pipeline)?, letter.message());
     let is_reminder = Fired::of(&message).is_some_and(|fired| fired.output().is_none());
@@ -197,7 +199,8 @@ async fn of_file(context: &Context, args: &Args, now: Timestamp) -> anyhow::Resu
     };
     let (pipeline, sizes) = (config.pipeline(&name)?, SizeLimits::default());
     let payload = input::read_whole(input::open(args.file.clone()).await?, 64 << 20).await?;
-    let payload = payload.context("the payload is over the 64 MiB that any broker takes")?;
+    let payload =
+        payload.context("the payload is over 64 MiB, which is more than any broker takes")?;
     let (headers, attempt) = (args.headers.clone(), args.attempt);
     let message = if let Some(key) = &args.reminder {
         let problem = format!("pipeline `{name}` gets no reminders");

@@ -62,7 +62,9 @@ impl Report<'_> {
             (Some(request), _) => ("stopped", format!("none: it stopped at a request, {request}")),
             _ if self.performance.failure.is_none() => ("ack", "ack".into()),
             (_, None) => ("dead-letter", "dead-letter".into()),
-            _ if self.performance.is_unavailable => ("pause", "pause, and spend no attempt".into()),
+            _ if self.performance.is_unavailable => {
+                ("pause", "pause, without using up an attempt".into())
+            }
             (_, Some(delay)) => ("retry", format!("retry in about {}", text::duration(delay))),
         }
     }

@@ -135,7 +135,7 @@ impl Written {
         } else if own.is_blank() {
             self.step
         } else {
-            let problem = "a case with steps has a message or an expectation outside them";
+            let problem = "this case has steps, but also a message or an expectation outside them";
             return Err((problem.into(), "move that into a [[case.step]]"));
         };
         let only = config.pipelines.keys().next().filter(|_| config.pipelines.len() == 1);

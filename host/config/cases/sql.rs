@@ -97,9 +97,12 @@ pub(super) fn fit_to<'a>(
         let answers = [!columns.is_empty() || affected.is_some(), sqlstate.is_some(), *no_answer];
         if is_real {
             let help = "remove `sql`, or `database = true`";
-            return Err(("a real database gives its own answers".into(), help));
+            return Err((
+                "`sql` gives made-up answers, but this case uses a real database".into(),
+                help,
+            ));
         } else if answers.into_iter().filter(|is_given| *is_given).count() > 1 {
-            let help = "keep the rows, `sqlstate` or `no_answer`";
+            let help = "keep only one of `rows`, `sqlstate` and `no_answer`";
             return Err(("a statement has two answers".into(), help));
         } else if rows.iter().any(|row| row.len() != columns.len()) {
             return Err(("a row does not fit `columns`".into(), "give it one value for each"));

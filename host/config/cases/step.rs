@@ -148,10 +148,13 @@ impl Step {
             request.complete(source)?;
             response.complete(source)?;
             if request.subject.is_some() || response.subject.is_some() {
-                return Err(("HTTP has no `subject`".into(), "remove it"));
+                return Err(("an HTTP exchange has no `subject`".into(), "remove it"));
             }
             if *no_answer && (status.is_some() || response.body.is_some()) {
-                return Err(("`no_answer` stands beside an answer".into(), "remove one"));
+                return Err((
+                    "`no_answer` is set, but an answer is given too".into(),
+                    "remove one",
+                ));
             }
         }
         for ServiceExchange { request, reply, no_answer, .. } in &mut self.requests {
@@ -162,7 +165,10 @@ impl Step {
                 return Err(("a request's `subject` is in the wrong place".into(), help));
             }
             if *no_answer && reply.body.is_some() {
-                return Err(("`no_answer` stands beside an answer".into(), "remove one"));
+                return Err((
+                    "`no_answer` is set, but an answer is given too".into(),
+                    "remove one",
+                ));
             }
         }
         for timer in self.timers.iter_mut().flatten() {
@@ -194,7 +200,7 @@ impl Step {
         if let Some(ServiceExchange { subject, .. }) = self.requests.iter().find(|it| !may_ask(it))
         {
             return Err((
-                format!("pipeline `{name}` may not ask on {subject:?}"),
+                format!("pipeline `{name}` may not send requests on {subject:?}"),
                 "correct the subject, or list it under `allow.request`",
             ));
         }

@@ -44,7 +44,10 @@ impl Desk<'_> {
                     Some(DeployRequest::Read) => self.store.read().await.map(Ok),
                     Some(DeployRequest::Change(change)) => self.change(&change).await,
                     Some(DeployRequest::Chunk { id, index }) => self.chunk(id, index, bytes).await,
-                    None => invalid("the request is unreadable; use the hosts' version of Caddis"),
+                    None => invalid(
+                        "the request is unreadable; run the command with the same version of \
+                         Caddis as the hosts",
+                    ),
                 };
                 self.store.answer(&reply, &answer);
             }
@@ -72,7 +75,7 @@ impl Desk<'_> {
             return Ok(Err(refusal));
         }
         match change {
-            Change::MarkLost => return invalid("only a host may say that"),
+            Change::MarkLost => return invalid("only a host may send that request"),
             Change::Stage { .. } if !self.store.has_stream().await? => {
                 self.services.provisioner.visit().prepare(name, settings, Pass::Repair).await?;
             }
@@ -98,7 +101,7 @@ impl Desk<'_> {
         let component = &staged.version.component;
         if staged.is_uploaded || index >= component.chunks || bytes.len() > component.chunk_bytes()
         {
-            return invalid("the chunk is not one of the staged version's");
+            return invalid("the chunk does not belong to the version that is being deployed");
         }
         self.store.put_chunk(component, index, bytes).await?;
         Ok(Ok(record))

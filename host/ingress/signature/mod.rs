@@ -115,14 +115,15 @@ impl Verifier {
         if !self.keys.iter().any(|key| key.made(claim, body)) {
             return Err(Refusal::new(
                 Ending::BadSignature,
-                "no signature fits the body and a secret",
+                "the signature does not match the body with any configured secret",
             ));
         }
         match claim.time.map(|time| time.abs_diff(now)) {
             Some(off) if off > self.tolerance_seconds => Err(Refusal::new(
                 Ending::Stale,
                 format!(
-                    "the signed time is {off} s from the receiver's clock, and may be {} s",
+                    "the signed time is {off} s from the receiver's clock, and the tolerance is \
+                     {} s",
                     self.tolerance_seconds
                 ),
             )),

@@ -50,7 +50,7 @@ pub async fn find(file: &Path, registry: &str) -> anyhow::Result<Option<DockerCr
             bail!("the sign-in for {registry} in {shown} is damaged; {}", how_to_sign_in(registry))
         }
         Err(Failure::ConfigNotFound | Failure::ConfigReadError) => {
-            bail!("{shown} is not a Docker config file; mend it, or point DOCKER_CONFIG elsewhere")
+            bail!("{shown} is not a Docker config file; fix it, or point DOCKER_CONFIG elsewhere")
         }
     }
 }

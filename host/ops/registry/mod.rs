@@ -88,7 +88,7 @@ impl Manifest {
     fn into_layer(self) -> anyhow::Result<Descriptor> {
         ensure!(
             self.manifests.is_none(),
-            "it is an index, as of a container image, and not a component; {HOW_TO_PUSH}"
+            "it is an image index, and not a component; {HOW_TO_PUSH}"
         );
         let config_type = self.config.map(|config| config.media_type).unwrap_or_default();
         let layer = match <[Descriptor; 1]>::try_from(self.layers) {

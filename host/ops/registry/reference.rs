@@ -20,7 +20,7 @@ impl Reference {
         let rest = written.strip_prefix(SCHEME).ok_or("it does not start with oci://")?;
         let (registry, rest) = rest.split_once('/').ok_or("it lacks a registry or a repository")?;
         if registry.contains('@') {
-            return Err("it holds a sign-in, which belongs in Docker's config file");
+            return Err("it holds credentials, which belong in Docker's config file");
         }
         let origin = Url::parse(&format!("https://{registry}/")).ok();
         let origin = origin.filter(|_| is_made_of(registry, u8::is_ascii_alphanumeric, b"._-:[]"));
@@ -85,7 +85,7 @@ mod tests {
     fn each_part_is_checked() {
         for (written, part) in [
             ("price:1", "lacks"),
-            ("ana:pw@r.test/price", "sign-in"),
+            ("ana:pw@r.test/price", "holds credentials"),
             ("/price", "its registry"),
             ("r.test:99999/price", "its registry"),
             ("r.test?x/price", "its registry"),

@@ -111,7 +111,7 @@ impl<'a> Session<'a> {
                 _ => return Ok(response),
             }
         }
-        bail!("{} redirects without end; tell whoever runs it", self.reference.registry)
+        bail!("{} redirects too many times; tell whoever runs it", self.reference.registry)
     }
 
     async fn send(&self, request: RequestBuilder, url: &Url) -> anyhow::Result<Response> {

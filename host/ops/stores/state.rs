@@ -85,7 +85,8 @@ impl<'a> Stores<'a> {
             }
             if clock::now() > until {
                 return Err(BlockerKind::Conflict.because(format!(
-                    "a host changes the key too often to get in between; `caddis pause {}` stops that",
+                    "a host keeps changing the key, so this write cannot get through; run `caddis \
+                     pause {}` first",
                     self.name
                 )));
             }

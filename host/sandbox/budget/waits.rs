@@ -38,7 +38,7 @@ impl Waits {
             tracing::warn!(
                 pipeline = &*self.pipeline,
                 "calls are waiting for memory, since the host has used {cause}; raise {fix}, or \
-                 lower the `concurrency` of the pipelines that use most"
+                 lower the `concurrency` of the pipelines that use the most memory"
             );
         }
         Waiting(self)

@@ -75,7 +75,7 @@ impl Author {
             let log = self.log();
             assert!(
                 part.contains("failed")
-                    || !log.lines().last().unwrap_or_default().contains("mend it"),
+                    || !log.lines().last().unwrap_or_default().contains("fix it, and save"),
                 "{log}"
             );
             (log.matches(part).count() >= times).then_some(())

@@ -259,7 +259,7 @@ fn a_token_goes_to_the_registry_and_not_to_where_it_redirects() {
     rig.caddis(&deploy("one")).fails(1, &["needs a password"]);
     rig.caddis(&deploy("denied")).fails(1, &["refused with 403", "who may pull shop/p"]);
     rig.caddis(&deploy("busy")).fails(1, &["429", "try again later"]);
-    rig.caddis(&deploy("circle")).fails(1, &["redirects without end"]);
+    rig.caddis(&deploy("circle")).fails(1, &["redirects too many times"]);
     sign_in(&rig, &address, json!({ "auth": encoded("hunter2") }));
     rig.caddis(&deploy("one")).fails(1, &["refused the sign-in"]);
     sign_in(&rig, &address, json!({ "auth": encoded(PASSWORD) }));

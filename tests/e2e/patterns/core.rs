@@ -85,9 +85,9 @@ fn a_flood_is_shed_counted_and_bounded() {
     let rig = core("concurrency = 1");
     let hosts = listening(&rig, 1);
     send(&rig, &format!("sleep 19000 #{}", "x".repeat(100)), 6_000);
-    hosts[0].wait_for_log("shedding core messages");
+    hosts[0].wait_for_log("dropping core messages");
     wait_until("the count", || rig.status("p")["hosts"][0]["shed"] == 6_000 - 4_096);
-    assert_has(&rig.status("p")["detail"], "shed 1904 messages");
+    assert_has(&rig.status("p")["detail"], "dropped 1904 messages");
 }
 
 #[test]

@@ -81,7 +81,7 @@ fn the_pipeline_pauses_while_the_table_is_down() {
     let host = rig.run();
     rig.nats.edit_stream("KV_caddis_dedupe_p", "max_bytes", 1.into());
     send(&rig, "k", "mark; echo");
-    assert_has(rig.wait_until_blocked("p", "full"), "the dedupe table is down");
+    assert_has(rig.wait_until_blocked("p", "full"), "the dedupe bucket is unavailable");
     assert!(host.marks().is_empty());
     rig.nats.api("STREAM.DELETE.KV_caddis_dedupe_p", Value::Null);
     assert_eq!(rig.nats.echoes(1)[0]["attempt"], 1);

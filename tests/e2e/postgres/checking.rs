@@ -10,7 +10,7 @@ fn settings_that_cannot_work_are_refused_without_showing_the_password() {
     let two =
         format!("allow.sql = [\"main\", \"b\"]\nonce = true{}", table("b", &url_at(port.number)));
     for (settings, database, problem) in [
-        ("allow.sql = [\"main\"]", &main, "must say `once`"),
+        ("allow.sql = [\"main\"]", &main, "must set `once`"),
         ("allow.sql = [\"mian\"]\nonce = false", &main, "did you mean `main`?"),
         ("once = true", &main, "names none"),
         (&two, &main, "two databases"),
@@ -53,7 +53,7 @@ fn check_names_what_a_role_lacks_and_its_advice_works() {
         run.all().lines().find_map(|line| Some(line.split_once("run: ")?.1.to_owned()))
     };
     rig.write("password", format!("{PASSWORD}x"));
-    check(2, &["password authentication failed"]);
+    check(2, &["password authentication failed", "check `databases.main.password`"]);
     rig.write("password", PASSWORD);
     let advice = check(
         2,

@@ -90,6 +90,6 @@ fn a_case_on_a_real_database_sees_its_earlier_steps_and_leaves_nothing() {
     project.caddis("test case.toml").fails(1, &["[[1, null], [2, null]]"]);
     let broken = case.replace("sql insert into t values (3);", "sql select repeat('x', 20000000);");
     project.write("case.toml", broken.replace(r#""reject", code = "sql-23505""#, r#""retry""#));
-    project.caddis("test case.toml").fails(1, &["an earlier statement broke off"]);
+    project.caddis("test case.toml").fails(1, &["an earlier statement was interrupted"]);
     assert_eq!(numbers(&database), "");
 }

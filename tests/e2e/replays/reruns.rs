@@ -58,7 +58,7 @@ fn a_rerun_keeps_each_keys_order_although_it_and_the_host_are_killed() {
         host.kill();
         let _host = rig.run();
         let run = rig.caddis("rerun p --since 1h -y").succeeded();
-        assert_has(&run.stderr, "goes on with the rerun");
+        assert_has(&run.stderr, "continues the rerun");
         let echoes = rig.nats.echoes(600);
         assert_eq!(echoes.len(), 600);
         for subject in ["in.0", "in.1", "in.2"] {

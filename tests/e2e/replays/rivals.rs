@@ -104,7 +104,7 @@ fn a_drop_with_an_export_takes_exactly_what_it_has_saved() {
     assert!(!gone.is_empty() && gone.is_disjoint(&left) && gone.len() + left.len() == 40);
 
     let marked = format!("dlq replay {} --yes", left.first().unwrap());
-    rig.caddis(&marked).fails(1, &["replayed 0", "a drop of it was cut short"]);
+    rig.caddis(&marked).fails(1, &["replayed 0", "a `dlq drop` of it was interrupted"]);
 
     rig.nats.publish("caddis.dlq.p", "a stranger");
     rig.caddis("dlq drop 41 --yes --export saved").fails(1, &["dropped 0", "passed over 1"]);

@@ -54,7 +54,7 @@ fn widening_a_work_queue_runs_the_job_that_it_holds() {
 fn renaming_the_consumer_of_a_work_queue_loses_no_job() {
     let rig = with_history(Version::Oldest, "workqueue");
     rig.write("config.toml", config("workqueue", "consumer = \"next\""));
-    remove(&rig, &both_refuse(&rig, "gives a subject to one consumer"), "consumer");
+    remove(&rig, &both_refuse(&rig, "allows one consumer for each subject"), "consumer");
     let _host = both_accept(&rig);
     assert_eq!(handled(&rig, 2), [2, 3]);
 }
@@ -82,7 +82,7 @@ fn replacing_the_consumer_of_an_interest_stream_leaves_nothing_behind() {
     both_refuse(&rig, "--deny-delete --deny-purge");
     rig.nats.edit_stream("IN", "deny_delete", json!(true));
     rig.nats.edit_stream("IN", "deny_purge", json!(true));
-    let advice = both_refuse(&rig, "that cannot change");
+    let advice = both_refuse(&rig, "ack policy cannot change");
     let settings = format!("ack = \"all\"\nconsumer = \"next\"\n{}", quoted(&advice, "start = "));
     rig.write("config.toml", config("interest", &settings));
     let _host = both_accept(&rig);
@@ -121,7 +121,7 @@ fn a_foreign_consumer_is_adopted_and_corrected() {
     rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"] }));
     let mut theirs = json!({ "durable_name": "p", "ack_policy": "explicit", "filter_subject": "in.*", "headers_only": true });
     rig.nats.put_consumer("IN", theirs.clone());
-    both_refuse(&rig, "Take it as it is with mode = \"adopt\"");
+    both_refuse(&rig, "Use it unchanged with mode = \"adopt\"");
     rig.write("config.toml", config_of_p("mode = \"adopt\""));
     both_refuse(&rig, "headers only; correct it with `nats consumer edit IN p`");
     theirs["headers_only"] = json!(false);
@@ -155,11 +155,11 @@ fn a_stream_is_edited_where_it_can_be_and_otherwise_made_again() {
     both_accept(&rig).stop();
 
     rig.write("config.toml", config("workqueue", ""));
-    remove(&rig, &both_refuse(&rig, "no edit can do that"), "stream");
+    remove(&rig, &both_refuse(&rig, "cannot change that setting"), "stream");
     both_accept(&rig).stop();
 
     rig.nats.edit_stream("CADDIS_DLQ", "subjects", json!(["caddis.dlq.*", "more"]));
-    both_refuse(&rig, "Caddis depends on that, so change the stream yourself");
+    both_refuse(&rig, "Caddis needs that setting, so change the stream yourself");
     rig.nats.edit_stream("CADDIS_DLQ", "subjects", json!(["caddis.dlq.*"]));
     both_accept(&rig);
 }

@@ -87,7 +87,7 @@ fn a_store_that_has_gone_is_not_made_again_until_an_operator_says_so() {
 
     rig.nats.create_stream(config);
     wait_until("the new stream to be refused", || {
-        rig.wait_until_blocked("p", "missing").contains("made anew")
+        rig.wait_until_blocked("p", "missing").contains("created again")
     });
     rig.caddis("state import p saved.jsonl").succeeded();
     runs();

@@ -51,5 +51,5 @@ fn an_export_and_a_note_of_a_store_in_format_1_open() {
     assert_holds_the_sample(&rig);
     let note = include_str!("../../stored/store-v1.json");
     rig.nats.publish("$KV.caddis_control.store.state.p", note);
-    rig.caddis("state get p ada").fails(1, &["made anew"]);
+    rig.caddis("state get p ada").fails(1, &["created again"]);
 }

@@ -18,7 +18,7 @@ fn check_wants_a_stream_and_says_how_long_repeats_are_known() {
     for part in [
         "ok: webhook `w` stores POST /hooks/w on `in.w`",
         "NOT_SET_ANYWHERE is not set",
-        "window of 1h; for longer, give its pipelines `dedupe` or `once` with the key \"json:/id\"",
+        "window of 1h; to catch later repeats, give its pipelines `dedupe` or `once` with the key \"json:/id\"",
         "over 1048576 bytes gets 413",
         "warning: webhook `open` has verify = \"none\"",
         "webhook `open` has no `id`",
