@@ -16,6 +16,7 @@ mod outcome;
 mod output;
 mod pause;
 mod progress;
+mod project;
 mod prompt;
 mod publish;
 mod rerun;
@@ -24,6 +25,7 @@ mod state;
 mod status;
 mod test;
 mod timers;
+mod update;
 mod wrap;
 
 use std::io::{self, IsTerminal as _};
@@ -68,6 +70,9 @@ enum Command {
     /// Create a handler project that is ready to build, test and run
     #[command(after_help = examples(&["new greeter", "new greeter --lang python"]))]
     New(new::Args),
+    /// Replace a project's copy of the SDK with the one in this program
+    #[command(after_help = examples(&["update", "update greeter --dry-run"]))]
+    Update(update::Args),
     /// Build the handlers, by running the `build` command under [dev] in the config
     #[command(after_help = examples(&["build"]))]
     Build,
@@ -184,6 +189,7 @@ fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
     let result = runtime.block_on(async {
         match command {
             Command::New(args) => new::run(args),
+            Command::Update(args) => update::run(args),
             Command::Build => build::run(&context).await,
             Command::Wrap(args) => wrap::run(args),
             Command::Invoke(args) => invoke::run(&context, args).await,
