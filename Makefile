@@ -27,7 +27,7 @@ setup-tests: setup
 	@scripts/setup-tests
 
 guests: setup
-	cargo build --locked --release --target wasm32-wasip2 $(PLUGINS) -p unruly -p natives -p asks -p totals -p lookups -p balances -p inserts
+	cargo build --locked --release --target wasm32-wasip2 $(PLUGINS) -p unruly -p probe -p asks -p totals -p lookups -p balances -p inserts
 
 demo: build
 	@scripts/demo $(CADDIS)
@@ -76,6 +76,7 @@ webhooks: build
 payments: build
 	@scripts/payments $(CADDIS)
 
-# Installs Caddis from git and from an archive, and runs a message through each.
+# Installs Caddis from git and from an archive, and runs a message through each. Then it packages the SDKs.
 package: setup
 	@scripts/package
+	@scripts/package-sdks

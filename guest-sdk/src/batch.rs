@@ -1,3 +1,5 @@
+use std::panic::Location;
+
 use crate::bindings::HostResult;
 use crate::{HandlerResult, Result};
 
@@ -10,12 +12,15 @@ use crate::{HandlerResult, Result};
 pub trait BatchResult {
     /// The results as the host receives them, for a batch of `count` messages.
     #[doc(hidden)]
+    #[track_caller]
     fn into_host_results(self, count: usize) -> Vec<HostResult>;
 }
 
 impl<R: HandlerResult> BatchResult for Vec<R> {
     fn into_host_results(self, _: usize) -> Vec<HostResult> {
-        self.into_iter().map(|result| result.into_outputs().map_err(Into::into)).collect()
+        let handler = Location::caller();
+        let lower = |result: R| result.into_outputs().map_err(|failure| failure.for_host(handler));
+        self.into_iter().map(lower).collect()
     }
 }
 
@@ -35,9 +40,10 @@ mod tests {
 
     #[test]
     fn a_failure_of_the_whole_batch_is_that_of_each_message() {
-        let down: Result<Vec<Result<()>>> = Err(Failure::unavailable("down"));
-        assert_eq!(down.into_host_results(2), vec![Err(Failure::unavailable("down").into()); 2]);
-        let mixed = Ok(vec![Ok(()), Err(Failure::reject("no"))]);
-        assert_eq!(mixed.into_host_results(2), [Ok(Vec::new()), Err(Failure::reject("no").into())]);
+        let (down, no) = (Failure::unavailable("down"), Failure::reject("no"));
+        let shared: Result<Vec<Result<()>>> = Err(down.clone());
+        assert_eq!(shared.into_host_results(2), vec![Err(down.into()); 2]);
+        let mixed = Ok(vec![Ok(()), Err(no.clone())]);
+        assert_eq!(mixed.into_host_results(2), [Ok(Vec::new()), Err(no.into())]);
     }
 }

@@ -1,5 +1,6 @@
 use std::error::Error as StdError;
 use std::fmt;
+use std::panic::Location;
 use std::time::Duration;
 
 use crate::Problem;
@@ -30,18 +31,21 @@ pub enum Failure {
 
 impl Failure {
     /// This message may succeed later: spend an attempt and back off.
+    #[track_caller]
     pub fn retry(reason: impl Into<String>) -> Self {
-        Self::Retry(problem(reason.into()))
+        Self::Retry(Problem::new(reason.into()))
     }
 
     /// This message can never succeed: dead-letter it now.
+    #[track_caller]
     pub fn reject(reason: impl Into<String>) -> Self {
-        Self::Reject(problem(reason.into()))
+        Self::Reject(Problem::new(reason.into()))
     }
 
     /// Something the handler needs is down: pause, and spend no attempt.
+    #[track_caller]
     pub fn unavailable(reason: impl Into<String>) -> Self {
-        Self::Unavailable(problem(reason.into()))
+        Self::Unavailable(Problem::new(reason.into()))
     }
 
     /// What `?` does, for the few errors that it cannot take, such as a borrowed one or a
@@ -49,6 +53,7 @@ impl Failure {
     ///
     /// The reason is the whole source chain. It means retry unless the chain holds an SDK
     /// [`Error`](crate::Error) that says otherwise.
+    #[track_caller]
     pub fn from_error(error: &(dyn StdError + 'static)) -> Self {
         let mut texts = Vec::new();
         for link in std::iter::successors(Some(error), |&link| link.source()) {
@@ -60,11 +65,12 @@ impl Failure {
         Self::retry(texts.join(": "))
     }
 
+    #[track_caller]
     fn from_verdict(verdict: &Verdict, reason: String) -> Self {
         let problem = Problem {
             code: verdict.code.clone(),
-            reason,
             retry_after_ms: verdict.retry_after.map(millis),
+            ..Problem::new(reason)
         };
         match verdict.kind {
             ErrorKind::Payload | ErrorKind::BadData => Self::Reject(problem),
@@ -108,6 +114,14 @@ impl Failure {
         problem
     }
 
+    pub(crate) fn for_host(self, handler: &Location<'_>) -> HostFailure {
+        match self {
+            Self::Retry(problem) => HostFailure::Retry(problem.for_host(handler)),
+            Self::Unavailable(problem) => HostFailure::Unavailable(problem.for_host(handler)),
+            Self::Reject(problem) => HostFailure::Reject(problem.for_host(handler)),
+        }
+    }
+
     fn problem_mut(&mut self) -> &mut Problem {
         let (Self::Retry(problem) | Self::Unavailable(problem) | Self::Reject(problem)) = self;
         problem
@@ -115,18 +129,16 @@ impl Failure {
 }
 
 impl<E: Into<Box<dyn StdError>>> From<E> for Failure {
+    #[track_caller]
     fn from(error: E) -> Self {
         Self::from_error(&*error.into())
     }
 }
 
 impl From<Failure> for HostFailure {
+    #[track_caller]
     fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Retry(problem) => Self::Retry(problem),
-            Failure::Unavailable(problem) => Self::Unavailable(problem),
-            Failure::Reject(problem) => Self::Reject(problem),
-        }
+        failure.for_host(Location::caller())
     }
 }
 
@@ -134,10 +146,6 @@ impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.problem().reason)
     }
-}
-
-fn problem(reason: String) -> Problem {
-    Problem { code: String::new(), reason, retry_after_ms: None }
 }
 
 fn millis(delay: Duration) -> u64 {

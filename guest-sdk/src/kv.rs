@@ -85,6 +85,7 @@ impl<'a> Bucket<'a> {
     /// `None` stands for an absent key, going in and coming out. Nothing is written if `change`
     /// fails or the bytes stay the same. `change` runs again whenever another writer got in first,
     /// up to [`MAX_MODIFY_TRIES`] times; then the result is a retry with code `kv-conflict`.
+    #[track_caller]
     pub fn modify<T, R>(
         &self,
         key: &str,

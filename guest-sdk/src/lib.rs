@@ -36,6 +36,7 @@ pub mod kv;
 pub mod log;
 mod message;
 mod output;
+mod problem;
 pub mod requests;
 pub mod sql;
 mod state;
@@ -44,7 +45,7 @@ pub mod testing;
 mod timers;
 
 pub use batch::BatchResult;
-pub use bindings::caddis::handler::types::{Header, Message, Output, Position, Problem};
+pub use bindings::caddis::handler::types::{Header, Message, Output, Position};
 /// ```
 /// # use caddis_sdk::{Message, Result};
 /// #[caddis_sdk::batch_handler]
@@ -82,6 +83,7 @@ pub use failure::Failure;
 #[doc(hidden)]
 pub use json::NumberScope;
 pub use output::HandlerResult;
+pub use problem::Problem;
 pub use timers::{Reminder, Timer};
 
 // The one seam between the real host and the fakes, whose functions have the same signatures.

@@ -8,7 +8,7 @@ use wasmtime_wasi::I32Exit;
 
 use super::limiter::OverLimit;
 use super::state::State;
-use crate::model::{Cause, Failure, HostFault};
+use crate::model::{Cause, Failure, HostFault, Mask};
 
 pub const CODE_BYTES: usize = 128;
 pub const REASON_BYTES: usize = 2 << 10;
@@ -27,7 +27,7 @@ pub fn explain(error: &wasmtime::Error, state: &State) -> Result<Failure, HostFa
     }
     let mask = state.calls.transcript.mask();
     let (cause, code, reason) = classify(error, trace.is_some(), state);
-    let mut failure = Failure::new(cause, code, mask.head(reason, REASON_BYTES));
+    let mut failure = Failure::new(cause, code, bounded_reason(mask, &reason));
     failure.guest_output = state.calls.transcript.tail();
     if let Some((place, _)) = state.calls.transcript.panic() {
         failure.backtrace = format!("panicked at {}\n", mask.head(place, FRAME_BYTES));
@@ -50,6 +50,22 @@ pub fn explain(error: &wasmtime::Error, state: &State) -> Result<Failure, HostFa
         }
     }
     Ok(failure)
+}
+
+/// The SDKs end a reason with the author's line, in brackets. A long one is cut before those.
+pub fn bounded_reason(mask: &Mask, reason: &str) -> String {
+    if reason.len() <= REASON_BYTES || !reason.ends_with(')') {
+        return mask.head(reason, REASON_BYTES);
+    }
+    let end = mask.tail(reason.as_bytes(), FRAME_BYTES);
+    let place = end.rfind(" (").map_or("", |start| &end[start..]);
+    mask.head(reason, REASON_BYTES.saturating_sub(place.len())) + place
+}
+
+/// Rust gives `file:line:column`, and Go `file:line`.
+fn without_column(place: &str) -> &str {
+    let has_line = |start: &&str| start.ends_with(|c: char| c.is_ascii_digit());
+    place.rsplit_once(':').map(|(start, _)| start).filter(has_line).unwrap_or(place)
 }
 
 /// A frame's function, after those inlined in it, each with its source line where that is known.
@@ -116,7 +132,9 @@ fn classify(
             (Cause::Timeout, "", format!("the handler ran for more than {}", limits.timeout))
         }
         _ if state.limiter.was_refused => over_memory("a memory or table could not grow"),
-        (Some(Trap::UnreachableCodeReached), Some((_, text))) => (Cause::Trap, "panic", text),
+        (Some(Trap::UnreachableCodeReached), Some((place, text))) => {
+            (Cause::Trap, "panic", format!("{text} (at {})", without_column(&place)))
+        }
         (Some(Trap::StackOverflow), _) => (Cause::Trap, "stack-overflow", root),
         _ => (Cause::Trap, "", root),
     }

@@ -14,7 +14,7 @@ use super::bodies::Bodies;
 use super::budget::Need;
 use super::calls::Calls;
 use super::drafts::Drafts;
-use super::failure::{CODE_BYTES, REASON_BYTES};
+use super::failure::{CODE_BYTES, REASON_BYTES, bounded_reason};
 use super::limiter::{Footprint, Limiter};
 use super::wasi_http::Hooks;
 use crate::model::{Cause, Changes, Failure, Outcome, Output};
@@ -151,7 +151,7 @@ impl State {
             ..Failure::new(
                 cause,
                 mask.head(&problem.code, CODE_BYTES),
-                mask.head(&problem.reason, REASON_BYTES),
+                bounded_reason(mask, &problem.reason),
             )
         }
     }

@@ -3,8 +3,16 @@
 set -eu
 
 module=handler.wasm.module.$$
-trap 'rm -f "$module"' EXIT
+lines=$(mktemp -d)
+trap 'rm -rf "$module" "$lines"' EXIT
 trap 'exit 1' HUP INT TERM
 
-GOOS=wasip1 GOARCH=wasm go build -buildmode=c-shared -trimpath -buildvcs=false -o "$module" .
+compile() {
+  GOOS=wasip1 GOARCH=wasm go build -buildmode=c-shared -trimpath -buildvcs=false "$@" -o "$module" .
+}
+
+# A Go error does not say where it was made, so the compiler gets copies of the sources that note it.
+go run caddis/internal/lines/main.go "$lines"
+# A mistake is reported from the sources as they were written.
+compile -overlay "$lines/overlay.json" 2>/dev/null || compile
 "${CADDIS:-caddis}" wrap caddis/component.wat "$module" --out handler.wasm

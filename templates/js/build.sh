@@ -16,7 +16,7 @@ partial=handler.wasm.$$
 trap 'rm -f "$partial"' EXIT
 trap 'exit 1' HUP INT TERM
 
-if ! report=$(node_modules/.bin/jco componentize src/caddis/component.js --wit wit --world-name plugin \
+if ! report=$(node_modules/.bin/jco componentize src/caddis/component.js --wit wit --world-name dual-plugin \
   --bundle --bundle-config bundle.config.js --disable fetch-event --out "$partial" 2>&1); then
   # The compiler's own stack says nothing about the handler, and its paths start at src/caddis/.
   printf '%s\n' "$report" | sed -e '/^ *at .*node_modules/d' -e '/^ *at .*bundling.js/d' \

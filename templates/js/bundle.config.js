@@ -17,6 +17,27 @@ function keepEngineGlobals(options) {
 }
 
 /**
+ * The bundler may join lines, so each place comes with the column at which it begins.
+ * @param {SourceMap} map
+ * @param {number} line
+ * @param {number} length
+ */
+function placesIn(map, line, length) {
+  /** @type {[number, string][]} */
+  const places = [];
+  for (let column = length; column >= 0; ) {
+    const entry = map.findEntry(line, column);
+    if (!("originalLine" in entry && entry.originalSource && entry.generatedLine === line)) break;
+    const place = `${relative(".", resolve("dist", entry.originalSource))}:${entry.originalLine + 1}`;
+    if (places.at(-1)?.[1] === place) places.pop();
+    places.push([entry.generatedColumn, place]);
+    // A package may be one long line.
+    column = place.includes("node_modules/") ? -1 : entry.generatedColumn - 1;
+  }
+  return places.map((it) => it.join(" ")).join("\n");
+}
+
+/**
  * Appends the source file and line of each line of the bundle, for the stacks in dead letters.
  * @param {unknown} _options
  * @param {Record<string, any>} bundle
@@ -31,12 +52,8 @@ function appendSourceLines(_options, bundle) {
     const map = new SourceMap(JSON.parse(file.map.toString()));
     const places = String(file.code)
       .split("\n")
-      .map((text, line) => {
-        const entry = map.findEntry(line, text.length);
-        if (!("originalLine" in entry && entry.originalSource)) return "";
-        return `${relative(".", resolve("dist", entry.originalSource))}:${entry.originalLine + 1}`;
-      });
-    file.code += `\nglobalThis.caddisSourceLines = ${JSON.stringify(places.join("\n"))};\n`;
+      .map((text, line) => placesIn(map, line, text.length));
+    file.code += `\nglobalThis.caddisSourceLines = ${JSON.stringify(places)};\n`;
   }
 }
 

@@ -15,7 +15,7 @@ trap 'rm -rf "$copy" "$partial"' EXIT
 trap 'exit 1' HUP INT TERM
 cp -RL src/. "$copy"
 
-if ! report=$(VIRTUAL_ENV=$PWD/.venv .venv/bin/componentize-py --quiet --wit-path wit --world plugin \
+if ! report=$(VIRTUAL_ENV=$PWD/.venv .venv/bin/componentize-py --quiet --wit-path wit --world dual-plugin \
   componentize --python-path "$copy" --output "$partial" caddis._component 2>&1); then
   # The compiler knows src/ as /0/.
   printf '%s\n' "$report" | sed -e 's|"/0/|"src/|' -e '/^Stack backtrace:/,$d' >&2

@@ -43,7 +43,7 @@ fn each_cause_has_its_attempts_and_its_story() {
         assert_has(&letter["reason"], reason);
     }
     let panic = rig.whole(letters.iter().find(|letter| letter["code"] == "panic").unwrap());
-    assert_eq!(panic["reason"], "stock is negative");
+    assert_has(&panic["reason"], "\"stock is negative (at tests/guest/src/lib.rs:");
     assert_has(&panic["backtrace"], "unruly::explode");
     assert_has(&panic["guest_output"], "before");
 }

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { beforeEach, test } from "node:test";
 
 import { host as imports } from "./caddis/host.js";
-import { Message, Output, Reject, requests, sql, testing } from "./caddis/index.js";
+import { Message, Output, Reject, Unavailable, each, requests, sql, testing } from "./caddis/index.js";
 
 const main = new sql.Database("main");
 let host = testing.reset();
@@ -140,4 +140,47 @@ test("a service's error is never taken for an answer", () => {
   const payloads = [{ sku: "tea" }, { json: 1, sku: "tea" }, [], new ArrayBuffer(1), "tea", null];
   for (const payload of payloads) assert.throws(() => send("prices", payload), /expected options/);
   assert.equal(host.asked.length, 4);
+});
+
+/** @type {(...payloads: string[]) => Message[]} */
+const batchOf = (...payloads) => payloads.map((payload) => new Message("payments", payload));
+/** @type {(results: object[]) => string[]} */
+const kinds = (results) => results.map((result) => result.constructor.name);
+
+test("a message that fails in a batch changes nothing", async () => {
+  /** @param {Message} message */
+  async function cancelAndPay(message) {
+    message.cancelTimer(message.text());
+    handle(message);
+  }
+  host.giveState("b", 1);
+  const [messages, keys] = [batchOf("5", "-9", "7"), ["a", "b", "c"]];
+  const results = await host.deliverBatch((it) => each(it, cancelAndPay), messages, keys);
+  assert.deepEqual(kinds(results), ["Array", "Reject", "Array"]);
+  assert.deepEqual(keys.map(host.readState, host), [5, 1, 7]);
+  assert.deepEqual([dues(), host.cancelled], [["a@5", "c@7"], ["5", "7"]]);
+});
+
+test("only a retry or an outage is every message's", async () => {
+  /** @param {Message[]} messages */
+  function addUp(messages) {
+    const sum = messages.reduce((sum, message) => sum + message.json().valueOf(), 0);
+    if (sum > 9) throw new Unavailable("too much");
+    return messages.map(() => undefined);
+  }
+  assert.deepEqual(kinds(await host.deliverBatch(addUp, batchOf("5", "5"))), ["Unavailable", "Unavailable"]);
+  const mixed = await host.deliverBatch(addUp, batchOf("1", "?", "null", "2"));
+  assert.deepEqual(kinds(mixed), ["Array", "Reject", "TypeError", "Array"]);
+  assert.match(String(await host.deliverBatch(() => [], batchOf(""))), /one result for each message/);
+  assert.deepEqual(kinds(await each([1], () => Promise.reject([]))), ["Error"]);
+});
+
+test("a batch with a failure commits only the others' statements", async () => {
+  /** @param {Message} message */
+  function insert(message) {
+    main.execute("insert", [message.text()]);
+    message.json();
+  }
+  await host.deliverBatch((it) => each(it, insert), batchOf("1", "?", "3"));
+  assert.deepEqual(host.statements.map((it) => it.parameters), [["1"], ["3"]]);
 });

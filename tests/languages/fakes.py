@@ -11,8 +11,10 @@ from caddis import (
     Position,
     Reject,
     Reminder,
+    Result,
     Retry,
     Unavailable,
+    each,
     requests,
     sql,
     testing,
@@ -149,6 +151,43 @@ class Fakes(unittest.TestCase):
         self.assertRaisesRegex(Unavailable, "503: busy", requests.send, "prices")
         self.host.replies.append(requests.Reply.error(404, "unknown"))
         self.assertRaisesRegex(Retry, "404: unknown", requests.send, "prices")
+
+    def test_a_message_that_fails_in_a_batch_changes_nothing(self) -> None:
+        def cancel_and_pay(message: Message) -> None:
+            message.cancel_timer(message.text())
+            pay(message)
+
+        self.host.give_state("b", 1)
+        messages = [Message("payments", cents) for cents in ("5", "-9", "7")]
+        results = self.host.deliver_batch(lambda it: each(it, cancel_and_pay), messages, "abc")
+        self.assertEqual([type(it) for it in results], [list, Reject, list])
+        self.assertEqual(self.host.state, {"a": b"5", "b": b"1", "c": b"7"})
+        self.assertEqual([it.key for it in self.host.timers], ["a", "c"])
+        self.assertEqual(self.host.cancelled, ["5", "7"])
+
+    def test_only_a_retry_or_an_outage_is_every_messages(self) -> None:
+        def add_up(messages: list[Message]) -> list[Result]:
+            if sum(message.json() for message in messages) > 9:
+                raise Unavailable("too much")
+            return [None] * len(messages)
+
+        def kinds(*payloads: str) -> list[type]:
+            messages = [Message("a", payload) for payload in payloads]
+            return [type(it) for it in self.host.deliver_batch(add_up, messages)]
+
+        self.assertEqual(kinds("5", "5"), [Unavailable, Unavailable])
+        self.assertEqual(kinds("1", "?", "null", "2"), [list, Reject, TypeError, list])
+        [short] = self.host.deliver_batch(lambda _: [], [Message("a")])
+        self.assertIn("one result for each message", str(short))
+
+    def test_a_batch_with_a_failure_commits_only_the_others_statements(self) -> None:
+        def insert(message: Message) -> None:
+            MAIN.execute("insert", message.text())
+            message.json()
+
+        messages = [Message("a", payload) for payload in ("1", "?", "3")]
+        self.host.deliver_batch(lambda it: each(it, insert), messages)
+        self.assertEqual([it.parameters for it in self.host.statements], [["1"], ["3"]])
 
 
 unittest.main()

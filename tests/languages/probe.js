@@ -1,7 +1,9 @@
-// Does what the payload's `do` says. probe.py behaves the same.
+// Does what the payload's `do` says. The other probes behave the same.
 
-import { Output, Reject, Retry, Unavailable } from "./caddis/index.js";
+import { Output, Reject, Retry, each } from "./caddis/index.js";
 import { config, http, kv, log, requests, sql } from "./caddis/index.js";
+
+/** @import { Message } from "./caddis/index.js" */
 
 const counts = new kv.Bucket("counts");
 const main = new sql.Database("main");
@@ -64,14 +66,43 @@ function roundTrip([name, goingIn, comingOut]) {
   return [name, arrived, show(read(main.first(comingOut)?.v)) === show(value)];
 }
 
-/** @param {import("./caddis/index.js").Message} message */
+/** @param {string} text */
+function readNumber(text) {
+  // The bundler joins these lines.
+  return [text]
+    .map(String)
+    .map((it) => JSON.parse(it)) // fails: foreign
+    .at(0);
+}
+
+/** @param {Message[]} messages */
+export function failAsAWhole(messages) {
+  const words = messages.map((message) => message.json().do);
+  if (words.includes("share")) throw new Retry("for all", { code: "asked" }); // fails: share
+  if (words.includes("spoil")) throw new Error("the batch is spoilt"); // fails: spoil
+}
+
+/** @type {(outputs: Output | Output[] | undefined, messages: Message[]) => Output[]} */
+export const withSize = (outputs, messages) =>
+  [outputs ?? [], new Output("out.size", `${messages.length}`)].flat();
+
+/** @param {Message[]} messages */
+export function handleBatch(messages) {
+  failAsAWhole(messages);
+  return each(messages, async (message) => {
+    if (message.json().do === "list") return new Error("only listed"); // fails: list
+    return withSize(await handle(message), messages);
+  });
+}
+
+/** @param {Message} message */
 export async function handle(message) {
   const reminder = message.reminder();
   if (reminder) {
     const told = [reminder.key, reminder.name, Number(reminder.due) / 1000, message.text()];
     return Output.json("kept.reminded", [...told, message.state()]);
   }
-  const order = message.json();
+  const order = message.json(); // fails: json
   switch (order.do) {
     case "none":
       return;
@@ -81,20 +112,34 @@ export async function handle(message) {
         new Output("out.many", "b"),
       ];
     case "retry":
-      throw new Retry("as asked", { code: "asked" });
-    case "reject":
-      throw new Reject("as asked", { code: "asked" });
-    case "unavailable":
-      throw new Unavailable("as asked", { code: "asked" });
-    case "throw":
-      throw new Error("the kettle is empty");
+      throw new Retry("as asked", { code: "asked" }); // fails: retry
+    case "reject": {
+      const cause = new Reject("as asked", { code: "asked" }); // fails: reject
+      throw new Error("wrapped", { cause });
+    }
+    case "long":
+      throw new Reject( // fails: long
+        "so long ".repeat(999),
+      );
+    case "plain":
+      throw new Error("the kettle is empty"); // fails: plain
+    case "foreign":
+      return Output.json("out.never", readNumber("x"));
+    case "crash":
+      return Output.json("out.never", order.items[7]); // fails: crash
+    case "later":
+      await new Promise((resolve) => setTimeout(resolve, 1));
+      throw new Error("it failed later"); // fails: later
     case "count": {
       const count = counts.modify("n", (n = 0) => n + 1);
       return Output.json("out.count", count);
     }
     case "conflict":
-      counts.create("once", "1");
-      counts.create("once", "2");
+      counts.put("once", "1");
+      counts.create("once", "2"); // fails: conflict
+      return;
+    case "modify":
+      counts.modify("no key", String); // fails: modify
       return;
     case "fetch": {
       const response = http.post(order.url, { json: { q: 1 } }).throwForStatus();
@@ -123,15 +168,17 @@ export async function handle(message) {
       const once = new Output("out.é", "", { dedupeId: "once" });
       return [Output.json("out.fields", fields, { headers }), once, once];
     }
-    case "add":
-      message.setState((message.state() ?? 0) + order.n);
-      if (order.n < 0) throw new Reject("as asked", { code: "asked" });
+    case "add": {
+      const before = message.state() ?? 0; // fails: state
+      message.setState(before + order.n); // fails: set-state
+      if (order.n < 0) throw new Reject("as asked", { code: "asked" }); // fails: negative
       return new Output("kept.sum", message.stateBytes());
+    }
     case "clear":
       message.clearState();
       return;
     case "timers":
-      message.remind({ afterMs: 0, name: "cancelled" });
+      message.remind({ afterMs: 0, name: "cancelled" }); // fails: timers
       message.cancelTimer("cancelled");
       message.remind({ at: new Date(1500), name: "ü %", payload: "note" });
       message.schedule(new Output("kept.later", "é", { headers: { Kind: "late" } }), {
@@ -150,20 +197,15 @@ export async function handle(message) {
         if (!(error instanceof sql.UniqueViolation)) throw error;
         counts.push(error.sqlstate);
       }
-      main.execute(order.then);
+      main.execute(order.then); // fails: sql
       return Output.json("kept.inserted", counts);
     }
     case "ask": {
-      const reply = requests.send(order.subject, { json: [1], headers: { Shop: "é" } });
+      const reply = requests.send(order.subject, { json: [1], headers: { Shop: "é" } }); // fails: ask
       return Output.json("kept.reply", [reply.json(), reply.header("kind")]);
     }
     case "echo":
-      return Output.json("out.echo", {
-        subject: message.subject,
-        attempt: message.attempt,
-        header: message.header("x-who") ?? null,
-        greeting: config.get("greeting") ?? null,
-      });
+      return Output.json("out.echo", [message.subject, message.header("x-who"), config.get("greeting")]);
     default:
       throw new Reject(`cannot do ${order.do}`, { code: "unknown-word" });
   }

@@ -1,5 +1,6 @@
-"""Does what the payload's `do` says. probe.js behaves the same."""
+"""Does what the payload's `do` says. The other probes behave the same."""
 
+import json
 import random
 import secrets
 import time
@@ -11,7 +12,20 @@ from random import getrandbits
 from random import random as imported_random
 from typing import Any
 
-from caddis import Message, Output, Reject, Retry, Unavailable, config, http, kv, log, requests, sql
+from caddis import (
+    Message,
+    Output,
+    Reject,
+    Result,
+    Retry,
+    config,
+    each,
+    http,
+    kv,
+    log,
+    requests,
+    sql,
+)
 
 COUNTS = kv.Bucket("counts")
 UNSEEDED, SEEDED = random.Random(), random.Random()
@@ -71,29 +85,64 @@ def round_trip(name: str, going_in: str, coming_out: str) -> list[object]:
     return [name, arrived["v"], repr(read) == repr(value.value if name == "list" else value)]
 
 
+def read_number(text: str) -> object:
+    return json.loads(text)  # fails: foreign
+
+
+def handle_batch(messages: list[Message]) -> list[Result]:
+    words = [message.json()["do"] for message in messages]
+    if "share" in words:
+        raise Retry("for all", code="asked")  # fails: share
+    if "spoil" in words:
+        raise RuntimeError("the batch is spoilt")  # fails: spoil
+
+    def with_size(message: Message) -> list[Output]:
+        if message.json()["do"] == "list":
+            raise ValueError("only listed")  # fails: list
+        outputs = handle(message) or []
+        size = Output("out.size", str(len(messages)))
+        return [outputs, size] if isinstance(outputs, Output) else [*outputs, size]
+
+    results: list[Result] = [*each(messages, with_size)]
+    if "refuse" in words:
+        results[words.index("refuse")] = Reject("never raised")  # fails: refuse
+    return results
+
+
 def handle(message: Message) -> Output | list[Output] | None:
     if reminder := message.reminder():
         told = [reminder.key, reminder.name, reminder.due.timestamp(), message.text()]
         return Output.json("kept.reminded", [*told, message.state()])
-    order = message.json()
+    order = message.json()  # fails: json
     match order["do"]:
         case "none":
             pass
         case "many":
             return [Output("out.many", "a", headers={"Kind": "first"}), Output("out.many", "b")]
         case "retry":
-            raise Retry("as asked", code="asked")
+            raise Retry("as asked", code="asked")  # fails: retry
         case "reject":
-            raise Reject("as asked", code="asked")
-        case "unavailable":
-            raise Unavailable("as asked", code="asked")
-        case "throw":
-            raise RuntimeError("the kettle is empty")
+            try:
+                raise Reject("as asked", code="asked")  # fails: reject
+            except Reject as error:
+                raise RuntimeError("wrapped") from error
+        case "long":
+            raise Reject("so long " * 999)  # fails: long
+        case "plain":
+            raise RuntimeError("the kettle is empty")  # fails: plain
+        case "foreign":
+            read_number("x")
+        case "crash":
+            return Output.json("out.never", order["items"][7])  # fails: crash
+        case "later":
+            raise RuntimeError("it failed later")  # fails: later
         case "count":
             return Output.json("out.count", COUNTS.modify("n", lambda n: (n or 0) + 1))
         case "conflict":
-            COUNTS.create("once", "1")
-            COUNTS.create("once", "2")
+            COUNTS.put("once", "1")
+            COUNTS.create("once", "2")  # fails: conflict
+        case "modify":
+            COUNTS.modify("no key", str)  # fails: modify
         case "fetch":
             response = http.post(order["url"], json={"q": 1}).raise_for_status()
             return Output("out.fetched", response.text())
@@ -116,15 +165,24 @@ def handle(message: Message) -> Output | list[Output] | None:
             ids = [{"id": item["id"]} for item in reversed(order["items"])]
             computed = [order["price"] * 2, str(ids[0]["id"]), ids[0]["id"] / 1e18]
             return Output.json("out.numbers", [COUNTS.get_json("numbers"), ids, computed])
+        case "fields":
+            position, stored_at = message.position, message.stored_at()
+            assert position and stored_at
+            is_recent = abs(time.time() - stored_at.timestamp()) < 600
+            fields = [len(message.id), position.stream_name, position.sequence, is_recent]
+            fields += [message.reply_to, message.attempt, message.replays, message.headers]
+            once = Output("out.é", dedupe_id="once")
+            return [Output.json("out.fields", fields, headers=message.headers), once, once]
         case "add":
-            message.set_state(message.state(0) + order["n"])
+            before = message.state(0)  # fails: state
+            message.set_state(before + order["n"])  # fails: set-state
             if order["n"] < 0:
-                raise Reject("as asked", code="asked")
+                raise Reject("as asked", code="asked")  # fails: negative
             return Output("kept.sum", message.state_bytes() or b"")
         case "clear":
             message.clear_state()
         case "timers":
-            message.remind(after=0, name="cancelled")
+            message.remind(after=0, name="cancelled")  # fails: timers
             message.cancel_timer("cancelled")
             message.remind("note", at=datetime.fromtimestamp(1.5, timezone.utc), name="ü %")
             message.schedule(Output("kept.later", "é", headers={"Kind": "late"}), after=1)
@@ -137,18 +195,13 @@ def handle(message: Message) -> Output | list[Output] | None:
                     counts.append(MAIN.execute("insert into once values ($1)", message.id))
             except sql.UniqueViolation as error:
                 counts.append(error.sqlstate)
-            MAIN.execute(order["then"])
+            MAIN.execute(order["then"])  # fails: sql
             return Output.json("kept.inserted", counts)
         case "ask":
-            reply = requests.send(order["subject"], json=[1], headers={"Shop": "é"})
+            reply = requests.send(order["subject"], json=[1], headers={"Shop": "é"})  # fails: ask
             return Output.json("kept.reply", [reply.json(), reply.header("kind")])
         case "echo":
-            seen = {
-                "subject": message.subject,
-                "attempt": message.attempt,
-                "header": message.header("x-who"),
-                "greeting": config.get("greeting"),
-            }
+            seen = [message.subject, message.header("x-who"), config.get("greeting")]
             return Output.json("out.echo", seen)
         case word:
             raise Reject(f"cannot do {word}", code="unknown-word")

@@ -72,7 +72,7 @@ fn export(world: World, arguments: TokenStream, item: TokenStream) -> syn::Resul
             let call = quote_spanned!(returned.span()=> ::caddis_sdk::HandlerResult::into_outputs(#name(#input)));
             let definition = quote! {
                 (#input: ::caddis_sdk::Message) -> #bindings::HostResult {
-                    #call.map_err(::core::convert::Into::into)
+                    ::core::result::Result::Ok(#call?)
                 }
             };
             (

@@ -43,6 +43,16 @@ fn each_outcome_reaches_the_host_as_itself() {
 }
 
 #[test]
+fn a_conversion_that_hides_its_line_names_the_handlers() {
+    use caddis_sdk::bindings::caddis::handler::types::Failure as HostFailure;
+
+    let hidden = "x".parse::<u8>().map_err(Failure::from).unwrap_err();
+    let (HostFailure::Retry(problem), line) = (hidden.into(), line!()) else { panic!() };
+    let place = format!("(from the handler at {}:{line})", file!());
+    assert_eq!(problem.reason, format!("invalid digit found in string {place}"));
+}
+
+#[test]
 fn a_huge_delay_saturates() {
     assert_eq!(Failure::retry("").after(Duration::MAX).problem().retry_after_ms, Some(u64::MAX));
 }

@@ -253,7 +253,7 @@
       (call $store (local.get 1) (i64.const 0) (i32.const 4))
       (i32.const 0))
 
-    ;; The rest answer 8, which is EBADF.
+    ;; These answer 8, which is EBADF.
     (func (export "fd_close") (export "fd_sync") (export "fd_datasync") (param i32) (result i32) (i32.const 8))
     (func (export "args_get") (export "environ_get") (export "fd_fdstat_get") (export "fd_fdstat_set_flags")
       (export "fd_filestat_get") (export "fd_prestat_get") (export "sock_shutdown")
@@ -261,7 +261,7 @@
     (func (export "fd_prestat_dir_name") (export "path_create_directory") (export "path_remove_directory")
       (export "path_unlink_file") (export "sock_accept") (param i32 i32 i32) (result i32) (i32.const 8))
     (func (export "fd_read") (param i32 i32 i32 i32) (result i32) (i32.const 8))
-    (func (export "path_filestat_get") (export "path_symlink") (param i32 i32 i32 i32 i32) (result i32) (i32.const 8))
+    (func (export "path_symlink") (param i32 i32 i32 i32 i32) (result i32) (i32.const 8))
     (func (export "path_readlink") (export "path_rename") (param i32 i32 i32 i32 i32 i32) (result i32) (i32.const 8))
     (func (export "path_link") (param i32 i32 i32 i32 i32 i32 i32) (result i32) (i32.const 8))
     (func (export "fd_filestat_set_size") (param i32 i64) (result i32) (i32.const 8))
@@ -270,7 +270,10 @@
     (func (export "fd_pread") (export "fd_pwrite") (export "fd_readdir")
       (param i32 i32 i32 i64 i32) (result i32) (i32.const 8))
     (func (export "path_filestat_set_times") (param i32 i32 i32 i32 i64 i64 i32) (result i32) (i32.const 8))
-    (func (export "path_open") (param i32 i32 i32 i32 i32 i64 i64 i32 i32) (result i32) (i32.const 8)))
+
+    ;; These answer 44, which is ENOENT, so that a library can do without an optional file.
+    (func (export "path_filestat_get") (param i32 i32 i32 i32 i32) (result i32) (i32.const 44))
+    (func (export "path_open") (param i32 i32 i32 i32 i32 i64 i64 i32 i32) (result i32) (i32.const 44)))
 
   (core func $get-stdout (canon lower (func $stdout "get-stdout")))
   (core func $get-stderr (canon lower (func $stderr "get-stderr")))

@@ -33,11 +33,13 @@ var isExchangeHeld bool
 
 // call leaves the list of results in the exchange, with its span at abi.Base.
 func call(messages abi.Span) abi.Span {
-	defer reportPanic()
-	in := abi.Take()
-	if isExchangeHeld {
-		host.Exchange.Unlock()
+	defer ReportPanic()
+	forgetNotes()
+	if !isExchangeHeld {
+		host.Exchange.Lock()
 	}
+	in := abi.Take()
+	host.Exchange.Unlock()
 	if registered.run == nil {
 		panic("no handler is registered: call caddis.Handle in init, since main never runs")
 	}
@@ -75,20 +77,20 @@ func readMessage(m *abi.Image, at uint32) Message {
 }
 
 func setResult(m *abi.Image, at uint32, result Result) {
-	if result.Err == nil {
+	failure := AsFailure(result.Err)
+	if failure == nil {
 		m.SetSpan(at+8, abi.AddList(m, result.Outputs, outputSize, func(at uint32, output Output) {
 			setOutput(m, at, output)
 		}))
 		return
 	}
-	failure := AsFailure(result.Err)
 	m.SetByte(at, 1)
 	m.SetByte(at+8, byte(failure.Outcome))
 	m.SetSpan(at+16, m.AddString(failure.Code))
 	m.SetSpan(at+24, m.AddString(reason(result.Err, failure)))
-	if failure.RetryAfter > 0 {
+	if failure.RetryAfter > 0 || failure.hasDelay {
 		m.SetByte(at+32, 1)
-		m.SetU64(at+40, uint64(failure.RetryAfter.Milliseconds()))
+		m.SetU64(at+40, uint64(max(failure.RetryAfter.Milliseconds(), 0)))
 	}
 }
 
@@ -98,6 +100,6 @@ func setOutput(m *abi.Image, at uint32, output Output) {
 	m.SetSpan(at+16, m.AddBytes(output.Payload))
 	if output.DedupeID != "" {
 		m.SetByte(at+24, 1)
-		m.SetSpan(at+28, m.AddString(output.DedupeID))
+		m.SetSpan(at+28, m.AddString(output.dedupeText()))
 	}
 }

@@ -23,11 +23,13 @@ type Failure struct {
 	// Code is a short, stable label to group dead letters by. It may be empty.
 	Code string
 	// RetryAfter replaces the next delay, up to the pipeline's `max_delay`, unless it is zero.
+	// [Failure.After] can also ask for no delay.
 	RetryAfter time.Duration
 	// Err is the reason.
 	Err error
 
-	callers []uintptr
+	callers  []uintptr
+	hasDelay bool
 }
 
 // Retry says that the message may succeed later: the host spends an attempt and backs off. The
@@ -50,13 +52,16 @@ func fail(outcome Outcome, code string, reason error) *Failure {
 	return &Failure{Outcome: outcome, Code: code, Err: reason, callers: callers(16)}
 }
 
-// AsFailure returns what an error means to the host, or nil for nil.
+// AsFailure returns what an error means to the host, or nil for nil and for a nil *Failure.
 func AsFailure(err error) *Failure {
 	if err == nil {
 		return nil
 	}
 	var failure *Failure
-	if errors.As(err, &failure) {
+	if own, ok := err.(*Failure); ok {
+		return own
+	}
+	if errors.As(err, &failure) && failure != nil {
 		return failure
 	}
 	return &Failure{Err: err}
@@ -64,7 +69,7 @@ func AsFailure(err error) *Failure {
 
 // After returns a copy with this RetryAfter.
 func (f Failure) After(delay time.Duration) *Failure {
-	f.RetryAfter = delay
+	f.RetryAfter, f.hasDelay = delay, true
 	return &f
 }
 

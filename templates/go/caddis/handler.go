@@ -47,7 +47,7 @@ func Handle(handler Handler) {
 func HandleBatch(handler BatchHandler) {
 	register(handler, func(messages []Message) []Result {
 		results, err := handler(messages)
-		if err != nil {
+		if AsFailure(err) != nil {
 			return slices.Repeat([]Result{{Err: err}}, len(messages))
 		}
 		if len(results) != len(messages) {

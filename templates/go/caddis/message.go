@@ -1,7 +1,9 @@
 package caddis
 
 import (
+	"encoding/hex"
 	"time"
+	"unicode/utf8"
 
 	"caddis/internal/codec"
 	"caddis/internal/host"
@@ -55,6 +57,14 @@ type Output struct {
 	// Outputs that share a subject and a DedupeID are stored once within the stream's duplicate
 	// window. If it is empty, it derives from the input.
 	DedupeID string
+}
+
+// dedupeText keeps apart the ids that differ only in bytes which are not UTF-8.
+func (o Output) dedupeText() string {
+	if utf8.ValidString(o.DedupeID) {
+		return o.DedupeID
+	}
+	return "\uFFFD" + hex.EncodeToString([]byte(o.DedupeID))
 }
 
 // JSON returns an output of compact JSON.

@@ -5,6 +5,7 @@ import (
 	"os"
 	"reflect"
 	"runtime"
+	"slices"
 	"strings"
 
 	"caddis/internal/abi"
@@ -12,17 +13,17 @@ import (
 
 // reason returns an error's text, and where the author's code made it or called for it.
 func reason(err error, failure *Failure) string {
-	for _, frame := range frames(failure.callers) {
+	for _, frame := range frames(append(slices.Clip(failure.callers), notedFor(err)...)) {
 		if isAuthors(frame) {
 			return fmt.Sprintf("%v (at %s)", err, place(frame))
 		}
 	}
-	// A plain error does not say where it was made.
-	return fmt.Sprintf("%v (returned by the handler at %s)", err, place(handlerFrame()))
+	return fmt.Sprintf("%v (from the handler at %s)", err, place(handlerFrame()))
 }
 
-// reportPanic, when deferred, ends a call that panicked as a trap, since the instance may be spoilt.
-func reportPanic() {
+// ReportPanic is for the build, which defers it in goroutines. It ends a call that panicked as a
+// trap, since the instance may be spoilt.
+func ReportPanic() {
 	value := recover()
 	if value == nil {
 		return
@@ -42,7 +43,7 @@ func reportPanic() {
 	}
 	os.Stderr.WriteString(stack.String())
 	// The host takes the place and the reason from this form.
-	fmt.Fprintf(os.Stderr, "the handler panicked at %s:\n%v (at %[1]s)\n", origin, value)
+	fmt.Fprintf(os.Stderr, "the handler panicked at %s:\n%v\n", origin, value)
 	abi.Trap()
 }
 

@@ -3,6 +3,7 @@ package caddis
 import (
 	"net/url"
 	"time"
+	"unicode/utf8"
 
 	"caddis/internal/host"
 )
@@ -32,6 +33,10 @@ type Reminder struct {
 
 // Schedule publishes an output later, if the message succeeds.
 func (m Message) Schedule(timer Timer, output Output) error {
+	if !utf8.ValidString(timer.Name) {
+		return timerFailure(notText)
+	}
+	output.DedupeID = output.dedupeText()
 	// Rounded up, so that it is never early.
 	due := max(timer.Due.Add(time.Millisecond-1).UnixMilli(), 0)
 	return timerFailure(host.Get().SetTimer(m.ID, host.Output(output), uint64(due), timer.Name))
@@ -44,6 +49,9 @@ func (m Message) Remind(timer Timer, payload []byte) error {
 
 // CancelTimer cancels the key's timer of this name, if there is one.
 func (m Message) CancelTimer(name string) error {
+	if !utf8.ValidString(name) {
+		return timerFailure(notText)
+	}
 	return timerFailure(host.Get().CancelTimer(m.ID, name))
 }
 
@@ -59,6 +67,9 @@ func (m Message) Reminder() (Reminder, bool) {
 	name, _ := url.PathUnescape(m.Headers.Get(host.NameHeader))
 	return Reminder{key, Timer{due, name}}, err == nil
 }
+
+// With its bad bytes replaced, such a name might be that of another timer.
+var notText = &host.Error{Kind: host.Invalid, Detail: "its name is not UTF-8"}
 
 func timerFailure(err *host.Error) error {
 	if err == nil {

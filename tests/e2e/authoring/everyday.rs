@@ -56,7 +56,7 @@ fn python() {
         ),
         ("def handle(message):\n    import helper", "no `_lzma` inside a component; use `gzip`"),
         (
-            "def handle(message):\n    import requests",
+            "def handle(message):\n    for _ in []:\n        import requests",
             "`requests` needs sockets; use `caddis.http`",
         ),
     ] {

@@ -88,6 +88,15 @@ impl Author {
         self.wait_for_dev(then, before + 1);
     }
 
+    /// A handler for one message also takes a batch.
+    fn turn_on_batches(&mut self) {
+        let config = fs::read_to_string(self.folder.join("config.toml")).unwrap();
+        self.save("config.toml", &(config + "batch.size = 2\n"), " reloaded ");
+        let names = r#"printf '{"name": "Mary"}\n{"name": "Joan"}\n'"#;
+        assert!(self.shell(&format!("{names} | caddis publish names.new --lines")));
+        ["Hello, Mary", "Hello, Joan"].iter().for_each(|part| self.wait_for_dev(part, 1));
+    }
+
     /// The compiler's message is shown, and the old version goes on.
     fn make_a_mistake_in(&mut self, file: &str) {
         let before = self.log().len();
@@ -130,6 +139,7 @@ fn python() {
     let mut author = Author::follow("python.md");
     // Each language's runner succeeds when it finds no test.
     assert_has(&author.printed, "Ran 3 tests");
+    author.turn_on_batches();
     author.make_a_mistake_in("src/handler.py");
 }
 
@@ -137,6 +147,7 @@ fn python() {
 fn javascript() {
     let mut author = Author::follow("javascript.md");
     assert_has(&author.printed, " pass 3");
+    author.turn_on_batches();
     author.make_a_mistake_in("src/handler.js");
 }
 
@@ -160,6 +171,8 @@ fn go() {
     let mut author = Author::follow("go.md");
     assert_has(&author.printed, "PASS\nok");
     assert!(!author.printed.contains("no tests to run"));
+    author.save("data.go", "package main\nimport \"os\"\nvar read = os.ReadFile\n", " reloaded ");
+    assert_has(author.log(), "warning: data.go:3:12: os.ReadFile: a handler has no files");
     author.make_a_mistake_in("handler.go");
     assert!(!author.shell("caddis build"));
 }

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::support::*;
+use super::cases::{Ending, send};
+use super::probe::Probe;
 
 /// The name under which each probe has a native value, a type, and PostgreSQL's own text for it.
 const CASES: [(&str, &str, Option<&str>); 29] = [
@@ -37,21 +38,8 @@ const CASES: [(&str, &str, Option<&str>); 29] = [
     ("null", "bigint", None),
 ];
 
-/// Pipeline `values`, and its database. The config must also have the stream KEPT.
-pub fn config(handler: &std::path::Path, database: &Postgres) -> String {
-    let settings = format!(
-        "handler = {handler:?}\nallow.sql = [\"main\"]\nonce = false\nallow.publish = [\"kept.>\"]"
-    );
-    pipeline("values", &settings) + &database.table()
-}
-
-pub fn try_all(rig: &Rig, database: &Postgres) {
-    let answer = |order: Value| {
-        let before = rig.nats.count("KEPT");
-        rig.nats.publish("in.values", order.to_string());
-        rig.nats.wait_for_count("KEPT", before + 1);
-        serde_json::from_slice::<Vec<Value>>(&rig.nats.read("KEPT")[before].payload).unwrap()
-    };
+pub fn try_all(probe: &Probe) {
+    let answer = |order: Value| probe.answer("values", &order).as_array().unwrap().clone();
     // Each way is tried alone, so that two mistakes cannot undo each other.
     let cases = CASES.map(|(name, kind, text)| {
         let literal = text.map_or("null".into(), |text| format!("'{}'", text.replace('\'', "''")));
@@ -69,23 +57,10 @@ pub fn try_all(rig: &Rig, database: &Postgres) {
     let results = answer(json!({ "do": "round-trip", "cases": uncast }));
     assert_eq!(results, [json!(["real", "0.3", true])]);
 
-    database.run("create table once (id text primary key)");
+    probe.database.run("create table once (id text primary key)");
     let insert = |then: &str| json!({ "do": "insert", "then": then });
     assert_eq!(answer(insert("select 1")), [json!(1), json!("23505")]);
-    rig.nats.publish("in.values", insert("insert into once values (null)").to_string());
-    let letter = wait_for("the dead letter", || {
-        rig.caddis("dlq list --json").json().into_iter().find(|it| it["pipeline"] == "values")
-    });
-    assert_eq!([&letter["cause"], &letter["code"]], ["reject", "sql-23502"]);
-    assert_eq!(database.count("once"), 1);
-}
-
-#[test]
-fn rust() {
-    let database = Postgres::start("");
-    let own = config(&guest("natives"), &database);
-    let config = format!("{STREAMS}[streams.KEPT]\nsubjects = [\"kept.>\"]\n{own}");
-    let rig = Rig::with_config(Version::Newest, &config);
-    let _host = rig.run();
-    try_all(&rig, &database);
+    let refused = send("values", &[insert("insert into once values (null)")]);
+    probe.check(&refused.fails(Ending::Stated("reject", "sql-23502"), "sql", "null value"));
+    assert_eq!(probe.database.count("once"), 1);
 }

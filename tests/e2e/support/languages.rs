@@ -1,4 +1,4 @@
-//! Builds handlers in Go, Python and JavaScript, as their authors would.
+//! Builds handlers in Go, Python, JavaScript and TypeScript, as their authors would.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -62,9 +62,19 @@ pub fn run_natively(extension: &str, script: &str) -> String {
 
 /// `source` is a file of the repository, which takes the place of a new project's handler.
 pub fn build_handler(source: &str) -> PathBuf {
+    build_handler_with(source, &[])
+}
+
+/// The `others` go beside the handler, in `src/`.
+pub fn build_handler_with(source: &str, others: &[&str]) -> PathBuf {
     let source = Path::new(ROOT).join(source);
     let extension = source.extension().unwrap().to_str().unwrap();
     let project = project_with(extension, &fs::read_to_string(&source).unwrap());
+    for other in others.iter().map(|other| Path::new(ROOT).join(other)) {
+        fs::copy(&other, project.path("made/src").join(other.file_name().unwrap())).unwrap();
+    }
+    // `tsc` would check the unit tests of the handler that has gone.
+    fs::remove_dir_all(project.path("made/tests")).unwrap();
     printed_by(project.command("sh").arg("build.sh").current_dir(project.path("made")));
     let kept = Path::new(SCRATCH).join(source.with_added_extension("wasm").file_name().unwrap());
     fs::copy(project.path("made/handler.wasm"), &kept).unwrap();

@@ -25,6 +25,18 @@ fn handle_batch(messages: Vec<Message>) -> Vec<Result<Vec<Output>>> {
 
 #[caddis_sdk::handler]
 fn handle(message: Message) -> Result<Vec<Output>> {
+    follow_script(message).map_err(without_place)
+}
+
+/// So that a script decides the whole reason.
+fn without_place(mut failure: Failure) -> Failure {
+    let (Failure::Retry(problem) | Failure::Unavailable(problem) | Failure::Reject(problem)) =
+        &mut failure;
+    problem.place = None;
+    failure
+}
+
+fn follow_script(message: Message) -> Result<Vec<Output>> {
     CALLS.fetch_add(1, Relaxed);
     // A reminder has no subject, and brings its own script.
     let script = match config::get("script").filter(|_| !message.subject.is_empty()) {

@@ -2,9 +2,13 @@
 package main
 
 import (
+	standard "database/sql"
+	"database/sql/driver"
 	"fmt"
+	"math/big"
 	"reflect"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -12,6 +16,7 @@ import (
 	"caddis/caddistest"
 	"caddis/config"
 	"caddis/http"
+	"caddis/kv"
 	"caddis/requests"
 	"caddis/sql"
 )
@@ -129,4 +134,58 @@ func TestEachValueIsScannedAsItWasSent(t *testing.T) {
 		err := sql.Row{Columns: []string{"n"}, Values: []any{value}}.Scan(new(int8))
 		equal(t, ending(nil, err), "retry sql-invalid-row 0s")
 	}
+}
+
+func TestAColumnIsScannedAsDatabaseSQLWould(t *testing.T) {
+	host, moment := caddistest.New(t), time.Unix(7, 0).UTC()
+	host.Answers = []caddistest.Answer{{
+		Columns: make([]string, 5),
+		Rows:    [][]any{{map[string]int{"b": 2}, []byte("hi"), `\x41`, moment, 1e6}},
+	}}
+	var (
+		object = map[string]int{"a": 1}
+		text   string
+		bytes  []byte
+		at     standard.NullTime
+		whole  int64
+	)
+	row, _ := database.First("select")
+	equal(t, row.Values[3], "1970-01-01 00:00:07Z")
+	equal(t, row.Scan(&object, &text, &bytes, &at, &whole), nil)
+	equal(t, []any{object, text, string(bytes), at.Time, whole}, []any{map[string]int{"b": 2}, "hi", `\x41`, moment, int64(1e6)})
+}
+
+type tags []string
+
+func (t tags) Value() (driver.Value, error) { return strings.Join(t, ","), nil }
+
+func TestAnArgumentWritesItselfOrIsRefused(t *testing.T) {
+	host := caddistest.New(t)
+	equal(t, second(database.Exec("select", *big.NewInt(7), tags(nil), []tags{{"a", "b"}})), nil)
+	equal(t, host.Statements[0].Args, []any{"7", "", `{"a,b"}`})
+	type day time.Time
+	equal(t, ending(nil, second(database.Exec("select", day{}))), "retry sql-invalid 0s")
+}
+
+func TestModifyCanLeaveAKeyAbsent(t *testing.T) {
+	send(caddistest.New(t), "", `{"do":"count"}`)
+	for range 2 {
+		equal(t, second(kv.Modify(counts, "n", func(*int) error { return kv.ErrDelete })), nil)
+		entry, _ := counts.Get("n")
+		equal(t, entry == nil, true)
+	}
+}
+
+func TestSlipsShowAsTheyWouldOnTheHost(t *testing.T) {
+	host := caddistest.New(t)
+	message := host.Message("in", "{}")
+	for _, name := range []string{"", "a\n", "\x80"} {
+		equal(t, ending(nil, message.CancelTimer(name)), "retry timers-invalid 0s")
+	}
+	host.Responses = []http.Response{{Status: 200}}
+	equal(t, second(http.Send(http.Request{})), nil)
+	equal(t, host.HTTPRequests[0].Method, "GET")
+
+	defer func() { equal(t, strings.Contains(fmt.Sprint(recover()), "non-pointer"), true) }()
+	t.Error(message.JSON(order{}))
 }

@@ -1,4 +1,4 @@
-// Does what the payload's `do` says, as probe.py and probe.js do.
+// Does what the payload's `do` says, as the probes in the other languages do.
 package main
 
 import (
@@ -15,6 +15,7 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -50,9 +51,22 @@ func init() {
 	caddis.HandleBatch(func(messages []caddis.Message) ([]caddis.Result, error) {
 		results := make([]caddis.Result, len(messages))
 		for index, message := range messages {
-			outputs, err := handle(message)
-			size := text("batch.size", strconv.Itoa(len(messages)))
-			results[index] = caddis.Result{Outputs: append(outputs, size), Err: err}
+			var order order
+			if err := message.JSON(&order); err != nil {
+				return nil, err
+			}
+			switch order.Do {
+			case "share":
+				return nil, caddis.Retry("asked", "for all") // fails: share
+			case "spoil":
+				panic("the batch is spoilt") // fails: spoil
+			case "list":
+				results[index].Err = errors.New("only listed") // fails: list
+			default:
+				outputs, err := handle(message)
+				size := text("out.size", strconv.Itoa(len(messages)))
+				results[index] = caddis.Result{Outputs: append(outputs, size), Err: err}
+			}
 		}
 		return results, nil
 	})
@@ -72,6 +86,22 @@ func answer(subject string, value any, errs ...error) ([]caddis.Output, error) {
 
 func second[T any](_ T, err error) error { return err }
 
+func readNumber(text string) (int, error) {
+	return strconv.Atoi(text) // fails: foreign
+}
+
+func closeQuietly() error { return os.ErrClosed }
+
+// problems cannot be the key of a map.
+type problems []string
+
+func (p problems) Error() string { return strings.Join(p, ", ") }
+
+func returnBare() (err error) {
+	err = problems{"one", "two"}
+	return // fails: bare
+}
+
 func handle(message caddis.Message) ([]caddis.Output, error) {
 	var sum int
 	if reminder, ok := message.Reminder(); ok {
@@ -80,7 +110,7 @@ func handle(message caddis.Message) ([]caddis.Output, error) {
 		return answer("kept.reminded", []any{reminder.Key, reminder.Name, due, string(message.Payload), sum}, err)
 	}
 	var order order
-	if err := message.JSON(&order); err != nil {
+	if err := message.JSON(&order); err != nil { // fails: json
 		return nil, err
 	}
 	switch order.Do {
@@ -90,18 +120,43 @@ func handle(message caddis.Message) ([]caddis.Output, error) {
 		first := text("out.many", "a", caddis.Header{Name: "Kind", Value: "first"})
 		return []caddis.Output{first, text("out.many", "b")}, nil
 	case "retry":
-		return nil, caddis.Retry("asked", "as asked").After(time.Second)
+		return nil, caddis.Retry("asked", "as asked").After(time.Second) // fails: retry
 	case "reject":
-		return nil, fmt.Errorf("wrapped: %w", caddis.Reject("asked", "as asked"))
-	case "throw":
-		panic("Error: the kettle is empty")
+		return nil, fmt.Errorf("wrapped: %w", caddis.Reject("asked", "as asked")) // fails: reject
+	case "long":
+		return nil, caddis.Reject("", "%s", strings.Repeat("so long ", 999)) // fails: long
 	case "plain":
-		return nil, errors.New("a plain error")
+		return nil, errors.New("the kettle is empty") // fails: plain
+	case "foreign":
+		number, err := readNumber("x")
+		return answer("out.never", number, fmt.Errorf("wrapped: %w", err))
+	case "sentinel":
+		if closeQuietly() != nil {
+			return nil, os.ErrClosed // fails: sentinel
+		}
+		return nil, nil
+	case "binary":
+		first, second := text("out.binary", "1"), text("out.binary", "2")
+		first.DedupeID, second.DedupeID = "\x80", "\x81"
+		var none *caddis.Failure
+		return []caddis.Output{first, second, first}, none
+	case "bare":
+		return nil, returnBare()
+	case "crash":
+		return answer("out.never", order.Items[7]) // fails: crash
+	case "later":
+		go func() {
+			panic("it failed later") // fails: later
+		}()
+		time.Sleep(time.Second)
+		return nil, nil
 	case "count":
 		count, err := kv.Modify(counts, "n", func(n *int) error { *n++; return nil })
 		return answer("out.count", count, err)
 	case "conflict":
-		return nil, errors.Join(second(counts.Create("once", nil)), second(counts.Create("once", nil)))
+		return nil, errors.Join(second(counts.Put("once", nil)), second(counts.Create("once", nil))) // fails: conflict
+	case "modify":
+		return nil, second(kv.Modify(counts, "no key", func(*int) error { return nil })) // fails: modify
 	case "fetch":
 		response, err := http.PostJSON(order.URL, map[string]int{"q": 1})
 		if err != nil {
@@ -144,14 +199,14 @@ func handle(message caddis.Message) ([]caddis.Output, error) {
 			hoard = append(hoard, make([]byte, 32<<20))
 		}
 	case "add":
-		if _, err := message.State(&sum); err != nil {
+		if _, err := message.State(&sum); err != nil { // fails: state
 			return nil, err
 		}
-		if err := message.SetState(sum + order.N); err != nil {
+		if err := message.SetState(sum + order.N); err != nil { // fails: set-state
 			return nil, err
 		}
 		if order.N < 0 {
-			return nil, caddis.Reject("asked", "as asked")
+			return nil, caddis.Reject("asked", "as asked") // fails: negative
 		}
 		stored, err := message.StateBytes()
 		return []caddis.Output{{Subject: "kept.sum", Payload: stored}}, err
@@ -159,7 +214,7 @@ func handle(message caddis.Message) ([]caddis.Output, error) {
 		return nil, message.ClearState()
 	case "timers":
 		return nil, errors.Join(
-			message.Remind(caddis.After(0).Named("cancelled"), nil),
+			message.Remind(caddis.After(0).Named("cancelled"), nil), // fails: timers
 			message.CancelTimer("cancelled"),
 			message.Remind(caddis.At(time.UnixMilli(1500)).Named("ü %"), []byte("note")),
 			message.Schedule(caddis.After(time.Second), text("kept.later", "é", caddis.Header{Name: "Kind", Value: "late"})),
@@ -177,21 +232,16 @@ func handle(message caddis.Message) ([]caddis.Output, error) {
 		if !sql.IsUniqueViolation(again) || !errors.As(again, &refusal) {
 			return nil, fmt.Errorf("no unique violation: %w", again)
 		}
-		return answer("kept.inserted", []any{count, refusal.SQLState}, err, second(database.Exec(order.Then)))
+		return answer("kept.inserted", []any{count, refusal.SQLState}, err, second(database.Exec(order.Then))) // fails: sql
 	case "ask":
-		reply, err := requests.SendJSON(order.Subject, []int{1}, caddis.Header{Name: "Shop", Value: "é"})
+		reply, err := requests.SendJSON(order.Subject, []int{1}, caddis.Header{Name: "Shop", Value: "é"}) // fails: ask
 		if err != nil {
 			return nil, err
 		}
 		err = reply.JSON(&sum)
 		return answer("kept.reply", []any{sum, reply.Headers.Get("kind")}, err)
 	case "echo":
-		return answer("out.echo", struct {
-			Subject  string `json:"subject"`
-			Attempt  int    `json:"attempt"`
-			Header   string `json:"header"`
-			Greeting string `json:"greeting"`
-		}{message.Subject, message.Attempt, message.Headers.Get("x-who"), config.Get("greeting", "")})
+		return answer("out.echo", []string{message.Subject, message.Headers.Get("x-who"), config.Get("greeting", "")})
 	default:
 		return nil, caddis.Reject("unknown-word", "cannot do %s", order.Do)
 	}
@@ -230,7 +280,7 @@ func library() ([]caddis.Output, error) {
 	return answer("out.library", []any{
 		time.Date(2024, 7, 1, 12, 0, 0, 0, time.UTC).In(berlin).Format(time.RFC3339),
 		fmt.Sprintf("%x", mac.Sum(nil)[:8]),
-		noFile != nil,
+		errors.Is(noFile, os.ErrNotExist),
 		time.Since(began) >= 20*time.Millisecond,
 		isWhole,
 	})

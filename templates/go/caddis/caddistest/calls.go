@@ -1,15 +1,18 @@
 package caddistest
 
 import (
+	"cmp"
 	"regexp"
 	"slices"
 	"strings"
 	"sync"
 	"time"
+	"unicode"
 
 	"caddis"
 	"caddis/http"
 	"caddis/internal/host"
+	"caddis/internal/values"
 )
 
 // calls answers the library from a Host.
@@ -151,6 +154,13 @@ func (c *calls) SetState(id string, value []byte) *host.Error {
 	return nil
 }
 
+func checkName(name string) *host.Error {
+	if name == "" || len(name) > 256 || strings.ContainsFunc(name, unicode.IsControl) {
+		return &host.Error{Kind: host.Invalid, Detail: "a name has 1 to 256 bytes, with no control characters"}
+	}
+	return nil
+}
+
 func (c *calls) dropTimer(key, name string) {
 	c.fake.Timers = slices.DeleteFunc(c.fake.Timers, func(timer Timer) bool {
 		return name != "" && timer.Key == key && timer.Name == name
@@ -159,7 +169,7 @@ func (c *calls) dropTimer(key, name string) {
 
 func (c *calls) SetTimer(id string, output host.Output, dueMs uint64, name string) *host.Error {
 	defer c.lock()()
-	if err := c.fake.fault("timers"); err != nil {
+	if err := cmp.Or(c.fake.fault("timers"), checkName(cmp.Or(name, "unnamed"))); err != nil {
 		return err
 	}
 	key, due := c.fake.keys[id], time.UnixMilli(int64(dueMs)).UTC()
@@ -175,7 +185,7 @@ func (c *calls) SetTimer(id string, output host.Output, dueMs uint64, name strin
 
 func (c *calls) CancelTimer(id, name string) *host.Error {
 	defer c.lock()()
-	if err := c.fake.fault("timers"); err != nil {
+	if err := cmp.Or(c.fake.fault("timers"), checkName(name)); err != nil {
 		return err
 	}
 	c.dropTimer(c.fake.keys[id], name)
@@ -197,12 +207,20 @@ func (c *calls) Query(database, text string, args []any) (host.Rows, *host.Error
 	if answer.SQLState != "" {
 		return host.Rows{}, &host.Error{Kind: host.Refused, SQLState: answer.SQLState, Detail: "the statement is refused"}
 	}
-	for _, row := range answer.Rows {
+	rows := make([][]any, len(answer.Rows))
+	for index, row := range answer.Rows {
 		if len(row) != len(answer.Columns) {
 			panic("an Answer's row needs one value for each of its Columns")
+		}
+		for _, given := range row {
+			value, err := values.Encode(given)
+			if err != nil {
+				panic(err)
+			}
+			rows[index] = append(rows[index], value)
 		}
 	}
 	c.fake.Statements = append(c.fake.Statements, Statement{database, text, args})
 	affected := max(answer.Affected, int64(len(answer.Rows)))
-	return host.Rows{Columns: answer.Columns, Values: answer.Rows, Affected: affected}, nil
+	return host.Rows{Columns: answer.Columns, Values: rows, Affected: affected}, nil
 }

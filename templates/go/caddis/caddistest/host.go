@@ -79,7 +79,7 @@ type Request struct {
 type Answer struct {
 	Part    string
 	Columns []string
-	// Rows holds values as in sql.Row.
+	// Rows holds values as a statement's arguments would.
 	Rows [][]any
 	// Affected is the count of changed rows, if there are no Rows.
 	Affected int64
@@ -128,7 +128,7 @@ func (h *Host) Deliver(handler caddis.Handler, message caddis.Message) ([]caddis
 	state, timers := maps.Clone(h.State), slices.Clone(h.Timers)
 	cancelled, statements := h.Cancelled, h.Statements
 	outputs, err := handler(message)
-	if err != nil {
+	if caddis.AsFailure(err) != nil {
 		h.State, h.Timers, h.Cancelled, h.Statements = state, timers, cancelled, statements
 		return nil, err
 	}

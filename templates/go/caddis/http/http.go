@@ -3,6 +3,7 @@
 package http
 
 import (
+	"cmp"
 	"net/url"
 	"strconv"
 	"strings"
@@ -14,7 +15,7 @@ import (
 	"caddis/internal/host"
 )
 
-// A Request is one whole request.
+// A Request is one whole request. An empty Method means GET.
 type Request struct {
 	Method, URL string
 	Headers     caddis.Headers
@@ -55,6 +56,7 @@ func Bearer(token string) caddis.Header {
 // 504, the error means unavailable, and any response is returned beside it. Every other status is
 // no error: see [Response.Err].
 func Send(request Request) (Response, error) {
+	request.Method = cmp.Or(request.Method, "GET")
 	answer, err := host.Get().HTTP(host.Request(request))
 	response := Response(answer)
 	switch {
@@ -96,7 +98,8 @@ func (r Response) failure(about string) error {
 	if calls.IsOutage(r.Status) {
 		failure.Outcome = caddis.OutcomeUnavailable
 	}
-	return failure.After(r.retryAfter())
+	failure.RetryAfter = r.retryAfter()
+	return failure
 }
 
 // retryAfter reads Retry-After, as seconds or as a date that is still to come.

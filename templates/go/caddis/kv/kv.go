@@ -19,6 +19,9 @@ const MaxModifyTries = 64
 // ErrConflict is in the chain of a write that found the key, or another revision of it.
 var ErrConflict = errors.New("another write came first")
 
+// ErrDelete is what the function given to [Modify] returns to leave the key absent.
+var ErrDelete = errors.New("delete the key")
+
 // A Bucket is named as in the config. Its writes return the key's new revision.
 type Bucket string
 
@@ -86,10 +89,17 @@ func Modify[T any](bucket Bucket, key string, change func(value *T) error) (T, e
 		if err == nil {
 			err = change(&value)
 		}
-		if err != nil {
+		switch {
+		case err == nil:
+			err = bucket.swap(key, old, &value)
+		case !errors.Is(err, ErrDelete):
 			return value, err
+		case old == nil:
+			return *new(T), nil
+		default:
+			value, err = *new(T), bucket.DeleteAt(key, old.Revision)
 		}
-		if err = bucket.swap(key, old, &value); !errors.Is(err, ErrConflict) || tries == MaxModifyTries {
+		if !errors.Is(err, ErrConflict) || tries == MaxModifyTries {
 			return value, err
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"caddis/internal/codec"
+	"caddis/internal/values"
 )
 
 // scanner is database/sql's Scanner.
@@ -22,18 +23,18 @@ func scan(value, into any) error {
 		if value == nil {
 			value = "null"
 		}
-		return codec.Decode([]byte(asText(value)), marked.V)
+		return decode(values.AsText(value), marked.V)
 	}
 	pointer := reflect.ValueOf(into)
 	if pointer.Kind() != reflect.Pointer || pointer.IsNil() {
 		return fmt.Errorf("%T is not a pointer to a variable", into)
 	}
 	if own, ok := into.(scanner); ok {
-		return own.Scan(value)
+		return scanOwn(value, own)
 	}
 	target := pointer.Elem()
 	if value == nil {
-		if !canBeNil(target) {
+		if !values.CanBeNil(target) {
 			return fmt.Errorf("it is null, which %s cannot hold", target.Type())
 		}
 		target.SetZero()
@@ -47,7 +48,34 @@ func scan(value, into any) error {
 		target.Set(reflect.New(target.Type().Elem()))
 		return scan(value, target.Interface())
 	}
-	return parse(asText(value), into, target)
+	if bytes, ok := value.([]byte); ok {
+		value = string(bytes)
+	}
+	return parse(values.AsText(value), into, target)
+}
+
+// scanOwn offers text also as a time and as bytes, since a Scanner expects what its usual driver gives.
+func scanOwn(value any, own scanner) error {
+	err := own.Scan(value)
+	text, isText := value.(string)
+	if err == nil || !isText {
+		return err
+	}
+	if moment, notTime := parseTime(text); notTime == nil && own.Scan(moment) == nil {
+		return nil
+	}
+	if own.Scan([]byte(text)) == nil {
+		return nil
+	}
+	return err
+}
+
+// decode first empties the target, which may hold an earlier row.
+func decode(text string, into any) error {
+	if pointer := reflect.ValueOf(into); pointer.Kind() == reflect.Pointer && !pointer.IsNil() {
+		pointer.Elem().SetZero()
+	}
+	return codec.Decode([]byte(text), into)
 }
 
 // parse reads PostgreSQL's notation. After an error the target holds no value of use.
@@ -82,17 +110,13 @@ func parse(text string, into any, target reflect.Value) (err error) {
 		value, err := strconv.ParseFloat(text, target.Type().Bits())
 		target.SetFloat(value)
 		return err
-	case kind == reflect.Slice && isArray(target):
+	case kind == reflect.Slice && values.IsArray(target):
 		return parseArray(text, target)
 	case kind == reflect.Slice:
-		bytes := []byte(text)
-		if digits, ok := strings.CutPrefix(text, `\x`); ok {
-			bytes, err = hex.DecodeString(digits)
-		}
-		target.SetBytes(bytes)
-		return err
+		target.SetBytes([]byte(text))
+		return nil
 	default:
-		return codec.Decode([]byte(text), into)
+		return decode(text, into)
 	}
 }
 
@@ -114,11 +138,27 @@ func parseArray(text string, target reflect.Value) error {
 	}
 	target.Set(reflect.MakeSlice(target.Type(), len(items), len(items)))
 	for index, item := range items {
-		if err := scan(item, target.Index(index).Addr().Interface()); err != nil {
+		if err := scan(asBytes(item, target.Type().Elem()), target.Index(index).Addr().Interface()); err != nil {
 			return fmt.Errorf("item %d: %w", index, err)
 		}
 	}
 	return nil
+}
+
+// asBytes decodes an item of a bytea array, which alone arrives in hex, if bytes are wanted.
+func asBytes(item any, wanted reflect.Type) any {
+	for wanted.Kind() == reflect.Pointer {
+		wanted = wanted.Elem()
+	}
+	text, _ := item.(string)
+	digits, isHex := strings.CutPrefix(text, `\x`)
+	if !isHex || wanted.Kind() != reflect.Slice || wanted.Elem().Kind() != reflect.Uint8 {
+		return item
+	}
+	if bytes, err := hex.DecodeString(digits); err == nil {
+		return bytes
+	}
+	return item
 }
 
 // splitArray returns the items of the outermost dimension, as nil or text. An inner array keeps its

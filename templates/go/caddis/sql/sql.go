@@ -6,12 +6,12 @@ package sql
 import (
 	"errors"
 	"fmt"
-	"reflect"
 	"strings"
 
 	"caddis"
 	"caddis/internal/calls"
 	"caddis/internal/host"
+	"caddis/internal/values"
 )
 
 // A Database is named as in the config. The args of its methods are $1, $2 and so on.
@@ -26,7 +26,7 @@ type Row struct {
 
 // JSON marks V as a json or jsonb value. That is needed only where V is not a map or a struct. For
 // [Row.Scan], V is a pointer.
-type JSON struct{ V any }
+type JSON = values.JSON
 
 // A Refusal is in the chain of a statement that the database refused.
 type Refusal struct{ SQLState, Reason string }
@@ -49,8 +49,8 @@ func (d Database) Exec(statement string, args ...any) (int64, error) {
 func (d Database) Query(statement string, args ...any) ([]Row, error) {
 	result, err := d.run(statement, args)
 	var rows []Row
-	for _, values := range result.Values {
-		rows = append(rows, Row{result.Columns, values})
+	for _, row := range result.Values {
+		rows = append(rows, Row{result.Columns, row})
 	}
 	return rows, err
 }
@@ -82,7 +82,7 @@ func (d Database) run(statement string, args []any) (host.Rows, error) {
 	about, parameters := fmt.Sprintf("database %q", string(d)), make([]any, len(args))
 	for index, arg := range args {
 		var err error
-		if parameters[index], err = encode(reflect.ValueOf(arg)); err != nil {
+		if parameters[index], err = values.Encode(arg); err != nil {
 			return host.Rows{}, caddis.Retry("sql-invalid", "%s: $%d: %w", about, index+1, err)
 		}
 	}

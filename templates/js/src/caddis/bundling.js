@@ -32,9 +32,10 @@ function nameOf(path) {
 function doesWithout(importer, builtin) {
   const folder = PACKAGE.exec(importer)?.[0];
   const manifest = folder && JSON.parse(readFileSync(`${folder}/package.json`, "utf8"));
-  const browser = manifest?.browser ?? {};
+  const browser = typeof manifest?.browser === "object" ? { ...manifest.browser } : {};
+  const name = builtin.replace(/^node:/, "");
   // One that has other files for a browser would get its files for Node, with a module that is empty.
-  return builtin.replace(/^node:/, "") in browser && !Object.values(browser).some(Boolean);
+  return (name in browser || `node:${name}` in browser) && !Object.values(browser).some(Boolean);
 }
 
 /**

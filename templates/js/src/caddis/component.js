@@ -1,4 +1,4 @@
-// The component's entry point, which calls `handle` in handler.js.
+// The component's entry point, which calls `handle` or `handleBatch` in handler.js.
 
 import * as config from "caddis:handler/config@0.1.1";
 import * as http from "caddis:handler/http@0.1.1";
@@ -11,37 +11,53 @@ import * as timers from "caddis:handler/timers@0.1.1";
 
 // This one must come before the handler.
 import "./building.js";
-import { handle } from "../handler.js";
+import * as authors from "../handler.js";
+import { each, runBatch } from "./batch.js";
 import { toBytes } from "./codec.js";
 import { rehearse, takeOver } from "./crossing.js";
 import { install } from "./host.js";
 import { forgetNumbers } from "./json.js";
-import { Message, Output, lower } from "./message.js";
+import { Message, Output, lower, toOutputs } from "./message.js";
 import { rehearsal } from "./rehearsal.js";
 import { verdict } from "./verdict.js";
 
 install({ config, http, kv, log, requests, sql, state, timers, now: () => Date.now() });
 
+/** @import { Handle, HandleBatch, Lowered } from "./crossing.js" */
+/** @typedef {import("./message.js").MessageOptions & Pick<Message, "subject" | "payload">} Input */
+
 /** A call that grows the memory costs the host a whole new instance. */
 const FREE_BYTES = 3 << 20;
 
-const call = calling(handle);
+/** @type {Record<string, any>} */
+const { handle, handleBatch } = { ...authors };
+if (!handle && !handleBatch) {
+  throw new Error("the handler must export a function named `handle` or `handleBatch`");
+}
+/** @type {import("./batch.js").BatchHandler} */
+const inBatches = handleBatch ?? ((messages) => each(messages, handle));
 
-/** For the generated export, where that stays. */
+const call = calling(handle ?? alone);
+
+// These two are for the generated exports, where those stay.
 export const handler = {
-  /** @param {import("./message.js").MessageOptions & Pick<Message, "subject" | "payload">} input */
-  handle: (input) => call(new Message(input.subject, input.payload, input)),
+  /** @param {Input} input */
+  handle: (input) => call(lift(input)),
+};
+export const batchHandler = {
+  /** @param {Input[]} inputs */
+  handleBatch: (inputs) => callBatch(Array.from(inputs, lift)),
 };
 
 // Each call starts from the state in which the build ends, so what the engine sets up on first use
 // is used here. The message is made up, and never goes to the author's handler.
 rehearse(toBytes('{"at": "2026-01-01", "all": [1, 2.5, true, null, {}]}'), calling(rehearsal));
 Reflect.get(ArrayBuffer.prototype, "transfer").call(new ArrayBuffer(FREE_BYTES), 0);
-takeOver(config.get, call);
+takeOver(config.get, call, callBatch);
 
 /**
  * @param {(message: Message) => unknown} handle
- * @returns {import("./crossing.js").Handle}
+ * @returns {Handle}
  */
 function calling(handle) {
   return (message) => {
@@ -68,8 +84,37 @@ function fail(error) {
   throw verdict(error);
 }
 
-/** @param {unknown} returned */
+/**
+ * @param {unknown} returned
+ * @returns {Lowered[]}
+ */
 function lowerAll(returned) {
-  if (returned === undefined || returned === null) return [];
-  return Array.isArray(returned) ? Array.from(returned, lower) : [lower(returned)];
+  return toOutputs(returned).map(lower);
+}
+
+/** @param {Input} input */
+function lift(input) {
+  return new Message(input.subject, input.payload, input);
+}
+
+/** @param {Message} message */
+async function alone(message) {
+  const [result] = (await runBatch(inBatches, [message])) ?? [];
+  if (!Array.isArray(result)) throw result;
+  return result;
+}
+
+/** @type {HandleBatch} */
+async function callBatch(messages) {
+  forgetNumbers();
+  // With too few results, the host halves the batch.
+  const results = (await runBatch(inBatches, messages)) ?? [];
+  return results.map((result) => {
+    try {
+      if (!Array.isArray(result)) throw result;
+      return { tag: "ok", val: result.map(lower) };
+    } catch (error) {
+      return { tag: "err", val: verdict(error) };
+    }
+  });
 }

@@ -11,30 +11,39 @@ import { Message } from "./message.js";
  * @typedef {{ subject: string, headers: Header[], payload: Uint8Array, dedupeId?: string }} Lowered
  * @typedef {{ tag: string, val: { code: string, reason: string, retryAfterMs?: bigint } }} Verdict
  * @typedef {(message: Message) => Lowered[] | Promise<Lowered[]>} Handle It throws a `Verdict`.
+ * @typedef {{ tag: "ok", val: Lowered[] } | { tag: "err", val: Verdict }} Result
+ * @typedef {(messages: Message[]) => Promise<Result[]>} HandleBatch
  * @typedef {{ buffer: ArrayBuffer }} Memory
  * @typedef {(old: number, oldSize: number, align: number, size: number) => number} Realloc
  * @typedef {(at: number, size: number, align: number) => void} Dealloc
  */
 
 const EXPORT = "export_handler_0_1_1$handle";
+const BATCH_EXPORT = "export_batchHandler_0_1_1$handleBatch";
 const FAILURES = ["retry", "unavailable", "reject"];
 const HEADER_WORDS = 4;
 const OUTPUT_WORDS = 9;
+const MESSAGE_WORDS = 22;
+const RESULT_WORDS = 12;
 
 const encoder = new TextEncoder();
 const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
 
 /**
- * Takes the place of the generated export. With a compiler that has other names, that one stays.
+ * Takes the place of the generated exports. With a compiler that has other names, those stay.
  * @param {Function} imported Any function of the generated code.
  * @param {Handle} handle
+ * @param {HandleBatch} handleBatch
  */
-export function takeOver(imported, handle) {
+export function takeOver(imported, handle, handleBatch) {
   const theirs = imported.constructor(`
     return typeof ${EXPORT} === "function" && typeof $dealloc === "function"
       ? [globalThis, $memory, $realloc, $dealloc] : undefined;
   `)();
-  if (theirs) theirs[0][EXPORT] = crossing(theirs[1], theirs[2], theirs[3], handle);
+  if (!theirs) return;
+  const { single, batch } = crossing(theirs[1], theirs[2], theirs[3]);
+  theirs[0][EXPORT] = single(handle);
+  theirs[0][BATCH_EXPORT] = batch(handleBatch);
 }
 
 /**
@@ -49,7 +58,7 @@ export function rehearse(payload, handle) {
   // The id, the payload and a position.
   new Uint32Array(buffer).set([payloadAt, 1, 0, 0, 0, 0, payloadAt, payload.length, 1], message);
   const anywhere = () => 2048;
-  return crossing({ buffer }, anywhere, () => {}, handle)(message, result);
+  return crossing({ buffer }, anywhere, () => {}).single(handle)(message, result);
 }
 
 /**
@@ -57,9 +66,8 @@ export function rehearse(payload, handle) {
  * @param {Memory} memory
  * @param {Realloc} realloc
  * @param {Dealloc} dealloc
- * @param {Handle} handle
  */
-function crossing(memory, realloc, dealloc, handle) {
+function crossing(memory, realloc, dealloc) {
   let buffer = new ArrayBuffer(0);
   let end = 0;
   let bytes = new Uint8Array(buffer);
@@ -121,9 +129,10 @@ function crossing(memory, realloc, dealloc, handle) {
    * @param {number} at
    * @param {number} count
    * @param {number} size Of one element, in bytes.
+   * @param {number} align
    */
-  function putList(at, count, size) {
-    const start = realloc(0, 0, size === 1 ? 1 : 4, count * size);
+  function putList(at, count, size, align) {
+    const start = realloc(0, 0, align, count * size);
     if (start + count * size > end) refresh();
     words[at] = start;
     words[at + 1] = count;
@@ -135,7 +144,7 @@ function crossing(memory, realloc, dealloc, handle) {
    * @param {Uint8Array} data
    */
   function putBytes(at, data) {
-    const start = putList(at, data.length, 1);
+    const start = putList(at, data.length, 1, 1);
     bytes.set(data, start);
   }
 
@@ -156,12 +165,12 @@ function crossing(memory, realloc, dealloc, handle) {
    */
   function putOutputs(result, outputs) {
     words[result] = 0;
-    const first = putList(result + 2, outputs.length, OUTPUT_WORDS * 4) >>> 2;
+    const first = putList(result + 2, outputs.length, OUTPUT_WORDS * 4, 4) >>> 2;
     for (let index = 0; index < outputs.length; index++) {
       const { subject, headers, payload, dedupeId } = outputs[index];
       const at = first + index * OUTPUT_WORDS;
       putString(at, subject);
-      const list = putList(at + 2, headers.length, HEADER_WORDS * 4) >>> 2;
+      const list = putList(at + 2, headers.length, HEADER_WORDS * 4, 4) >>> 2;
       for (let header = 0; header < headers.length; header++) {
         putString(list + header * HEADER_WORDS, headers[header].name);
         putString(list + header * HEADER_WORDS + 2, headers[header].value);
@@ -188,10 +197,9 @@ function crossing(memory, realloc, dealloc, handle) {
 
   /**
    * The engine expects a promise.
-   * @param {number} messageAddress
-   * @param {number} resultAddress
+   * @type {(handle: Handle) => (messageAddress: number, resultAddress: number) => Promise<void>}
    */
-  return async (messageAddress, resultAddress) => {
+  const single = (handle) => async (messageAddress, resultAddress) => {
     refresh();
     const message = takeMessage(messageAddress >>> 2);
     let outputs;
@@ -203,4 +211,22 @@ function crossing(memory, realloc, dealloc, handle) {
     }
     putOutputs(resultAddress >>> 2, outputs);
   };
+
+  /** @type {(handle: HandleBatch) => (list: number, count: number, to: number) => Promise<void>} */
+  const batch = (handle) => async (listAddress, count, resultAddress) => {
+    refresh();
+    const messages = [];
+    for (let index = 0; index < count; index++) {
+      messages[index] = takeMessage((listAddress >>> 2) + index * MESSAGE_WORDS);
+    }
+    if (count > 0) dealloc(listAddress, count * MESSAGE_WORDS * 4, 8);
+    const results = await handle(messages);
+    const first = putList(resultAddress >>> 2, results.length, RESULT_WORDS * 4, 8) >>> 2;
+    results.forEach((result, index) => {
+      if (result.tag === "ok") putOutputs(first + index * RESULT_WORDS, result.val);
+      else putFailure(first + index * RESULT_WORDS, result.val);
+    });
+  };
+
+  return { single, batch };
 }

@@ -51,3 +51,17 @@ export function textOf(error) {
     return "(no text)";
   }
 }
+
+/**
+ * The error and its causes, up to the first `Failure`, which keeps its meaning.
+ * @param {unknown} error
+ */
+export function causes(error) {
+  const chain = [error];
+  while (isError(error) && !(error instanceof Failure)) {
+    error = error.cause;
+    if (error === undefined || chain.includes(error)) break;
+    chain.push(error);
+  }
+  return chain;
+}

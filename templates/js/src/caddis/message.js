@@ -230,15 +230,27 @@ export class Output {
 }
 
 /**
- * An output as the host takes it.
- * @param {unknown} output
+ * What a handler returned for one message.
+ * @param {unknown} returned
+ * @returns {Output[]}
  */
-export function lower(output) {
-  if (!(output instanceof Output)) {
+export function toOutputs(returned) {
+  if (returned === undefined || returned === null) return [];
+  const outputs = Array.isArray(returned) ? returned : [returned];
+  for (let index = 0; index < outputs.length; index++) {
+    if (outputs[index] instanceof Output) continue;
     throw new TypeError(
-      `a handler returns nothing, an Output or an array of them, not ${typeName(output)}`,
+      `a handler returns nothing, an Output or an array of them, not ${typeName(outputs[index])}`,
     );
   }
+  return outputs;
+}
+
+/**
+ * An output as the host takes it.
+ * @param {Output} output
+ */
+export function lower(output) {
   const { subject, headers, payload, dedupeId } = output;
   const isPlain = typeof subject === "string" && dedupeId === undefined && headers?.length === 0;
   if (isPlain && payload instanceof Uint8Array) return output;

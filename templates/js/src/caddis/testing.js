@@ -1,12 +1,13 @@
 // An in-memory stand-in for the host, which every native run of a handler calls.
 
+import { runBatch } from "./batch.js";
 import { fromJson, toJson } from "./codec.js";
+import { checkpoint, importsOf } from "./fakes.js";
 import { install } from "./host.js";
-import { Message, Output } from "./message.js";
-import { fromValue, toValue } from "./sql-values.js";
+import { Message } from "./message.js";
 import { DUE_AT, KEY, NAME } from "./timers.js";
 
-/** @import { Host } from "./host.js" */
+/** @import { Output } from "./message.js" */
 
 /**
  * A timer that waits. A reminder's output has an empty subject.
@@ -86,21 +87,47 @@ export class FakeHost {
    */
   deliver(handle, message, key) {
     if (key !== undefined) this.keys.set(message.id, key);
-    const { state, timers, cancelled } = this;
-    const before = { state: new Map(state), timers: [...timers], cancelled: [...cancelled] };
-    const committed = this.statements.length;
+    const undo = checkpoint(this);
     /** @type {(error: unknown) => never} */
-    const undo = (error) => {
-      Object.assign(this, before);
-      this.statements.splice(committed);
+    const fail = (error) => {
+      undo();
       throw error;
     };
     try {
       const returned = handle(message);
-      return returned instanceof Promise ? /** @type {T} */ (returned.catch(undo)) : returned;
+      return returned instanceof Promise ? /** @type {T} */ (returned.catch(fail)) : returned;
     } catch (error) {
-      return undo(error);
+      return fail(error);
     }
+  }
+
+  /**
+   * Calls a batch handler as the host does, and gives each message's outputs or error. A message
+   * that fails changes nothing. The batch runs again in halves if the host's would.
+   * @param {import("./batch.js").BatchHandler} handleBatch
+   * @param {Message[]} messages
+   * @param {string[]} [keys] Their order keys, which differ. By default each message has its id.
+   * @returns {Promise<(Output[] | Error)[]>}
+   */
+  async deliverBatch(handleBatch, messages, keys) {
+    const own = keys ?? messages.map(({ id }) => this.keys.get(id) ?? id);
+    if (new Set(own).size !== messages.length) {
+      throw new RangeError("a batch has one message for each key");
+    }
+    messages.forEach(({ id }, at) => this.keys.set(id, own[at]));
+    const [undo, committed] = [checkpoint(this), this.statements.length];
+    const results = await runBatch(handleBatch, [...messages]);
+    const failed = own.filter((_, at) => !Array.isArray(results?.[at]));
+    // The batch is one transaction, so one message's statements cannot be undone alone.
+    if (results && !(failed.length > 0 && this.statements.length > committed)) {
+      undo(failed);
+      return results;
+    }
+    undo();
+    if (results && messages.length === 1) return results;
+    const half = messages.length >> 1;
+    const first = await this.deliverBatch(handleBatch, messages.slice(0, half));
+    return first.concat(await this.deliverBatch(handleBatch, messages.slice(half)));
   }
 
   /**
@@ -151,167 +178,8 @@ export class FakeHost {
 /** Installs an empty fake, and returns it to arrange and inspect. */
 export function reset() {
   const fake = new FakeHost();
-  install({
-    config: { get: (key) => fake.config.get(key) },
-    log: { write: (level, text) => void fake.logs.push({ level, text }) },
-    kv: fakeKv(fake),
-    state: fakeState(fake),
-    timers: fakeTimers(fake),
-    sql: fakeSql(fake),
-    requests: fakeRequests(fake),
-    now: () => Number(fake.now ?? Date.now()),
-    http: {
-      send(request) {
-        fake.requests.push(request);
-        const response = fake.responses.shift();
-        if (response === null) throw refusal("unavailable", "no answer");
-        if (response) return response;
-        throw new Error(`add to \`responses\` an answer for ${request.method} ${request.url}`);
-      },
-    },
-  });
+  install(importsOf(fake));
   return fake;
-}
-
-/**
- * @param {FakeHost} fake
- * @returns {Host["requests"]}
- */
-function fakeRequests(fake) {
-  return {
-    send(subject, headers, payload) {
-      fake.asked.push({ subject, headers, payload });
-      const reply = fake.replies.shift();
-      if (reply === null) throw refusal("unavailable", "no answer");
-      if (reply) return reply;
-      throw new Error(`add to \`replies\` an answer for ${subject}`);
-    },
-  };
-}
-
-/**
- * @param {FakeHost} fake
- * @returns {Host["sql"]}
- */
-function fakeSql(fake) {
-  return {
-    query(database, text, parameters) {
-      if (fake.sqlUnavailable) throw refusal("unavailable", "the database is unavailable");
-      const index = fake.sqlAnswers.findIndex(({ part }) => text.includes(part));
-      const answer = index < 0 ? { part: "", affected: 1 } : fake.sqlAnswers.splice(index, 1)[0];
-      const { rows = [], affected = rows.length, sqlstate } = answer;
-      if (sqlstate) throw refusal("refused", { sqlstate, reason: "the statement is refused" });
-      fake.statements.push({ database, text, parameters: parameters.map(fromValue) });
-      const columns = Object.keys(rows[0] ?? {});
-      const values = rows.map((row) => columns.map((column) => toValue(row[column])));
-      return { columns, rows: values, affected: BigInt(affected) };
-    },
-  };
-}
-
-/**
- * @param {FakeHost} fake
- * @returns {Host["kv"]}
- */
-function fakeKv(fake) {
-  /**
-   * A deleted key keeps a revision, like JetStream's delete marker.
-   * @type {Map<string, { value?: Uint8Array, revision: bigint }>}
-   */
-  const slots = new Map();
-  /** @type {Map<string, bigint>} */
-  const revisions = new Map();
-
-  /** @type {(bucket: string, key: string) => { value?: Uint8Array, revision: bigint }} */
-  const slot = (bucket, key) => {
-    if (fake.deniedBuckets.has(bucket)) throw refusal("denied", "the bucket is not allowed");
-    if (!/^[-/=\w]+(\.[-/=\w]+)*$/.test(key)) {
-      throw refusal("invalid", "a key holds letters, digits and `- / _ =`, between single dots");
-    }
-    if (fake.kvUnavailable) throw refusal("unavailable", "the bucket is unavailable");
-    return slots.get(`${bucket} ${key}`) ?? { revision: 0n };
-  };
-
-  /** @type {(bucket: string, key: string, value?: Uint8Array, expected?: bigint) => bigint} */
-  const write = (bucket, key, value, expected) => {
-    const old = slot(bucket, key);
-    if (expected !== undefined && expected !== old.revision) throw refusal("conflict");
-    const revision = (revisions.get(bucket) ?? 0n) + 1n;
-    revisions.set(bucket, revision);
-    slots.set(`${bucket} ${key}`, { value: value && Uint8Array.from(value), revision });
-    return revision;
-  };
-
-  return {
-    get(bucket, key) {
-      const { value, revision } = slot(bucket, key);
-      return value && { value: value.slice(), revision };
-    },
-    put: write,
-    create(bucket, key, value) {
-      if (slot(bucket, key).value) throw refusal("conflict");
-      return write(bucket, key, value);
-    },
-    update: write,
-    delete: (bucket, key, revision) => void write(bucket, key, undefined, revision),
-  };
-}
-
-/**
- * @param {FakeHost} fake
- * @returns {Host["state"]}
- */
-function fakeState(fake) {
-  return {
-    get: (id) => fake.state.get(keyOf(fake, id, "state"))?.slice(),
-    set(id, value) {
-      const key = keyOf(fake, id, "state");
-      if (value) fake.state.set(key, Uint8Array.from(value));
-      else fake.state.delete(key);
-    },
-  };
-}
-
-/**
- * @param {FakeHost} fake
- * @returns {Host["timers"]}
- */
-function fakeTimers(fake) {
-  /** @type {(key: string, name?: string) => Timer[]} */
-  const allBut = (key, name) =>
-    fake.timers.filter((timer) => name === undefined || timer.key !== key || timer.name !== name);
-
-  return {
-    set(id, given, dueMs, name) {
-      const [key, due] = [keyOf(fake, id, "timers"), new Date(Number(dueMs))];
-      if (dueMs >= Date.UTC(10_000, 0)) throw refusal("invalid", "the due time is too far ahead");
-      const output = new Output(given.subject, Uint8Array.from(given.payload), given);
-      fake.timers = [...allBut(key, name), { key, name, due, output }];
-      fake.timers.sort((one, other) => Number(one.due) - Number(other.due));
-    },
-    cancel(id, name) {
-      fake.timers = allBut(keyOf(fake, id, "timers"), name);
-      fake.cancelled.push(name);
-    },
-  };
-}
-
-/**
- * @param {FakeHost} fake
- * @param {string} id
- * @param {"state" | "timers"} setting
- */
-function keyOf(fake, id, setting) {
-  if (fake[`${setting}Denied`]) throw refusal("denied", `the pipeline has no \`${setting}\``);
-  return fake.keys.get(id) ?? "";
-}
-
-/**
- * @param {string} tag
- * @param {unknown} [val]
- */
-function refusal(tag, val) {
-  return Object.assign(new Error(tag), { payload: { tag, val } });
 }
 
 reset();

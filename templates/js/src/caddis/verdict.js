@@ -1,34 +1,21 @@
 // Turns whatever a handler threw into the failure that the host receives.
 
 import { typeName } from "./codec.js";
-import { Failure, Reject, Unavailable, isError, textOf } from "./failure.js";
+import { Failure, Reject, Unavailable, causes, isError, textOf } from "./failure.js";
+import { framesOf, placeOf } from "./stack.js";
 
-/**
- * A `Failure` keeps its meaning when it is the `cause` of another error.
- * @param {unknown} error
- */
+/** @param {unknown} error */
 export function verdict(error) {
   const chain = causes(error);
-  const failure = chain.find((link) => link instanceof Failure);
-  if (!failure) {
+  const failure = chain[chain.length - 1];
+  if (!(failure instanceof Failure)) {
     console.error(chain.map(withStack).join("\nCaused by "));
-    return { tag: "retry", val: { code: "exception", reason: headline(error) } };
+    return { tag: "retry", val: { code: "exception", reason: headline(error) + placeOf(chain) } };
   }
-  const wrappers = chain.slice(0, chain.indexOf(failure));
-  const reason = [...wrappers, failure].map(textOf).join(": ");
+  const reason = chain.map(textOf).join(": ") + placeOf(chain.reverse());
   const val = { code: String(failure.code), reason, retryAfterMs: millis(failure.retryAfterMs) };
   if (failure instanceof Reject) return { tag: "reject", val };
   return { tag: failure instanceof Unavailable ? "unavailable" : "retry", val };
-}
-
-/** @param {unknown} error */
-function causes(error) {
-  const chain = [error];
-  while (isError(error) && error.cause !== undefined && !chain.includes(error.cause)) {
-    error = error.cause;
-    chain.push(error);
-  }
-  return chain;
 }
 
 /** @param {unknown} error */
@@ -40,16 +27,7 @@ function headline(error) {
 
 /** @param {unknown} error */
 function withStack(error) {
-  const stack = isError(error) ? String(error.stack ?? "") : "";
-  const frames = stack.split("\n").filter((frame) => frame && !frame.includes("/initializer.js:"));
-  // bundle.config.js leaves this table.
-  const places = String(Reflect.get(globalThis, "caddisSourceLines") ?? "").split("\n");
-  // A dead letter keeps only the end of the output, which a deep stack would fill.
-  const shown = frames.slice(0, 30).map((frame) => {
-    const [, name, line] = /^(.*)@component\.js:(\d+):\d+$/.exec(frame) ?? [];
-    const place = places[Number(line) - 1];
-    return place ? `${name || "<anonymous>"} (${place})` : frame;
-  });
+  const shown = framesOf(error).map(({ name, place }) => `${name || "<anonymous>"} (${place})`);
   return [headline(error), ...shown].join("\n    at ");
 }
 

@@ -1,6 +1,7 @@
 """What a Caddis handler needs: messages, outputs, failures and calls to the host."""
 
 from . import config, http, kv, log, requests, sql, testing
+from ._batch import Result, each
 from ._failure import Failure, Reject, Retry, Unavailable
 from ._message import Message, Output, Position
 from ._timers import Reminder
@@ -12,9 +13,11 @@ __all__ = [
     "Position",
     "Reject",
     "Reminder",
+    "Result",
     "Retry",
     "Unavailable",
     "config",
+    "each",
     "http",
     "kv",
     "log",

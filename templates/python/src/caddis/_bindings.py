@@ -101,11 +101,7 @@ def lower_headers(headers: Headers) -> list[Header]:
     return [Header(well_formed(name), well_formed(value)) for name, value in headers]
 
 
-def lower_output(output: object) -> object:
-    if not isinstance(output, Output):
-        raise TypeError(
-            f"a handler returns None, an Output or a list of them, not {type(output).__name__}"
-        )
+def lower_output(output: Output) -> object:
     subject = well_formed(output.subject)
     # The bindings read any object that has the record's fields.
     if (

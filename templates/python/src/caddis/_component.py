@@ -1,25 +1,32 @@
-"""The component's entry point, which calls `handle` in handler.py."""
+"""The component's entry point, which calls `handle` or `handle_batch` in handler.py."""
 
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from componentize_py_types import Err, Ok
 from wit_world import exports
 
 from . import _clock, _entropy, _files, _host, _imports, _snapshot
+from ._batch import outputs_of, run_batch
 from ._bindings import RealHost, lift_directly, lift_message, lower_output
-from ._message import Message, Output, Position
+from ._message import Message, Output, Position, to_outputs
 from ._verdict import verdict
+
+T = TypeVar("T")
 
 # Or a call at the handler's top level would build the fake's answer into the component.
 _host.install(None)
 _files.install()
 with _clock.building(), _entropy.watch():
-    _handle = _imports.import_handler().handle
-if inspect.iscoroutinefunction(_handle):
-    raise TypeError("`handle` cannot be async: calls to the host block, so use a plain `def`")
+    _module = _imports.import_handler()
+_handle: Any = getattr(_module, "handle", None)
+_handle_batch: Any = getattr(_module, "handle_batch", None)
+if not (_handle or _handle_batch):
+    raise TypeError("src/handler.py needs a function named `handle` or `handle_batch`")
+if inspect.iscoroutinefunction(_handle) or inspect.iscoroutinefunction(_handle_batch):
+    raise TypeError("a handler cannot be async: calls to the host block, so use a plain `def`")
 _snapshot.prepare()
 _files.pack()
 _host.install(RealHost())
@@ -34,22 +41,38 @@ class Handler(exports.Handler):
     def handle(self, message: Any) -> list[Any]:
         if _entropy.unseeded:
             _entropy.refresh()
-        return _run(_handle, message)
+        if _handle:
+            return _run(_handle, message, _handle)
+        [result] = run_batch(_handle_batch, [message]) or []
+        return _run(outputs_of, result, _handle_batch)
 
 
-def _run(handle: Callable[[Message], object], message: Message) -> list[object]:
+class BatchHandler(exports.BatchHandler):
+    def handle_batch(self, messages: list[Any]) -> list[Any]:
+        _entropy.refresh()
+        if not _handle_batch:
+            return [_result(_handle, message, _handle) for message in messages]
+        # With too few results, the host halves the batch.
+        results = run_batch(_handle_batch, messages) or []
+        return [_result(outputs_of, result, _handle_batch) for result in results]
+
+
+def _run(step: Callable[[T], object], given: T, handler: object) -> list[object]:
+    """`handler` is named in a failure that has no line of the author's."""
     try:
-        returned = handle(message)
-        if returned is None:
-            return []
-        if isinstance(returned, (list, tuple)):
-            return [lower_output(output) for output in returned]
-        return [lower_output(returned)]
+        return [lower_output(output) for output in to_outputs(step(given))]
     except BaseException as error:
-        raise Err(verdict(error)) from None
+        raise Err(verdict(error, handler)) from None
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
+
+
+def _result(step: Callable[[T], object], given: T, handler: object) -> object:
+    try:
+        return Ok(_run(step, given, handler))
+    except Err as failure:
+        return Err(failure.value)
 
 
 def _rehearse() -> None:
@@ -64,4 +87,4 @@ def _rehearse() -> None:
 
     payload = b'{"at":"2026-01-01","all":[1,2.5,true,null,{}]}'
     message = lift_message("0", "a", [("Kind", "a")], payload, Position("A", 1, 1), None, 1, 0)
-    Ok(_run(handle, message))
+    _result(handle, message, handle)

@@ -1,6 +1,8 @@
 """The ways in which a handler fails."""
 
+import sys
 from datetime import timedelta
+from types import FrameType
 
 
 class Failure(Exception):
@@ -19,6 +21,11 @@ class Failure(Exception):
         self.reason = str(reason)
         self.code = str(code)
         self.retry_after = None if retry_after is None else float(retry_after)
+        # One that a batch returns, and never raises, has no traceback.
+        maker: FrameType | None = sys._getframe(1)
+        while maker and maker.f_code.co_name == "__init__":
+            maker = maker.f_back
+        self._made_at = [(maker.f_code.co_filename, maker.f_lineno)] if maker else []
 
 
 class Retry(Failure):
@@ -31,3 +38,12 @@ class Unavailable(Failure):
 
 class Reject(Failure):
     """This message can never succeed: dead-letter it now."""
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error and what it was raised from, up to the first `Failure`, which keeps its meaning."""
+    chain = [error]
+    while not isinstance(error, Failure) and error.__cause__ not in (None, *chain):
+        error = error.__cause__ or error
+        chain.append(error)
+    return chain

@@ -29,6 +29,10 @@ _files: dict[str, tuple[int, bytes]] = {}
 _folders: dict[str, list[str]] = {}
 
 
+def is_authors(path: str) -> bool:
+    return path.startswith(f"{SOURCE}/") and not path.startswith(f"{SOURCE}/caddis/")
+
+
 def _locate(path: Any) -> Any:
     """A relative path starts at the project's root, as it does in unit tests."""
     if isinstance(path, int):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from ._files import NATIVE_CODE, PACKAGES, SOURCE
+from ._files import NATIVE_CODE, PACKAGES, is_authors
 
 _ALTERNATIVES = {
     ("pydantic_core",): "`pydantic<2`, or attrs with cattrs",
@@ -23,6 +23,9 @@ _ALTERNATIVES = {
     ("_bz2", "_lzma", "_zstd", "zstandard"): "`gzip` or `zlib`",
 }
 _NEED_SOCKETS = ("requests", "httpx", "urllib3")
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_ENTERED = (*_FUNCTIONS, ast.ClassDef, ast.With, ast.AsyncWith, ast.For, ast.AsyncFor, ast.While)
 
 _USUAL_ENCODINGS = "ascii cp1252 idna latin_1 unicode_escape utf_8_sig utf_16 utf_16_be utf_16_le"
 # What these import on first use. Each call starts afresh, and so would import them again.
@@ -79,13 +82,13 @@ def _authors_imports() -> Iterator[tuple[str, list[str]]]:
 
 def _authors_files() -> set[str]:
     paths = {getattr(module, "__file__", None) or "" for module in list(sys.modules.values())}
-    return {it for it in paths if it.startswith(f"{SOURCE}/") and it.split("/")[2] != "caddis"}
+    return {it for it in paths if is_authors(it)}
 
 
 def _imports_of(statements: list[ast.stmt]) -> Iterator[tuple[str, list[str]]]:
     """Not those under an `if` or a `try`, which may be optional."""
     for statement in statements:
-        if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
+        if isinstance(statement, _ENTERED):
             yield from _imports_of(statement.body)
         elif isinstance(statement, ast.Import):
             yield from ((alias.name, []) for alias in statement.names)
@@ -106,7 +109,8 @@ def _why_it_cannot_run(error: BaseException | None) -> str | None:
         advice = f"use {alternative or 'a package in pure Python'}"
         if name in sys.stdlib_module_names and isinstance(error, ModuleNotFoundError):
             return f"Python has no `{name}` inside a component; {advice}"
-        if name and _has_native_code(name):
+        # A package whose native code is optional may only lack a name that was misspelt.
+        if name and not getattr(error, "name_from", None) and _has_native_code(name):
             return f"`{name}` needs native code, which cannot run in a component; {advice}"
         error = error.__cause__ or error.__context__
     return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
@@ -193,3 +193,18 @@ class Output:
     ) -> Output:
         """An output of compact JSON."""
         return cls(subject, to_json(value), headers=headers, dedupe_id=dedupe_id)
+
+
+def to_outputs(returned: object) -> Sequence[Output]:
+    """What a handler returned for one message."""
+    if isinstance(returned, Output):
+        return [returned]
+    if returned is None:
+        return []
+    outputs: Sequence[Any] = returned if isinstance(returned, (list, tuple)) else [returned]
+    for output in outputs:
+        if not isinstance(output, Output):
+            raise TypeError(
+                f"a handler returns None, an Output or a list of them, not {type(output).__name__}"
+            )
+    return outputs

@@ -1,32 +1,46 @@
 """Turns whatever a handler raised into the failure that the host receives."""
 
+import inspect
 import sys
 import traceback
 from contextlib import suppress
+from typing import Any, cast
 
 from wit_world.imports import types
 
 from ._bindings import MAX_U64
 from ._codec import well_formed
-from ._failure import Failure, Reject, Unavailable
+from ._failure import Failure, Reject, Unavailable, causes
+from ._files import SOURCE, is_authors
 
 
-def verdict(error: BaseException) -> types.Failure:
-    """A `Failure` keeps its meaning when wrapped by `raise ... from`."""
-    chain: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and link not in chain:
-        if isinstance(link, Failure):
-            return _lower(link, ": ".join([*map(_text, chain), link.reason]))
-        chain.append(link)
-        link = link.__cause__
+def verdict(error: BaseException, handler: object) -> types.Failure:
+    *wrappers, last = chain = causes(error)
+    if isinstance(last, Failure):
+        reason = ": ".join([*map(_text, wrappers), last.reason])
+        return _lower(last, f"{reason}{_place(chain[::-1], handler)}")
 
     # The verdict matters more than its traceback.
     with suppress(Exception):
-        # The compiler knows src/ as /0/.
-        sys.stderr.write("".join(traceback.format_exception(error)).replace('"/0/', '"src/'))
-    reason = f"{type(error).__name__}: {_text(error)}".removesuffix(": ")
+        sys.stderr.write("".join(traceback.format_exception(error)).replace(f'"{SOURCE}/', '"src/'))
+    reason = f"{type(error).__name__}: {_text(error)}".removesuffix(": ") + _place(chain, handler)
     return types.Failure_Retry(types.Problem("exception", well_formed(reason), None))
+
+
+def _place(errors: list[BaseException], handler: object) -> str:
+    """The innermost line of the author's, in the first of these errors that has one."""
+    for error in errors:
+        lines = [(it.f_code.co_filename, at) for it, at in traceback.walk_tb(error.__traceback__)]
+        for path, line in [*reversed(lines), *getattr(error, "_made_at", ())]:
+            if is_authors(path):
+                return f" (at src{path.removeprefix(SOURCE)}:{line})"
+    # Such as for a value that no handler may return.
+    code = getattr(inspect.unwrap(cast(Any, handler)), "__code__", None)
+    if code is None:
+        return ""
+    return (
+        f" (from the handler at src{code.co_filename.removeprefix(SOURCE)}:{code.co_firstlineno})"
+    )
 
 
 def _text(error: BaseException) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from . import _host, _json
+from ._batch import BatchHandler, run_batch
 from ._codec import Data, to_json
 from ._headers import Headers
 from ._host import Entry, HostError, Level, Request, ServiceRequest, SqlResult, Statement
@@ -60,6 +61,7 @@ class FakeHost:
         self.state_denied = False
         self.timers_denied = False
         self._keys: dict[str, str] = {}
+        self._cancellers: list[str] = []
         # A deleted key keeps a revision, like JetStream's delete marker.
         self._slots: dict[tuple[str, str], tuple[bytes | None, int]] = {}
         self._revisions: Counter[str] = Counter()
@@ -73,14 +75,61 @@ class FakeHost:
         """
         if key is not None:
             self._keys[message.id] = key
-        before = self.state.copy(), self.timers.copy(), self.cancelled.copy()
-        committed = len(self.statements)
+        undo = self._checkpoint()
         try:
             return handle(message)
         except BaseException:
-            self.state, self.timers, self.cancelled = before
-            del self.statements[committed:]
+            undo()
             raise
+
+    def deliver_batch(
+        self, handle_batch: BatchHandler, messages: Sequence[Message], keys: Sequence[str] = ()
+    ) -> list[Sequence[Output] | BaseException]:
+        """Calls a batch handler as the host does, and returns each message's outputs or error.
+
+        A message that fails changes nothing. The batch runs again in halves if the host's would.
+        `keys` are the messages' order keys, which differ. By default each message has its id.
+        """
+        keys = keys or [self._keys.get(message.id, message.id) for message in messages]
+        if len(set(keys)) != len(messages):
+            raise ValueError("a batch has one message for each key")
+        self._keys.update({message.id: key for message, key in zip(messages, keys, strict=True)})
+        undo, committed = self._checkpoint(), len(self.statements)
+        results = run_batch(handle_batch, list(messages))
+        failed = {keys[at] for at, it in enumerate(results or ()) if isinstance(it, BaseException)}
+        # The batch is one transaction, so one message's statements cannot be undone alone.
+        if results is not None and not (failed and len(self.statements) > committed):
+            undo(failed)
+            return results
+        undo()
+        if results is not None and len(messages) == 1:
+            return results
+        halves = messages[: len(messages) // 2], messages[len(messages) // 2 :]
+        return [it for half in halves for it in self.deliver_batch(handle_batch, half)]
+
+    def _checkpoint(self) -> Callable[..., None]:
+        """The function undoes what has happened since: to the keys that it is given, or to all."""
+        state, timers = self.state.copy(), self.timers.copy()
+        cancelled, committed = len(self.cancelled), len(self.statements)
+
+        def undo(keys: set[str] | None = None) -> None:
+            def is_undone(key: str) -> bool:
+                return keys is None or key in keys
+
+            kept = {key: it for key, it in self.state.items() if not is_undone(key)}
+            self.state = kept | {key: it for key, it in state.items() if is_undone(key)}
+            waiting = [it for it in self.timers if not is_undone(it.key)]
+            waiting += [it for it in timers if is_undone(it.key)]
+            self.timers = sorted(waiting, key=lambda it: it.due)
+            names = self.cancelled[cancelled:]
+            owners = self._cancellers[len(self._cancellers) - len(names) :]
+            self.cancelled[cancelled:] = [
+                name for name, key in zip(names, owners, strict=True) if not is_undone(key)
+            ]
+            if keys is None:
+                del self.statements[committed:]
+
+        return undo
 
     def answer_sql(
         self, part: str, rows: Sequence[Mapping[str, object]] = (), *, affected: int | None = None
@@ -198,7 +247,9 @@ class FakeHost:
         self.timers = sorted([*self._timers_but(key, name), timer], key=lambda it: it.due)
 
     def cancel_timer(self, message_id: str, name: str) -> None:
-        self.timers = self._timers_but(self._key(message_id, "timers", self.timers_denied), name)
+        key = self._key(message_id, "timers", self.timers_denied)
+        self.timers = self._timers_but(key, name)
+        self._cancellers.append(key)
         self.cancelled.append(name)
 
     def clock(self) -> datetime:

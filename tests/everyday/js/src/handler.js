@@ -1,6 +1,7 @@
 import { Output } from "./caddis/index.js";
 import { results } from "./everyday.js";
 
-export async function handle() {
-  return Output.json("greetings.all", await results());
+// With no `handle` beside it, this gets batches of one.
+export async function handleBatch() {
+  return [Output.json("greetings.all", await results())];
 }

@@ -3,5 +3,6 @@ from everyday import CASES
 from caddis import Output
 
 
-def handle(message):
-    return Output.json("greetings.all", {name: case() for name, case in CASES.items()})
+# With no `handle` beside it, this gets batches of one.
+def handle_batch(messages):
+    return [Output.json("greetings.all", {name: case() for name, case in CASES.items()})]

@@ -17,6 +17,10 @@ func Decode(data []byte, into any) error {
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.UseNumber()
 	if err := decoder.Decode(into); err != nil {
+		// The fault is the code's, so it must not reject every message.
+		if _, isNoPointer := err.(*json.InvalidUnmarshalError); isNoPointer {
+			panic(err)
+		}
 		return err
 	}
 	if len(bytes.TrimLeft(data[decoder.InputOffset():], " \t\r\n")) > 0 {

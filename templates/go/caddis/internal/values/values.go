@@ -1,4 +1,5 @@
-package sql
+// Package values turns Go's values into those that cross to a database.
+package values
 
 import (
 	"database/sql/driver"
@@ -8,6 +9,7 @@ import (
 	"fmt"
 	"math"
 	"reflect"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -16,13 +18,42 @@ import (
 	"caddis/internal/codec"
 )
 
-// encode turns an argument into one of the types that a Row has. PostgreSQL reads text as whatever
+// JSON is the package sql's type of that name.
+type JSON struct{ V any }
+
+// Encode turns an argument into one of the types that a Row has. PostgreSQL reads text as whatever
 // type the statement needs.
+func Encode(value any) (any, error) { return encode(reflect.ValueOf(value)) }
+
+// withMethods returns a value, or a pointer to its copy if only that can write itself.
+func withMethods(value reflect.Value) any {
+	if writesItself(value.Type()) || !writesItself(reflect.PointerTo(value.Type())) {
+		return value.Interface()
+	}
+	pointer := reflect.New(value.Type())
+	pointer.Elem().Set(value)
+	return pointer.Interface()
+}
+
+func writesItself(kind reflect.Type) bool {
+	return kind.Implements(reflect.TypeFor[driver.Valuer]()) ||
+		kind.Implements(reflect.TypeFor[encoding.TextMarshaler]())
+}
+
+// isNull leaves a nil slice or map to its Value method, as database/sql does.
+func isNull(value reflect.Value) bool {
+	if !value.IsValid() {
+		return true
+	}
+	_, isValuer := value.Interface().(driver.Valuer)
+	return CanBeNil(value) && value.IsNil() && (!isValuer || value.Kind() == reflect.Pointer)
+}
+
 func encode(value reflect.Value) (any, error) {
-	if !value.IsValid() || (canBeNil(value) && value.IsNil()) {
+	if isNull(value) {
 		return nil, nil
 	}
-	switch it := value.Interface().(type) {
+	switch it := withMethods(value).(type) {
 	case JSON:
 		return encodeJSON(it.V)
 	case json.RawMessage:
@@ -63,7 +94,7 @@ func encode(value reflect.Value) (any, error) {
 		return nil, errors.New("the string is not UTF-8; pass it as []byte")
 	case kind == reflect.String:
 		return value.String(), nil
-	case isArray(value):
+	case IsArray(value):
 		return encodeArray(value)
 	case kind == reflect.Slice || kind == reflect.Array:
 		bytes := make([]byte, value.Len())
@@ -71,18 +102,30 @@ func encode(value reflect.Value) (any, error) {
 			bytes[index] = byte(value.Index(index).Uint())
 		}
 		return bytes, nil
+	case isOpaque(value):
+		return nil, fmt.Errorf("%s has no exported field; convert it, or give it a Value method", value.Type())
 	default:
 		return encodeJSON(value.Interface())
 	}
 }
 
-func canBeNil(value reflect.Value) bool {
+// isOpaque reports a struct that would be written as {}, whatever it holds.
+func isOpaque(value reflect.Value) bool {
+	if _, ok := value.Interface().(json.Marshaler); ok || value.Kind() != reflect.Struct {
+		return false
+	}
+	fields := reflect.VisibleFields(value.Type())
+	return len(fields) > 0 && !slices.ContainsFunc(fields, reflect.StructField.IsExported)
+}
+
+// CanBeNil reports a value of a type that can stand for null.
+func CanBeNil(value reflect.Value) bool {
 	kind := value.Kind()
 	return kind == reflect.Pointer || kind == reflect.Interface || kind == reflect.Slice || kind == reflect.Map
 }
 
-// isArray reports a list of anything but bytes.
-func isArray(value reflect.Value) bool {
+// IsArray reports a list of anything but bytes.
+func IsArray(value reflect.Value) bool {
 	isList := value.Kind() == reflect.Slice || value.Kind() == reflect.Array
 	return isList && value.Type().Elem().Kind() != reflect.Uint8
 }
@@ -103,10 +146,10 @@ func encodeArray(list reflect.Value) (any, error) {
 		if err != nil {
 			return nil, err
 		}
-		switch text := asText(encoded); {
+		switch text := AsText(encoded); {
 		case encoded == nil:
 			items[index] = "NULL"
-		case isArray(item):
+		case IsArray(item) && !writesItself(reflect.PointerTo(item.Type())):
 			// One more dimension takes no quotes.
 			items[index] = text
 		default:
@@ -116,10 +159,14 @@ func encodeArray(list reflect.Value) (any, error) {
 	return "{" + strings.Join(items, ",") + "}", nil
 }
 
-// asText writes a value as PostgreSQL reads it.
-func asText(value any) string {
+// AsText writes a value as PostgreSQL reads it.
+func AsText(value any) string {
 	if bytes, ok := value.([]byte); ok {
 		return fmt.Sprintf(`\x%x`, bytes)
+	}
+	// With an exponent, a whole number would not be read as an integer.
+	if number, ok := value.(float64); ok && math.Abs(number) >= 1 && math.Abs(number) < 1e21 {
+		return strconv.FormatFloat(number, 'f', -1, 64)
 	}
 	return fmt.Sprint(value)
 }

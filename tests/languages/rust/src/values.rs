@@ -1,10 +1,9 @@
-//! Sends Rust's values to PostgreSQL and reads them back. The probes in `tests/languages` do the
-//! same in their languages, for the same table of cases.
+//! Sends Rust's values to PostgreSQL and reads them back.
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use caddis_sdk::Result;
 use caddis_sdk::sql::{Database, Json, Row, ToValue};
-use caddis_sdk::{Message, Output, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -58,14 +57,7 @@ fn native(name: &str) -> Result<Box<dyn Native>> {
     })
 }
 
-#[caddis_sdk::handler]
-fn handle(message: Message) -> Result<Output> {
-    let order: Value = message.json()?;
-    if order["do"] == "insert" { insert(&message, &order) } else { round_trip(&order) }
-}
-
-fn round_trip(order: &Value) -> Result<Output> {
-    let cases: Vec<[String; 3]> = serde_json::from_value(order["cases"].clone())?;
+pub fn round_trip(cases: Vec<[String; 3]>) -> Result<Vec<Value>> {
     let mut results = Vec::new();
     for [name, going_in, coming_out] in cases {
         let value = native(&name)?;
@@ -73,16 +65,16 @@ fn round_trip(order: &Value) -> Result<Output> {
         let row = MAIN.first(&coming_out, &[])?.ok_or("no row")?;
         results.push(json!([name, arrived, value.is_in(&row)?]));
     }
-    Ok(Output::json("kept.values", &results)?)
+    Ok(results)
 }
 
 /// Goes on after a duplicate, and then fails as the order's statement does.
-fn insert(message: &Message, order: &Value) -> Result<Output> {
-    let insert = || MAIN.execute("insert into once values ($1)", &[&message.id]);
+pub fn insert(id: &str, then: &str) -> Result<Value> {
+    let insert = || MAIN.execute("insert into once values ($1)", &[&id]);
     let counts = match (insert()?, insert()) {
         (count, Err(error)) if error.is_unique_violation() => json!([count, error.sqlstate()]),
         (count, second) => json!([count, second?]),
     };
-    MAIN.execute(order["then"].as_str().unwrap_or_default(), &[])?;
-    Ok(Output::json("kept.inserted", &counts)?)
+    MAIN.execute(then, &[])?; // fails: sql
+    Ok(counts)
 }
