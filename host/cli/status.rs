@@ -7,7 +7,7 @@ use super::{Context, output};
 use crate::config::Config;
 use crate::model::text::{self, Line};
 use crate::ops::cron::{self, CronStatus};
-use crate::ops::status::{PipelineStatus, measure, status};
+use crate::ops::status::{PipelineStatus, Scope, measure, status};
 use crate::ops::webhooks::{self, WebhookStatus};
 
 const WATCH_EVERY: Duration = Duration::from_secs(2);
@@ -32,9 +32,9 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     loop {
         let now = Instant::now();
         match tokio::try_join!(
-            status(&config, &broker),
-            cron::status(&config, &broker),
-            webhooks::status(&config, &broker)
+            status(&config, &broker, Scope::File),
+            cron::status(&config, &broker, Scope::File),
+            webhooks::status(&config, &broker, Scope::File)
         ) {
             Err(blocker) if !args.watch => return Err(blocker.into()),
             Err(blocker) => {
@@ -70,7 +70,8 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
 /// A file with a mistake may be the very one that the hosts refused to reload.
 async fn show_hosts_that_refused(context: &Context, args: &Args) -> Option<()> {
     let (config, broker) = context.visit_with(Config::salvage(context.path())?).await.ok()?;
-    let statuses = status(&config, &broker).await.ok().filter(|found| !found.is_empty())?;
+    let statuses =
+        status(&config, &broker, Scope::File).await.ok().filter(|found| !found.is_empty())?;
     if args.json { statuses.iter().try_for_each(output::json) } else { show(&statuses, false) }.ok()
 }
 

@@ -15,7 +15,7 @@ use super::{
     Ack, Allow, Batch, Dedupe, Filter, Key, Mode, Order, Period, Rate, Redrive, Setting, Size,
     StateSettings, StreamName, TimerSettings,
 };
-use crate::model::{Cause, subject};
+use crate::model::{Cause, SharedConsumer, subject};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, such as [pipelines.price]")]
@@ -122,6 +122,14 @@ impl Pipeline {
     /// The consumer's name, for the pipeline called `name`.
     pub fn consumer<'a>(&'a self, name: &'a str) -> &'a str {
         self.consumer.as_deref().unwrap_or(name)
+    }
+
+    /// The consumer that all its hosts read, if they share one.
+    pub fn shared_consumer(&self, name: &str) -> Option<SharedConsumer> {
+        matches!(self.mode, Mode::Durable | Mode::Adopt).then(|| SharedConsumer {
+            stream: self.stream.to_string(),
+            name: self.consumer(name).into(),
+        })
     }
 
     /// Whether a failed message can come again.

@@ -152,11 +152,12 @@ impl DeadLetter {
             guest_output: String::new(),
             subject: Bytes::new(),
             header_block: Bytes::new(),
+            original_payload: Bytes::new(),
         };
         for field in Bulky::IN_HEADERS.into_iter().filter(|field| detail.has(*field)) {
             let Some(value) = lines.find(field.header()) else { continue };
             let bytes = match field {
-                Bulky::Headers => {
+                Bulky::Headers | Bulky::OriginalPayload => {
                     BASE64_STANDARD.decode(value).map_err(|_| invalid(field.header()))?
                 }
                 _ => lines.unescape(value).into(),

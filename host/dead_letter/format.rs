@@ -23,6 +23,7 @@ pub(crate) enum Bulky {
     History,
     StoredOutputs,
     Headers,
+    OriginalPayload,
     Payload,
 }
 
@@ -41,7 +42,7 @@ pub(super) struct Envelope {
 }
 
 impl Bulky {
-    pub(super) const IN_HEADERS: [Self; 8] = [
+    pub(super) const IN_HEADERS: [Self; 9] = [
         Self::Subject,
         Self::Code,
         Self::Reason,
@@ -50,6 +51,7 @@ impl Bulky {
         Self::History,
         Self::StoredOutputs,
         Self::Headers,
+        Self::OriginalPayload,
     ];
 
     pub(super) fn header(self) -> &'static str {
@@ -62,6 +64,7 @@ impl Bulky {
             Self::History => "Caddis-History",
             Self::StoredOutputs => "Caddis-Stored-Outputs",
             Self::Headers => "Caddis-Headers",
+            Self::OriginalPayload => "Caddis-Original-Payload",
             Self::Payload => "Caddis-Payload",
         }
     }
@@ -81,6 +84,7 @@ impl Bulky {
             Self::History => serde_json::to_vec(&letter.history).unwrap_or_default().into(),
             Self::StoredOutputs => letter.stored_outputs.iter().flat_map(|id| id.hex()).collect(),
             Self::Headers => letter.header_block.clone(),
+            Self::OriginalPayload => letter.original_payload.clone(),
             Self::Payload => letter.payload.clone(),
         }
     }
@@ -102,12 +106,16 @@ impl Bulky {
                 letter.stored_outputs = bytes.chunks(32).filter_map(parse).collect();
             }
             Self::Headers => letter.header_block = bytes.into(),
+            Self::OriginalPayload => letter.original_payload = bytes.into(),
             Self::Payload => letter.payload = bytes.into(),
         }
     }
 
     fn encode(self, bytes: &[u8]) -> String {
-        if self == Self::Headers { BASE64_STANDARD.encode(bytes) } else { escape(bytes) }
+        match self {
+            Self::Headers | Self::OriginalPayload => BASE64_STANDARD.encode(bytes),
+            _ => escape(bytes),
+        }
     }
 }
 

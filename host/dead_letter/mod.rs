@@ -55,6 +55,8 @@ pub struct DeadLetter {
     pub subject: Bytes,
     pub header_block: Bytes,
     pub payload: Bytes,
+    /// The payload before anyone corrected it. Empty if nobody has.
+    pub original_payload: Bytes,
 }
 
 impl DeadLetter {
@@ -93,6 +95,15 @@ impl DeadLetter {
             subject: Bytes::copy_from_slice(message.raw_subject()),
             header_block: message.header_block.clone(),
             payload: message.payload.clone(),
+            original_payload: replayed.map(|it| it.original_payload.clone()).unwrap_or_default(),
+        }
+    }
+
+    /// Replaces the payload. The first one is kept, however often it is corrected.
+    pub fn correct(&mut self, payload: Bytes) {
+        let before = std::mem::replace(&mut self.payload, payload);
+        if self.original_payload.is_empty() && before != self.payload {
+            self.original_payload = before;
         }
     }
 
@@ -113,7 +124,8 @@ impl DeadLetter {
     /// About the memory that holding it takes.
     pub fn weight(&self) -> usize {
         let texts = [&self.reason, &self.backtrace, &self.guest_output].map(String::len);
-        let bytes = [&self.subject, &self.header_block, &self.payload].map(Bytes::len);
+        let bytes = [&self.subject, &self.header_block, &self.payload, &self.original_payload]
+            .map(Bytes::len);
         let lists = size_of_val(&*self.stored_outputs) + size_of_val(&*self.history);
         size_of::<Self>() + texts.iter().chain(&bytes).sum::<usize>() + lists
     }

@@ -119,8 +119,9 @@ impl DeadLetter {
         let first = usize::from(history[0].cause == RERUN);
         history.drain(first..history.len().saturating_sub(HISTORY_KEPT - first).max(first));
         let parts = self.parts.or_else(|| replay.header(PARTS)?.parse().ok());
-        let stored_outputs = self.stored_outputs;
-        let replayed = Replayed { delivery: replay.id, history, parts, stored_outputs };
+        let Self { stored_outputs, original_payload, .. } = self;
+        let replayed =
+            Replayed { delivery: replay.id, history, parts, stored_outputs, original_payload };
         Message {
             attempt: replay.attempt,
             replays: self.replays.saturating_add(1),

@@ -24,7 +24,10 @@ fn random_letter(random: &mut fastrand::Rng, max_payload: usize) -> DeadLetter {
         bytes(max_payload.min(65_535)).into(),
         bytes(max_payload).into(),
     );
-    DeadLetter::new("p", "c", &"d".repeat(64), &message, &failure, jiff::Timestamp::UNIX_EPOCH)
+    let mut letter =
+        DeadLetter::new("p", "c", &"d".repeat(64), &message, &failure, jiff::Timestamp::UNIX_EPOCH);
+    letter.correct(bytes(max_payload).into());
+    letter
 }
 
 #[test]

@@ -62,6 +62,8 @@ pub struct Replayed {
     pub parts: Option<Id>,
     /// The fingerprints of the outputs that earlier attempts stored.
     pub stored_outputs: Vec<Id>,
+    /// The payload before anyone corrected it. Empty if nobody has.
+    pub original_payload: Bytes,
 }
 
 /// The cause of the first entry in a rerun's history, whose `seq` is that in the message's stream.
@@ -190,6 +192,7 @@ impl Message {
             + headers::weight(&self.headers)
             + self.payload.len()
             + self.state.as_ref().map_or(0, |state| state.weight())
+            + self.replayed.as_ref().map_or(0, |replayed| replayed.original_payload.len())
     }
 }
 

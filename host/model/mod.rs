@@ -53,5 +53,5 @@ pub use snapshot::{
     Undelivered,
 };
 pub use sql::{Database, Databases, Handled, PoolStatus, Rows, SqlError, SqlValue, Transaction};
-pub use status::{HostStatus, Measure, State, Usage};
+pub use status::{Failing, HostStatus, Measure, SharedConsumer, State, Usage};
 pub use write::{Route, SizeLimits, Stamp, StreamLimit, Write, WriteId};

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Blocker;
@@ -33,6 +34,12 @@ pub struct HostStatus {
     pub host: String,
     pub state: State,
     pub blocker: Option<Blocker>,
+    /// Absent where hosts share no consumer. It serves those whose config lacks the pipeline.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub consumer: Option<SharedConsumer>,
+    /// Whether it reads core NATS, and no stream.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_core: bool,
     /// The SHA-256 of the component, once it is loaded.
     pub handler_digest: Option<String>,
     /// Of the [`Seal`](super::Seal) on its settings. Hosts' tags differ even where their settings do not.
@@ -56,6 +63,8 @@ pub struct HostStatus {
     pub settled: u64,
     /// Attempts that have failed since it started, whether retried or dead-lettered.
     pub failed: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failing: Option<Failing>,
     /// Absent without `[admin]`.
     pub usage: Option<Usage>,
     /// Why it still runs the version from before its last reload.
@@ -76,7 +85,22 @@ pub struct HostStatus {
     pub shed: u64,
 }
 
-/// What calls have used since the handler was loaded.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SharedConsumer {
+    pub stream: String,
+    pub name: String,
+}
+
+/// The attempts that have failed on a host since one last succeeded.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failing {
+    pub attempts: u64,
+    pub last_at: Timestamp,
+    /// The cause, the code and the start of the reason.
+    pub last_failure: String,
+}
+
+/// What calls have used since the handler or its limits last changed.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub calls: u64,
@@ -89,10 +113,17 @@ pub struct Usage {
 pub struct Measure {
     pub sum: f64,
     pub most: f64,
+    /// 0 from a host of version 0.1.
+    #[serde(default)]
+    pub limit: f64,
+    /// Attempts that the limit ended.
+    #[serde(default)]
+    pub over: u64,
 }
 
 impl Measure {
     pub fn add(&mut self, value: f64) {
-        *self = Self { sum: self.sum + value, most: self.most.max(value) };
+        self.sum += value;
+        self.most = self.most.max(value);
     }
 }

@@ -5,6 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::check::{Finding, Level};
+use super::status::Scope;
 use crate::broker::Broker;
 use crate::config::{Config, Cron};
 use crate::cron::Record;
@@ -29,29 +30,35 @@ pub struct CronStatus {
     pub hosts: Vec<CronReport>,
 }
 
-pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<CronStatus>, Blocker> {
-    if config.cron.is_empty() {
+pub async fn status(
+    config: &Config,
+    broker: &Broker,
+    scope: Scope,
+) -> Result<Vec<CronStatus>, Blocker> {
+    if config.cron.is_empty() && scope == Scope::File {
         return Ok(Vec::new());
     }
     let mut running = broker.gather_cron_status(&config.namespace).await?;
-    let records = config.cron.keys().map(|name| broker.cron_record(&config.namespace, name));
-    let each = config.cron.iter().zip(join_all(records).await).map(|((name, cron), record)| {
+    let names = scope.names(config.cron.keys(), running.keys());
+    let records = names.iter().map(|name| broker.cron_record(&config.namespace, name));
+    let each = names.iter().zip(join_all(records).await).map(|(name, record)| {
         // Before any host has run there is no bucket, and a running host tells of any other trouble.
         let record = record.ok().flatten().map(|(record, _)| record);
-        of_cron(name, cron, record, running.remove(&**name).unwrap_or_default())
+        of_cron(name, config.cron.get(&**name), record, running.remove(name).unwrap_or_default())
     });
     Ok(each.collect())
 }
 
 fn of_cron(
     name: &str,
-    cron: &Cron,
+    cron: Option<&Cron>,
     record: Option<Record>,
     mut hosts: Vec<CronReport>,
 ) -> CronStatus {
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
-    let (timetable, now, record) = (cron.timetable(), Timestamp::now(), record.as_ref());
-    let schedule = timetable.to_string();
+    let (timetable, now, record) = (cron.map(Cron::timetable), Timestamp::now(), record.as_ref());
+    let own = timetable.as_ref().map(ToString::to_string);
+    let schedule = own.or_else(|| Some(hosts.first()?.schedule.clone())).unwrap_or_default();
     let blocker = hosts.iter().find_map(|host| host.blocker.as_ref());
     let (state, trouble) = match blocker {
         Some(blocker) => (State::Blocked, Some(blocker.detail.clone())),
@@ -77,9 +84,9 @@ fn of_cron(
         state,
         detail: notes.into_iter().flatten().collect::<Vec<_>>().join("; "),
         schedule,
-        subject: cron.subject.to_string(),
+        subject: cron.map(|cron| cron.subject.to_string()).unwrap_or_default(),
         last_tick: record.and_then(|record| record.last),
-        next_tick: timetable.after(through.unwrap_or(now)),
+        next_tick: timetable.and_then(|it| it.after(through.unwrap_or(now))),
         missed,
         unconfirmed,
         hosts,

@@ -62,6 +62,8 @@ pub struct Whole<'a> {
     subject_base64: String,
     header_block_base64: String,
     payload_base64: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    original_payload_base64: String,
 }
 
 pub fn whole(sequence: u64, letter: &DeadLetter) -> Whole<'_> {
@@ -80,6 +82,7 @@ pub fn whole(sequence: u64, letter: &DeadLetter) -> Whole<'_> {
         subject_base64: BASE64_STANDARD.encode(&letter.subject),
         header_block_base64: BASE64_STANDARD.encode(&letter.header_block),
         payload_base64: BASE64_STANDARD.encode(&letter.payload),
+        original_payload_base64: BASE64_STANDARD.encode(&letter.original_payload),
     }
 }
 

@@ -24,6 +24,16 @@ pub async fn set_paused(
     config.pipeline(pipeline)?;
     provide_bucket(config, broker, pipeline).await?;
     broker.set_paused(&config.namespace, pipeline, is_paused).await?;
+    await_paused(config, broker, pipeline, is_paused).await
+}
+
+/// Waits for the hosts to follow the stored setting, and returns how many there are.
+pub async fn await_paused(
+    config: &Config,
+    broker: &Broker,
+    pipeline: &str,
+    is_paused: bool,
+) -> anyhow::Result<usize> {
     await_hosts(config, broker, pipeline, |host| (host.state == State::Paused) == is_paused).await
 }
 

@@ -103,7 +103,7 @@ impl Run {
                     self.pass_over(sequence, "it holds no message");
                 }
                 if let Some(payload) = payload {
-                    batch.iter_mut().for_each(|(_, letter)| letter.payload = payload.clone());
+                    batch.iter_mut().for_each(|(_, letter)| letter.correct(payload.clone()));
                 }
                 let tell = |letter: &Letter, queued| self.note(letter, queued, is_corrected);
                 let result = store.replay(&batch, &id, is_corrected, tell).await;

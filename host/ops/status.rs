@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all};
+use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::keys::Keys;
@@ -11,10 +12,34 @@ use super::partitions::{self, PartitionStatus};
 use super::stores::Figures;
 use super::subscriptions;
 use crate::broker::{Broker, Roll, VersionStore};
-use crate::config::{Config, Mode};
+use crate::config::{Config, Mode, Name, StreamName};
 use crate::letter_store::Store;
-use crate::model::{Blocker, HostStatus, State, text};
+use crate::model::{Blocker, BlockerKind, Failing, HostStatus, State, text};
 use crate::stored::versions::Record;
+
+/// So many failed attempts in a row are no longer chance.
+const FAILING_FROM: u64 = 3;
+/// How long they are told of once no message waits.
+const WORTH_TELLING: SignedDuration = SignedDuration::from_mins(10);
+
+/// Which pipelines, crons or webhooks to list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    File,
+    /// Also those that only other hosts run, and pipelines of which only dead letters are left.
+    Namespace,
+}
+
+impl Scope {
+    pub(super) fn names<'a>(
+        self,
+        own: impl Iterator<Item = &'a Name>,
+        others: impl Iterator<Item = &'a String>,
+    ) -> BTreeSet<String> {
+        let others = others.filter(|name| self == Self::Namespace && is_name(name));
+        own.map(ToString::to_string).chain(others.cloned()).collect()
+    }
+}
 
 #[derive(Clone, Debug, Serialize)]
 pub struct PipelineStatus {
@@ -22,6 +47,12 @@ pub struct PipelineStatus {
     pub state: State,
     /// Empty when all is well.
     pub detail: String,
+    /// The parts of `detail`.
+    #[serde(skip)]
+    pub notes: Vec<String>,
+    /// Whether every recent attempt has failed on one of its hosts.
+    #[serde(skip)]
+    pub is_failing: bool,
     /// Never delivered. Absent where there is no shared consumer to ask.
     pub backlog: Option<u64>,
     pub unacked: Option<u64>,
@@ -104,20 +135,29 @@ impl PipelineStatus {
 }
 
 /// Also lists pipelines that are not in the file, if their hosts run on because they refused it.
-pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<PipelineStatus>, Blocker> {
+pub async fn status(
+    config: &Config,
+    broker: &Broker,
+    scope: Scope,
+) -> Result<Vec<PipelineStatus>, Blocker> {
     let store = Store { broker, namespace: &config.namespace };
     let (roll, dead) = tokio::join!(broker.call_roll(&config.namespace), store.counts());
     let (Roll { hosts: mut running, mut elsewhere }, dead) = (roll?, dead?);
     let left_behind =
         running.iter().filter(|(_, hosts)| hosts.iter().any(|host| host.reload_error.is_some()));
-    let mut names: BTreeSet<String> = left_behind.map(|(name, _)| name.clone()).collect();
-    names.extend(config.pipelines.keys().map(ToString::to_string));
+    let mut names = scope.names(config.pipelines.keys(), running.keys().chain(dead.keys()));
+    names.extend(left_behind.map(|(name, _)| name.clone()));
     let each = names.into_iter().map(|name| {
         let (hosts, dead) = (running.remove(&name).unwrap_or_default(), dead.get(&name).copied());
         let other_domain = elsewhere.remove(&name);
         of_pipeline(config, store, name, hosts, other_domain, dead.unwrap_or(0))
     });
     Ok(join_all(each).await)
+}
+
+/// A name from the broker goes into subjects and addresses.
+fn is_name(text: &str) -> bool {
+    Name::try_from(text.to_owned()).is_ok()
 }
 
 async fn of_pipeline(
@@ -130,10 +170,15 @@ async fn of_pipeline(
 ) -> PipelineStatus {
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
     let (broker, pipeline) = (store.broker, config.pipelines.get(&*name));
-    let shared = pipeline.filter(|pipeline| matches!(pipeline.mode, Mode::Durable | Mode::Adopt));
+    let shared = match pipeline {
+        Some(pipeline) => pipeline.shared_consumer(&name),
+        None => hosts.iter().find_map(|host| host.consumer.clone()).filter(|it| {
+            [&it.stream, &it.name].iter().all(|&name| StreamName::try_from(name.clone()).is_ok())
+        }),
+    };
     let consumer = async {
-        let Some(pipeline) = shared else { return Ok(None) };
-        broker.consumer(&pipeline.stream, pipeline.consumer(&name)).await
+        let Some(shared) = &shared else { return Ok(None) };
+        broker.consumer(&shared.stream, &shared.name).await
     };
     let stores =
         OptionFuture::from(pipeline.map(|it| Figures::of(broker, &config.namespace, &name, it)));
@@ -144,12 +189,22 @@ async fn of_pipeline(
         broker.layout(&config.namespace, &name),
         store.replaying(&name)
     );
+    let unanswered = [is_paused.as_ref().err(), layout.as_ref().err(), replaying.as_ref().err()];
+    let unanswered = unanswered.into_iter().flatten().find(|it| it.kind == BlockerKind::Broker);
+    let unanswered = unanswered.map(|blocker| blocker.detail.clone());
     let (is_paused, stores) = (is_paused.unwrap_or(false), stores.unwrap_or_default());
 
     let mut notes =
         Vec::from_iter(is_paused.then(|| format!("`caddis resume {name}` ends the pause")));
+    let is_core = pipeline.is_some_and(|it| it.mode == Mode::Core);
+    if is_paused && (is_core || hosts.iter().any(|host| host.is_core)) {
+        notes.push(
+            "it reads core NATS, so messages that come during the pause are discarded".into(),
+        );
+    }
     if hosts.is_empty() {
         notes.push(match other_domain.as_deref() {
+            None if pipeline.is_none() => "no host runs it now, but it has dead letters".into(),
             None => "no host is running it, or none can reach the broker".into(),
             Some("") => "its hosts use a JetStream with no domain; to see them, connect to their \
                          server and leave out `domain`"
@@ -178,6 +233,9 @@ async fn of_pipeline(
         _ => {}
     }
     let mut consumer = consumer.ok().flatten();
+    if consumer.is_some() || shared.is_none() {
+        notes.extend(unanswered.filter(|it| !notes.contains(it)));
+    }
     let mut partitions = Vec::new();
     let count =
         layout.ok().flatten().map(|it| it.partitions).or(pipeline.and_then(|it| it.partitions));
@@ -197,10 +255,18 @@ async fn of_pipeline(
     let states = hosts.iter().map(|host| host.state).chain(is_paused.then_some(State::Paused));
     let states = states.chain(unowned.as_ref().map(|_| State::Blocked));
     notes.extend(unowned.map(|blocker| blocker.detail).filter(|it| !notes.contains(it)));
-    let keys = match pipeline.and_then(|pipeline| pipeline.per_key.as_ref()) {
-        Some(_) => Some(Keys::of(broker, &config.namespace, &name, &hosts).await),
-        None => None,
+    let has_keys = pipeline
+        .map_or_else(|| hosts.iter().any(|host| host.keys.is_some()), |it| it.per_key.is_some());
+    let keys = match has_keys {
+        true => Some(Keys::of(broker, &config.namespace, &name, &hosts).await),
+        false => None,
     };
+    let unacked = match shared {
+        Some(_) => consumer.as_ref().map(|consumer| consumer.unacked),
+        None => Some(sum(&hosts, |host| host.held as u64)),
+    };
+    let failing = failing(&hosts, unacked);
+    notes.extend(failing.clone());
     PipelineStatus {
         keys,
         state: states.max().unwrap_or(State::Stopped),
@@ -208,11 +274,10 @@ async fn of_pipeline(
         live: versions.live.map(|live| live.component.digest),
         canary: versions.canary.map(|canary| canary.version.component.digest),
         detail: notes.join("; "),
+        notes,
+        is_failing: failing.is_some(),
         backlog: consumer.as_ref().map(|consumer| consumer.backlog),
-        unacked: match shared {
-            Some(_) => consumer.map(|consumer| consumer.unacked),
-            None => pipeline.map(|_| sum(&hosts, |host| host.held as u64)),
-        },
+        unacked,
         dead,
         replaying: replaying.unwrap_or(0),
         stores,
@@ -226,9 +291,34 @@ fn sum(hosts: &[HostStatus], count: fn(&HostStatus) -> u64) -> u64 {
     hosts.iter().map(count).fold(0, u64::saturating_add)
 }
 
+/// Messages that back off make no new failures, so the note stays for as long as they wait.
+fn failing(hosts: &[HostStatus], unacked: Option<u64>) -> Option<String> {
+    let is_current =
+        |it: &Failing| unacked > Some(0) || Timestamp::now() - WORTH_TELLING < it.last_at;
+    let failing =
+        Vec::from_iter(hosts.iter().filter_map(|host| {
+            Some((&host.host, host.failing.as_ref().filter(|it| is_current(it))?))
+        }));
+    let attempts = failing.iter().map(|(_, it)| it.attempts).fold(0, u64::saturating_add);
+    let (host, latest) = failing.iter().max_by_key(|(_, it)| it.last_at)?;
+    let (attempts, place) = match failing.len() == hosts.len() {
+        true => (attempts, String::new()),
+        false => (latest.attempts, format!(" on {host}")),
+    };
+    (attempts >= FAILING_FROM).then(|| {
+        let attempts = text::grouped(attempts);
+        format!(
+            "the last {attempts} attempts{place} all failed, the latest with {}",
+            latest.last_failure
+        )
+    })
+}
+
 fn notes_on(hosts: &[HostStatus]) -> Vec<String> {
-    let mut notes =
-        Vec::from_iter(hosts.iter().find_map(|host| Some(host.blocker.as_ref()?.detail.clone())));
+    let mut blockers = Vec::from_iter(hosts.iter().filter_map(|host| host.blocker.as_ref()));
+    blockers.sort_by_key(|blocker| blocker.kind);
+    blockers.dedup_by_key(|blocker| blocker.kind);
+    let mut notes = Vec::from_iter(blockers.iter().map(|blocker| blocker.detail.clone()));
     notes.extend(
         hosts.iter().find_map(|host| host.subscriptions_needed).map(subscriptions::shortage),
     );

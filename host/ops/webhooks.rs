@@ -6,6 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::check::{Finding, Level};
+use super::status::Scope;
 use crate::broker::{Broker, StreamInfo};
 use crate::config::{Config, Key, Period, Webhook};
 use crate::ingress::Hook;
@@ -34,18 +35,22 @@ pub struct WebhookStatus {
     pub hosts: Vec<Report>,
 }
 
-pub async fn status(config: &Config, broker: &Broker) -> Result<Vec<WebhookStatus>, Blocker> {
-    if config.webhooks.is_empty() {
+pub async fn status(
+    config: &Config,
+    broker: &Broker,
+    scope: Scope,
+) -> Result<Vec<WebhookStatus>, Blocker> {
+    if config.webhooks.is_empty() && scope == Scope::File {
         return Ok(Vec::new());
     }
     let mut running = broker.gather_webhook_status(&config.namespace).await?;
-    let each = config.webhooks.iter();
-    Ok(each
-        .map(|(name, it)| of_webhook(name, it, running.remove(&**name).unwrap_or_default()))
-        .collect())
+    let each = scope.names(config.webhooks.keys(), running.keys()).into_iter().map(|name| {
+        of_webhook(&name, config.webhooks.get(&*name), running.remove(&name).unwrap_or_default())
+    });
+    Ok(each.collect())
 }
 
-fn of_webhook(name: &str, webhook: &Webhook, mut hosts: Vec<Report>) -> WebhookStatus {
+fn of_webhook(name: &str, webhook: Option<&Webhook>, mut hosts: Vec<Report>) -> WebhookStatus {
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
     let refusal = hosts.iter().filter_map(|host| host.last_refusal.as_ref()).max_by_key(|it| it.at);
     let refusal = refusal.filter(|it| Timestamp::now() - WORTH_TELLING < it.at);
@@ -64,9 +69,9 @@ fn of_webhook(name: &str, webhook: &Webhook, mut hosts: Vec<Report>) -> WebhookS
         webhook: name.into(),
         state,
         detail: detail.unwrap_or_default(),
-        path: webhook.path(name),
-        subject: webhook.subject.to_string(),
-        scheme: webhook.scheme(),
+        path: webhook.map(|it| it.path(name)).unwrap_or_default(),
+        subject: webhook.map(|it| it.subject.to_string()).unwrap_or_default(),
+        scheme: webhook.map_or("", Webhook::scheme),
         stored: total(|host| host.stored),
         repeated: total(|host| host.repeated),
         refused: total(|host| host.refused.values().copied().fold(0, u64::saturating_add)),

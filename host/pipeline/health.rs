@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::skips::Skipped;
 use crate::model::text::{self, Line};
-use crate::model::{Blocker, BlockerKind, HostStatus, Id, KeysStatus, Seal, State, Undelivered};
+use crate::model::{
+    Blocker, BlockerKind, Failing, Failure, HostStatus, Id, KeysStatus, Seal, State, Undelivered,
+};
 use crate::postgres::Pool;
 use crate::sandbox::Waits;
 use crate::stored::tally;
@@ -19,10 +22,26 @@ const REMINDER: Duration = Duration::from_secs(60);
 /// A blocker that comes and goes is logged at most this often.
 const FLAPPING: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(super) struct Tally {
     pub settled: u64,
     pub failed: u64,
+    pub has_succeeded: bool,
+    /// How many attempts have failed since the last success, and the last of them.
+    pub streak: Option<(u64, Arc<Failure>)>,
+}
+
+impl Tally {
+    pub fn count_success(&mut self) {
+        self.settled += 1;
+        self.has_succeeded = true;
+        self.streak = None;
+    }
+
+    pub fn count_failure(&mut self, failure: &Arc<Failure>) {
+        self.failed += 1;
+        self.streak = Some((self.streak.as_ref().map_or(0, |it| it.0) + 1, failure.clone()));
+    }
 }
 
 pub struct Health {
@@ -47,7 +66,9 @@ struct Inner {
     held: usize,
     partitions: Option<Vec<u16>>,
     keys: Option<Arc<KeysStatus>>,
-    tally: Tally,
+    settled: u64,
+    failed: u64,
+    failing: Option<Failing>,
     reload_error: Option<String>,
     deleted_unacked: u64,
     deleted_backlog: u64,
@@ -70,7 +91,9 @@ impl Health {
             held: 0,
             partitions: None,
             keys: None,
-            tally: Tally::default(),
+            settled: 0,
+            failed: 0,
+            failing: None,
             reload_error: None,
             deleted_unacked: 0,
             deleted_backlog: 0,
@@ -120,6 +143,8 @@ impl Health {
                 inner.state
             },
             blocker,
+            consumer: None,
+            is_core: false,
             handler_digest: inner.digest.clone(),
             settings_tag: inner.seal.as_ref().map(|seal| seal.tag.clone()),
             held: inner.held,
@@ -127,8 +152,9 @@ impl Health {
             keys: inner.keys.as_deref().cloned(),
             databases,
             waiting_for_memory: inner.waits.as_ref().map_or(0, |waits| waits.calls()),
-            settled: inner.tally.settled,
-            failed: inner.tally.failed,
+            settled: inner.settled,
+            failed: inner.failed,
+            failing: inner.failing.clone(),
             usage: None,
             reload_error: inner.reload_error.clone(),
             subscriptions_needed: None,
@@ -172,8 +198,19 @@ impl Health {
             );
         }
         (inner.state, inner.held) = (state, held);
-        inner.tally.settled += more.settled;
-        inner.tally.failed += more.failed;
+        inner.settled += more.settled;
+        inner.failed += more.failed;
+        if more.has_succeeded {
+            inner.failing = None;
+        }
+        if let Some((attempts, last)) = more.streak {
+            let reason = text::clip(&last.reason, 200);
+            inner.failing = Some(Failing {
+                attempts: attempts + inner.failing.as_ref().map_or(0, |it| it.attempts),
+                last_at: Timestamp::now(),
+                last_failure: text::failure(last.cause.name(), &last.code, &reason),
+            });
+        }
     }
 
     /// Logs it too, if the first sequence is given.

@@ -11,8 +11,9 @@ use prometheus_client::registry::Registry;
 use strum::VariantNames as _;
 
 use super::request_meters::RequestMetrics;
+use super::usage::Gauge;
 use crate::flow::Event;
-use crate::model::{Cause, Cost, Requester, Usage};
+use crate::model::{Cause, Cost, Requester};
 use crate::stored::tally::Seen;
 
 pub type Labels = Vec<(&'static str, String)>;
@@ -47,7 +48,7 @@ pub struct Meters {
     queue_seconds: Histogram,
     fuel: Histogram,
     memory: Histogram,
-    usage: Mutex<Usage>,
+    pub(super) gauge: Mutex<Gauge>,
     /// Its members come with `allow.request`.
     requests: (RequestMetrics, Labels),
 }
@@ -131,7 +132,7 @@ impl Metrics {
             queue_seconds: self.queue_seconds.get_or_create_owned(&labels),
             fuel: self.fuel.get_or_create_owned(&labels),
             memory: self.memory.get_or_create_owned(&labels),
-            usage: Mutex::default(),
+            gauge: Mutex::default(),
             requests: (self.requests.clone(), labels.clone()),
         }
     }
@@ -170,14 +171,6 @@ impl Meters {
         metrics.meter(labels, requester)
     }
 
-    pub(super) fn usage(&self) -> Usage {
-        *self.usage.lock()
-    }
-
-    pub(super) fn forget_usage(&self) {
-        *self.usage.lock() = Usage::default();
-    }
-
     pub(super) fn count(&self, event: &Event) {
         let counter = match event {
             Event::Published(_) => &self.outputs,
@@ -201,10 +194,5 @@ impl Meters {
         self.instances.inc_by(cost.new_instances.into());
         self.fuel.observe(cost.fuel as f64);
         self.memory.observe(cost.memory_bytes as f64);
-        let mut usage = self.usage.lock();
-        usage.calls += 1;
-        usage.seconds.add(cost.time.as_secs_f64());
-        usage.fuel.add(cost.fuel as f64);
-        usage.memory_bytes.add(cost.memory_bytes as f64);
     }
 }

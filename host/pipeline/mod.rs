@@ -11,6 +11,7 @@ mod partitions;
 mod report;
 mod request_meters;
 mod skips;
+mod usage;
 mod vigil;
 mod workers;
 
@@ -25,7 +26,7 @@ pub use report::Observer;
 
 use crate::broker::provision::Provisioner;
 use crate::broker::{Broker, VersionStore};
-use crate::config::{self, Config, ConfigError};
+use crate::config::{self, Config, ConfigError, Mode};
 use crate::execute::Plan;
 use crate::flow::{self, Budget};
 use crate::ingress::Webhooks;
@@ -88,7 +89,9 @@ impl Pipeline {
 
     pub fn status(&self, host: &str) -> HostStatus {
         HostStatus {
-            usage: self.meters.as_ref().map(|meters| meters.usage()),
+            consumer: self.settings.shared_consumer(&self.name),
+            is_core: self.settings.mode == Mode::Core,
+            usage: self.meters.as_ref().map(|meters| meters.gauge.lock().usage),
             ..self.health.status(host)
         }
     }
@@ -98,7 +101,7 @@ impl Pipeline {
         self.health.loaded(&plan.handler.digest, seal);
         self.health.watch(plan.handler.waits.clone(), &plan.pools);
         if let Some(meters) = &self.meters {
-            meters.forget_usage();
+            meters.gauge.lock().follow(&plan.handler.digest, self.settings.limits);
         }
     }
 }

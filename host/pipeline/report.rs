@@ -52,11 +52,12 @@ impl Reporter {
             meters.count(event);
         }
         match event {
-            Event::Handled(_) | Event::Skipped(_) => self.tally.settled += 1,
-            Event::Retrying { .. } => self.tally.failed += 1,
-            Event::DeadLettered { .. } => {
+            Event::Handled(_) => self.tally.count_success(),
+            Event::Skipped(_) => self.tally.settled += 1,
+            Event::Retrying { failure, .. } => self.tally.count_failure(failure),
+            Event::DeadLettered { failure, .. } => {
                 self.tally.settled += 1;
-                self.tally.failed += 1;
+                self.tally.count_failure(failure);
             }
             Event::Gone { key: MessageKey { source: Source::Replay, .. }, .. } => {
                 return tracing::warn!(

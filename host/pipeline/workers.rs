@@ -285,11 +285,14 @@ async fn work(shared: Arc<Shared>, mut spec: PipelineSpec) {
             shared.without_delaying_others(running, &mut is_computing).await
         };
         if let Some((meters, began)) = metered {
+            let cost = runner.take_cost();
             meters.time(
                 began.saturating_duration_since(call.ready_at),
                 clock::now().saturating_duration_since(began),
-                runner.take_cost(),
+                cost,
             );
+            let ended = outcomes.as_deref().unwrap_or_default();
+            meters.gauge.lock().count(&spec.pipeline.settings.limits, cost, ended);
         }
         let bug = |_| {
             smallvec![Outcome::HostFault(HostFault(

@@ -16,6 +16,7 @@
 
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use bytes::{Buf as _, BufMut as _, Bytes};
 use serde::{Deserialize, Serialize};
 
@@ -66,6 +67,9 @@ struct Replay {
     history: Vec<PastFailure>,
     parts: Option<String>,
     stored_outputs: Vec<String>,
+    /// In base64.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    original_payload: String,
 }
 
 /// How many parts the message needs on a broker with this `max_payload`. Nearly always none.
@@ -165,6 +169,7 @@ fn extras(Message { flaw, replayed, .. }: &Message) -> Vec<u8> {
             history: it.history.clone(),
             parts: it.parts.as_ref().map(Id::to_string),
             stored_outputs: it.stored_outputs.iter().map(Id::to_string).collect(),
+            original_payload: BASE64_STANDARD.encode(&it.original_payload),
         }),
     };
     serde_json::to_vec(&extras).unwrap_or_default()
@@ -251,12 +256,14 @@ fn read_body(mut body: Bytes, attempt: u32) -> Result<Message, &'static str> {
     }
     let Extras { flaw, replayed } =
         serde_json::from_slice(&extras).map_err(|_| "its history is damaged")?;
-    if let Some(Replay { delivery, history, parts, stored_outputs }) = replayed {
+    if let Some(Replay { delivery, history, parts, stored_outputs, original_payload }) = replayed {
+        let original_payload = BASE64_STANDARD.decode(original_payload);
         message.replayed = Some(Arc::new(Replayed {
             delivery: id(delivery)?,
             history,
             parts: parts.map(id).transpose()?,
             stored_outputs: stored_outputs.iter().map(id).collect::<Result<_, _>>()?,
+            original_payload: original_payload.map_err(|_| "its history is damaged")?.into(),
         }));
     }
     Ok(match flaw {

@@ -13,6 +13,7 @@ use axum::http::uri::PathAndQuery;
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse as _, Redirect, Response};
+use bytes::Bytes;
 use cookie::{Cookie, CookieJar, Key, SameSite};
 use jiff::Timestamp;
 use maud::{Markup, html};
@@ -21,7 +22,8 @@ use sha2::{Digest as _, Sha256, Sha512};
 use subtle::ConstantTimeEq as _;
 use tokio::time::timeout;
 
-use super::page::{self, Page, Problem};
+use super::back::Back;
+use super::page::{self, Attempt, Page, Problem};
 use super::sessions::Session;
 use super::throttle::{self, Throttled};
 use super::{App, LONGEST_PAGE, State};
@@ -32,6 +34,8 @@ use crate::model::{Id, Secret};
 pub const MAX_FORM_BYTES: usize = 7 << 20;
 const MAX_SIGN_IN_BYTES: usize = 64 << 10;
 const SESSION_SECONDS: i64 = 12 * 3_600;
+const SIGN_OUT: &str = "/sign-out";
+const SIGNED_OUT: &str = "/?signed-out";
 
 /// Someone who has shown the token.
 #[derive(Clone)]
@@ -90,24 +94,29 @@ fn is_token(app: &App, token: &Secret, given: &str, peer: SocketAddr) -> Result<
     Ok(app.throttle.guess(peer, Instant::now(), check)?.is_some())
 }
 
+fn texts(headers: &HeaderMap, name: header::HeaderName) -> impl Iterator<Item = &str> {
+    headers.get_all(name).into_iter().filter_map(|value| str::from_utf8(value.as_bytes()).ok())
+}
+
+fn cookies<'a>(app: &App, headers: &'a HeaderMap) -> impl Iterator<Item = Cookie<'a>> {
+    let all = texts(headers, header::COOKIE).flat_map(Cookie::split_parse).flatten();
+    all.filter(|cookie| cookie.name() == app.cookie_name)
+}
+
 async fn recognise(
     app: &App,
     token: &Secret,
     headers: &HeaderMap,
     peer: SocketAddr,
 ) -> Result<Option<Visitor>, Throttled> {
-    let texts = |name| {
-        headers.get_all(name).into_iter().filter_map(|value| str::from_utf8(value.as_bytes()).ok())
-    };
-    let bearer = texts(header::AUTHORIZATION)
+    let bearer = texts(headers, header::AUTHORIZATION)
         .filter_map(|value| value.split_once(' '))
         .find(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let is_bearer = bearer.map_or(Ok(false), |(_, given)| is_token(app, token, given, peer));
     if matches!(is_bearer, Ok(true)) {
         return Ok(Some(Visitor { peer, proof: None, session: None }));
     }
-    let cookies = texts(header::COOKIE).flat_map(Cookie::split_parse).flatten();
-    for cookie in Vec::from_iter(cookies.filter(|cookie| cookie.name() == app.cookie_name)) {
+    for cookie in Vec::from_iter(cookies(app, headers)) {
         if let Some(session) = live_session(app, token, &cookie, peer).await? {
             // Only whoever has the cookie can work this out, and it does not give the cookie away.
             let proof = hex::encode(Sha256::digest(format!("form of {}", cookie.value())));
@@ -159,45 +168,79 @@ pub async fn guard(
     next: Next,
 ) -> Response {
     let is_reading = [Method::GET, Method::HEAD].contains(request.method());
-    let wanted = request.uri().path_and_query().filter(|_| is_reading);
-    let wanted = wanted.map_or("/", PathAndQuery::as_str);
+    let wanted = request.uri().path_and_query().map_or("/", PathAndQuery::as_str);
+    let wanted = local_path(wanted).to_owned();
     let visitor = match recognise(&app, &token, request.headers(), peer).await {
         Ok(Some(visitor)) => visitor,
-        // A stale cookie would count as a guess each time it came.
-        Ok(None) => return (cookie_removal(&app), form(wanted, None)).into_response(),
-        Err(Throttled) => return throttled(wanted),
+        Ok(None) => return turn_away(&app, request.headers(), &wanted, is_reading),
+        Err(Throttled) => {
+            return throttled(if wanted == SIGN_OUT { "/" } else { &wanted }, is_reading);
+        }
     };
+    let back = Back::in_query(request.uri().query()).unwrap_or_default();
+    let mut attempt = (!is_reading).then_some(Attempt { address: wanted, form: None });
     let answering = async {
         let _turn = app.pages.acquire().await;
-        let mut request =
-            if is_reading { request } else { check_change(request, &visitor).await? };
-        request.extensions_mut().insert(visitor.clone());
-        Ok(next.run(request).await)
+        let (mut head, mut body) = request.into_parts();
+        if let Some(attempt) = &mut attempt {
+            let form = to_bytes(body, MAX_FORM_BYTES).await.map_err(|_| Problem::too_large())?;
+            check_change(&head.headers, &attempt.address, &form, &visitor)?;
+            body = attempt.form.insert(form).clone().into();
+        }
+        head.extensions.insert(visitor.clone());
+        Ok(next.run(Request::from_parts(head, body)).await)
     };
     let answer = timeout(LONGEST_PAGE, answering).await.unwrap_or_else(|_| Err(Problem::slow()));
     let mut response = answer.into_response();
-    match response.extensions_mut().remove::<Page>() {
+    let problem = response.extensions_mut().remove::<Problem>();
+    let problem = problem.map(|problem| problem.page(attempt.as_ref(), &back));
+    match problem.or_else(|| response.extensions_mut().remove::<Page>()) {
         Some(page) => {
             // The answer to a form has no address to fetch again.
             let page = if is_reading { page } else { page.live_if(false) };
-            (response.status(), Html(page::frame(&page, Some(&visitor)))).into_response()
+            (response.status(), Html(page::frame(&page, true))).into_response()
         }
         None => response,
     }
 }
 
-async fn check_change(request: Request, visitor: &Visitor) -> Result<Request, Problem> {
-    let (head, body) = request.into_parts();
-    let body = to_bytes(body, MAX_FORM_BYTES).await.map_err(|_| Problem::too_large())?;
-    let is_foreign = head.headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin");
+/// A GET of any change's address asks whether to make it, so signing in leads there.
+fn turn_away(app: &App, headers: &HeaderMap, wanted: &str, is_reading: bool) -> Response {
+    let (next, notice) = if [SIGN_OUT, SIGNED_OUT].contains(&wanted) {
+        ("/", Some("You are signed out."))
+    } else if is_reading {
+        (wanted, cookies(app, headers).next().map(|_| "Your session has ended. Sign in again."))
+    } else {
+        (
+            wanted,
+            Some(
+                "That was not done, because your session has ended. Sign in, and Caddis offers it again.",
+            ),
+        )
+    };
+    // A stale cookie would count as a guess each time it came.
+    (cookie_removal(app), form(next, notice)).into_response()
+}
+
+fn check_change(
+    headers: &HeaderMap,
+    address: &str,
+    form: &Bytes,
+    visitor: &Visitor,
+) -> Result<(), Problem> {
     // A proxy may add the bearer token to any request of a browser.
-    if is_foreign
-        || visitor.proof.as_ref().is_some_and(|proof| !is_same(&Fields::of(&body).proof, proof))
-    {
-        let advice = "The form came from another site, or from an earlier sign-in. Go back, reload the page and try again.";
-        return Err(Problem::new(StatusCode::FORBIDDEN, "Nothing was changed", advice));
+    let is_foreign = headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin");
+    // A tab from before the latest sign-in has an old proof, and must still be able to sign out.
+    let proof = visitor.proof.as_ref().filter(|_| address != SIGN_OUT);
+    if is_foreign || proof.is_some_and(|proof| !is_same(&Fields::of(form).proof, proof)) {
+        let title = "The form came from an earlier sign-in, or from another site";
+        return Err(Problem::new(
+            StatusCode::FORBIDDEN,
+            title,
+            "If you meant to do this, start again.",
+        ));
     }
-    Ok(Request::from_parts(head, Body::from(body)))
+    Ok(())
 }
 
 fn form(next: &str, complaint: Option<&str>) -> Response {
@@ -206,21 +249,23 @@ fn form(next: &str, complaint: Option<&str>) -> Response {
             img src="/assets/icon.svg" alt="" width="40" height="40";
             h1 { "Sign in to Caddis" }
             p.quiet { "Enter the " code { "token" } " under " code { "[admin]" } " in this host’s config." }
-            @if let Some(complaint) = complaint { p.bad role="alert" { (complaint) } }
+            @if let Some(complaint) = complaint { p.notice.warning role="alert" { (complaint) } }
             input type="hidden" name="next" value=(next);
             label { "Token" input type="password" name="token" autocomplete="current-password" required autofocus; }
             button.primary { "Sign in" }
         }
     };
-    let html = Html(page::frame(&Page::new("Sign in", body), None));
+    let html = Html(page::frame(&Page::new("Sign in", body), false));
     (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], html).into_response()
 }
 
-fn throttled(next: &str) -> Response {
-    let complaint =
-        "Too many wrong tokens have come from your address. Wait a few seconds, and try again.";
+fn throttled(next: &str, is_reading: bool) -> Response {
+    let complaint = format!(
+        "{}Too many wrong tokens have come from your address. Wait a few seconds, and try again.",
+        if is_reading { "" } else { "That was not done. " }
+    );
     let wait = [(header::RETRY_AFTER, throttle::INTERVAL.as_secs())];
-    (StatusCode::TOO_MANY_REQUESTS, wait, form(next, Some(complaint))).into_response()
+    (StatusCode::TOO_MANY_REQUESTS, wait, form(next, Some(&complaint))).into_response()
 }
 
 pub async fn sign_in(
@@ -258,7 +303,9 @@ fn admit(
     fields: &Fields,
 ) -> Response {
     let next = local_path(&fields.next);
-    let Ok(is_right) = is_token(app, token, &fields.token, peer) else { return throttled(next) };
+    let Ok(is_right) = is_token(app, token, &fields.token, peer) else {
+        return throttled(next, true);
+    };
     let expires = Timestamp::now().as_second() + SESSION_SECONDS;
     let session = Session { expires, id: Id::random().to_string() };
     let Some(session) = sign(&app.cookie_name, token, &session).filter(|_| is_right) else {
@@ -266,7 +313,10 @@ fn admit(
     };
     app.sessions.remember(session.value());
     tracing::info!(%peer, "console: signed in");
-    let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
+    // Each proxy of a chain may add its own, and the first is the browser's.
+    let scheme =
+        headers.get("x-forwarded-proto").and_then(|it| it.to_str().ok()?.split(',').next());
+    let is_secure = scheme.is_some_and(|scheme| scheme.trim().eq_ignore_ascii_case("https"));
     // Lax, so that a link from a chat or an alert opens signed in.
     let cookie = Cookie::build(session).path("/").http_only(true).same_site(SameSite::Lax);
     ([(header::SET_COOKIE, cookie.secure(is_secure).to_string())], Redirect::to(next))
@@ -293,7 +343,7 @@ pub async fn sign_out(app: State, Extension(visitor): Extension<Visitor>) -> Res
             return (removal, form("/", Some(notice))).into_response();
         }
     }
-    (removal, Redirect::to("/")).into_response()
+    (removal, Redirect::to(SIGNED_OUT)).into_response()
 }
 
 #[cfg(test)]

@@ -79,18 +79,24 @@ pub fn chart(reading: &Reading, pipelines: &[&PipelineStatus], series: Series) -
 
 /// The four headline figures, summed over these pipelines.
 pub fn figures(reading: &Reading, pipelines: &[&PipelineStatus]) -> Markup {
-    let count = |of: fn(&PipelineStatus) -> u64| {
-        widgets::count(reading.known(pipelines.iter().map(|s| of(s)).sum()))
+    let total =
+        |of: fn(&PipelineStatus) -> u64| reading.known(pipelines.iter().map(|s| of(s)).sum());
+    // A consumer that cannot be read is not an empty one.
+    let is_partial = pipelines.iter().any(|status| status.unacked.is_none());
+    let waiting = match total(PipelineStatus::waiting) {
+        Some(0) if is_partial => widgets::count(None),
+        Some(known) if is_partial => format!("{}+", widgets::count(Some(known))),
+        whole => widgets::count(whole),
     };
     let rate = |of: fn(Pace) -> f64| {
         widgets::rate(pipelines.iter().filter_map(|s| s.pace.map(of)).reduce(|a, b| a + b))
     };
     html! {
         dl.figures {
-            (figure("Waiting", &count(PipelineStatus::waiting), chart(reading, pipelines, Series::Waiting)))
+            (figure("Waiting", &waiting, chart(reading, pipelines, Series::Waiting)))
             (figure("Settled a second", &rate(|pace| pace.out_per_second), chart(reading, pipelines, Series::Settled)))
             (figure("Failures a second", &rate(|pace| pace.failed_per_second), chart(reading, pipelines, Series::Failed)))
-            (figure("Dead letters", &count(|status| status.dead), chart(reading, pipelines, Series::Dead)))
+            (figure("Dead letters", &widgets::count(total(|status| status.dead)), chart(reading, pipelines, Series::Dead)))
         }
     }
 }

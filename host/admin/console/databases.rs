@@ -25,9 +25,6 @@ pub fn section(hosts: &[HostStatus]) -> Markup {
                         td.number data-label="Rolled back" { (text::grouped(pool.rolled_back)) }
                     } } }
                 }
-                @if let Some(problem) = pools().find_map(|(_, pool)| pool.problem.as_ref()) {
-                    p.quiet.footnote { "The latest try to connect failed: " (plain(problem)) }
-                }
             } }
         }
     }

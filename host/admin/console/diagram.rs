@@ -4,13 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use maud::{Markup, html};
 
+use super::concerns::Health;
 use super::readings::Reading;
 use crate::config::Config;
-use crate::model::text;
 use crate::ops::topology::{Edges, Node, Topology};
 
-const BOX: (usize, usize) = (172, 46);
-const STEP: (usize, usize) = (228, 62);
+const BOX_HEIGHT: usize = 46;
+const NARROWEST_BOX: usize = 132;
+/// No letter of a name is much wider.
+const LETTER_WIDTH: usize = 9;
+/// Between columns, and between rows.
+const GAP: (usize, usize) = (56, 16);
 const MARGIN: usize = 6;
 
 /// Gives each node a column, right of all that feed it, and a row near theirs. A loop is cut at a
@@ -52,42 +56,82 @@ fn arrange<'a>(edges: &Edges<'a>) -> BTreeMap<Node<'a>, (usize, usize)> {
     places
 }
 
+fn name<'a>(node: &Node<'a>) -> &'a str {
+    match *node {
+        Node::Stream(name) | Node::Subject(name) | Node::Pipeline(name) | Node::Webhook(name) => {
+            name
+        }
+    }
+}
+
+/// A picture for a wide screen, and a list for a narrow one.
 pub fn diagram(config: &Config, reading: &Reading) -> Markup {
     let edges = Topology::new(config, &reading.foreign_streams).edges();
-    let places = arrange(&edges);
-    let corner = |node: &Node<'_>| {
+    html! {
+        div.card.scroll.padded.on-wide tabindex="0" { (picture(&edges, reading)) }
+        ol.card.rows.on-narrow #flow { (list(&edges)) }
+    }
+}
+
+fn list(edges: &Edges<'_>) -> Markup {
+    let mut steps = Vec::from_iter(arrange(edges));
+    steps.retain(|(node, _)| matches!(node, Node::Pipeline(_) | Node::Webhook(_)));
+    steps.sort_by_key(|(_, place)| *place);
+    html! { @for (node, _) in steps { li {
+        @for (from, _) in edges.iter().filter(|(_, to)| *to == node) { span.tag { (name(from)) } " " }
+        @match node {
+            Node::Pipeline(name) => { "→ " a href={ "/pipelines/" (name) } { (name) } }
+            _ => { "webhook " strong { (name(&node)) } }
+        }
+        @for (index, (_, to)) in edges.iter().filter(|(from, _)| *from == node).enumerate() {
+            @if index == 0 { " →" } " " span.tag { (name(to)) }
+        }
+    } } }
+}
+
+fn picture(edges: &Edges<'_>, reading: &Reading) -> Markup {
+    let places = arrange(edges);
+    let mut widths: BTreeMap<usize, usize> = BTreeMap::new();
+    for (node, (column, _)) in &places {
+        let width = widths.entry(*column).or_insert(NARROWEST_BOX);
+        *width = (name(node).chars().count() * LETTER_WIDTH + 24).max(*width);
+    }
+    // The left, the top and the width.
+    let frame = |node: &Node<'_>| {
         let (column, row) = places.get(node).copied().unwrap_or_default();
-        (MARGIN + column * STEP.0, MARGIN + row * STEP.1)
+        let left: usize = widths.range(..column).map(|(_, width)| width + GAP.0).sum();
+        let width = widths.get(&column).copied().unwrap_or_default();
+        (MARGIN + left, MARGIN + row * (BOX_HEIGHT + GAP.1), width)
     };
     let path = |(from, to): &(Node<'_>, Node<'_>)| {
-        let ((x1, y1), (x2, y2)) = (corner(from), corner(to));
+        let ((x1, y1, w1), (x2, y2, w2)) = (frame(from), frame(to));
         if x2 > x1 {
-            let (x1, y1, y2, bend) =
-                (x1 + BOX.0, y1 + BOX.1 / 2, y2 + BOX.1 / 2, x2 - (STEP.0 - BOX.0) / 2);
-            let straight = x2 - (STEP.0 - BOX.0);
+            let (x1, y1, y2) = (x1 + w1, y1 + BOX_HEIGHT / 2, y2 + BOX_HEIGHT / 2);
+            let (straight, bend) = (x2 - GAP.0, x2 - GAP.0 / 2);
             format!("M{x1} {y1}H{straight}C{bend} {y1} {bend} {y2} {} {y2}H{x2}", x2 - 6)
         } else {
-            let (x1, x2, y1, y2) = (x1 + BOX.0 / 2, x2 + BOX.0 / 2, y1 + BOX.1, y2 + BOX.1);
+            let (x1, x2, y1, y2) = (x1 + w1 / 2, x2 + w2 / 2, y1 + BOX_HEIGHT, y2 + BOX_HEIGHT);
             format!("M{x1} {y1}V{}H{x2}V{y2}", y1.max(y2) + 11)
         }
     };
-    let corners = || places.keys().map(corner);
-    let width = corners().map(|(x, _)| x).max().unwrap_or(0) + BOX.0 + MARGIN;
-    let height = corners().map(|(_, y)| y).max().unwrap_or(0) + BOX.1 + 2 * MARGIN + 2;
-    let name = |node: &Node<'_>| match *node {
-        Node::Stream(name) | Node::Subject(name) | Node::Pipeline(name) | Node::Webhook(name) => {
-            name.to_owned()
-        }
-    };
+    let frames = || places.keys().map(frame);
+    let width = frames().map(|(x, _, width)| x + width).max().unwrap_or(0) + MARGIN;
+    let height = frames().map(|(_, y, _)| y).max().unwrap_or(0) + BOX_HEIGHT + 2 * MARGIN + 2;
     let shape = |node: &Node<'_>, class: &str, caption: &str| {
-        let (x, y) = corner(node);
+        let (x, y, width) = frame(node);
         html! {
             g class={ "node " (class) } {
-                title { (name(node)) }
-                rect x=(x) y=(y) width=(BOX.0) height=(BOX.1) rx=(if class.starts_with("pipeline") { 8 } else { 23 }) {}
-                text.name x=(x + BOX.0 / 2) y=(y + 20) { (text::clip(&name(node), 18)) }
-                text.caption x=(x + BOX.0 / 2) y=(y + 36) { (caption) }
+                rect x=(x) y=(y) width=(width) height=(BOX_HEIGHT) rx=(if class.starts_with("pipeline") { 8 } else { 23 }) {}
+                text.name x=(x + width / 2) y=(y + 20) { (name(node)) }
+                text.caption x=(x + width / 2) y=(y + 36) { (caption) }
             }
+        }
+    };
+    let pipeline = |node: &Node<'_>| {
+        let status = reading.pipelines.iter().find(|status| status.pipeline == name(node));
+        match status.map(|status| Health::of_pipeline(reading, status)) {
+            Some(health) => shape(node, &format!("pipeline {}", health.tone()), &health.label()),
+            None => shape(node, "pipeline", ""),
         }
     };
     html! {
@@ -95,7 +139,7 @@ pub fn diagram(config: &Config, reading: &Reading) -> Markup {
             marker #arrow viewBox="0 0 8 8" refX="7" refY="4" markerWidth="6" markerHeight="6" orient="auto" {
                 path d="M0 0 8 4 0 8z" {}
             }
-            @for edge in &edges {
+            @for edge in edges {
                 path.edge d=(path(edge)) marker-end="url(#arrow)" { title { (name(&edge.0)) " feeds " (name(&edge.1)) } }
             }
             @for node in places.keys() {
@@ -103,11 +147,7 @@ pub fn diagram(config: &Config, reading: &Reading) -> Markup {
                     Node::Stream(_) => (shape(node, "stream", "stream")),
                     Node::Subject(_) => (shape(node, "subject", "subject")),
                     Node::Webhook(_) => (shape(node, "subject", "webhook")),
-                    Node::Pipeline(name) => {
-                        @let status = reading.pipelines.iter().find(|status| status.pipeline == *name);
-                        @let state = status.map(|status| status.state.to_string()).unwrap_or_default();
-                        a href={ "/pipelines/" (name) } { (shape(node, &format!("pipeline {state}"), &state)) }
-                    }
+                    Node::Pipeline(name) => a href={ "/pipelines/" (name) } { (pipeline(node)) },
                 }
             }
         }

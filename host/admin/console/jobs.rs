@@ -1,23 +1,25 @@
 //! Replays and drops, which go on after their request has ended.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Extension;
-use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::response::Redirect;
+use jiff::Timestamp;
 use maud::{Markup, html};
 use parking_lot::Mutex;
+use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
 use super::access::Visitor;
-use super::page::{Page, Problem, Section};
-use super::widgets::{self, plain};
-use super::{App, State, confirm};
+use super::back::Back;
+use super::filter::decode;
+use super::page::Problem;
+use super::{App, widgets};
 use crate::model::text::{self, Line};
-use crate::model::{Blocker, Id};
+use crate::model::{Blocker, Id, IdBuilder};
 use crate::ops::dead_letters::{Listing, Selection};
 use crate::ops::replay::{Deed, Run};
 use crate::ops::results::{Listener, Results};
@@ -34,25 +36,52 @@ pub struct Order {
     pub selection: Selection,
     pub up_to: u64,
     pub total: u64,
+    /// How many the confirmation showed, of which others may have taken some since.
+    pub confirmed: u64,
+    /// The sequences of its letters, or of the newest if there are many.
+    pub newest: Vec<u64>,
+    pub ticket: Ticket,
+    pub back: Back,
 }
 
-struct Job {
-    id: String,
-    order: Order,
-    stop: CancellationToken,
-    progress: Mutex<Progress>,
+/// The same for a form that is sent twice, as by a double click, and for no other.
+#[derive(Clone, Copy)]
+pub struct Ticket(Option<Id>);
+
+impl Ticket {
+    pub fn field() -> Markup {
+        html! { input type="hidden" name="ticket" value=(Id::random()); }
+    }
+
+    pub fn of(form: &[u8]) -> Self {
+        #[derive(Deserialize)]
+        struct Fields {
+            ticket: String,
+        }
+        let fields = decode::<Fields>(form).ok().filter(|fields| !fields.ticket.is_empty());
+        Self(fields.map(|_| IdBuilder::default().bytes(form).finish()))
+    }
+}
+
+pub struct Job {
+    pub id: String,
+    pub order: Order,
+    began_at: Timestamp,
+    by: IpAddr,
+    pub stop: CancellationToken,
+    pub progress: Mutex<Progress>,
 }
 
 #[derive(Clone, Default)]
-struct Progress {
-    done: u64,
-    taken: u64,
-    passed_over: u64,
-    stage: Stage,
+pub struct Progress {
+    pub done: u64,
+    pub taken: u64,
+    pub passed_over: u64,
+    pub stage: Stage,
 }
 
 #[derive(Clone, Default)]
-enum Stage {
+pub enum Stage {
     #[default]
     Moving,
     /// For these pipelines to run the replays.
@@ -67,8 +96,26 @@ impl Job {
         matches!(self.progress.lock().stage, Stage::Moving)
     }
 
+    /// One that has stopped may be started again with the same form.
+    fn has(&self, ticket: Ticket) -> bool {
+        ticket.0.is_some()
+            && self.order.ticket.0 == ticket.0
+            && !matches!(self.progress.lock().stage, Stage::Stopped(_))
+    }
+
+    pub fn address(&self) -> String {
+        self.order.back.carry(&format!("/jobs/{}", self.id))
+    }
+
+    fn mention(&self) -> Markup {
+        html! {
+            a href=(self.address()) { "A " (self.order.deed.verb()) " of " (widgets::letters(self.order.total)) }
+            " began " (widgets::ago(self.began_at)) ", from " (self.by) "."
+        }
+    }
+
     /// Such as "Replaying" and "Replayed".
-    fn verbs(&self) -> [&'static str; 2] {
+    pub fn verbs(&self) -> [&'static str; 2] {
         match self.order.deed {
             Deed::Replay { .. } => ["Replaying", "Replayed"],
             Deed::Drop => ["Dropping", "Dropped"],
@@ -78,19 +125,21 @@ impl Job {
 
 pub fn start(app: &Arc<App>, visitor: &Visitor, order: Order) -> Result<Redirect, Problem> {
     let mut jobs = app.jobs.0.lock();
-    // A second click, or a colleague's, would only race with the first.
+    if let Some(first) = jobs.iter().find(|job| job.has(order.ticket)) {
+        return Ok(Redirect::to(&first.address()));
+    }
+    // A colleague's would only race with the first, and double its pace.
     let what = |order: &Order| (order.deed.verb(), order.selection.to_string(), order.up_to);
     if let Some(same) = jobs.iter().find(|job| job.is_moving() && what(&job.order) == what(&order))
     {
-        return Ok(Redirect::to(&format!("/jobs/{}", same.id)));
+        let title = format!("A {} of the same letters is under way", order.deed.verb());
+        let problem = Problem::new(StatusCode::CONFLICT, title, "Follow that one, or stop it.");
+        return Err(problem.with(html! { p { (same.mention()) } }));
     }
     if jobs.iter().filter(|job| job.is_moving()).count() >= MAX_AT_ONCE {
-        let advice = "Nothing was changed. Wait for one to end, or stop it; the dead letters’ page lists them.";
-        return Err(Problem::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            "Four replays or drops are under way",
-            advice,
-        ));
+        let advice = "Wait for one to end, or stop it. The page of dead letters lists them.";
+        let title = "Four replays or drops are under way";
+        return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, title, advice));
     }
     if jobs.len() >= MAX_KEPT
         && let Some(oldest) =
@@ -101,16 +150,18 @@ pub fn start(app: &Arc<App>, visitor: &Visitor, order: Order) -> Result<Redirect
     let job = Arc::new(Job {
         id: Id::random().to_string(),
         order,
+        began_at: Timestamp::now(),
+        by: visitor.peer.ip(),
         stop: CancellationToken::new(),
         progress: Mutex::default(),
     });
-    let Order { deed, selection, up_to, total } = &job.order;
+    let Order { deed, selection, up_to, total, .. } = &job.order;
     let edited = matches!(deed, Deed::Replay { payload: Some(_), .. });
     let (what, which) = (text::count(total, "dead letter"), selection.to_string());
     tracing::info!(peer = %visitor.peer, job = job.id, up_to, edited, "console: {} {what}: {}", deed.verb(), Line(&which));
     jobs.push_back(job.clone());
     tokio::spawn(run(app.clone(), job.clone()));
-    Ok(Redirect::to(&format!("/jobs/{}", job.id)))
+    Ok(Redirect::to(&job.address()))
 }
 
 async fn run(app: Arc<App>, job: Arc<Job>) {
@@ -150,23 +201,8 @@ async fn run(app: Arc<App>, job: Arc<Job>) {
     end(Stage::Done(results));
 }
 
-fn outcome(Results { succeeded, skipped, failed, unknown, first_failure }: Results) -> Markup {
-    let is_good = failed + unknown == 0;
-    html! {
-        p.notice.good[is_good].warning[!is_good] role="status" {
-            (text::grouped(succeeded)) " succeeded"
-            @if let Some(first) = first_failure {
-                ", and " (text::grouped(failed)) " failed again. " a href={ "/letters/" (first) } { "See why" }
-            }
-            "."
-            @if skipped > 0 { " Dedupe skipped " (text::grouped(skipped)) ", whose work was done already." }
-            @if unknown > 0 { " No host reported on " (text::grouped(unknown)) "; the dead letters show any that failed." }
-        }
-    }
-}
-
 impl Jobs {
-    fn find(&self, id: &str) -> Result<Arc<Job>, Problem> {
+    pub fn find(&self, id: &str) -> Result<Arc<Job>, Problem> {
         let advice = "Only the host that began it knows it, until it restarts. The dead letters show what is left.";
         let unknown = || {
             Problem::new(
@@ -178,71 +214,28 @@ impl Jobs {
         self.0.lock().iter().find(|job| job.id == id).cloned().ok_or_else(unknown)
     }
 
+    /// Leads to the job that an earlier sending of the same form began.
+    pub fn begun_with(&self, ticket: Ticket) -> Option<Redirect> {
+        self.0.lock().iter().find(|job| job.has(ticket)).map(|job| Redirect::to(&job.address()))
+    }
+
+    /// Names the latest job on this host, other than `except`, that had some of these letters.
+    pub fn that_had(&self, selection: &Selection, up_to: u64, except: Option<&str>) -> Markup {
+        let had_them = |Order { selection: own, newest, up_to: reached, .. }: &Order| {
+            own.to_string() == selection.to_string() && *reached >= up_to
+                || newest.iter().any(|sequence| selection.sequences.contains(sequence))
+        };
+        let jobs = self.0.lock();
+        let mut others =
+            jobs.iter().rev().filter(|job| Some(&*job.id) != except && job.order.total > 0);
+        html! { @if let Some(job) = others.find(|job| had_them(&job.order)) { p #other { (job.mention()) } } }
+    }
+
     pub fn under_way(&self) -> Markup {
         html! {
             @for job in self.0.lock().iter().filter(|job| job.is_moving()) {
-                p.notice { a href={ "/jobs/" (job.id) } { (job.verbs()[0]) " " (widgets::letters(job.order.total)) } " is under way." }
+                p.notice { a href=(job.address()) { (job.verbs()[0]) " " (widgets::letters(job.order.total)) } " is under way." }
             }
         }
     }
-}
-
-pub async fn show(
-    app: State,
-    visitor: Extension<Visitor>,
-    Path(id): Path<String>,
-) -> Result<Page, Problem> {
-    let job = app.jobs.find(&id)?;
-    let (Progress { done, taken, passed_over, stage }, [doing, did]) =
-        (job.progress.lock().clone(), job.verbs());
-    let title = match stage {
-        Stage::Moving => format!("{doing} {}", widgets::letters(job.order.total)),
-        Stage::Stopped(_) => format!("Stopped after {}", widgets::letters(done)),
-        _ => format!("{did} {}", widgets::letters(done)),
-    };
-    let body = html! {
-        div.dialog {
-            h1 aria-live="polite" { (title) }
-            div #outcome { @match &stage {
-                Stage::Moving => {
-                    progress value=(done) max=(job.order.total.max(1)) aria-label=(doing) {}
-                    p { (text::grouped(done)) " so far. It goes on if you leave this page." }
-                }
-                Stage::Waiting(pipelines) => {
-                    progress aria-label="Waiting" {}
-                    p { "Queued. Waiting for the result." }
-                    (confirm::warnings(&app, pipelines).await?)
-                }
-                Stage::Done(_) if done == 0 => p.notice.warning role="status" { "Nothing was " (did.to_lowercase()) " here." },
-                Stage::Done(Some(results)) => (outcome(*results)),
-                Stage::Done(None) => p.notice { @if did == "Dropped" { "That is done, for good." } @else { "Whatever fails again becomes a new dead letter." } },
-                Stage::Stopped(why) => p.notice.warning {
-                    @if let Some(why) = why { (plain(&why.detail)) ". " }
-                    "The rest are still dead letters, and it is safe to start again."
-                },
-            } }
-            @if taken > 0 { p.notice { "Another replay or drop took " (widgets::letters(taken)) " first." } }
-            @if passed_over > 0 { p.notice.warning { (widgets::letters(passed_over)) " stayed: damaged, empty, or claimed by another replay or drop." } }
-            div.actions {
-                a.button href="/letters" { "Back to the dead letters" }
-                @if matches!(stage, Stage::Moving) {
-                    form method="post" action={ "/jobs/" (job.id) } { (visitor.proof_field()) button.danger { "Stop" } }
-                }
-            }
-        }
-    };
-    Ok(Page::new(title, body)
-        .under(Section::Letters)
-        .live_if(matches!(stage, Stage::Moving | Stage::Waiting(_))))
-}
-
-pub async fn stop(
-    app: State,
-    visitor: Extension<Visitor>,
-    Path(id): Path<String>,
-) -> Result<Redirect, Problem> {
-    let job = app.jobs.find(&id)?;
-    tracing::info!(peer = %visitor.peer, job = job.id, "console: stop");
-    job.stop.cancel();
-    Ok(Redirect::to(&format!("/jobs/{}", job.id)))
 }

@@ -16,7 +16,7 @@ pub fn section(keys: &Keys) -> Markup {
                     thead { tr { th { "Key" } th { "Why" } th.number { "Waiting" } th.number { "Parked" } } }
                     tbody { @for key in &keys.waiting_keys { tr {
                         th scope="row" { code { (plain(key.name())) } }
-                        td data-label="Why" {
+                        td.wide data-label="Why" {
                             (key.why)
                             @if let Some(reason) = &key.reason { " " span.quiet { (plain(reason)) } }
                         }

@@ -7,15 +7,17 @@ use bytes::Bytes;
 use maud::{Markup, html};
 use serde::Deserialize;
 
+use super::back::Back;
 use super::filter::decode;
 use super::page::{Page, Problem, Section};
 use super::payload::{View, lines};
-use super::widgets::{self, plain};
-use super::{App, State};
+use super::widgets::{self, plain, with_code};
+use super::{App, State, edit};
 use crate::config::Size;
 use crate::dead_letter::DeadLetter;
 use crate::letter_store::Detail;
-use crate::model::{PastFailure, RERUN, text};
+use crate::model::{RERUN, text};
+use crate::ops::dead_letters::Selection;
 use crate::ops::export::whole;
 
 #[derive(Default, Deserialize)]
@@ -28,8 +30,10 @@ pub async fn fetch(app: &App, sequence: &str) -> Result<(u64, DeadLetter), Probl
     let sequence = sequence.parse().ok().filter(|number| *number > 0);
     let sequence = sequence.ok_or_else(|| Problem::not_found("That is not a letter’s number"))?;
     let gone = || {
-        let advice = "It may have been replayed or dropped, or it expired. A replay that fails again gets a new number.";
+        let advice = "A replay or a drop has taken it, or it has expired. A replay that fails again gets a new number.";
+        let selection = Selection { sequences: vec![sequence], ..Selection::default() };
         Problem::new(StatusCode::NOT_FOUND, format!("There is no dead letter {sequence}"), advice)
+            .with(app.jobs.that_had(&selection, sequence, None))
     };
     Ok((sequence, app.store().await?.get(sequence, Detail::Whole).await?.ok_or_else(gone)?))
 }
@@ -39,6 +43,7 @@ pub async fn show(
     Path(sequence): Path<String>,
     RawQuery(query): RawQuery,
 ) -> Result<Page, Problem> {
+    let back = Back::in_query(query.as_deref()).unwrap_or_default();
     let Choice { view } = decode(query.unwrap_or_default().as_bytes())?;
     let (sequence, letter) = fetch(&app, &sequence).await?;
     let block = letter.header_block.strip_prefix(b"NATS/1.0\r\n").unwrap_or(&letter.header_block);
@@ -49,17 +54,21 @@ pub async fn show(
             }
         }
     };
+    let is_editable = edit::editable(&letter.payload).is_ok();
+    let confirm = |action: &str| {
+        back.carry(&format!("/letters/confirm?action={action}&seq={sequence}&letter={sequence}"))
+    };
     let body = html! {
-        p.crumb { a href="/letters" { "Dead letters" } " / " a href={ "/letters?pipeline=" (letter.pipeline) } { (letter.pipeline) } }
+        p.crumb { a href=(back.href()) { "Dead letters" } " / " a href={ "/letters?pipeline=" (letter.pipeline) } { (letter.pipeline) } }
         div.heading {
             h1 { "Dead letter " (sequence) }
             div.actions {
                 @if letter.holds_message() {
-                    a.button.primary href={ "/letters/confirm?action=replay&seq=" (sequence) } { "Replay…" }
-                    a.button href={ "/letters/" (sequence) "/edit" } { "Edit and replay…" }
+                    a.button.primary href=(confirm("replay")) { "Replay…" }
+                    @if is_editable { a.button href=(back.carry(&format!("/letters/{sequence}/edit"))) { "Edit and replay…" } }
                 }
                 a.button href={ "/letters/" (sequence) "/json" } download { "Download" }
-                a.button.danger href={ "/letters/confirm?action=drop&seq=" (sequence) } { "Drop…" }
+                a.button.danger href=(confirm("drop")) { "Drop…" }
             }
         }
         section.notice.danger {
@@ -68,7 +77,8 @@ pub async fn show(
         }
         div.columns {
             div {
-                (payload(sequence, &letter.payload, view))
+                (payload(&back, sequence, &letter.payload, view))
+                @if !is_editable { p.quiet.breakdown { (with_code(edit::NOT_EDITABLE)) } }
                 (part("Headers", "headers", block))
                 (part("Backtrace", "backtrace", letter.backtrace.as_bytes()))
                 (part("Handler output", "output", letter.guest_output.as_bytes()))
@@ -82,14 +92,14 @@ pub async fn show(
                         p.quiet { "Runs it under the pipeline’s limits and config, with no side effects. Name a " code { ".wasm" } " file to try a fix, or add " code { "--http" } " to send its requests." }
                     }
                 }
-                @if !letter.history.is_empty() { (history(&letter.history)) }
+                @if !letter.history.is_empty() { (history(sequence, &letter)) }
             }
         }
     };
     Ok(Page::new(format!("Dead letter {sequence}"), body).under(Section::Letters))
 }
 
-fn payload(sequence: u64, payload: &[u8], chosen: Option<View>) -> Markup {
+fn payload(back: &Back, sequence: u64, payload: &[u8], chosen: Option<View>) -> Markup {
     let views = View::all_for(payload);
     let view = chosen.filter(|view| views.contains(view)).unwrap_or(views[0]);
     let (shown, is_cut) = view.show(payload);
@@ -99,7 +109,7 @@ fn payload(sequence: u64, payload: &[u8], chosen: Option<View>) -> Markup {
                 h2 { "Payload " span.quiet { (Size(payload.len() as u64)) } }
                 nav.tabs aria-label="Views of the payload" {
                     @for other in views {
-                        a href={ "?view=" (other.label().to_lowercase()) } aria-current=[(*other == view).then_some("true")] { (other.label()) }
+                        a href=(back.carry(&format!("?view={}", other.label().to_lowercase()))) aria-current=[(*other == view).then_some("true")] { (other.label()) }
                     }
                     a href={ "/letters/" (sequence) "/payload" } download { "Save" }
                 }
@@ -133,11 +143,11 @@ fn facts(letter: &DeadLetter) -> Markup {
     }
 }
 
-fn history(history: &[PastFailure]) -> Markup {
+fn history(sequence: u64, DeadLetter { history, original_payload, .. }: &DeadLetter) -> Markup {
     html! {
         section {
             h2 { "History" }
-            ol.card.history #history { @for past in history.iter().rev() { li { @if past.cause == RERUN {
+            ol.card.rows #history { @for past in history.iter().rev() { li { @if past.cause == RERUN {
                 p { "Sent again by " code { "caddis rerun" } ", " (widgets::ago(past.failed_at)) }
             } @else {
                 p { (widgets::failure(&past.cause, &past.code)) " " (plain(&past.reason)) }
@@ -145,7 +155,14 @@ fn history(history: &[PastFailure]) -> Markup {
                     "Letter " (past.seq) ", " (widgets::ago(past.failed_at)) ", after " (text::count(past.attempts, "attempt"))
                     @if past.replay_run == "redrive" { "; replayed by redrive" } @else { "; replayed by hand" }
                 }
-            } } } }
+            } } }
+            @if !original_payload.is_empty() {
+                @let (shown, is_cut) = View::all_for(original_payload)[0].show(original_payload);
+                li {
+                    p { "Someone corrected the payload. " a href={ "/letters/" (sequence) "/original" } download { "Save the original" } }
+                    pre #original tabindex="0" { "\n" (shown) @if is_cut { "…" } }
+                }
+            } }
         }
     }
 }
@@ -169,6 +186,15 @@ pub async fn download_payload(
 ) -> Result<Response, Problem> {
     let (sequence, letter) = fetch(&app, &sequence).await?;
     Ok(download(format!("payload-{sequence}.bin"), letter.payload))
+}
+
+pub async fn download_original(
+    app: State,
+    Path(sequence): Path<String>,
+) -> Result<Response, Problem> {
+    let (sequence, letter) = fetch(&app, &sequence).await?;
+    let original = Some(letter.original_payload).filter(|original| !original.is_empty());
+    Ok(download(format!("original-{sequence}.bin"), original.unwrap_or(letter.payload)))
 }
 
 pub async fn download_json(app: State, Path(sequence): Path<String>) -> Result<Response, Problem> {

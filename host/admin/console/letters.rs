@@ -8,6 +8,7 @@ use futures_util::{StreamExt as _, stream};
 use maud::{Markup, html};
 use serde::Deserialize;
 
+use super::back::Back;
 use super::filter::{Filter, decode};
 use super::page::{Page, Problem, Section};
 use super::widgets::{self, plain};
@@ -32,6 +33,7 @@ pub async fn show(app: State, RawQuery(query): RawQuery) -> Result<(StatusCode, 
     let query = query.unwrap_or_default().into_bytes();
     let (filter, paging, store): (Filter, Paging, _) =
         (decode(&query)?, decode(&query)?, app.store().await?);
+    let back = Back::to(&filter, paging.from);
     let (mut status, mut is_live) = (StatusCode::OK, false);
     let content = match filter.selection() {
         Err(complaint) => {
@@ -51,7 +53,7 @@ pub async fn show(app: State, RawQuery(query): RawQuery) -> Result<(StatusCode, 
                     } }
                 }
                 @if !found.sequences.is_empty() {
-                    (groups(store, &filter, &found).await)
+                    (groups(store, &filter, &back, &found).await)
                     @if !is_live { (list(store, &filter, &found, paging.from).await) }
                 } @else if !matches!(found.coverage, Coverage::Reading(_)) && found.unreadable.is_empty() {
                     (nothing(&filter))
@@ -148,7 +150,7 @@ pub fn reason(letter: &DeadLetter) -> String {
     plain(&text::clip(&letter.reason, REASON_BYTES))
 }
 
-async fn groups(store: Store<'_>, filter: &Filter, found: &Found) -> Markup {
+async fn groups(store: Store<'_>, filter: &Filter, back: &Back, found: &Found) -> Markup {
     let shown = &found.groups[..found.groups.len().min(MAX_GROUPS)];
     let samples = fetch(store, shown.iter().map(|group| group.sample_seq).collect()).await;
     let total = found.sequences.len() as u64;
@@ -157,8 +159,8 @@ async fn groups(store: Store<'_>, filter: &Filter, found: &Found) -> Markup {
             div.heading {
                 h2 { (widgets::letters(total)) " in " (text::count(text::grouped(found.groups.len() as u64), "group")) }
                 div.actions {
-                    a.button.primary href=(filter.link("/letters/confirm", "action=replay&all=true")) { "Replay all " (text::grouped(total)) "…" }
-                    a.button.danger href=(filter.link("/letters/confirm", "action=drop&all=true")) { "Drop all…" }
+                    a.button.primary href=(back.carry(&filter.link("/letters/confirm", "action=replay&all=true"))) { "Replay all " (text::grouped(total)) "…" }
+                    a.button.danger href=(back.carry(&filter.link("/letters/confirm", "action=drop&all=true"))) { "Drop all " (text::grouped(total)) "…" }
                 }
             }
             div.card {
@@ -168,7 +170,7 @@ async fn groups(store: Store<'_>, filter: &Filter, found: &Found) -> Markup {
                         th.number scope="row" { a href=(filter.narrowed_to(group).link("/letters", "")) { (text::grouped(group.count)) } }
                         td { (group.pipeline) }
                         td.wide { a.bare href=(filter.narrowed_to(group).link("/letters", "")) tabindex="-1" { (widgets::failure(&group.cause, &group.code)) } }
-                        td.wide.reason { @if let Some(sample) = sample { a.bare href={ "/letters/" (group.sample_seq) } { (reason(&sample)) } } }
+                        td.wide.reason { @if let Some(sample) = sample { a.bare href=(back.letter(group.sample_seq)) { (reason(&sample)) } } }
                         td.when data-label="First" { (widgets::ago(group.first_failed_at)) }
                         td.when data-label="Last" { (widgets::ago(group.last_failed_at)) }
                     } } }
@@ -182,7 +184,7 @@ async fn groups(store: Store<'_>, filter: &Filter, found: &Found) -> Markup {
 }
 
 async fn list(store: Store<'_>, filter: &Filter, found: &Found, from: Option<u64>) -> Markup {
-    let all = &found.sequences;
+    let (all, back) = (&found.sequences, Back::to(filter, from));
     let start = from.map_or(0, |from| all.partition_point(|sequence| *sequence > from));
     let start = if start < all.len() { start } else { all.len().saturating_sub(ROWS) };
     let page = &all[start..all.len().min(start + ROWS)];
@@ -199,6 +201,7 @@ async fn list(store: Store<'_>, filter: &Filter, found: &Found, from: Option<u64
     html! {
         // After Back, a browser would tick the same rows, which may hold other letters by then.
         form #selection action="/letters/confirm" autocomplete="off" {
+            (back.field())
             div.heading {
                 h2 { "Newest first" }
                 div.actions {
@@ -214,13 +217,17 @@ async fn list(store: Store<'_>, filter: &Filter, found: &Found, from: Option<u64
                         th { "Letter" } th { "Failed" } th { "Pipeline" } th { "Cause and code" } th { "Subject" } th { "Reason" }
                     } }
                     tbody { @for (sequence, letter) in page.iter().zip(letters) { @if let Some(letter) = letter { tr {
-                        td.pick { input type="checkbox" name="seq" value=(sequence) aria-label={ "Select letter " (sequence) }; }
-                        th scope="row" { a href={ "/letters/" (sequence) } { "#" (sequence) } }
+                        td.pick { label { input type="checkbox" name="seq" value=(sequence) aria-label={ "Select letter " (sequence) }; } }
+                        th scope="row" { a href=(back.letter(*sequence)) { "#" (sequence) } }
                         td.when { (widgets::ago(letter.failed_at)) }
                         td { (letter.pipeline) }
                         td.wide { (widgets::failure(&letter.cause, &letter.code)) }
                         td.wide { code { (plain(&text::clip(&letter.subject_text(), 60))) } }
                         td.wide.reason { (reason(&letter)) }
+                    } } @else { tr {
+                        td.pick {}
+                        th scope="row" { a href=(back.letter(*sequence)) { "#" (sequence) } }
+                        td.wide.quiet colspan="5" { "It has just gone, or the broker cannot read it now." }
                     } } } }
                 }
             }

@@ -1,24 +1,32 @@
 //! The web console. It has a thread and connections of its own, so that it cannot slow a pipeline.
 
 mod access;
+mod attendance;
+mod back;
 mod catalogue;
 mod chart;
+mod concerns;
 mod confirm;
 mod crons;
 mod databases;
 mod diagram;
+mod edit;
 mod filter;
+mod job;
 mod jobs;
 mod keys;
 mod letter;
 mod letters;
 mod overview;
 mod page;
+mod pausing;
 mod payload;
 mod pipeline;
 mod readings;
+mod receipts;
 mod sessions;
 mod throttle;
+mod usage;
 mod versions;
 mod webhooks;
 mod widgets;
@@ -84,6 +92,7 @@ struct App {
     readings: readings::Readings,
     catalogue: catalogue::Catalogue,
     jobs: jobs::Jobs,
+    receipts: receipts::Receipts,
 }
 
 type State = axum::extract::State<Arc<App>>;
@@ -132,6 +141,7 @@ impl Console {
             readings: Default::default(),
             catalogue: Default::default(),
             jobs: Default::default(),
+            receipts: Default::default(),
         });
         runtime.spawn(readings::keep_reading(app.clone()));
         runtime.spawn(sessions::keep_saving(app.clone()));
@@ -152,7 +162,8 @@ impl Console {
                 .ok()
         };
         let busy = || {
-            (StatusCode::SERVICE_UNAVAILABLE, "The console is busy; try again.\n").into_response()
+            (StatusCode::SERVICE_UNAVAILABLE, "The console is busy, and did nothing. Try again.\n")
+                .into_response()
         };
         let mut response = answering.await.unwrap_or_else(busy);
         for (name, value) in SAFETY_HEADERS {
@@ -183,7 +194,7 @@ fn routes(app: Arc<App>) -> Router {
     Router::new()
         .route("/", get(overview::show))
         .route("/pipelines/{name}", get(pipeline::show))
-        .route("/pipelines/{name}/{switch}", post(pipeline::switch))
+        .route("/pipelines/{name}/{switch}", get(pausing::ask).post(pausing::carry_out))
         .route(
             "/pipelines/{name}/versions/{id}/{action}",
             get(versions::ask).post(versions::carry_out),
@@ -192,9 +203,10 @@ fn routes(app: Arc<App>) -> Router {
         .route("/letters/confirm", get(confirm::ask).post(confirm::carry_out))
         .route("/letters/{seq}", get(letter::show))
         .route("/letters/{seq}/payload", get(letter::download_payload))
+        .route("/letters/{seq}/original", get(letter::download_original))
         .route("/letters/{seq}/json", get(letter::download_json))
-        .route("/letters/{seq}/edit", get(confirm::edit).post(confirm::replay_edited))
-        .route("/jobs/{id}", get(jobs::show).post(jobs::stop))
+        .route("/letters/{seq}/edit", get(edit::ask).post(edit::carry_out))
+        .route("/jobs/{id}", get(job::show).post(job::stop))
         .route("/sign-out", post(access::sign_out))
         .fallback(async || Problem::not_found("There is no such page"))
         .layer(axum::extract::DefaultBodyLimit::max(access::MAX_FORM_BYTES))

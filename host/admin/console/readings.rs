@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::App;
+use super::attendance::{Attendance, Present};
 use crate::model::{Blocker, BlockerKind};
 use crate::ops::cron::{self, CronStatus};
-use crate::ops::status::{PipelineStatus, measure, status};
+use crate::ops::status::{PipelineStatus, Scope, measure, status};
 use crate::ops::webhooks::{self, WebhookStatus};
 
 pub const KEPT_FOR: Duration = Duration::from_secs(15 * 60);
@@ -37,6 +39,7 @@ pub struct Reading {
     pub webhooks: Vec<WebhookStatus>,
     /// If there is any, the pipelines are only as this host sees them.
     pub trouble: Option<Blocker>,
+    pub attendance: Attendance,
     pub past: BTreeMap<String, VecDeque<Point>>,
     /// The subjects of source streams that the file does not declare.
     pub foreign_streams: BTreeMap<String, Vec<String>>,
@@ -69,8 +72,11 @@ impl Readings {
         {
             let (now, slow) =
                 (Instant::now(), || BlockerKind::Broker.because("the broker is slow to answer"));
-            let crons = async { cron::status(&app.config(), app.broker().await?).await };
-            let webhooks = async { webhooks::status(&app.config(), app.broker().await?).await };
+            let crons =
+                async { cron::status(&app.config(), app.broker().await?, Scope::Namespace).await };
+            let webhooks = async {
+                webhooks::status(&app.config(), app.broker().await?, Scope::Namespace).await
+            };
             let asking = async { tokio::try_join!(ask(app), crons, webhooks) };
             let found = timeout(MAY_TAKE, asking).await.unwrap_or_else(|_| Err(slow()));
             let reading = Arc::make_mut(&mut latest);
@@ -101,7 +107,7 @@ impl Readings {
 
 async fn ask(app: &App) -> Result<(Vec<PipelineStatus>, BTreeMap<String, Vec<String>>), Blocker> {
     let (config, broker, mut streams) = (app.config(), app.broker().await?, BTreeMap::new());
-    let pipelines = status(&config, broker).await?;
+    let pipelines = status(&config, broker, Scope::Namespace).await?;
     for name in config.consumers().map(|(_, pipeline)| &*pipeline.stream) {
         if !config.streams.contains_key(name) && !streams.contains_key(name) {
             let stream = broker.stream(name).await.ok().flatten();
@@ -118,6 +124,7 @@ fn own_view(app: &App) -> Vec<PipelineStatus> {
     let roster = app.roster.borrow();
     let view = roster.pipelines.iter().map(|pipeline| {
         let host = pipeline.status("this host");
+        let blocker = host.blocker.as_ref().filter(|blocker| blocker.kind != BlockerKind::Broker);
         PipelineStatus {
             live: None,
             canary: None,
@@ -125,6 +132,9 @@ fn own_view(app: &App) -> Vec<PipelineStatus> {
             pipeline: pipeline.name.clone(),
             state: host.state,
             detail: String::new(),
+            // The broker's own trouble has a notice already.
+            notes: Vec::from_iter(blocker.map(|blocker| blocker.detail.clone())),
+            is_failing: false,
             backlog: None,
             unacked: None,
             dead: 0,
@@ -157,6 +167,20 @@ impl Reading {
             self.past.insert(status.pipeline.clone(), points);
         }
         self.pipelines = pipelines;
+        self.attendance.advance(self.present(), Timestamp::now());
+    }
+
+    fn present(&self) -> Present {
+        let crons = self.crons.iter().flat_map(|it| &it.hosts).map(|it| &it.host);
+        let webhooks = self.webhooks.iter().flat_map(|it| &it.hosts).map(|it| &it.host);
+        let mut present: Present =
+            crons.chain(webhooks).map(|host| (host.clone(), Default::default())).collect();
+        for status in &self.pipelines {
+            for host in &status.hosts {
+                present.entry(host.host.clone()).or_default().insert(status.pipeline.clone());
+            }
+        }
+        present
     }
 
     /// A count of dead letters, unless the broker could not be asked.

@@ -1,7 +1,7 @@
 //! A pipeline's deployed versions, a canary beside the live one, and the buttons that change them.
 
 use axum::Extension;
-use axum::extract::Path;
+use axum::extract::{Path, RawQuery};
 use axum::http::StatusCode;
 use axum::response::Redirect;
 use jiff::Timestamp;
@@ -9,8 +9,8 @@ use maud::{Markup, html};
 
 use super::access::Visitor;
 use super::page::{Page, Problem, Section};
-use super::widgets::{self, plain};
-use super::{App, State};
+use super::widgets::{self, Tone, plain};
+use super::{App, State, receipts};
 use crate::broker::VersionStore;
 use crate::model::{Blocker, Id, text};
 use crate::ops::deploy::Deployer;
@@ -26,9 +26,10 @@ fn digest(version: &Version) -> Markup {
     html! { code title=(digest) { (format!("{digest:.12}")) } }
 }
 
-/// An action names its version, so a page that is out of date cannot hit a later one.
-fn address(name: &str, version: &Version, action: Action) -> String {
-    format!("/pipelines/{name}/versions/{}/{action}", version.id)
+/// An action names its version and how that stands, so a page that is out of date cannot hit a
+/// later one, or go back to a canary that it meant to end.
+fn address(name: &str, version: &Version, standing: Standing, action: Action) -> String {
+    format!("/pipelines/{name}/versions/{}/{action}?as={standing}", version.id)
 }
 
 #[derive(Clone, Copy, PartialEq, strum::Display, strum::EnumString)]
@@ -56,7 +57,7 @@ pub async fn section(app: &App, name: &str) -> Markup {
         }
         section { h2 { "Versions" } div.card { @match &read {
             Ok((record, _)) => (list(name, record)),
-            Err(blocker) => p.padded.bad.sentence { "They cannot be read: " (plain(&blocker.detail)) },
+            Err(blocker) => p.padded.bad { "They cannot be read: " (plain(&blocker.detail)) },
         } } }
     }
 }
@@ -89,8 +90,8 @@ fn comparison(name: &str, canary: &Canary, live: Option<&Version>, tally: &Tally
             @if !tally.example.is_empty() { "The last of its own was " (plain(&tally.example)) }
         }
         p.actions.padded {
-            a.button href=(address(name, &canary.version, Action::Promote)) { "Promote" }
-            a.button href=(address(name, &canary.version, Action::RollBack)) { "Roll back" }
+            a.button href=(address(name, &canary.version, Standing::Canary, Action::Promote)) { "Promote…" }
+            a.button href=(address(name, &canary.version, Standing::Canary, Action::RollBack)) { "Roll back…" }
         }
     }
 }
@@ -105,13 +106,13 @@ fn list(name: &str, record: &Record) -> Markup {
                 tbody { @for (standing, version) in record.versions() { tr {
                     th scope="row" { (digest(version)) }
                     td { span.tag { (standing) } }
-                    td data-label="Deployed" { (widgets::ago(version.deployed_at)) " by " (plain(&version.by)) }
-                    td data-label="Note" {
+                    td.wide.when { (widgets::ago(version.deployed_at)) " by " (plain(&version.by)) }
+                    td.wide {
                         (plain(&version.note))
                         @if let Some(reason) = &version.rolled_back { " " span.quiet { (plain(reason)) } }
                     }
                     td { @if !matches!(standing, Standing::Live | Standing::Canary) {
-                        a href=(address(name, version, Action::RollBack)) { "Roll back to this" }
+                        a.button href=(address(name, version, standing, Action::RollBack)) { "Roll back to this…" }
                     } }
                 } } }
             }
@@ -125,6 +126,7 @@ type Address = Path<(String, String, String)>;
 async fn find(
     app: &App,
     Path((name, id, action)): &Address,
+    RawQuery(query): RawQuery,
 ) -> Result<(Action, Standing, Version), Problem> {
     let takes_deploys = app.config().pipelines.get(&**name).is_some_and(|it| it.deploy);
     let (Ok(id), Ok(action), true) = (id.parse::<Id>(), action.parse(), takes_deploys) else {
@@ -132,22 +134,31 @@ async fn find(
     };
     match store(app, name).await?.read().await?.find(id) {
         Some((standing, version))
-            if standing == Standing::Canary
-                || action == Action::RollBack && standing != Standing::Live =>
+            if query == Some(format!("as={standing}"))
+                && (standing == Standing::Canary
+                    || action == Action::RollBack && standing != Standing::Live) =>
         {
             Ok((action, standing, version.clone()))
         }
-        _ => Err(changed()),
+        Some((standing, version)) => Err(changed(name)
+            .because(format!("Version {:.12} is now {standing}.", version.component.digest))),
+        None => Err(changed(name)),
     }
 }
 
-fn changed() -> Problem {
-    let advice = "Nothing was changed by this. The pipeline’s page shows what is live now.";
+fn changed(name: &str) -> Problem {
+    let advice = "Someone else changed them, or the hosts decided on the canary.";
     Problem::new(StatusCode::CONFLICT, "The versions have changed meanwhile", advice)
+        .with(html! { p { a href={ "/pipelines/" (name) } { "See what is live now" } } })
 }
 
-pub async fn ask(app: State, visitor: Extension<Visitor>, path: Address) -> Result<Page, Problem> {
-    let (action, standing, version) = find(&app, &path).await?;
+pub async fn ask(
+    app: State,
+    visitor: Extension<Visitor>,
+    path: Address,
+    query: RawQuery,
+) -> Result<Page, Problem> {
+    let (action, standing, version) = find(&app, &path, query).await?;
     let name = &path.0.0;
     let (title, effect) = match (action, standing) {
         (Action::Promote, _) => ("Promote the canary", "gets all the messages, on every host."),
@@ -160,13 +171,11 @@ pub async fn ask(app: State, visitor: Extension<Visitor>, path: Address) -> Resu
         ),
     };
     let body = html! {
-        p.crumb { a href={ "/pipelines/" (name) } { (name) } }
-        h1 { (title) "?" }
-        p { (digest(&version)) " " (effect) }
-        form.actions method="post" action={ (address(name, &version, action)) "?as=" (standing) } {
+        form.dialog method="post" action=(address(name, &version, standing, action)) {
             (visitor.proof_field())
-            button.primary { (title) }
-            a.button href={ "/pipelines/" (name) } { "Cancel" }
+            h1 { (title) "?" }
+            p { "In " strong { (name) } ", version " (digest(&version)) " " (effect) }
+            div.actions { button.primary { (title) } a.button href={ "/pipelines/" (name) } { "Cancel" } }
         }
     };
     Ok(Page::new(title, body).under(Section::Pipelines))
@@ -176,13 +185,15 @@ pub async fn carry_out(
     app: State,
     visitor: Extension<Visitor>,
     path: Address,
-    axum::extract::RawQuery(query): axum::extract::RawQuery,
+    query: RawQuery,
 ) -> Result<Redirect, Problem> {
-    let (action, standing, version) = find(&app, &path).await?;
-    // To roll back a canary that has been rolled back since must not mean to go back to it.
-    if query != Some(format!("as={standing}")) {
-        return Err(changed());
-    }
+    let (action, standing, version) = find(&app, &path, query).await?;
+    let did = match (action, standing) {
+        (Action::Promote, _) => "You promoted the canary",
+        (_, Standing::Canary) => "You rolled back the canary",
+        _ => "You rolled back to version",
+    };
+    let did = format!("{did} `{:.12}`.", version.component.digest);
     let (name, id, by) = (path.0.0.clone(), version.id, format!("console at {}", visitor.peer));
     tracing::info!(peer = %visitor.peer, pipeline = name, "console: {action} {:.12}", version.component.digest);
     let store = store(&app, &name).await?;
@@ -191,7 +202,7 @@ pub async fn carry_out(
             Action::Promote => Change::Promote { id },
             Action::RollBack => Change::RollBack { id, reason: format!("rolled back by {by}") },
         };
-        store.change(&change).await?.map_err(|_| changed())?;
+        store.change(&change).await.map_err(Problem::of_write)?.map_err(|_| changed(&name))?;
     } else {
         let mut deployer = Deployer::new(&store.broker, &app.namespace, &name);
         // A host may have to compile for longer than a page may take, and it must go on then.
@@ -199,13 +210,11 @@ pub async fn carry_out(
             deployer.roll_back(Some(&version.component.digest), &by, &|_| {}).await
         });
         rolling.await.map_err(anyhow::Error::from).flatten().map_err(|error| {
-            Problem::new(
-                StatusCode::BAD_GATEWAY,
-                "The rollback did not finish",
-                format!("{error:#}"),
-            )
+            let advice = "The pipeline’s page shows what is live now.";
+            Problem::new(StatusCode::BAD_GATEWAY, "The rollback did not finish", advice)
+                .because(format!("{error:#}"))
+                .in_doubt()
         })?;
     }
-    app.readings.outdate();
-    Ok(Redirect::to(&format!("/pipelines/{name}")))
+    Ok(receipts::issue(&app, &name, Tone::Neutral, did))
 }

@@ -2,19 +2,12 @@
 
 use maud::{Markup, html};
 
+use super::concerns::Health;
+use super::readings::Reading;
 use super::widgets;
-use crate::ops::webhooks::WebhookStatus;
 
-pub fn notices(webhooks: &[WebhookStatus]) -> Markup {
-    html! {
-        @for status in webhooks.iter().filter(|status| !status.detail.is_empty()) {
-            @let blocker = status.hosts.iter().find_map(|host| host.blocker.as_ref());
-            (widgets::trouble(&format!("Webhook {}", status.webhook), &status.detail, blocker))
-        }
-    }
-}
-
-pub fn table(webhooks: &[WebhookStatus]) -> Markup {
+pub fn table(reading: &Reading) -> Markup {
+    let webhooks = &reading.webhooks;
     html! {
         @if !webhooks.is_empty() {
             section {
@@ -25,12 +18,13 @@ pub fn table(webhooks: &[WebhookStatus]) -> Markup {
                         th.number { "Stored" } th.number { "Repeated" } th.number { "Refused" } th { "Last accepted" }
                     } }
                     tbody { @for status in webhooks {
-                        tr class=(status.state) {
+                        @let health = Health::of_webhook(reading, status);
+                        tr class=(health.tone()) {
                             th scope="row" { (status.webhook) }
-                            td { (widgets::state(status.state)) }
-                            td data-label="Path" { code { (status.path) } }
-                            td data-label="Subject" { code { (widgets::plain(&status.subject)) } }
-                            td data-label="Verified by" { (status.scheme) }
+                            td { (health.badge()) }
+                            td.wide data-label="Path" { (widgets::if_known(&status.path)) }
+                            td data-label="Subject" { (widgets::if_known(&status.subject)) }
+                            td data-label="Verified by" { (widgets::if_known(status.scheme)) }
                             @for (label, count) in [("Stored", status.stored), ("Repeated", status.repeated), ("Refused", status.refused)] {
                                 td.number data-label=(label) { (widgets::count(Some(count))) }
                             }

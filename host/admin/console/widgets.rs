@@ -4,8 +4,16 @@ use jiff::Timestamp;
 use maud::{Markup, html};
 
 use crate::model::text::{self, Line};
-use crate::model::{Blocker, State};
-use crate::ops::status::{self, PipelineStatus};
+
+/// As a class, it colours a notice or a badge.
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Tone {
+    Good,
+    Neutral,
+    Warning,
+    Danger,
+}
 
 /// Others' text, without the characters that would reorder or hide what is around it. The
 /// templates escape markup.
@@ -20,10 +28,6 @@ pub fn with_code(text: &str) -> Markup {
             @if index % 2 == 1 { code { (piece) } } @else { (piece) }
         }
     }
-}
-
-pub fn state(state: State) -> Markup {
-    html! { span class={ "state " (state) } { (state) } }
 }
 
 pub fn count(count: Option<u64>) -> String {
@@ -69,39 +73,7 @@ pub fn figure(label: &str, value: &str, chart: Markup) -> Markup {
     html! { div.card.figure { dt { (label) } dd { strong { (value) } (chart) } } }
 }
 
-pub fn blocked(title: Markup, blocker: &Blocker) -> Markup {
-    html! {
-        section.notice.danger {
-            h2 { (title) }
-            p.sentence { (with_code(&blocker.detail)) }
-            p { strong { "What to do: " } (with_code(blocker.kind.advice())) " Messages then flow again by themselves." }
-        }
-    }
-}
-
-pub fn deletions(status: &PipelineStatus) -> Markup {
-    let name = &status.pipeline;
-    html! {
-        @if let Some(deletions) = status::deletions(&status.hosts) {
-            section.notice.warning {
-                h2 { a href={ "/pipelines/" (name) } { (name) } " has lost messages" }
-                p.sentence { (deletions) }
-                p { strong { "What to do: " } (with_code("If its limits did this, raise them or set `discard = \"new\"`.")) }
-            }
-        }
-    }
-}
-
-pub fn disconnected(blocker: &Blocker) -> Markup {
-    blocked(html! { "No answer from the broker, so only this host is shown" }, blocker)
-}
-
-/// For a cron or a webhook whose status has a detail.
-pub fn trouble(title: &str, detail: &str, blocker: Option<&Blocker>) -> Markup {
-    match blocker {
-        Some(blocker) => blocked(html! { (title) " is blocked" }, blocker),
-        None => html! {
-            section.notice.warning { h2 { (title) } p.sentence { (with_code(detail)) } }
-        },
-    }
+/// A text of the config, which this host does not have for what only others run.
+pub fn if_known(text: &str) -> Markup {
+    html! { @if text.is_empty() { "–" } @else { code { (plain(text)) } } }
 }

@@ -79,6 +79,8 @@ fn tell_story(sequence: u64, letter: &DeadLetter) -> io::Result<()> {
         )
     });
     section("Earlier dead letters", past.collect::<String>().as_bytes())?;
+    let original = &letter.original_payload;
+    section("Original payload", &original[..original.len().min(SHOWN_PAYLOAD_BYTES)])?;
     section("Headers", block)?;
     section("Backtrace", letter.backtrace.as_bytes())?;
     section("Handler output", letter.guest_output.as_bytes())?;

@@ -194,8 +194,13 @@ impl Broker {
                     failed_at: Default::default(),
                     replay_run: stub.id.to_string(),
                 }];
-                let replayed =
-                    Replayed { delivery: stub.id, history, parts, stored_outputs: Vec::new() };
+                let replayed = Replayed {
+                    delivery: stub.id,
+                    history,
+                    parts,
+                    stored_outputs: Vec::new(),
+                    original_payload: Default::default(),
+                };
                 Message { replays: 1, replayed: Some(Arc::new(replayed)), ..message }
             }
             _ if self.streams[source as usize].contains_key(&sequence) => message,

@@ -29,6 +29,7 @@ fn replay() -> Message {
         history: vec![past],
         parts: Some(some_id(3)),
         stored_outputs: vec![some_id(4)],
+        original_payload: Bytes::new(),
     };
     let original = message(b"in.a", b"NATS/1.0\r\nNats-Msg-Id: 1\r\n\r\n", b"{}".into());
     Message { replays: 1, replayed: Some(Arc::new(replayed)), ..original }

@@ -16,20 +16,10 @@ const PAGES: [&str; 8] = [
 const CHANGES: [&str; 3] =
     ["/pipelines/p/pause", "/letters/confirm?action=drop&seq=1", "/letters/1/edit"];
 
-fn sign_in(site: &Site) -> String {
-    let reply = site.send("POST /sign-in", &[], &format!("token={TOKEN}&next=/letters"));
-    assert_eq!((reply.status, reply.header("location")), (303, "/letters"));
-    ["HttpOnly", "SameSite=Lax"]
-        .iter()
-        .for_each(|flag| assert_has(reply.header("set-cookie"), flag));
-    assert_lacks(&reply.head, TOKEN);
-    format!("Cookie: other=1; {}", reply.header("set-cookie").split(';').next().unwrap())
-}
-
 #[test]
 fn every_page_needs_the_token_which_is_never_logged() {
     let site = Site::with_letters(1);
-    let cookie = sign_in(&site);
+    let cookie = site.sign_in();
     let altered = cookie.clone() + "0";
     for path in PAGES {
         for headers in [&[][..], &["Authorization: Bearer correct-horse"], &[&altered]] {
@@ -57,7 +47,7 @@ fn every_page_needs_the_token_which_is_never_logged() {
 #[test]
 fn guesses_are_throttled_in_every_form_and_lock_out_no_session() {
     let site = Site::with_letters(0);
-    let cookie = sign_in(&site);
+    let cookie = site.sign_in();
     let forged = cookie.clone() + "0";
     assert_has(site.send("GET /", &[&forged], "").header("set-cookie"), "Max-Age=0");
     let guesses: [&dyn Fn() -> Reply; 3] = [
@@ -80,14 +70,15 @@ fn guesses_are_throttled_in_every_form_and_lock_out_no_session() {
 #[test]
 fn a_session_that_has_signed_out_is_refused_on_every_host() {
     let mut site = Site::with_letters(0);
-    let [first, second, third] = [(); 3].map(|()| sign_in(&site));
-    let sign_out = |site: &Site, cookie: &str| {
-        let page = site.send("GET /", &[cookie], "").text();
-        let form = format!("proof={}", attribute(&page, "name=\"proof\" value=\""));
-        site.send("POST /sign-out", &[cookie], &form)
-    };
+    let [first, second, third] = [(); 3].map(|()| site.sign_in());
+    // A tab from before the latest sign-in has no proof that still holds.
+    let sign_out = |site: &Site, cookie: &str| site.send("POST /sign-out", &[cookie], "proof=old");
     let status = |site: &Site, cookie: &str| site.send("GET /", &[cookie], "").status;
-    assert_eq!(sign_out(&site, &first).status, 303);
+    let foreign = site.send("POST /sign-out", &[&first, "Sec-Fetch-Site: same-site"], "");
+    assert_eq!((foreign.status, status(&site, &first)), (403, 200));
+    let next = sign_out(&site, &first).header("location").to_owned();
+    assert_has(site.send(&format!("GET {next}"), &[], "").text(), "You are signed out.");
+    assert_has(sign_out(&site, &first).text(), "You are signed out.");
     assert_eq!([&first, &second].map(|cookie| status(&site, cookie)), [401, 200]);
 
     site.rig.server.stop();
@@ -108,8 +99,9 @@ fn a_session_that_has_signed_out_is_refused_on_every_host() {
 #[test]
 fn a_change_needs_a_post_that_another_site_cannot_make() {
     let site = Site::with_letters(1);
-    let cookie = sign_in(&site);
-    let proof = attribute(&site.send("GET /", &[&cookie], "").text(), "name=\"proof\" value=\"");
+    let cookie = site.sign_in();
+    let proof =
+        attribute(&site.send("GET /pipelines/p", &[&cookie], "").text(), "name=\"proof\" value=\"");
     let form = format!("payload=ok&proof={proof}");
     for path in CHANGES {
         let post =
@@ -138,7 +130,7 @@ fn requests_are_bounded_and_bad_ones_are_explained() {
     assert_eq!(site.send("POST /sign-in", &[], &"x".repeat((64 << 10) + 1)).status, 413);
     for (path, status, part) in [
         ("/nowhere", 404, "no such page"),
-        ("/pipelines/q", 404, "no such pipeline"),
+        ("/pipelines/q", 404, "No host has such a pipeline"),
         ("/letters/99", 404, "no dead letter 99"),
         ("/letters/x", 404, "not a letter"),
         ("/letters?since=soon", 400, "Since: write how long ago"),
@@ -160,7 +152,7 @@ fn requests_are_bounded_and_bad_ones_are_explained() {
 fn a_reload_changes_the_token_or_takes_the_console_away() {
     let site = Site::with_letters(1);
     let (cookie, config) =
-        (sign_in(&site), std::fs::read_to_string(site.rig.path("config.toml")).unwrap());
+        (site.sign_in(), std::fs::read_to_string(site.rig.path("config.toml")).unwrap());
     for (token, status) in [("token = \"another-token-of-some-length\"", 401), ("", 404)] {
         site.rig.write("config.toml", config.replace("token.env = \"TOKEN\"", token));
         site.host.signal(Signal::HUP);

@@ -9,11 +9,22 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use serde_json::{Value, json};
 use url::Url;
 
+use super::TOKEN;
 use crate::support::*;
+
+/// The controls that are under 44 pixels wide or high.
+const TOO_SMALL: &str = "[...document.querySelectorAll(
+        'button, .button, summary, select, input:not([type=checkbox]), label:has([type=checkbox]), nav a, tbody th a')]
+    .filter((it) => it.checkVisibility() && Math.min(it.offsetWidth, it.offsetHeight) < 44)
+    .map((it) => it.outerHTML)";
+
+pub const DESKTOP: u64 = 1280;
+pub const PHONE: u64 = 375;
 
 pub struct Browser {
     client: fantoccini::Client,
     origin: String,
+    width: u64,
     _driver: (Process, Port),
 }
 
@@ -33,6 +44,22 @@ impl WebDriverCompatibleCommand for Extra {
 
 impl Browser {
     pub fn start(site: &Port) -> Self {
+        Self::at(format!("http://127.0.0.1:{}", site.number), DESKTOP)
+    }
+
+    pub fn signed_in(site: &Port, path: &str, width: u64) -> Self {
+        let browser = Self::at(format!("http://127.0.0.1:{}", site.number), width);
+        browser.open(path);
+        browser.sign_in();
+        browser
+    }
+
+    pub fn sign_in(&self) {
+        self.fill("[name=token]", &format!("{TOKEN}\n"));
+        self.wait_for(".top", "Sign out");
+    }
+
+    pub fn at(origin: String, width: u64) -> Self {
         let port = Port::reserve();
         let program = std::env::var("CHROMEDRIVER").unwrap_or("chromedriver".into());
         assert!(
@@ -57,28 +84,24 @@ impl Browser {
         ];
         // Chromium does not start as root with its sandbox.
         flags.extend(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-        let wanted = json!({ "goog:chromeOptions": { "args": flags }, "goog:loggingPrefs": { "browser": "ALL" } });
+        let wanted = json!({ "acceptInsecureCerts": true, "goog:chromeOptions": { "args": flags }, "goog:loggingPrefs": { "browser": "ALL" } });
         let mut builder = ClientBuilder::new(HttpConnector::new());
         builder.capabilities(wanted.as_object().unwrap().clone());
         let client = RUNTIME
             .block_on(builder.connect(&format!("http://127.0.0.1:{}", port.number)))
             .unwrap();
-        let browser = Self {
-            client,
-            origin: format!("http://127.0.0.1:{}", site.number),
-            _driver: (driver, port),
-        };
-        browser.look_like(1280, 860, "light");
+        let browser = Self { client, origin, width, _driver: (driver, port) };
+        browser.look_like(width, 860, "light");
         browser
     }
 
-    fn devtools(&self, command: &str, parameters: Value) {
+    pub fn devtools(&self, command: &str, parameters: Value) -> Value {
         RUNTIME
             .block_on(self.client.issue_cmd(Extra(
                 "goog/cdp/execute",
                 json!({ "cmd": command, "params": parameters }),
             )))
-            .unwrap();
+            .unwrap()
     }
 
     fn look_like(&self, width: u64, height: u64, scheme: &str) {
@@ -142,6 +165,46 @@ impl Browser {
         });
     }
 
+    /// The second click comes while the first one's request is on its way, unless the answer is quicker.
+    #[track_caller]
+    pub fn double_click(&self, selector: &str) {
+        self.wait_until_loaded();
+        self.evaluate(&format!(
+            "[0, 20].forEach((delay) => setTimeout(() => document.querySelector({selector:?}).click(), delay))"
+        ));
+    }
+
+    /// The second half of a double click whose first half opened this page.
+    pub fn end_double_click(&self, selector: &str) {
+        self.wait_until_loaded();
+        let place =
+            self.evaluate(&format!("document.querySelector({selector:?}).getBoundingClientRect()"));
+        let [x, y] = ["x", "y"].map(|axis| place[axis].as_f64().unwrap() + 10.0);
+        for kind in ["mousePressed", "mouseReleased"] {
+            let event = json!({ "type": kind, "x": x, "y": y, "button": "left", "clickCount": 2 });
+            self.devtools("Input.dispatchMouseEvent", event);
+        }
+    }
+
+    /// The script runs only after the page's text is there.
+    #[track_caller]
+    fn wait_until_loaded(&self) {
+        wait_until("the page", || self.evaluate("document.readyState") == "complete");
+    }
+
+    pub fn back(&self) {
+        RUNTIME.block_on(self.client.back()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn wait_for_address(&self, address: &str) {
+        wait_until(address, || {
+            self.evaluate(
+                "document.readyState == 'complete' && location.pathname + location.search",
+            ) == address
+        });
+    }
+
     /// Sends keys to whatever has the focus.
     pub fn keys(&self, keys: &str) {
         RUNTIME
@@ -175,29 +238,33 @@ impl Browser {
         RUNTIME.block_on(async { field.clear().await.and(field.send_keys(text).await) }).unwrap();
     }
 
-    /// Checks that the page fits a wide and a narrow screen, and saves a picture of each look in
-    /// the build folder's `tmp/screenshots`.
+    /// Checks that the page fits a wide and a narrow screen, and that a finger can hit its controls.
+    /// Saves a picture of each look in the build folder's `tmp/screenshots`.
     pub fn inspect(&self, name: &str) {
         let folder = format!("{SCRATCH}/screenshots");
         std::fs::create_dir_all(&folder).unwrap();
         let mut backgrounds = Vec::new();
         for (look, width, scheme) in
-            [("narrow", 375, "light"), ("dark", 1280, "dark"), ("light", 1280, "light")]
+            [("narrow", PHONE, "light"), ("dark", DESKTOP, "dark"), ("light", DESKTOP, "light")]
         {
             self.look_like(width, 600, scheme);
             let size = self.evaluate(
                 "[document.documentElement.scrollWidth, document.documentElement.scrollHeight]",
             );
-            self.look_like(width, size[1].as_u64().unwrap().min(1_500), scheme);
+            self.look_like(width, size[1].as_u64().unwrap().min(2_400), scheme);
             std::fs::write(
                 format!("{folder}/{name}-{look}.png"),
                 RUNTIME.block_on(self.client.screenshot()).unwrap(),
             )
             .unwrap();
             assert_eq!(size[0], width, "{name} overflows when {look}");
+            if width == PHONE {
+                assert_eq!(self.evaluate(TOO_SMALL), json!([]), "on {name}");
+            }
             backgrounds.push(self.evaluate("getComputedStyle(document.body).backgroundColor"));
         }
         assert_ne!(backgrounds[1], backgrounds[2]);
+        self.look_like(self.width, 860, "light");
     }
 
     /// Script errors, and whatever the content security policy had to block.

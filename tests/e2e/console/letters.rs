@@ -12,16 +12,6 @@ fn listed(page: &str) -> Vec<u64> {
         .collect()
 }
 
-/// Opens the confirmation, and returns where its form leads.
-fn confirmation(site: &Site, query: &str, title: &str) -> String {
-    let page = site.wait_for_page(&format!("/letters/confirm?{query}"), title);
-    attribute(&page, "class=\"dialog\" method=\"post\" action=\"")
-}
-
-fn submit(site: &Site, path: &str, form: &str) -> String {
-    site.send(&format!("POST {path}"), &[BEARER], form).header("location").into()
-}
-
 #[test]
 fn pages_reach_every_letter_once_and_follow_what_commands_remove() {
     let site = Site::with_letters(120);
@@ -50,11 +40,11 @@ fn a_drop_takes_only_the_letters_that_were_counted() {
     site.rig.nats.publish("in.p", "not a command");
     site.rig.dead_letters(31);
     let action =
-        confirmation(&site, "action=drop&all=true&code=asked&since=1h", "Drop 30 dead letters?");
+        site.confirmation("action=drop&all=true&code=asked&since=1h", "Drop 30 dead letters?");
     site.rig.nats.publish("in.p", "reject late");
     site.rig.dead_letters(32);
     assert_eq!(site.send("POST /letters/confirm?action=drop&all=true", &[BEARER], "").status, 400);
-    site.wait_for_page(&submit(&site, &action, ""), "Dropped 30 dead letters");
+    site.wait_for_page(&site.submit(&action, ""), "Dropped 30 dead letters");
     let left: BTreeSet<_> =
         site.rig.dead_letters(2).iter().map(|letter| letter["seq"].as_u64().unwrap()).collect();
     assert_eq!(left, BTreeSet::from([31, 32]));
@@ -64,14 +54,18 @@ fn a_drop_takes_only_the_letters_that_were_counted() {
 #[test]
 fn a_slow_replay_can_be_stopped_and_loses_nothing() {
     let site = Site::with_letters(200);
-    let action = confirmation(&site, "action=replay&all=true", "Replay 200 dead letters?");
+    let action = site.confirmation("action=replay&all=true", "Replay 200 dead letters?");
     assert_eq!(site.send(&format!("POST {action}"), &[BEARER], "rate=fast").status, 400);
-    let job = submit(&site, &action, "rate=2%2Fs");
+    let job = site.submit(&action, "rate=2%2Fs");
     site.wait_for_page("/letters", "is under way");
+    let colleague = site.post(&action, "rate=2%2Fs").text();
+    ["That was not done", "same letters is under way", &job]
+        .iter()
+        .for_each(|part| assert_has(&colleague, part));
     wait_until("a replay to fail again", || {
         site.rig.nats.stream("CADDIS_DLQ")["state"]["last_seq"].as_u64() > Some(200)
     });
-    submit(&site, &job, "");
+    site.submit(&job, "");
     site.wait_for_page(&job, "Stopped after");
     wait_until("all to be dead letters", || {
         site.rig.nats.count("CADDIS_REPLAY") == 0 && site.rig.nats.count("CADDIS_DLQ") == 200
@@ -83,7 +77,8 @@ fn a_binary_payload_is_shown_as_hex_and_downloads_whole() {
     let (site, payload) = (Site::with_letters(0), b"\x00\xff<b>".repeat(5_000));
     site.rig.nats.publish("in.p", payload.clone());
     let page = site.wait_for_page("/letters/1", "000000  00 ff 3c 62 3e");
-    assert_has(page, "only the beginning");
+    assert_has(&page, "only the beginning");
+    assert_lacks(page, "/letters/1/edit");
     let download = site.get("/letters/1/payload");
     assert_eq!(
         (download.header("content-type"), &download.body),
@@ -109,8 +104,9 @@ fn a_replay_that_leaves_no_dead_letter_is_not_taken_for_a_success() {
     let site = Site::with_letters(3);
     site.rig.caddis("pause p").succeeded();
     wait_until("the pause", || site.rig.status("p")["hosts"][0]["state"] == "paused");
-    let action = confirmation(&site, "action=replay&all=true", "Replay 3 dead letters?");
-    let job = submit(&site, &action, "");
+    let action = site.confirmation("action=replay&all=true", "all run at once when the pause ends");
+    assert_lacks(site.get(&action).text(), "name=\"rate\"");
+    let job = site.submit(&action, "");
     site.wait_for_page(&job, "Waiting for the result");
     site.rig.nats.api("STREAM.PURGE.CADDIS_REPLAY", Value::Null);
     assert_has(site.wait_for_page(&job, "succeeded"), "0 succeeded. No host reported on 3");

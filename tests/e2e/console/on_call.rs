@@ -121,6 +121,7 @@ fn someone_on_call_finds_mends_and_replays() {
     assert_eq!(site.rig.status("price")["state"], "paused");
     browser.tab_to("Resume");
     browser.wait_for("h1", "running");
+    browser.wait_for("#receipt", "You resumed price.");
 
     // Two problems, and the story of one.
     browser.open("/letters");
@@ -164,6 +165,8 @@ fn someone_on_call_finds_mends_and_replays() {
 
     // One order is corrected, and the rest are dropped.
     browser.press("Back to the dead letters");
+    browser.wait_for_address(group.as_str().unwrap());
+    browser.press("show them all");
     browser.wait_for("main", "60 dead letters in 1 group");
     browser.click("#letters th a");
     browser.press("Edit and replay");
@@ -259,7 +262,8 @@ fn a_page_says_when_the_broker_or_the_host_has_gone() {
     browser.fill("[name=token]", &format!("{TOKEN}\n"));
     browser.wait_for("#pipelines", "running");
     site.rig.server.stop();
-    browser.wait_for(".notice.danger", "Check that nats-server can be reached");
+    browser.wait_for("#disconnected", "Check that nats-server can be reached");
+    assert_lacks(browser.text("#pipelines"), "running");
     browser.inspect("no-broker");
     browser.open("/letters");
     browser.wait_for("h1", "No answer from the broker");
@@ -275,5 +279,5 @@ fn a_page_says_when_the_broker_or_the_host_has_gone() {
     site.host = site.rig.run();
     wait_until("the page to recover", || !is_stale());
     browser.click(".top button");
-    browser.wait_for("h1", "Sign in");
+    browser.wait_for("[role=alert]", "You are signed out.");
 }

@@ -38,6 +38,7 @@ fn a_canary_is_watched_promoted_and_rolled_back() {
     assert_eq!(states(rig), ["live", "previous"]);
     assert_has(site.get(&stale).text(), "The versions have changed meanwhile");
 
+    browser.wait_for("#receipt", "You promoted the canary");
     browser.wait_for("#versions", "previous");
     browser.press("Roll back to this");
     browser.wait_for("h1", "Roll back to this version?");

@@ -1,7 +1,8 @@
-// Keeps live pages fresh, and adds "select all" and a selection that outlasts Back.
-// Everything else works without a script.
+// Keeps live pages fresh, adds "select all", sends a form only once, and keeps a selection and an
+// unsent edit. Everything else works without a script.
 
 const EVERY_MS = 2000;
+const HIDDEN_EVERY_MS = 30000;
 const PATIENCE_MS = 10000;
 
 /**
@@ -26,7 +27,8 @@ function morph(old, fresh) {
     return;
   }
   for (const name of old.getAttributeNames()) {
-    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    // What someone has unfolded stays so.
+    if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }
   for (const { name, value } of Array.from(fresh.attributes)) old.setAttribute(name, value);
   const before = Array.from(old.childNodes);
@@ -42,23 +44,33 @@ function morph(old, fresh) {
 /** @returns {Promise<boolean>} whether the host answered */
 async function refresh() {
   const response = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
-  if (response.status === 401) location.reload();
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  const old = document.querySelector("main");
-  const fresh = page.querySelector("main");
-  if (!old || !fresh || response.status === 401) return false;
+  const old = document.querySelector("#main");
+  const fresh = page.querySelector("#main");
+  // A proxy may answer in the host's place, with a page of its own.
+  if (!old || !fresh || !page.querySelector("script[src$='/console.js']")) return false;
   document.title = page.title;
-  morph(old, fresh);
+  // The form to sign in has no header, and says why it is shown.
+  if (page.querySelector(".top")) morph(old, fresh);
+  else document.body.replaceWith(page.body);
   showSelection();
   return true;
 }
 
+/** A hidden tab is refreshed seldom, for its title, and at once when it is shown again. */
+function nextTurn() {
+  return new Promise((resolve) => {
+    setTimeout(resolve, document.hidden ? HIDDEN_EVERY_MS : EVERY_MS);
+    document.onvisibilitychange = resolve;
+  });
+}
+
 async function stayLive() {
   while (document.querySelector("main[data-live]")) {
-    await new Promise((resolve) => setTimeout(resolve, EVERY_MS));
-    if (document.hidden) continue;
+    await nextTurn();
     const answered = await refresh().catch(() => false);
     document.querySelector("#stale")?.toggleAttribute("hidden", answered);
+    if (!answered) document.title = "Out of date · Caddis";
   }
 }
 
@@ -87,8 +99,48 @@ document.addEventListener("change", ({ target }) => {
   history.replaceState({ picked: picked.map((box) => box.value) }, "");
   showSelection();
 });
+
+let hasBeenClicked = false;
+document.addEventListener("click", (event) => {
+  // The second half of a double click that opened this page must not confirm what it asks.
+  const isOnButton = event.target instanceof Element && event.target.closest("button") !== null;
+  if (event.detail > 1 && !hasBeenClicked && isOnButton) event.preventDefault();
+  else hasBeenClicked = true;
+});
+
+let sentAt = -Infinity;
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (!(form instanceof HTMLFormElement) || form.method !== "post") return;
+  // The answer to a second click would hide what the first one did.
+  if (event.timeStamp - sentAt < PATIENCE_MS) event.preventDefault();
+  else sentAt = event.timeStamp;
+  if (form.action.endsWith("/sign-out")) sessionStorage.clear();
+});
+
+/** Keeps an edit in this tab, so that it outlasts Back and a new sign-in. */
+function keepDraft() {
+  const field = document.querySelector("textarea[data-letter]");
+  if (!(field instanceof HTMLTextAreaElement)) return;
+  const key = `draft ${field.dataset.letter ?? ""}`;
+  const draft = sessionStorage.getItem(key);
+  if (draft !== null && draft !== field.defaultValue) {
+    field.value = draft;
+    document.querySelector("#draft")?.removeAttribute("hidden");
+  }
+  field.addEventListener("input", () => {
+    sessionStorage.clear();
+    sessionStorage.setItem(key, field.value);
+  });
+  document.querySelector("[data-drops-draft]")?.addEventListener("click", () => {
+    sessionStorage.clear();
+  });
+}
+
 addEventListener("pageshow", () => {
+  sentAt = -Infinity;
   for (const box of boxes()) box.checked = history.state?.picked?.includes(box.value) ?? false;
   showSelection();
 });
 void stayLive();
+keepDraft();
