@@ -90,16 +90,7 @@ impl Letters {
     }
 
     fn time(&self, program: &str, arguments: &str, letters: usize) {
-        let mut command = self.stage.rig.command(program);
-        command.arg("dlq").args(arguments.split(' ')).stdout(Stdio::null()).stderr(Stdio::piped());
-        let (began, mut peak) = (Instant::now(), None);
-        let mut child = command.spawn().unwrap();
-        while child.try_wait().unwrap().is_none() {
-            peak = peak_mebibytes(child.id()).or(peak);
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        let (took, output) = (began.elapsed(), child.wait_with_output().unwrap());
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let (took, peak) = time_command(&self.stage.rig, program, &format!("dlq {arguments}"));
         let whose = if program == CADDIS { "" } else { ", by the other build" };
         row(&format!("`dlq {arguments}`{whose}"), letters, took, peak);
     }
@@ -135,6 +126,21 @@ impl Letters {
     }
 }
 
+/// With its peak memory in MiB.
+pub fn time_command(rig: &Rig, program: &str, arguments: &str) -> (Duration, Option<f64>) {
+    let mut command = rig.command(program);
+    command.args(arguments.split(' ')).stdout(Stdio::null()).stderr(Stdio::piped());
+    let (began, mut peak) = (Instant::now(), None);
+    let mut child = command.spawn().unwrap();
+    while child.try_wait().unwrap().is_none() {
+        peak = peak_mebibytes(child.id()).or(peak);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let (took, output) = (began.elapsed(), child.wait_with_output().unwrap());
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    (took, peak)
+}
+
 fn rejecting(settings: &str) -> Worker {
     let handler = guest("unruly");
     let all =
@@ -147,34 +153,54 @@ fn row(what: &str, letters: usize, took: Duration, peak: Option<f64>) {
     println!("| {what} | {letters} | {:.2} | {peak} |", took.as_secs_f64());
 }
 
-/// As fast as we can make it: a bare socket, a consumer with no acks and no payloads, two pulls under
-/// way, and no copy of a message. It counts the letters by cause.
+/// Counts the letters by cause.
 fn read_headers(rig: &Rig, letters: usize) -> Duration {
+    let cause = memmem::Finder::new("Caddis-Cause: ");
+    let mut causes: HashMap<Vec<u8>, usize> = HashMap::new();
+    let took = read_natively(rig, "CADDIS_DLQ", letters, true, |block| {
+        let value = &block[cause.find(block).unwrap() + cause.needle().len()..];
+        let value = &value[..memchr(b'\r', value).unwrap()];
+        match causes.get_mut(value) {
+            Some(count) => *count += 1,
+            None => _ = causes.insert(value.into(), 1),
+        }
+    });
+    assert_eq!(causes[&b"retry"[..]], letters / RARE);
+    took
+}
+
+/// As fast as we can make it: a bare socket, a consumer with no acks, two pulls under way, and no copy
+/// of a message.
+pub fn read_natively(
+    rig: &Rig,
+    stream: &str,
+    messages: usize,
+    headers_only: bool,
+    mut visit: impl FnMut(&[u8]),
+) -> Duration {
     const PULL: usize = 10_000;
     let began = Instant::now();
     let config = json!({
-        "durable_name": "native", "ack_policy": "none", "headers_only": true, "mem_storage": true
+        "durable_name": "native", "ack_policy": "none", "headers_only": headers_only, "mem_storage": true
     });
-    rig.nats.put_consumer("CADDIS_DLQ", config);
+    rig.nats.put_consumer(stream, config);
     let mut socket = TcpStream::connect(("127.0.0.1", rig.server.port.number)).unwrap();
     socket.set_nodelay(true).unwrap();
     let batch = PULL.to_string();
     let pull =
-        format!("PUB $JS.API.CONSUMER.MSG.NEXT.CADDIS_DLQ.native r {}\r\n{batch}\r\n", batch.len());
+        format!("PUB $JS.API.CONSUMER.MSG.NEXT.{stream}.native r {}\r\n{batch}\r\n", batch.len());
     let hello = r#"CONNECT {"verbose":false,"headers":true}"#;
     socket.write_all(format!("{hello}\r\nSUB r 1\r\n{pull}{pull}").as_bytes()).unwrap();
 
-    let cause = memmem::Finder::new("Caddis-Cause: ");
-    let mut causes: HashMap<Vec<u8>, usize> = HashMap::new();
     let (mut buffer, mut filled, mut read) = (vec![0; 1 << 20], 0, 0);
-    while read < letters {
+    while read < messages {
         let more = socket.read(&mut buffer[filled..]).unwrap();
         assert!(more > 0, "the server hung up");
         filled += more;
         let mut rest = &buffer[..filled];
         while let Some(end) = memchr(b'\n', rest) {
             let (line, after) = (&rest[..end - 1], &rest[end + 1..]);
-            if !line.starts_with(b"HMSG") {
+            if !line.starts_with(b"HMSG") && !line.starts_with(b"MSG") {
                 if line == b"PING" {
                     socket.write_all(b"PONG\r\n").unwrap();
                 }
@@ -184,12 +210,7 @@ fn read_headers(rig: &Rig, letters: usize) -> Duration {
             let digits = line.rsplit(|byte| *byte == b' ').next().unwrap();
             let size: usize = str::from_utf8(digits).unwrap().parse().unwrap();
             let Some((block, next)) = after.split_at_checked(size + 2) else { break };
-            let value = &block[cause.find(block).unwrap() + cause.needle().len()..];
-            let value = &value[..memchr(b'\r', value).unwrap()];
-            match causes.get_mut(value) {
-                Some(count) => *count += 1,
-                None => _ = causes.insert(value.into(), 1),
-            }
+            visit(block);
             read += 1;
             if read % PULL == 0 {
                 socket.write_all(pull.as_bytes()).unwrap();
@@ -201,7 +222,6 @@ fn read_headers(rig: &Rig, letters: usize) -> Duration {
         filled = left;
     }
     let took = began.elapsed();
-    assert_eq!(causes[&b"retry"[..]], letters / RARE);
-    rig.nats.api("CONSUMER.DELETE.CADDIS_DLQ.native", Value::Null);
+    rig.nats.api(&format!("CONSUMER.DELETE.{stream}.native"), Value::Null);
     took
 }

@@ -31,6 +31,7 @@ mod state;
 #[path = "../tests/e2e/support/mod.rs"]
 mod support;
 mod throughput;
+mod trace;
 mod webhooks;
 #[path = "guest/src/work.rs"]
 mod work;
@@ -77,6 +78,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("deploys", deploys::under_load),
     ("console", console::with_many_letters),
     ("letters", letters::a_million),
+    ("trace", trace::a_million),
 ];
 
 fn main() {

@@ -55,10 +55,7 @@ impl Parking<'_> {
             Errand::Last(key) => {
                 page(self.read(Lookup::Last { subject: &self.subject(key) }).await?)
             }
-            Errand::Next(key, from) => {
-                let filter = &self.subject(key);
-                page(self.read(Lookup::Next { filter, from: from.max(1) }).await?)
-            }
+            Errand::Next(key, from) => page(self.next_page(key, from).await?),
             Errand::Append { key, after, page } => {
                 let spot = self.append(self.subject(key), after, page).await?;
                 spot.map_or(Found::Conflict, |spot| parked(Parked::Stored(spot)))
@@ -77,6 +74,15 @@ impl Parking<'_> {
                 Found::Done
             }
         })
+    }
+
+    /// The key's first page at or after this sequence.
+    pub async fn next_page(
+        &self,
+        key: Option<Id>,
+        from: u64,
+    ) -> Result<Option<(Spot, Page)>, Blocker> {
+        self.read(Lookup::Next { filter: &self.subject(key), from: from.max(1) }).await
     }
 
     /// The parked messages that are not finished, unless their keys are too many to ask about.

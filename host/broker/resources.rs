@@ -129,6 +129,7 @@ pub struct StreamState {
     pub first_seq: u64,
     pub first_ts: Timestamp,
     pub last_seq: u64,
+    pub last_ts: Timestamp,
     pub consumer_count: u64,
     pub num_deleted: u64,
     pub num_subjects: u64,

@@ -25,6 +25,7 @@ mod state;
 mod status;
 mod test;
 mod timers;
+mod trace;
 mod update;
 mod wrap;
 
@@ -118,6 +119,9 @@ enum Command {
     /// Show each pipeline's state, backlog and hosts, and why it is blocked if it is
     #[command(after_help = examples(&["status", "status --watch"]))]
     Status(status::Args),
+    /// Find a message, and show what each pipeline has done with it
+    #[command(after_help = examples(&["trace ORDERS 42", "trace ORDERS --match json:/id=1234 --since 2h"]))]
+    Trace(trace::Args),
     /// Stop a pipeline, or one of its keys, on every host until you resume it
     #[command(after_help = examples(&["pause price", "pause deliver --key acme"]))]
     Pause(pause::Args),
@@ -211,6 +215,7 @@ fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
             Command::Versions(target) => deploy::versions(&context, target).await,
             Command::Publish(args) => publish::run(&context, args).await,
             Command::Status(args) => status::run(&context, args).await,
+            Command::Trace(args) => trace::run(&context, args).await,
             Command::Pause(args) => pause::run(&context, args, true).await,
             Command::Resume(args) => pause::run(&context, args, false).await,
             Command::Dlq(command) => dlq::run(&context, command).await,

@@ -9,8 +9,8 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::config::{Config, ConfigError, GuestConfig, Key, Mistake};
 use crate::model::{
-    Blocker, BlockerKind, Cause, Cost, Fence, Header, IdBuilder, Message, Outcome, Outcomes,
-    Output, SizeLimits,
+    Blocker, BlockerKind, Cause, Cost, Fence, Header, Message, Outcome, Outcomes, Output,
+    SizeLimits, output_id,
 };
 use crate::postgres::Pool;
 use crate::sandbox::{
@@ -123,7 +123,7 @@ fn settings(
         allow: pipeline.allow.clone(),
         reserved: config.reserved_subjects(),
         barred: config.barred_requests(pipeline),
-        ids: IdBuilder::default().bytes(config.namespace.as_str()).bytes(name),
+        ids: output_id::base(&config.namespace, name),
         order_key: pipeline.order_key().cloned(),
         max_value: pipeline.state.map(|state| state.max_value),
         has_timers: pipeline.timers.is_some(),

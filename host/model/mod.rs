@@ -15,6 +15,7 @@ mod keys;
 mod message;
 mod namespace;
 mod outcome;
+pub mod output_id;
 mod probe;
 mod pull;
 mod request;

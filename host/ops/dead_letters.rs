@@ -9,6 +9,7 @@ use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
+use super::content::Content;
 use crate::broker::Scan;
 use crate::config::Period;
 use crate::dead_letter::DeadLetter;
@@ -33,6 +34,7 @@ pub struct Selection {
     pub subject: Option<String>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
+    pub content: Content,
     pub limit: Option<u64>,
 }
 
@@ -49,6 +51,10 @@ impl fmt::Display for Selection {
             ("subject", self.subject.clone()),
             ("since", time(self.since)),
             ("until", time(self.until)),
+            ("id", self.content.id.map(|id| id.to_string())),
+            ("handler", self.content.handler.clone()),
+            ("match", self.content.matching.as_ref().map(ToString::to_string)),
+            ("contains", self.content.contains.clone()),
         ];
         words.extend(
             filters.into_iter().filter_map(|(flag, value)| Some(format!("--{flag} {:?}", value?))),
@@ -76,8 +82,8 @@ impl<'a> Facets<'a> {
 
 /// Reads how long ago, a date or a time.
 pub fn parse_time(written: &str) -> Result<Timestamp, &'static str> {
-    let in_utc =
-        || Some(written.parse::<DateTime>().ok()?.to_zoned(TimeZone::UTC).ok()?.timestamp());
+    let civil = written.strip_suffix(" UTC").unwrap_or(written);
+    let in_utc = || Some(civil.parse::<DateTime>().ok()?.to_zoned(TimeZone::UTC).ok()?.timestamp());
     let ago =
         || Timestamp::now().checked_sub(Period::try_from(toml::Value::from(written)).ok()?.0).ok();
     written
@@ -92,13 +98,20 @@ impl Selection {
     /// Whether it has a filter that the broker cannot apply.
     fn is_narrow(&self) -> bool {
         let times = self.since.or(self.until);
-        self.cause.is_some() || self.code.is_some() || self.subject.is_some() || times.is_some()
+        self.cause.is_some()
+            || self.code.is_some()
+            || self.subject.is_some()
+            || times.is_some()
+            || self.content.id.is_some()
+            || self.content.handler.is_some()
     }
 
     fn has(&self, letter: &DeadLetter) -> bool {
         self.matches(Facets::of(letter, &String::from_utf8_lossy(&letter.subject)))
+            && self.content.passes_summary(letter)
     }
 
+    /// Leaves out the filters on content.
     pub fn matches(&self, letter: Facets<'_>) -> bool {
         self.pipeline.as_ref().is_none_or(|pipeline| *pipeline == letter.pipeline)
             && self.cause.is_none_or(|cause| cause.name() == letter.cause)
@@ -169,6 +182,7 @@ impl<'a> Listing<'a> {
 
     /// A letter that cannot be read is reported and passed over, so that it hides no others.
     pub async fn next(&mut self, detail: Detail) -> Result<Option<Letter>, Blocker> {
+        let detail = self.selection.content.detail(detail);
         while self.selection.limit.is_none_or(|limit| self.found < limit)
             && self.reached < self.range.1
         {
@@ -181,6 +195,7 @@ impl<'a> Listing<'a> {
             }
             match read {
                 Ok(None) => {}
+                Ok(Some(letter)) if !self.selection.content.passes_message(&letter) => {}
                 Ok(Some(letter)) => {
                     self.found += 1;
                     return Ok(Some((self.reached, letter)));

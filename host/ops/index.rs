@@ -3,20 +3,25 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
+use super::content::{Content, Sieve};
 use super::dead_letters::{Facets, Group, Listing, Selection};
 use crate::dead_letter::DeadLetter;
 use crate::letter_store::{Detail, Store};
-use crate::model::Blocker;
+use crate::model::{Blocker, clock};
 
 /// About a million letters, or half of that if no two share a subject.
 const MAX_BYTES: usize = 64 << 20;
 /// The broker lists gaps one by one, so beyond this many, reading the letters again is cheaper.
 const MAX_GAPS: u64 = 2_000_000;
 const TEXT_OVERHEAD: usize = 48;
+const MAX_SIEVES: usize = 4;
+/// Letters are read for a filter on content only while someone asks for it.
+const SIFT_FOR: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Index(Mutex<Known>);
@@ -38,6 +43,8 @@ struct Known {
     is_read: bool,
     /// The first few of those that are damaged, or in a newer format.
     unreadable: Vec<u64>,
+    /// The one that was wanted last is at the end.
+    sieves: Vec<Sieve>,
 }
 
 struct Entry {
@@ -86,7 +93,9 @@ impl Index {
             (is_same, removed.abs_diff(known.removed), at_front as u64)
         };
         if !is_same_stream || lost != lost_at_front && stream.state.num_deleted > MAX_GAPS {
-            *self.0.lock() = Known { stream_created: stream.created, removed, ..Known::default() };
+            let mut known = self.0.lock();
+            let sieves = known.sieves.drain(..).map(|old| Sieve::new(old.content)).collect();
+            *known = Known { stream_created: stream.created, removed, sieves, ..Known::default() };
         } else if lost != lost_at_front {
             let state = store
                 .broker
@@ -114,6 +123,39 @@ impl Index {
             known.add(sequence, letter);
         }
         self.0.lock().is_read = true;
+        self.sift(store).await
+    }
+
+    /// Has the next refreshes read the letters for a filter that the entries cannot answer.
+    pub fn want(&self, content: &Content) {
+        if content.is_empty() {
+            return;
+        }
+        let sieves = &mut self.0.lock().sieves;
+        let earlier = sieves.extract_if(.., |it| it.content == *content).next();
+        let sieve = earlier.unwrap_or_else(|| Sieve::new(content.clone()));
+        sieves.drain(..sieves.len().saturating_sub(MAX_SIEVES - 1));
+        sieves.push(Sieve { wanted_at: clock::now(), ..sieve });
+    }
+
+    /// Whether such a filter needs another refresh.
+    pub fn is_sifting(&self) -> bool {
+        self.0.lock().wanted_sieves().any(|sieve| !sieve.is_caught_up)
+    }
+
+    async fn sift(&self, store: Store<'_>) -> Result<(), Blocker> {
+        let (sequels, last) = {
+            let known = self.0.lock();
+            (Vec::from_iter(known.wanted_sieves().map(Sieve::sequel)), known.read_to)
+        };
+        for mut sequel in sequels {
+            let from = sequel.read_to;
+            sequel.sift(store, last).await?;
+            let is_same = |it: &&mut Sieve| it.content == sequel.content && it.read_to == from;
+            if let Some(sieve) = self.0.lock().sieves.iter_mut().find(is_same) {
+                sieve.join(sequel);
+            }
+        }
         Ok(())
     }
 
@@ -127,10 +169,15 @@ impl Index {
 
     pub fn find(&self, selection: &Selection, up_to: Option<u64>) -> Found {
         let known = self.0.lock();
+        let unread = Sieve::new(selection.content.clone());
+        let sieve =
+            known.sieves.iter().find(|it| it.content == selection.content).unwrap_or(&unread);
+        let sieve = Some(sieve).filter(|_| !selection.content.is_empty());
         let (mut sequences, mut groups) = (Vec::new(), HashMap::new());
         for Entry { sequence, failed_at, kind, subject } in known.entries.iter().rev() {
             let ([pipeline, cause, code], failed_at) = (&**kind, *failed_at);
             if up_to.is_none_or(|last| *sequence <= last)
+                && sieve.is_none_or(|sieve| sieve.passed.binary_search(sequence).is_ok())
                 && selection.matches(Facets { pipeline, cause, code, subject, failed_at })
             {
                 sequences.push(*sequence);
@@ -143,8 +190,11 @@ impl Index {
         Found {
             sequences,
             groups,
-            read_to: known.read_to,
-            coverage: known.coverage(),
+            read_to: sieve.map_or(known.read_to, |sieve| sieve.read_to),
+            coverage: match sieve.filter(|it| !it.is_caught_up && !known.entries.is_empty()) {
+                Some(sieve) => known.reading(sieve.read_to),
+                None => known.coverage(),
+            },
             unreadable: known.unreadable.clone(),
         }
     }
@@ -158,17 +208,25 @@ impl Known {
     fn coverage(&self) -> Coverage {
         /// What arrives between two looks is no reason to hold a page back.
         const NEARLY: u64 = 1_000;
-        let (first, last) = self.range;
+        let last = self.range.1;
         if self.is_full() {
             Coverage::Oldest(self.entries.len())
         } else if self.is_read && last.saturating_sub(self.read_to) <= NEARLY {
             Coverage::Whole
         } else {
-            Coverage::Reading(
-                self.read_to.saturating_sub(first) as f64
-                    / last.saturating_sub(first).max(1) as f64,
-            )
+            self.reading(self.read_to)
         }
+    }
+
+    fn reading(&self, read_to: u64) -> Coverage {
+        let (first, last) = self.range;
+        Coverage::Reading(
+            read_to.saturating_sub(first) as f64 / last.saturating_sub(first).max(1) as f64,
+        )
+    }
+
+    fn wanted_sieves(&self) -> impl Iterator<Item = &Sieve> {
+        self.sieves.iter().filter(|sieve| clock::now() < sieve.wanted_at + SIFT_FOR)
     }
 
     fn add(&mut self, sequence: u64, letter: DeadLetter) {
@@ -185,6 +243,7 @@ impl Known {
         let is_there = |sequence: &u64| *sequence >= first && gaps.binary_search(sequence).is_err();
         self.entries.retain(|entry| is_there(&entry.sequence));
         self.unreadable.retain(is_there);
+        self.sieves.iter_mut().for_each(|sieve| sieve.passed.retain(is_there));
         self.kinds.retain(|kind| Arc::strong_count(kind) > 1);
         self.subjects.retain(|subject| Arc::strong_count(subject) > 1);
         let kinds = self.kinds.iter().map(|kind| kind_size(kind));

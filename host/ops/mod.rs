@@ -2,6 +2,7 @@
 
 mod batches;
 pub mod check;
+pub mod content;
 pub mod cron;
 pub mod databases;
 pub mod dead_letters;
@@ -10,6 +11,7 @@ mod drop;
 pub mod export;
 pub mod index;
 pub mod keys;
+pub mod matching;
 pub mod partitions;
 pub mod pause;
 pub mod publish;
@@ -25,5 +27,6 @@ pub mod stores;
 pub mod subscriptions;
 mod throttle;
 pub mod topology;
+pub mod trace;
 mod twins;
 pub mod webhooks;

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::dead_letters::parse_time;
 use super::replay::Run;
 use super::throttle::{backlog, in_a_second, wait_until};
-use crate::broker::{Buckets, Lookup, Scan, StreamInfo};
+use crate::broker::{Buckets, Scan};
 use crate::config::{Config, ConfigError, Filter, Mode, Order, Pipeline, Rate, Retention};
 use crate::dead_letter::DeadLetter;
 use crate::flow::{Pace, key};
@@ -93,8 +93,10 @@ impl<'a> Rerun<'a> {
             None => Progress {
                 selection,
                 run: Id::random(),
-                next: first_from(store, &stream, since.at).await?,
-                end: first_from(store, &stream, until.as_ref().map_or(Timestamp::MAX, |it| it.at))
+                next: store.broker.first_from(&stream, since.at).await?,
+                end: store
+                    .broker
+                    .first_from(&stream, until.as_ref().map_or(Timestamp::MAX, |it| it.at))
                     .await?,
                 at: Timestamp::now(),
             },
@@ -291,20 +293,4 @@ fn filters(
         return Err(ConfigError::plain(&problem, &format!("its subjects are {}", own.join(", "))));
     }
     Ok(both)
-}
-
-/// The sequence from which on every message was stored at or after this time.
-async fn first_from(store: Store<'_>, stream: &StreamInfo, at: Timestamp) -> Result<u64, Blocker> {
-    let (mut low, mut high) = (stream.state.first_seq.max(1), stream.state.last_seq + 1);
-    while low < high {
-        let middle = low.midpoint(high);
-        let lookup = Lookup::Next { filter: ">", from: middle };
-        match store.broker.stored_position(&stream.config.name, lookup).await? {
-            Some(found) if i128::from(found.stored_at_ns) < at.as_nanosecond() => {
-                low = found.sequence.saturating_add(1).min(high);
-            }
-            _ => high = middle,
-        }
-    }
-    Ok(low)
 }

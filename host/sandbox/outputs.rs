@@ -9,7 +9,7 @@ use crate::config::{Allow, Limits};
 use crate::model::headers::{add_trace, is_hosts};
 use crate::model::{
     Cause, Failure, Header, Id, IdBuilder, KeyState, Message, Output, Route, SizeLimits, Stamp,
-    Write, subject,
+    Write, output_id, subject,
 };
 use crate::stored::record::MAX_KEY_BYTES;
 
@@ -176,13 +176,13 @@ pub fn output_ids<'a>(
         if let Some(chosen) = chosen {
             return chosen_id(base, subject, chosen);
         }
-        let id = input.identify(base.clone().bytes(subject).number(1));
+        let id = output_id::stem(base, input, subject);
         if on_subject.get(subject).is_none_or(|count| *count == 1) {
             return id.finish();
         }
         let occurrence = occurrences.entry((subject, payload)).or_default();
         *occurrence += 1;
-        id.bytes(payload).number(*occurrence).finish()
+        output_id::among_several(id, payload)(*occurrence)
     });
     ids.collect()
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::outputs::{Breach, OutputRules, add_trace_if, chosen_id, output_ids};
 use crate::model::headers::MAX_BLOCK_BYTES;
-use crate::model::{Header, Output, Route, Stamp, Timer, Write, text};
+use crate::model::{Header, Output, Route, Stamp, Timer, Write, output_id, text};
 
 const MAX_NAME_BYTES: usize = 256;
 /// Of the broker's `max_payload`, for what the host stores with a timer.
@@ -99,15 +99,14 @@ impl OutputRules<'_> {
 
     /// A timer's id always derives from the input, so that no other message's can replace it.
     pub(super) fn finish(&self, timers: Vec<Unfinished>) -> Vec<Timer> {
-        let (input, base) = (self.input, self.settings.ids.clone().bytes(""));
+        let (input, base) = (self.input, &self.settings.ids);
         let unnamed = timers.iter().map(|it| &it.timer).filter(|timer| timer.name.is_none());
         let unnamed =
             unnamed.map(|Timer { output, .. }| (&*output.subject, &*output.payload, None));
-        let mut ids = output_ids(&base.clone().number(2), input, unnamed).into_iter();
-        let named = input.identify(base.number(3));
+        let mut ids = output_ids(&output_id::base_of_timers(base), input, unnamed).into_iter();
         let finish = |Unfinished { mut timer, has_chosen_id }| {
             timer.id = match &timer.name {
-                Some(name) => named.clone().bytes(name).finish(),
+                Some(name) => output_id::of_named_timer(base, input, name),
                 None => ids.next()?,
             };
             if !has_chosen_id {

@@ -20,6 +20,7 @@ mod docs;
 mod examples;
 mod faults;
 mod fence;
+mod finding;
 mod flow;
 mod hand_backs;
 mod keys;

@@ -35,6 +35,9 @@ pub async fn keep_fresh(app: Arc<App>) {
         }
         let number = begun.fetch_add(1, SeqCst) + 1;
         let result = async { index.refresh(app.store().await?).await }.await;
+        if result.is_ok() && index.is_sifting() {
+            wanted.notify_one();
+        }
         ended.send_replace((number, result.err()));
         sleep(AT_MOST_EVERY).await;
     }
@@ -49,6 +52,7 @@ impl Catalogue {
     }
 
     pub async fn find(&self, selection: &Selection, up_to: Option<u64>) -> Result<Found, Blocker> {
+        self.index.want(&selection.content);
         let (mut ended, next) = (self.ended.subscribe(), self.begun.load(SeqCst) + 1);
         self.wanted.notify_one();
         let is_fresh = match timeout(PATIENCE, ended.wait_for(|(number, _)| *number >= next)).await

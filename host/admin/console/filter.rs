@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::page::Problem;
 use crate::model::subject;
+use crate::ops::content::{Content, parse_digest, parse_id};
 use crate::ops::dead_letters::{Group, Selection, parse_time};
 
 /// Fields are as they were typed, and an empty one filters nothing.
@@ -27,6 +28,14 @@ pub struct Filter {
     pub since: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub until: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub id: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub handler: String,
+    #[serde(rename = "match", skip_serializing_if = "String::is_empty")]
+    pub matching: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub contains: String,
 }
 
 /// Reads a query or a form.
@@ -35,30 +44,35 @@ pub fn decode<T: DeserializeOwned>(encoded: &[u8]) -> Result<T, Problem> {
         .map_err(|error| Problem::invalid(format!("The request is malformed: {error}")))
 }
 
+fn given(text: &str) -> Option<String> {
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+/// Reads a field, unless it is empty.
+fn parsed<T, E: std::fmt::Display>(
+    label: &str,
+    text: &str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Option<T>, String> {
+    given(text).map(|text| parse(&text)).transpose().map_err(|fix| format!("{label}: {fix}."))
+}
+
 impl Filter {
     pub fn selection(&self) -> Result<Selection, String> {
-        let given = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
-        let time = |label: &str, text: &str| {
-            given(text)
-                .map(|text| parse_time(&text))
-                .transpose()
-                .map_err(|fix| format!("{label}: {fix}."))
-        };
-        let subject = given(&self.subject);
-        subject
-            .as_deref()
-            .map_or(Ok(()), subject::validate_filter)
-            .map_err(|problem| format!("Subject: {problem}."))?;
+        parsed("Subject", &self.subject, subject::validate_filter)?;
         Ok(Selection {
             pipeline: given(&self.pipeline),
-            cause: given(&self.cause)
-                .map(|cause| cause.parse())
-                .transpose()
-                .map_err(|fix| format!("Cause: {fix}."))?,
-            code: Some(self.code.clone()).filter(|code| self.no_code || !code.is_empty()),
-            subject,
-            since: time("Since", &self.since)?,
-            until: time("Until", &self.until)?,
+            cause: parsed("Cause", &self.cause, str::parse)?,
+            code: given(&self.code).or_else(|| self.no_code.then(String::new)),
+            subject: given(&self.subject),
+            since: parsed("Since", &self.since, parse_time)?,
+            until: parsed("Until", &self.until, parse_time)?,
+            content: Content {
+                id: parsed("Message id", &self.id, parse_id)?,
+                handler: parsed("Handler", &self.handler, parse_digest)?,
+                matching: parsed("Key and value", &self.matching, str::parse)?,
+                contains: given(&self.contains),
+            },
             ..Selection::default()
         })
     }
@@ -77,7 +91,7 @@ impl Filter {
 
     /// Each part that is set, with its label.
     pub fn parts(&self) -> Vec<(&'static str, &str)> {
-        let code = if self.no_code && self.code.is_empty() { "(none)" } else { &self.code };
+        let code = if self.no_code && self.code.is_empty() { "(none)" } else { self.code.trim() };
         let mut parts = vec![
             ("Pipeline", self.pipeline.trim()),
             ("Cause", self.cause.trim()),
@@ -85,6 +99,10 @@ impl Filter {
             ("Subject", self.subject.trim()),
             ("Since", self.since.trim()),
             ("Until", self.until.trim()),
+            ("Payload contains", self.contains.trim()),
+            ("Key and value", self.matching.trim()),
+            ("Message id", self.id.trim()),
+            ("Handler", self.handler.trim()),
         ];
         parts.retain(|(_, value)| !value.is_empty());
         parts

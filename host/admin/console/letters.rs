@@ -76,7 +76,7 @@ pub fn coverage(coverage: Coverage) -> Markup {
             Coverage::Whole => {},
             Coverage::Reading(share) => section.notice {
                 h2 { "Reading the dead letters" }
-                p { "This host does that once. The counts below grow until it is done." }
+                p { "The counts below grow until that is done." }
                 progress value=(format!("{share:.2}")) aria-label="Read so far" {}
             },
             Coverage::Oldest(count) => section.notice.warning {
@@ -91,7 +91,7 @@ async fn form(app: &App, store: Store<'_>, filter: &Filter) -> Markup {
     let mut pipelines: BTreeSet<String> =
         store.counts().await.unwrap_or_default().into_keys().collect();
     pipelines.extend(app.config().pipelines.keys().map(ToString::to_string));
-    pipelines.extend(Some(filter.pipeline.clone()).filter(|name| !name.is_empty()));
+    pipelines.extend(Some(filter.pipeline.trim().to_owned()).filter(|name| !name.is_empty()));
     let choice = |label: &str, name: &str, chosen: &str, values: Vec<&str>| {
         html! {
             label { (label) select name=(name) {
@@ -108,7 +108,7 @@ async fn form(app: &App, store: Store<'_>, filter: &Filter) -> Markup {
     html! {
         // After Back, a browser would fill in a filter that the list below does not have.
         form.card.filters action="/letters" autocomplete="off" role="search" {
-            (choice("Pipeline", "pipeline", &filter.pipeline, pipelines.iter().map(|name| &**name).collect()))
+            (choice("Pipeline", "pipeline", filter.pipeline.trim(), pipelines.iter().map(|name| &**name).collect()))
             (choice("Cause", "cause", &filter.cause, Cause::ALL.map(Cause::name).into()))
             @if filter.no_code {
                 label { "Code" span.check { input type="checkbox" name="no_code" value="true" checked; "Has none" } }
@@ -118,6 +118,10 @@ async fn form(app: &App, store: Store<'_>, filter: &Filter) -> Markup {
             (field("Subject", "subject", &filter.subject, "orders.>"))
             (field("Since", "since", &filter.since, "2h, or a time"))
             (field("Until", "until", &filter.until, "Now"))
+            (field("Payload contains", "contains", &filter.contains, "Any text"))
+            (field("Key and value", "match", &filter.matching, "json:/id=1234"))
+            (field("Message id", "id", &filter.id, "Any"))
+            (field("Handler", "handler", &filter.handler, "Any digest"))
             div.actions { button { "Filter" } @if *filter != Filter::default() { a href="/letters" { "Clear" } } }
         }
     }

@@ -24,10 +24,12 @@ mod payload;
 mod pipeline;
 mod readings;
 mod receipts;
+mod search;
 mod sessions;
 mod throttle;
 mod usage;
 mod versions;
+mod way;
 mod webhooks;
 mod widgets;
 
@@ -93,6 +95,7 @@ struct App {
     catalogue: catalogue::Catalogue,
     jobs: jobs::Jobs,
     receipts: receipts::Receipts,
+    searches: search::Searches,
 }
 
 type State = axum::extract::State<Arc<App>>;
@@ -142,6 +145,7 @@ impl Console {
             catalogue: Default::default(),
             jobs: Default::default(),
             receipts: Default::default(),
+            searches: Default::default(),
         });
         runtime.spawn(readings::keep_reading(app.clone()));
         runtime.spawn(sessions::keep_saving(app.clone()));
@@ -207,6 +211,8 @@ fn routes(app: Arc<App>) -> Router {
         .route("/letters/{seq}/json", get(letter::download_json))
         .route("/letters/{seq}/edit", get(edit::ask).post(edit::carry_out))
         .route("/jobs/{id}", get(job::show).post(job::stop))
+        .route("/trace", get(search::begin))
+        .route("/trace/{id}", get(search::show).post(search::stop))
         .route("/sign-out", post(access::sign_out))
         .fallback(async || Problem::not_found("There is no such page"))
         .layer(axum::extract::DefaultBodyLimit::max(access::MAX_FORM_BYTES))

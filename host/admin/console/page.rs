@@ -74,6 +74,7 @@ pub fn frame(page: &Page, is_signed_in: bool) -> String {
                                 (tab(Section::Pipelines, "/", "Pipelines"))
                                 (tab(Section::Letters, "/letters", "Dead letters"))
                             }
+                            (super::search::search_box(None))
                             form method="post" action="/sign-out" { button.link { "Sign out" } }
                         }
                     }

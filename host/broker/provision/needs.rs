@@ -70,6 +70,10 @@ impl Needs {
         for stream in specs.iter().map(|it| &it.config).chain(outputs.iter().map(|it| &it.config)) {
             let is_fed = |it: &Pipeline| subject::any_overlap(&stream.subjects, &it.allow.publish);
             let is_posted_to = |it: &Webhook| subject::any_covers(&stream.subjects, &it.subject);
+            // `caddis trace` and the console look for outputs there.
+            if config.pipelines.values().any(is_fed) {
+                needs.read_large(&stream.name, false);
+            }
             if stream.retention == Retention::Interest
                 && (config.pipelines.values().any(is_fed)
                     || config.webhooks.values().any(is_posted_to))

@@ -153,6 +153,22 @@ impl Broker {
         Ok(sequences.into_iter().min())
     }
 
+    /// The sequence from which on every message was stored at or after this time.
+    pub async fn first_from(&self, stream: &StreamInfo, at: Timestamp) -> Result<u64, Blocker> {
+        let (mut low, mut high) = (stream.state.first_seq.max(1), stream.state.last_seq + 1);
+        while low < high {
+            let middle = low.midpoint(high);
+            let lookup = Lookup::Next { filter: ">", from: middle };
+            match self.stored_position(&stream.config.name, lookup).await? {
+                Some(found) if i128::from(found.stored_at_ns) < at.as_nanosecond() => {
+                    low = found.sequence.saturating_add(1).min(high);
+                }
+                _ => high = middle,
+            }
+        }
+        Ok(low)
+    }
+
     /// When the first message that matches, at or after `from`, was stored.
     pub async fn first_stored_at(
         &self,

@@ -6,8 +6,10 @@ use jiff::Timestamp;
 use super::Letters;
 use crate::config::{ConfigError, Filter, Name};
 use crate::letter_store::Detail;
-use crate::model::Cause;
+use crate::model::{Cause, Id};
+use crate::ops::content::{Content, parse_digest, parse_id};
 use crate::ops::dead_letters::{Listing, Selection, parse_time};
+use crate::ops::matching::Match;
 
 /// The letters that a command acts on. It never means all of them by omission.
 #[derive(clap::Args)]
@@ -64,15 +66,37 @@ pub struct Filters {
     /// Only those that failed before this time
     #[arg(long, value_name = "WHEN", value_parser = parse_time)]
     until: Option<Timestamp>,
+    /// Only the message with this id, as its handler saw it
+    #[arg(long, value_parser = parse_id)]
+    id: Option<Id>,
+    /// Only those that failed in this version of the handler; the digest's first digits are enough
+    #[arg(long, value_name = "DIGEST", value_parser = parse_digest)]
+    handler: Option<String>,
+    /// Only messages with this key, such as json:/id=1234, header:Tenant=north or subject:2=eu
+    #[arg(long = "match", value_name = "KEY=VALUE")]
+    matching: Option<Match>,
+    /// Only payloads that contain this text
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    contains: Option<String>,
     /// At most this many
     #[arg(long, value_name = "N")]
     limit: Option<u64>,
 }
 
 impl From<Filters> for Selection {
-    fn from(Filters { pipeline, cause, code, subject, since, until, limit }: Filters) -> Self {
-        let (pipeline, subject) =
-            (pipeline.map(|name| name.to_string()), subject.map(|filter| filter.to_string()));
-        Self { sequences: Vec::new(), pipeline, cause, code, subject, since, until, limit }
+    fn from(filters: Filters) -> Self {
+        let Filters { cause, code, since, until, id, handler, matching, contains, limit, .. } =
+            filters;
+        Self {
+            sequences: Vec::new(),
+            pipeline: filters.pipeline.map(|name| name.to_string()),
+            cause,
+            code,
+            subject: filters.subject.map(|filter| filter.to_string()),
+            since,
+            until,
+            content: Content { id, handler, matching, contains },
+            limit,
+        }
     }
 }

@@ -4,6 +4,7 @@ mod access;
 mod actions;
 mod browser;
 mod features;
+mod finding;
 mod health;
 mod letters;
 mod on_call;

@@ -126,6 +126,10 @@ fn do_job(project: &Project, nats: &Client, admin: &Port, stores: &str) {
     project.caddis("resume p").succeeded();
     nats.wait_for_count("OUT", 3);
 
+    assert_has(
+        project.caddis("trace IN --match subject=in.p").succeeded().all(),
+        "p: dead, letter 1",
+    );
     project.caddis("dlq replay 1 --wait --yes").succeeded();
     nats.wait_for_count("OUT", 4);
     nats.wait_until_settled("IN", "p");
