@@ -95,14 +95,17 @@ export function handleBatch(messages) {
   });
 }
 
-/** @param {Message} message */
-export async function handle(message) {
+/**
+ * @param {Message} message
+ * @param {any} [parsed] Its payload, if the caller has read it.
+ */
+export async function handle(message, parsed) {
   const reminder = message.reminder();
   if (reminder) {
     const told = [reminder.key, reminder.name, Number(reminder.due) / 1000, message.text()];
     return Output.json("kept.reminded", [...told, message.state()]);
   }
-  const order = message.json(); // fails: json
+  const order = parsed ?? message.json(); // fails: json
   switch (order.do) {
     case "none":
       return;

@@ -22,7 +22,12 @@ class Asked extends Retry {
   }
 }
 
-export async function handle(message: Message<Order>): Promise<Output | Output[] | undefined> {
+async function failLater(): Promise<never> {
+  await new Promise<void>((resolve) => setTimeout(resolve, 1));
+  throw new Error("it failed later"); // fails: later
+}
+
+export function handle(message: Message<Order>): Output | Promise<Output | Output[] | undefined> {
   if (message.reminder()) return probe.handle(message);
   const order = message.json(); // fails: json
   switch (order.do) {
@@ -35,10 +40,9 @@ export async function handle(message: Message<Order>): Promise<Output | Output[]
     case Word.Crash:
       return Output.json("out.never", order.items![7].id); // fails: crash
     case Word.Later:
-      await new Promise<void>((resolve) => setTimeout(resolve, 1));
-      throw new Error("it failed later"); // fails: later
+      return failLater();
     default:
-      return probe.handle(message);
+      return probe.handle(message, order);
   }
 }
 
