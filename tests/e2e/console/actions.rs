@@ -12,7 +12,7 @@ fn an_action_that_did_not_happen_says_so_and_is_offered_again() {
         let (name, value) = site.session_until(second);
         format!("Cookie: {name}={value}")
     });
-    assert_eq!(site.send("GET /", &[&live], "").status, 200);
+    wait_until("the session to be known", || site.send("GET /", &[&live], "").status == 200);
     let actions = [
         ("/pipelines/p/pause", "Pause p?"),
         ("/pipelines/p/resume", "Resume p?"),

@@ -122,3 +122,12 @@ fn a_backlog_that_the_stream_deletes_shows_on_the_overview_and_in_a_pause() {
         site.wait_for_page(path, " 7 messages before they were handled");
     }
 }
+
+#[test]
+fn a_filter_takes_what_is_copied_from_a_page_with_spaces_around_it() {
+    let site = Site::with_letters(2);
+    let time = attribute(&site.wait_for_page("/letters/1", " UTC"), "Z\" title=\"");
+    let fields = [("since", &*time), ("code", "asked"), ("pipeline", "p"), ("subject", "in.p")];
+    let query = serde_html_form::to_string(fields.map(|(name, it)| (name, format!(" {it} "))));
+    site.wait_for_page(&format!("/letters?{}", query.unwrap()), "1–2 of 2");
+}
