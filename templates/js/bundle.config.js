@@ -4,6 +4,9 @@ import { SourceMap } from "node:module";
 import { relative, resolve } from "node:path";
 
 import { onlyWhatRuns } from "./src/caddis/bundling.js";
+import { makeRoomToSplice } from "./src/caddis/splicing.js";
+
+await makeRoomToSplice();
 
 /**
  * jco swaps in stand-ins for globals that the engine has, such as `Error` and `TextDecoder`. Only
