@@ -38,7 +38,7 @@ use tracing_subscriber::EnvFilter;
 use crate::config::{Config, ConfigError};
 use crate::model::concealed;
 use crate::model::text::Line;
-use crate::sandbox::{self, Layout};
+use crate::sandbox;
 use context::Context;
 
 /// Runs sandboxed WebAssembly components as message handlers on NATS JetStream. Each pipeline in
@@ -147,7 +147,7 @@ enum Command {
     #[command(after_help = examples(&["completions bash", "completions zsh"]))]
     Completions { shell: clap_complete::Shell },
     #[command(name = sandbox::COMPILE_COMMAND, hide = true)]
-    Compile { layout: Layout },
+    Compile(sandbox::CompileJob),
 }
 
 fn examples(calls: &[&str]) -> String {
@@ -178,8 +178,8 @@ pub fn main() -> ExitCode {
 }
 
 fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
-    if let Command::Compile { layout } = command {
-        return sandbox::compile_from_stdin(layout);
+    if let Command::Compile(job) = command {
+        return sandbox::compile_from_stdin(job);
     }
     start_logging(log_format)?;
     // Guests have threads of their own, and the broker often shares the machine.
@@ -222,7 +222,7 @@ fn start(Cli { context, log_format, command }: Cli) -> anyhow::Result<()> {
             Command::Rerun(args) => rerun::run(&context, args).await,
             Command::State(command) => state::run(&context, command).await,
             Command::Timers(command) => timers::run(&context, command).await,
-            Command::Compile { .. } => Ok(()),
+            Command::Compile(_) => Ok(()),
         }
     });
     // Dropping the tasks ends a compiler child; a blocked read of standard input is not waited for.

@@ -120,6 +120,8 @@ pub struct Config {
     /// Under `caddis dev`, every webhook takes this secret beside its own.
     #[serde(skip)]
     pub stand_in_secret: Option<Secret>,
+    #[serde(skip)]
+    pub is_under_dev: bool,
     /// The streams that `caddis dev` added.
     #[serde(skip)]
     pub stand_ins: BTreeSet<StreamName>,
@@ -173,6 +175,7 @@ impl Default for Config {
             ingress: None,
             webhooks: BTreeMap::new(),
             stand_in_secret: None,
+            is_under_dev: false,
             stand_ins: BTreeSet::new(),
             source: Source::new(Path::new(Self::DEFAULT_FILE), ""),
             environment: Environment::default(),

@@ -53,7 +53,8 @@ impl Loader {
                 ))
             },
         )?;
-        let compiler = Arc::new(compiler(&config)?);
+        let compiler = compiler(&config)?;
+        let compiler = Arc::new(if config.is_under_dev { compiler.for_edits() } else { compiler });
         Ok(Self { compiler, guests, http: Arc::new(http), config, live: BTreeMap::new() })
     }
 

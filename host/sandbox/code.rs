@@ -6,6 +6,7 @@ use wasmtime::component::{Component, ComponentExportIndex, InstancePre, Linker};
 
 use super::bindings::PluginPre;
 use super::bindings::batch::BatchPluginPre;
+use super::compile::Resources;
 use super::engine::{MAX_MEMORIES, MAX_TABLE_ELEMENTS, MAX_TABLES, TABLES_IN_SLOT};
 use super::limiter::{Limiter, OverLimit};
 use super::reset::{Exports, Obstacle};
@@ -54,14 +55,16 @@ impl Code {
         // The pool would refuse a component that is too large in words of its own.
         let compile = async {
             let artifact = compiler.artifact(wasm, &digest, layout).await?;
-            anyhow::Ok((raw::deserialize(&layout.engine()?, &artifact)?, artifact))
+            let mut trial_linker = Linker::new(&layout.engine()?);
+            anyhow::Ok((raw::deserialize(&mut trial_linker, &artifact)?, trial_linker, artifact))
         };
-        let (trial, artifact) = compile
+        let (trial, trial_linker, artifact) = compile
             .await
             .map_err(|error| (format!("cannot be compiled: {error:#}"), BUILD_HELP))?;
         choose_export(&trial, false)?;
-        let needs = check_needs(trial).await.map_err(unfit)?;
-        let component = raw::deserialize(linker.engine(), &artifact).map_err(unfit)?;
+        let needs = check_needs(trial, trial_linker, artifact.resources).await.map_err(unfit)?;
+        let mut linker = linker.clone();
+        let component = raw::deserialize(&mut linker, &artifact).map_err(unfit)?;
         let instance = component.initialize_copy_on_write_image();
         let instance =
             instance.and_then(|()| linker.instantiate_pre(&component)).map_err(mismatch)?;
@@ -131,11 +134,20 @@ fn choose_export(component: &Component, takes_batches: bool) -> Result<&'static 
     }
 }
 
-async fn check_needs(component: Component) -> anyhow::Result<Needs> {
-    let needs = component.resources_required().context("it imports core modules")?;
-    let (memories, tables) = (needs.num_memories, needs.num_tables);
-    let largest = needs.max_initial_memory_size.unwrap_or(0).saturating_mul(64 << 10);
-    let elements = needs.max_initial_table_size.unwrap_or(0);
+async fn check_needs(
+    component: Component,
+    linker: Linker<Limiter>,
+    counted: Option<Resources>,
+) -> anyhow::Result<Needs> {
+    let required = component.resources_required().map(|it| Resources {
+        memories: it.num_memories,
+        most_pages: it.max_initial_memory_size.unwrap_or(0),
+        tables: it.num_tables,
+        most_elements: it.max_initial_table_size.unwrap_or(0),
+    });
+    let Resources { memories, most_pages, tables, most_elements: elements } =
+        required.or(counted).context("it imports core modules")?;
+    let largest = most_pages.saturating_mul(64 << 10);
     ensure!(
         memories <= MAX_MEMORIES,
         "it has {memories} memories, and the limit is {MAX_MEMORIES}"
@@ -146,14 +158,17 @@ async fn check_needs(component: Component) -> anyhow::Result<Needs> {
         "a table starts with {elements} elements, and the limit is {MAX_TABLE_ELEMENTS}"
     );
     let slots = memories.max(tables.div_ceil(TABLES_IN_SLOT)).max(1) as usize;
-    Ok(Needs { memories, memory: Size(largest.max(try_instance(&component).await?)), slots })
+    Ok(Needs {
+        memories,
+        memory: Size(largest.max(try_instance(&component, linker).await?)),
+        slots,
+    })
 }
 
 /// Finds what only adds up over a whole instance. With no fuel, none of the guest's code runs.
-async fn try_instance(component: &Component) -> anyhow::Result<u64> {
+async fn try_instance(component: &Component, mut linker: Linker<Limiter>) -> anyhow::Result<u64> {
     let mut store = Store::new(component.engine(), Limiter::new(u64::MAX, None));
     store.limiter_async(|limiter| limiter);
-    let mut linker = Linker::new(component.engine());
     let made = async {
         linker.define_unknown_imports_as_traps(component)?;
         linker.instantiate_async(&mut store, component).await

@@ -1,7 +1,7 @@
 //! Engine settings.
 
 use rustix::process::{Resource, getrlimit};
-use wasmtime::{Config, Enabled, Engine, PoolingAllocationConfig, WasmBacktraceDetails};
+use wasmtime::{Config, Enabled, Engine, OptLevel, PoolingAllocationConfig, WasmBacktraceDetails};
 
 pub const MAX_MEMORIES: u32 = 4;
 pub const MAX_TABLES: u32 = 8;
@@ -58,6 +58,12 @@ impl Layout {
     /// An engine that allocates each instance when it is made.
     pub fn engine(self) -> wasmtime::Result<Engine> {
         Engine::new(&self.config())
+    }
+
+    /// One that compiles in three quarters of the time. Its code is slower, and loads in the others.
+    /// The single-pass register allocator would be quicker still, but its code needs ten times the stack.
+    pub(super) fn hurried_engine(self) -> wasmtime::Result<Engine> {
+        Engine::new(self.config().cranelift_opt_level(OptLevel::None))
     }
 }
 

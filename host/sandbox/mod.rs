@@ -3,7 +3,6 @@
 mod bindings;
 mod bodies;
 mod budget;
-mod cache;
 mod caller;
 mod calls;
 mod code;
@@ -33,7 +32,7 @@ mod watchdog;
 
 pub use budget::{Budget, Waits};
 pub use caller::Sandbox;
-pub use compile::{COMPILE_COMMAND, Compiler, compile_from_stdin};
+pub use compile::{COMPILE_COMMAND, CompileJob, Compiler, compile_from_stdin};
 pub use component::{Grants, Handler, LoadError, Settings};
 pub use engine::Layout;
 pub use failure::REASON_BYTES;

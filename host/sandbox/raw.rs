@@ -5,15 +5,22 @@
 use std::io;
 
 use rustix::mm::{Advice, madvise};
-use wasmtime::component::{Component, WasmList};
-use wasmtime::{Engine, Store};
+use wasmtime::component::{Component, Linker, WasmList};
+use wasmtime::{Module, Store};
 
 use super::compile::Artifact;
 
-pub fn deserialize(engine: &Engine, artifact: &Artifact) -> wasmtime::Result<Component> {
+/// Gives the linker any modules that were compiled apart from the component.
+pub fn deserialize<T>(linker: &mut Linker<T>, artifact: &Artifact) -> wasmtime::Result<Component> {
+    let engine = linker.engine().clone();
     // SAFETY: an `Artifact` comes only from our own compiler child, or from a cache entry that only
     // this user could write and whose checksum matched.
-    unsafe { Component::deserialize(engine, artifact.native_code()) }
+    unsafe {
+        for (name, code) in artifact.modules() {
+            linker.root().module(&name, &Module::deserialize(&engine, code)?)?;
+        }
+        Component::deserialize(&engine, artifact.component())
+    }
 }
 
 /// The part of a guest's memory that `list` covers. The component API lends it only for reading.

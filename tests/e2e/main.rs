@@ -23,6 +23,7 @@ mod fence;
 mod finding;
 mod flow;
 mod hand_backs;
+mod interpreters;
 mod keys;
 mod leadership;
 mod leaves;

@@ -30,6 +30,7 @@ pub async fn run(context: &Context) -> anyhow::Result<()> {
     let read = || {
         let mut config = context.load()?.for_private_broker().with_console(&token);
         config.stand_in_secret = Some(secret.clone());
+        config.is_under_dev = true;
         Ok(config)
     };
     let mut watcher = Watcher::new(read()?);

@@ -13,7 +13,7 @@ use walkdir::{DirEntry, WalkDir};
 use crate::cli::build::build;
 use crate::config::{Config, Dev};
 
-const LOOK_EVERY: Duration = Duration::from_millis(150);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
 const MAX_FILES: usize = 20_000;
 /// What builds and tests leave among the sources.
 const LITTER: [&str; 3] = ["target", "node_modules", "__pycache__"];
@@ -53,8 +53,14 @@ impl Watcher {
                 continue;
             }
             if seen.0 != self.built {
-                self.build("the old version keeps running").await;
-            } else if seen.1 != self.loaded {
+                // A build that has ended is writing nothing more.
+                if !self.build("the old version keeps running").await
+                    || self.sources() != self.built
+                {
+                    continue;
+                }
+            }
+            if self.products() != self.loaded {
                 self.reread();
                 self.loaded = self.products();
                 reload.notify_one();

@@ -13,7 +13,7 @@ const MAX_BYTES: u64 = 1 << 30;
 const CHECKSUM_BYTES: usize = 32;
 
 pub struct Cache {
-    folder: PathBuf,
+    pub folder: PathBuf,
 }
 
 impl Cache {
@@ -50,6 +50,8 @@ impl Cache {
         if stored != Self::checksum(key, &artifact) {
             return Err(io::Error::other("it is damaged"));
         }
+        // What is in use stays, as an interpreter must while the versions of its handler come and go.
+        file.set_modified(SystemTime::now()).ok();
         Ok(artifact)
     }
 
