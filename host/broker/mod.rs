@@ -20,6 +20,7 @@ pub mod parking;
 mod probe;
 pub mod provision;
 mod pull;
+mod queue;
 mod read;
 mod records;
 mod resources;

@@ -161,7 +161,9 @@ impl Flow {
     fn find_holder(&self, Claimant { id, source, sequence }: Claimant) -> Option<Slot> {
         let slot = self.held.find(source, sequence)?;
         let entry = self.held.get(slot)?;
-        (entry.message.id == id && entry.state() != State::Unacked).then_some(slot)
+        // A copy that is not open yet may be waiting for this very twin to make room.
+        let can_run = entry.state() != State::Unacked && !entry.steps.has(Step::Open);
+        (entry.message.id == id && can_run).then_some(slot)
     }
 
     fn wait_for_holder(&mut self, slot: Slot) {

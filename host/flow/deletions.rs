@@ -118,8 +118,9 @@ impl Flow {
             StreamSnapshot { is_evicting: stream.is_evicting || before.is_evicting, ..stream };
         gone.into_iter().for_each(|slot| self.explain(slot, &limits));
 
-        let was_delivered =
-            |it: &Entry| it.ack.as_ref().is_some_and(|ack| ack.number <= consumer.deliveries);
+        let was_delivered = |it: &Entry| {
+            it.has_own_ack() && it.ack.as_ref().is_some_and(|ack| ack.number <= consumer.deliveries)
+        };
         let held =
             self.held.iter().filter(|(_, it)| is_stored(it) && was_delivered(it)).count() as u64;
         let surplus = held.saturating_sub(consumer.pending);
@@ -174,8 +175,8 @@ impl Flow {
             gaps.retain(|sequence| is_all && *sequence == consumer.reached);
         }
         gaps.retain(|sequence| {
-            let held =
-                self.held.find(Source::Stream, *sequence).and_then(|slot| self.held.get(slot));
+            let own = sequence.saturating_mul(self.stride(Source::Stream));
+            let held = self.held.find(Source::Stream, own).and_then(|slot| self.held.get(slot));
             !held.is_some_and(|entry| entry.custody == Custody::Broker && entry.ack.is_some())
         });
         let is_same =

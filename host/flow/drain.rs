@@ -120,6 +120,7 @@ impl Flow {
             || self.held.count(&[Kind::Committing, Kind::Writing]) > 0 && awaits_writes
             || self.hand_backs.is_under_way()
             || self.shard.order.as_keys().is_some_and(|keys| keys.is_saving())
+            || self.would_forget_progress()
             || self.held.iter().any(|(_, entry)| is_awaited(entry))
     }
 
@@ -161,14 +162,16 @@ impl Flow {
                 pending.push((slot, delay));
                 continue;
             }
+            // A partition opens its copies in order, so it keeps none that will come again.
+            let source = entry.key.source;
+            let comes_again = self.delivers_copies(source) && entry.custody == Custody::Broker;
+            let is_kept = reason == Reason::Pause && entry.awaits_call() && !comes_again;
             // The broker no longer has it, but may still count it as pending.
-            let (is_kept, source) =
-                (reason == Reason::Pause && entry.awaits_call(), entry.key.source);
             let handle = self.held.get_mut(slot).and_then(|entry| {
                 if is_kept {
                     entry.forget_hand_backs();
                 }
-                entry.ack.take()
+                entry.ack.take().filter(|_| entry.member().is_none())
             });
             if let Some(ack) = handle.filter(|_| !self.shard.acks(source).is_cumulative()) {
                 self.port.push(Output::Ack(ack.settle(Settlement::Ack)));
@@ -183,6 +186,7 @@ impl Flow {
 
     /// Lets a message go with no word to the broker. If that would lose it, it becomes a dead letter.
     pub(super) fn abandon(&mut self, slot: Slot) {
+        self.open_last_copy(slot).into_iter().for_each(|member| self.abandon(member));
         let is_private = self.held.get(slot).is_some_and(|it| self.shard.is_private(it.key.source));
         let Some(entry) = self.held.get_mut(slot) else { return };
         let is_stored = matches!(entry.state(), State::Unacked)

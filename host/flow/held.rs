@@ -77,6 +77,8 @@ pub enum State {
     /// Earlier messages that are in no queue: the backlog before a timer or a replay, or those that run again
     /// after a conflict.
     Behind,
+    /// It is a pack, and waits for its members.
+    Opened,
     /// Room in the budget to be fetched, or for its record.
     Unfetched,
     /// The lookup with this serial, before its call.
@@ -182,6 +184,12 @@ impl Entry {
     /// Whether its next call is still to be handed out.
     pub fn awaits_call(&self) -> bool {
         self.steps.has(Step::Call) || matches!(self.state, State::Ready(_))
+    }
+
+    /// Whether it needs only its ack.
+    pub fn is_finished(&self) -> bool {
+        matches!(self.state, State::Unacked | State::HandingBack(_))
+            && !matches!(self.fate.settlement(), Settlement::Nak(_))
     }
 
     /// Whether an outage, a failed lookup or a twin has held it up.

@@ -56,6 +56,7 @@ impl Flow {
 
     fn on_delivery(&mut self, slot: PullSlot, bytes: usize, mut delivery: Delivery) {
         let now = self.port.now;
+        delivery.key.sequence = delivery.key.sequence.saturating_mul(self.stride(slot.source));
         self.shard.link.delivered_at = Some(now);
         self.shard.origin_mut(slot.source).on_delivery(slot.index, bytes, now);
         if let Some(ack) = &delivery.ack
@@ -167,13 +168,15 @@ impl Flow {
                 Source::Stream => capacity,
                 _ => capacity.min(MAX_SIDE_PULL),
             };
+            let each = if source == Source::Stream { self.unopened.usual_size() } else { 1 };
             let amount = match source {
                 _ if !may_pull || !origin.can_pull() => None,
-                Source::Stream => self.pull_size(origin.asked(), capacity),
+                Source::Stream => self.stream_pull_size(origin.asked(), capacity, each),
                 _ if origin.asked().messages == 0 => self.side_pull_size(source, capacity),
                 _ => None,
             };
             if let Some((amount, longest)) = amount.and_then(|it| self.fit_pull(source, it)) {
+                let capacity = capacity.div_ceil(each);
                 self.shard.origin_mut(source).pull(amount, capacity, longest, &mut self.port);
             }
         }
@@ -215,6 +218,16 @@ impl Flow {
             self.port.push(Output::Listen);
             self.shard.link.flush(&mut self.port);
         }
+    }
+
+    /// A delivery is likely to bring `each` messages.
+    fn stream_pull_size(&self, asked: Amount, capacity: usize, each: usize) -> Option<Amount> {
+        if self.shard.ownership.catching_up_since().is_some() {
+            return self.pull_size(asked, capacity);
+        }
+        let asked = Amount { messages: asked.messages * each, ..asked };
+        let pull = self.pull_size(asked, capacity).filter(|_| self.unopened.is_empty())?;
+        Some(Amount { messages: pull.messages.div_ceil(each), ..pull })
     }
 
     fn pull_size(&self, asked: Amount, capacity: usize) -> Option<Amount> {
@@ -276,7 +289,7 @@ impl Flow {
             self.held.iter_mut().filter(|(_, it)| now >= it.renewed_at + older_than)
         {
             entry.renewed_at = now;
-            if let Some(ack) = entry.ack.as_ref().filter(|_| is_open) {
+            if let Some(ack) = entry.ack.as_ref().filter(|_| is_open && entry.has_own_ack()) {
                 self.port.push(Output::Ack(ack.in_progress()));
             }
             if let Some(claim) = &mut entry.claim {

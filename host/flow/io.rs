@@ -193,9 +193,11 @@ pub enum Lookup {
     /// The whole message that this stub, replay or advisory stands for, or [`Found::Nothing`].
     /// With the weight that a stub had when it was whole.
     Fetch(Source, Arc<Message>, usize),
-    /// The message that the copy at this position carries, or [`Found::Nothing`].
+    /// The message that the copy at this position carries, or [`Found::Nothing`]. Of a pack it is
+    /// this member, or else the pack itself.
     FetchCopy {
         position: Position,
+        member: Option<usize>,
         attempt: u32,
     },
     /// Whether this stream still has the copy with this sequence: [`Found::Done`] or [`Found::Nothing`].

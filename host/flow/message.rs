@@ -16,8 +16,8 @@ use super::writes::leave_out;
 use super::{Call, Event, Flow, Found, Lookup, Output, Verdict, Version};
 use crate::dead_letter::{DeadLetter, Parts};
 use crate::model::{
-    Blocker, BlockerKind, Cause, Changes, Delivery, Failure, Outcome, Outcomes, Settlement, Source,
-    Write,
+    Blocker, BlockerKind, Cause, Changes, Delivery, Failure, MessageKey, Outcome, Outcomes,
+    Settlement, Source, Write,
 };
 use crate::stored::timer::Fired;
 
@@ -34,7 +34,7 @@ impl Flow {
                 held.ack = ack;
                 held.renewed_at = now;
                 held.custody = Custody::Broker;
-                return;
+                return self.renew_members(slot);
             }
             Some(_) => self.on_stream_replaced(key.source, key.stored_at_ns),
             None => {}
@@ -74,6 +74,7 @@ impl Flow {
             if !matches!(
                 step,
                 Step::Fetch
+                    | Step::Open
                     | Step::Copy
                     | Step::Load
                     | Step::Claim
@@ -90,6 +91,7 @@ impl Flow {
                     self.held.set_state(slot, State::Unfetched);
                     self.held.unfetched.push_back(slot);
                 }
+                Step::Open => _ = self.held.set_state(slot, State::Queued),
                 Step::Due => self.take_up_timer(slot),
                 Step::Plan
                     if entry.message.is_delete_marker() && entry.message.replayed.is_none() =>
@@ -159,9 +161,6 @@ impl Flow {
                 _ => self.proceed(slot),
             }
         }
-        self.shard
-            .keyless
-            .retain(|slot| self.held.get(*slot).is_some_and(|it| it.steps.has(Step::Plan)));
         while let Some(slot) = self.shard.next_turn() {
             self.proceed(slot);
         }
@@ -420,20 +419,34 @@ impl Flow {
                 failure: failure.clone(),
                 sequence: *sequence,
             }),
-            Fate::Gone => Some(Event::Gone { key: entry.key, was_announced }),
+            Fate::Gone => {
+                let stored = entry.wrapper.as_ref().map(|wrapper| wrapper.position.sequence);
+                let key =
+                    MessageKey { sequence: stored.unwrap_or(entry.key.sequence), ..entry.key };
+                Some(Event::Gone { key, was_announced })
+            }
             _ => None,
+        };
+        if !self.settle_copy(slot) {
+            self.ack(slot);
+        }
+        if let Some(event) = event {
+            self.port.push(Output::Report(event));
+        }
+    }
+
+    fn ack(&mut self, slot: Slot) {
+        let Some(entry) = self.held.get(slot).filter(|it| it.state() == State::Unacked) else {
+            return;
         };
         let (settlement, can_settle) = (entry.fate.settlement(), self.shard.link.can_settle());
         // The broker has settled what it announced. What a purge took, 2.10 may still count as pending.
-        if entry.ack.is_none() || was_announced {
+        if entry.ack.is_none() || entry.custody.was_announced() {
             self.release(slot, None);
         } else if self.shard.acks(entry.key.source).defer(slot, can_settle) {
             self.held.drop_payload(slot);
         } else {
             self.release(slot, Some(settlement));
-        }
-        if let Some(event) = event {
-            self.port.push(Output::Report(event));
         }
     }
 
@@ -442,6 +455,8 @@ impl Flow {
         for (slot, settlement) in self.shard.due_acks(&self.held) {
             self.release(slot, settlement);
         }
+        self.due_copies().into_iter().for_each(|slot| self.ack(slot));
+        self.release_followers();
     }
 
     /// The one way out of the flow. With the entry goes its ack handle, so nothing follows a nak.
@@ -449,12 +464,15 @@ impl Flow {
     pub(super) fn release(&mut self, slot: Slot, settlement: Option<Settlement>) {
         self.untie(slot, false);
         self.set_writes(slot, Vec::new());
+        let was_finished = self.held.get(slot).is_some_and(Entry::is_finished);
         let Some(mut entry) = self.held.remove(slot) else { return };
+        self.forget_copy(&entry, was_finished);
         self.shard.dequeue(&mut entry);
         if let Some(keys) = self.shard.order.keys() {
             keys.vacate(&mut entry);
         }
         self.shard.acks(entry.key.source).release(entry.key);
+        let settlement = settlement.filter(|_| entry.has_own_ack());
         if let Some((ack, settlement)) = entry.ack.zip(settlement) {
             self.port.push(Output::Ack(ack.settle(settlement)));
         }

@@ -72,6 +72,7 @@ use refresh::Refresher;
 use routes::Routes;
 use shard::Shard;
 use timers::Timers;
+use unpack::{Packs, Unopened};
 use upkeep::Upkeep;
 use waves::Waves;
 
@@ -83,6 +84,9 @@ pub struct Flow {
     /// For [`Role::Copier`].
     copier: Option<Box<Copier>>,
     gate: Gate,
+    /// These two are for [`Role::Partition`].
+    unopened: Unopened,
+    packs: Packs,
     dispatcher: Dispatcher,
     outbox: Outbox,
     routes: Routes,
@@ -115,6 +119,8 @@ impl Flow {
             shard,
             copier: Copier::new(&settings, seed, port.now),
             gate: Gate::default(),
+            unopened: Unopened::default(),
+            packs: Packs::default(),
             dispatcher: Dispatcher::new(&settings.pipeline, port.now),
             outbox: Outbox::new(port.now),
             routes: Routes::new(&settings),
@@ -169,6 +175,7 @@ impl Flow {
             self.dispatcher.call_at(&self.held, self.call_policy(), self.port.now),
             self.shard.next_timeout(self.port.now),
             self.hand_backs.next_timeout(),
+            self.packs.store_at().filter(|at| *at > self.port.now),
             self.timers.next_timeout(),
             self.shard.order.as_keys().and_then(|keys| keys.next_timeout()),
             self.refresh_at(),
@@ -191,6 +198,7 @@ impl Flow {
         self.timers.pass_time(self.port.now);
         self.release_waves();
         self.advance_records();
+        self.open_copies();
         self.resume_waiting();
         self.copy();
         self.dispatch();

@@ -9,7 +9,9 @@ use super::held::{Custody, Entry};
 use super::io::Asker;
 use super::shard::{Drain, Phase, Reason, Stage};
 use super::{Change, Depth, Event, Flow, Found, Lookup, Output, Role};
-use crate::model::{Blocker, BlockerKind, ConsumerSnapshot, Snapshot, Source, Undelivered};
+use crate::model::{
+    Blocker, BlockerKind, ConsumerSnapshot, Snapshot, Source, StreamSnapshot, Undelivered,
+};
 
 const AT_MOST_EVERY: Duration = Duration::from_millis(200);
 const WHEN_BUSY: Duration = Duration::from_secs(1);
@@ -155,14 +157,15 @@ impl Flow {
                 created.as_nanosecond().try_into().unwrap_or(0),
             );
         }
-        for (source, consumer) in snapshot.consumers {
+        for (source, as_read) in snapshot.consumers {
+            let consumer = self.in_strides(source, &as_read);
             let before = self.follow_consumer(source, consumer.clone());
             if source == Source::Stream {
                 if before.is_none() {
                     self.backlog.restart();
                 }
                 if let Some(stream) = snapshot.stream {
-                    let mut undelivered = self.backlog.count(&stream, &consumer);
+                    let mut undelivered = self.backlog.count(&stream, &as_read);
                     // Other partitions' acks delete from the queue, and it evicts nothing.
                     if matches!(self.settings.role, Role::Partition(_)) {
                         undelivered.possible = 0;
@@ -170,14 +173,17 @@ impl Flow {
                     if undelivered != Undelivered::default() {
                         self.port.push(Output::Report(Event::Undelivered(undelivered)));
                     }
-                    self.follow_waves(&stream, &consumer, asked_at);
+                    self.follow_waves(&stream, &as_read, asked_at);
+                    let first_sequence = stream.first_sequence.saturating_mul(self.stride(source));
+                    let stream = StreamSnapshot { first_sequence, ..stream };
                     self.find_deletions(stream, &consumer, asked_at);
                 }
                 self.note_settled(consumer.floor);
                 self.count_pending(&consumer, asked_at);
-                self.follow_frontier(&consumer);
-                self.find_stall(before.as_ref(), &consumer);
-                self.suspect_gaps(&consumer);
+                let opened = self.as_opened(&consumer);
+                self.follow_frontier(&opened);
+                self.find_stall(before.as_ref(), &opened);
+                self.suspect_gaps(&as_read);
             }
         }
         self.shard.follow_consumers(&self.settings.pipeline);
@@ -232,7 +238,7 @@ impl Flow {
                 && (consumer.floor.saturating_add(1)..=consumer.reached)
                     .contains(&entry.key.sequence)
                 && entry.custody == Custody::Broker
-                && entry.ack.is_some()
+                && entry.has_own_ack()
         });
         catch_up.on_consumer_info(consumer, asked_at, || held.count() as u64);
     }

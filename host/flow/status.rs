@@ -13,7 +13,7 @@ const QUICK_CATCH_UP: Duration = Duration::from_secs(2);
 
 static CATCHING_UP: LazyLock<Blocker> = LazyLock::new(|| {
     BlockerKind::Takeover.because(
-        "it must hold every pending message first, and waits up to ack_wait for those that were delivered \
+        "to keep order, this host must first receive every unacked message, and waits up to ack_wait for those that were delivered \
          elsewhere; if this lasts, another worker is pulling from the consumer",
     )
 });
@@ -109,10 +109,10 @@ impl Flow {
             )),
             (_, Some(most)) => Some(BlockerKind::MaxAckPending.because(format!(
                 "max_ack_pending ({most}) is full of messages that wait for a retry or are with other hosts; \
-                 new ones flow when those settle, or when it is raised"
+                 new ones are delivered when those are acked, or when it is raised"
             ))),
             _ if is_stuck && now.backlog > 0 && self.is_full() => Some(BlockerKind::MaxAckPending.because(
-                "this host is full of messages that wait and cannot be handed back; new ones flow when those settle",
+                "this host is full of messages that wait and cannot be handed back; new ones are delivered when those are acked",
             )),
             _ => None,
         };

@@ -12,6 +12,8 @@ pub enum Step {
     Unpack,
     /// Get the whole message that a stub, a replay or an advisory stands for.
     Fetch,
+    /// Wait until every earlier copy is open.
+    Open,
     /// Wait until a timer that has fired is due here too, and the backlog before it has been read.
     Due,
     /// Choose the steps up to the call, which takes the whole message.

@@ -136,7 +136,7 @@ impl Flow {
         if !waves.newcomers.is_empty() || waves.waves.back().is_some_and(is_urgent) {
             self.refresher.request(Depth::Quick);
         }
-        let may_release = self.shard.phase == Phase::Running && self.shard.keyless.is_empty();
+        let may_release = self.shard.phase == Phase::Running;
         let received = self.shard.ownership.catch_up().and_then(|it| it.has_all_up_to());
         let is_over =
             |wave: &mut Wave| may_release && wave.delivery.is_some() && wave.delivery <= received;

@@ -123,9 +123,13 @@ impl Namespace {
         format!("{}_QUEUE_{pipeline}", self.0.to_ascii_uppercase())
     }
 
-    /// `partition` is its number from 0, or a wildcard.
-    pub fn queue_subject(&self, pipeline: &str, partition: impl fmt::Display) -> String {
-        format!("{self}.queue.{pipeline}.{partition}")
+    pub fn queue_subject(&self, pipeline: &str, rest: impl fmt::Display) -> String {
+        format!("{self}.queue.{pipeline}.{rest}")
+    }
+
+    /// For a copy that has this many messages, so that the queue's counts by subject tell the lag.
+    pub fn copy_subject(&self, pipeline: &str, partition: u16, count: impl fmt::Display) -> String {
+        self.queue_subject(pipeline, format_args!("{partition}.{count}"))
     }
 
     /// The consumer of one partition, on its pipeline's queue.

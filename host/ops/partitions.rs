@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use futures_util::future::try_join_all;
 use serde::Serialize;
 
 use crate::broker::{Broker, ConsumerInfo};
@@ -15,6 +16,7 @@ pub struct PartitionStatus {
     pub owner: Option<String>,
     /// All that is in it: its backlog, and what its owner holds.
     pub lag: u64,
+    /// The broker counts packs, so beside a backlog this is their share of the lag.
     pub unacked: u64,
 }
 
@@ -41,18 +43,24 @@ pub async fn of_pipeline(
 ) -> Result<Vec<PartitionStatus>, Blocker> {
     let consumers =
         broker.consumers_of(&namespace.queue_stream(pipeline)).await?.unwrap_or_default();
+    let counts = broker.count_queued(namespace, pipeline).await?;
     let statuses = (0..MAX_PARTITIONS).filter_map(|partition| {
         let name = Namespace::queue_consumer(partition);
         let found = consumers.iter().find(|consumer| consumer.name == name)?;
-        let (lag, unacked) = (found.backlog + found.unacked, found.unacked);
-        (partition < count || lag > 0).then_some(PartitionStatus {
-            partition,
-            owner: None,
-            lag,
-            unacked,
+        let (copies, queued) =
+            (found.backlog + found.unacked, counts.get(&partition).copied().unwrap_or_default());
+        let packed = queued.messages.saturating_sub(queued.copies);
+        (partition < count || copies > 0).then_some(async move {
+            let lingering = match packed > 0 && found.unacked > 0 {
+                true => broker.count_lingering(namespace, pipeline, partition).await?,
+                false => 0,
+            };
+            let lag = copies + packed.saturating_sub(lingering);
+            let unacked = lag.saturating_mul(found.unacked) / copies.max(1);
+            Ok(PartitionStatus { partition, owner: None, lag, unacked })
         })
     });
-    Ok(statuses.collect())
+    try_join_all(statuses).await
 }
 
 /// Makes the counts of the pipeline's own consumer those of the whole pipeline. What the copier

@@ -12,25 +12,28 @@ use crate::stored::copy::{self, Content};
 pub async fn fetch(
     broker: &Broker,
     position: &Position,
+    member: Option<usize>,
     attempt: u32,
 ) -> Result<Option<Message>, Blocker> {
     let stream = &*position.stream;
     let stored = broker.stored_message(stream, Lookup::Sequence(position.sequence)).await?;
     // In a stream that was made again, the sequence is another copy's.
     match stored.filter(|stored| stored.position(stream) == *position) {
-        Some(stored) => open(broker, stream, &stored.into_message(stream, attempt)).await,
+        Some(stored) => open(broker, stream, &stored.into_message(stream, attempt), member).await,
         None => Ok(None),
     }
 }
 
-pub async fn open(
+async fn open(
     broker: &Broker,
     stream: &str,
     copy: &Message,
+    member: Option<usize>,
 ) -> Result<Option<Message>, Blocker> {
     let parts = match copy::decode(copy) {
         Content::Whole(message) => return Ok(Some(*message)),
         Content::InParts(parts) => parts,
+        Content::Pack(pack) => return Ok(pack.select(copy, member)),
         Content::Blank => return Ok(None),
     };
     let (mut payloads, mut bytes) = (Vec::new(), 0);
@@ -76,17 +79,14 @@ pub async fn look_at_queue(spec: &PipelineSpec, has_census: bool) -> Result<Queu
 async fn take_census(spec: &PipelineSpec, stream: &str) -> Result<Census, Blocker> {
     let PipelineSpec { pipeline, services, .. } = spec;
     let (broker, namespace) = (&services.broker, &services.config.namespace);
-    let counts =
-        broker.count_by_subject(stream, &namespace.queue_subject(&pipeline.name, "*")).await?;
-    let fullest = (0..pipeline.settings.partitions.unwrap_or(0)).filter_map(|partition| {
-        let subject = namespace.queue_subject(&pipeline.name, partition);
-        Some((*counts.get(&subject)? as usize, partition, subject))
-    });
-    let Some((messages, partition, filter)) = fullest.max() else { return Ok(Census::default()) };
+    let counts = broker.count_queued(namespace, &pipeline.name).await?;
+    let fullest = counts.into_iter().map(|(partition, it)| (it.copies as usize, partition)).max();
+    let Some((messages, partition)) = fullest else { return Ok(Census::default()) };
+    let filter = namespace.copy_subject(&pipeline.name, partition, "*");
     // It only adds a key to a blocker's words.
     let oldest = async {
         let stored = broker.stored_message(stream, Lookup::Next { filter: &filter, from: 1 }).await;
-        open(broker, stream, &stored.ok()??.into_message(stream, 1)).await.ok()?
+        open(broker, stream, &stored.ok()??.into_message(stream, 1), Some(0)).await.ok()?
     };
     Ok(Census { partition, messages, oldest: oldest.await })
 }

@@ -190,8 +190,8 @@ impl Context {
                 self.store().take_up(&replay).await.map(found)
             }
             Lookup::Fetch(_, stub, bytes) => self.whole(&stub, bytes).await,
-            Lookup::FetchCopy { position, attempt } => {
-                copies::fetch(self.broker(), &position, attempt).await.map(found)
+            Lookup::FetchCopy { position, member, attempt } => {
+                copies::fetch(self.broker(), &position, member, attempt).await.map(found)
             }
             Lookup::CopyExists(stream, sequence) => {
                 let is_gone = self.broker().existing(&stream, &[sequence]).await?.is_empty();
@@ -258,7 +258,9 @@ impl Context {
     fn control(&self, key: ControlKey) -> (Buckets, String, String) {
         let prefix = match key {
             ControlKey::LeaderLease => "active",
-            ControlKey::HandBacks | ControlKey::PartitionHandBacks(_) => "handed-back",
+            ControlKey::HandBacks | ControlKey::PartitionHandBacks(_) => {
+                crate::stored::progress::KEY_PREFIX
+            }
             ControlKey::Ledger => crate::stored::ledger::KEY_PREFIX,
             ControlKey::Rate => "rate",
             ControlKey::Partitions => "partitions",

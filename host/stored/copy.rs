@@ -6,9 +6,9 @@
 //! | Bytes | Hold |
 //! |---|---|
 //! | 1 | the version |
-//! | 1 | 0 if the body follows, 1 if it is in parts, 2 for a blank, which stands for no message |
+//! | 1 | 0 if the body follows, 1 if it is in parts, 2 for a blank, which stands for no message, 3 for a pack |
 //! | 4 | the attempt |
-//! | the rest | the body, or the parts' id as 32 digits, their number (4) and the body's length (8) |
+//! | the rest | the body, or the parts' id as 32 digits, their number (4) and the body's length (8), or a field for each body of a pack |
 //!
 //! The body is the id as 32 digits, the replays (4), the sequence (8) and the time (8); then fields
 //! for the stream, the subject, the header block and the JSON of [`Extras`]; and then the payload.
@@ -26,6 +26,11 @@ const VERSION: u8 = 1;
 const WHOLE: u8 = 0;
 const IN_PARTS: u8 = 1;
 const BLANK: u8 = 2;
+const PACK: u8 = 3;
+/// The most messages in a pack.
+pub const MAX_PACKED: usize = 31;
+/// The smallest pull of a partition has room for this, and a member that is fetched again brings it all.
+const MAX_PACK_BYTES: usize = 8 << 10;
 const HEAD_BYTES: usize = 6;
 /// Of a body, without the content of its fields and its payload.
 const FIXED_BYTES: usize = 32 + 4 + 8 + 8 + 4 * 4;
@@ -41,6 +46,14 @@ pub enum Content {
     Whole(Box<Message>),
     InParts(Parts),
     Blank,
+    Pack(Pack),
+}
+
+/// Several small messages of one partition, in their order.
+#[derive(Debug)]
+pub struct Pack {
+    bodies: Vec<Bytes>,
+    attempt: u32,
 }
 
 /// Where the body of a large copy is.
@@ -72,10 +85,19 @@ struct Replay {
     original_payload: String,
 }
 
+/// The caller's headers must fit too, and those that a direct get adds.
+fn room(max_payload: usize) -> usize {
+    (max_payload - (max_payload / 4).min(1 << 10)).max(1)
+}
+
+/// What the [`size`]s of a pack's members may add up to.
+pub fn room_in_a_pack(max_payload: usize) -> usize {
+    room(max_payload).min(MAX_PACK_BYTES).saturating_sub(HEAD_BYTES)
+}
+
 /// How many parts the message needs on a broker with this `max_payload`. Nearly always none.
 pub fn parts_needed(message: &Message, max_payload: usize) -> usize {
-    // The caller's headers must fit too, and those that a direct get adds.
-    let room = (max_payload - (max_payload / 4).min(1 << 10)).max(1);
+    let room = room(max_payload);
     match size(message) {
         bytes if bytes <= room => 0,
         bytes => bytes.div_ceil(room.min(MAX_PART_BYTES)),
@@ -117,6 +139,17 @@ pub fn encode(
     writes
 }
 
+/// Each is on its first attempt.
+pub fn pack(messages: &[&Message], subject: String) -> Write {
+    let mut bytes = head(PACK, 1, messages.iter().map(|message| size(message)).sum());
+    for message in messages {
+        let extras = extras(message);
+        bytes.put_u32(body_len(message, &extras) as u32);
+        put_body(&mut bytes, message, &extras);
+    }
+    stored(subject, bytes.into())
+}
+
 pub fn blank(subject: String) -> Write {
     stored(subject, head(BLANK, 0, 0).into())
 }
@@ -125,6 +158,21 @@ pub fn blank(subject: String) -> Write {
 /// whichever is later. What cannot be read is itself the message, with a flaw.
 pub fn decode(copy: &Message) -> Content {
     try_decode(copy).unwrap_or_else(|problem| Content::Whole(Box::new(unreadable(copy, problem))))
+}
+
+impl Pack {
+    /// Each has bytes of its own, so that one that waits does not keep the others' in memory.
+    pub fn messages(&self, copy: &Message) -> impl Iterator<Item = Message> {
+        self.bodies.iter().map(move |body| {
+            read_body(Bytes::copy_from_slice(body), self.attempt)
+                .unwrap_or_else(|problem| unreadable(copy, problem))
+        })
+    }
+
+    /// That member of `copy`, or else the pack itself.
+    pub fn select(&self, copy: &Message, member: Option<usize>) -> Option<Message> {
+        member.map_or_else(|| Some(copy.clone()), |member| self.messages(copy).nth(member))
+    }
 }
 
 impl Parts {
@@ -235,6 +283,14 @@ fn try_decode(copy: &Message) -> Result<Content, &'static str> {
             is_possible.then_some(parts).ok_or("it claims to be larger than any message")
         }
         BLANK => Ok(Content::Blank),
+        PACK => {
+            let mut bodies = Vec::new();
+            while !bytes.is_empty() && bodies.len() < MAX_PACKED {
+                bodies.push(field(bytes)?);
+            }
+            let pack = Content::Pack(Pack { bodies, attempt });
+            bytes.is_empty().then_some(pack).ok_or("it has more messages than any pack")
+        }
         _ => Err("it is of an unknown kind"),
     }
 }

@@ -4,6 +4,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::copy::MAX_PACKED;
 use crate::config::Layout;
 use crate::model::{MessageKey, Source};
 
@@ -45,16 +46,18 @@ pub struct Through {
 }
 
 /// One sequence for each of a message's parts, and then one for its copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Booking {
-    /// `None` if the message is gone, so that its sequences get blanks.
-    pub key: Option<MessageKey>,
+    /// Several for a pack. With none, its messages are gone and its sequences get blanks.
+    pub keys: Vec<MessageKey>,
     pub parts: u64,
 }
 
 /// The source, or none for a blank; the sequence and the time, each less that of the row before;
 /// and the number of parts.
 type Row = (Option<char>, i64, i64, u64);
+/// In place of the source: a message of the stream that is in one pack with the row before.
+const JOINS: char = '+';
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -76,48 +79,65 @@ fn initial(source: Source) -> char {
 }
 
 fn to_rows(bookings: impl Iterator<Item = Booking>) -> Vec<Row> {
-    let mut before = (0, 0);
-    let row = |Booking { key, parts }| {
-        let now = key.map_or(before, |key| (key.sequence as i64, key.stored_at_ns as i64));
-        let (sequence, time) = std::mem::replace(&mut before, now);
-        let source = key.map(|key| initial(key.source));
-        (source, now.0.wrapping_sub(sequence), now.1.wrapping_sub(time), parts)
-    };
-    bookings.map(row).collect()
+    let (mut rows, mut before) = (Vec::new(), (0, 0));
+    for Booking { keys, parts } in bookings {
+        rows.extend(keys.is_empty().then_some((None, 0, 0, parts)));
+        for (index, key) in keys.into_iter().enumerate() {
+            let now = (key.sequence as i64, key.stored_at_ns as i64);
+            let (sequence, time) = std::mem::replace(&mut before, now);
+            let letter = if index == 0 { initial(key.source) } else { JOINS };
+            rows.push((
+                Some(letter),
+                now.0.wrapping_sub(sequence),
+                now.1.wrapping_sub(time),
+                parts,
+            ));
+        }
+    }
+    rows
 }
 
-fn from_rows(rows: Vec<Row>) -> impl Iterator<Item = Booking> {
-    let (mut sequence, mut stored_at_ns) = (0_u64, 0_u64);
-    rows.into_iter().map(move |(letter, step, pause, parts)| {
+fn from_rows(rows: Vec<Row>) -> Vec<Booking> {
+    let (mut bookings, mut sequence, mut stored_at_ns) = (Vec::<Booking>::new(), 0_u64, 0_u64);
+    for (letter, step, pause, parts) in rows {
         sequence = sequence.wrapping_add_signed(step);
         stored_at_ns = stored_at_ns.wrapping_add_signed(pause);
+        let key = |source| MessageKey { source, sequence, stored_at_ns };
         let source = Source::ALL.into_iter().find(|source| Some(initial(*source)) == letter);
-        Booking { key: source.map(|source| MessageKey { source, sequence, stored_at_ns }), parts }
-    })
+        match bookings.last_mut().filter(|_| letter == Some(JOINS)) {
+            Some(pack) => pack.keys.push(key(Source::Stream)),
+            None => bookings.push(Booking { keys: Vec::from_iter(source.map(key)), parts }),
+        }
+    }
+    bookings
 }
 
 impl Ledger {
     pub fn encode(self) -> Vec<u8> {
-        let copied = self.copied.into_iter().map(|key| Booking { key: Some(key), parts: 0 });
+        let copied = self.copied.into_iter().map(|key| Booking { keys: vec![key], parts: 0 });
         let (bookings, copied) = (to_rows(self.bookings.into_iter()), to_rows(copied));
         serde_json::to_vec(&Stored { version: VERSION, head: self.head, bookings, copied })
             .unwrap_or_default()
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, &'static str> {
-        let is_sound = |it: &Stored| {
-            it.version == VERSION
-                && it.head.next < u64::MAX / 2
-                && it.head.layout.is_valid()
-                && it.bookings.iter().all(|(.., parts)| *parts <= MAX_PARTS)
+        let open = |Stored { version, head, bookings, copied }| {
+            let copied = from_rows(copied).into_iter().flat_map(|booking| booking.keys).collect();
+            (version == VERSION).then(|| Self { head, bookings: from_rows(bookings), copied })
         };
-        let Stored { head, bookings, copied, .. } =
-            serde_json::from_slice(bytes).ok().filter(is_sound).ok_or(
-                "the ledger of the pipeline's partitions, in the control bucket, is damaged or from \
-                 a newer version of Caddis; run that version",
-            )?;
-        let copied = from_rows(copied).filter_map(|booking| booking.key).collect();
-        Ok(Self { head, bookings: from_rows(bookings).collect(), copied })
+        let is_possible = |Booking { keys, parts }: &Booking| match keys.len() {
+            0 | 1 => *parts <= MAX_PARTS,
+            members => members <= MAX_PACKED && *parts == 0,
+        };
+        let is_sound = |it: &Self| {
+            it.head.next < u64::MAX / 2
+                && it.head.layout.is_valid()
+                && it.bookings.iter().all(is_possible)
+        };
+        serde_json::from_slice(bytes).ok().and_then(open).filter(is_sound).ok_or(
+            "the ledger of the pipeline's partitions, in the control bucket, is damaged or from \
+             a newer version of Caddis; run that version",
+        )
     }
 }
 
@@ -132,12 +152,12 @@ mod tests {
         let Ledger { head, bookings, copied } = Ledger::decode(SAMPLE.as_bytes()).unwrap();
         let key = |source, sequence, stored_at_ns| MessageKey { source, sequence, stored_at_ns };
         let booked = [
-            (Some(key(Source::Stream, 40, 1_000)), 0),
-            (None, 0),
-            (Some(key(Source::Replay, 3, 900)), 2),
-            (Some(key(Source::Stream, 42, 1_007)), 0),
+            (vec![key(Source::Stream, 40, 1_000)], 0),
+            (vec![], 0),
+            (vec![key(Source::Replay, 3, 900)], 2),
+            (vec![key(Source::Stream, 41, 1_003), key(Source::Stream, 42, 1_007)], 0),
         ];
-        assert_eq!(bookings, booked.map(|(key, parts)| Booking { key, parts }));
+        assert_eq!(bookings, booked.map(|(keys, parts)| Booking { keys, parts }));
         assert_eq!(copied, [key(Source::Timer, 9, 800)]);
         assert_eq!((head.next, head.through.unwrap().sequence), (31, 42));
         assert_eq!(head.layout.to_string(), "16 partitions by `json:/account`");

@@ -5,6 +5,7 @@ pub mod handled;
 pub mod ledger;
 pub mod page;
 pub mod paused_keys;
+pub mod progress;
 pub mod record;
 pub mod rerun;
 pub mod tally;

@@ -38,12 +38,13 @@ fn copies_made(nats: &Client) -> u64 {
 
 #[test]
 fn each_message_is_copied_once_through_a_freeze_a_kill_and_changes_of_leader() {
+    // With so few pending nothing is packed, so the copies can be counted.
     const COUNT: usize = 6_000;
     side_by_side(Version::BOTH, |version| {
         let cluster = Cluster::start(version, 3);
         let nats = Client::connect(&cluster.urls());
         let project =
-            Project::at(&cluster.urls(), &config(3, "partitions = 4\nmax_ack_pending = 100"));
+            Project::at(&cluster.urls(), &config(3, "partitions = 4\nmax_ack_pending = 30"));
         let mut hosts = vec![project.run()];
         hosts[0].wait_for_log("now copies messages");
         hosts.push(project.run());
@@ -185,7 +186,7 @@ fn a_host_whose_file_differs_is_refused_and_never_overtakes_the_queue() {
         let mut old = rig.run();
         rig.nats.publish("in.a", "retry-until 2; echo");
         rig.nats.publish_numbered("in.a", "echo", 20);
-        rig.nats.wait_for_count(QUEUE, 21);
+        rig.nats.wait_until_settled("IN", "p");
         old.wait_for_log("retrying");
 
         rig.write(

@@ -242,6 +242,31 @@ fn partitions_share_one_budget_and_take_messages_of_any_size() {
 }
 
 #[test]
+fn the_rest_of_a_pack_counts_as_finished_and_stays_so_through_a_crash() {
+    side_by_side(Version::BOTH, |version| {
+        let settings = "partitions = 1\nack_wait = \"3s\"\nretry.initial_delay = \"5m\"";
+        let rig = Rig::with_config(version, &config_of_p(&format!("{BY_SUBJECT}\n{settings}")));
+        // It makes the streams. The backlog then reaches the copier all at once.
+        rig.run().stop();
+        let message = |number| match number % 50 {
+            10 => ("in.stuck".into(), "retry".into()),
+            _ => (format!("in.{}", number % 7), "mark; echo".into()),
+        };
+        rig.nats.publish_all((0..200).map(message));
+        let mut first = rig.run();
+        rig.nats.wait_for_count("OUT", 196);
+        wait_until("the lag", || rig.status("p")["partitions"][0]["lag"] == 4);
+        assert!(rig.nats.stream("CADDIS_QUEUE_p")["state"]["last_seq"].as_u64() < Some(100));
+        first.kill();
+        let second = rig.run();
+        rig.nats.publish("in.0", "mark; echo");
+        rig.nats.wait_for_count("OUT", 197);
+        wait_until("the call's log line", || !second.marks().is_empty());
+        assert_eq!(second.marks().len(), 1);
+    });
+}
+
+#[test]
 fn status_the_metrics_and_the_console_show_each_partitions_owner_and_lag() {
     let port = Port::reserve();
     let mut rig = Rig::new(&format!(

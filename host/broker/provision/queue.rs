@@ -10,7 +10,7 @@ use crate::broker::{ConsumerInfo, StreamInfo};
 use crate::config::{Config, Discard, Pipeline, Retention};
 use crate::model::{Blocker, BlockerKind, Namespace};
 
-/// The queue holds this many times `max_ack_pending`. One partition may fill all of it, so the others
+/// The queue holds this many times `max_ack_pending` copies. One partition may fill all of it, so the others
 /// wait for a stuck one later than they would with no partitions.
 const DEPTH: usize = 5;
 /// Room for the parts of the largest message.
@@ -33,7 +33,7 @@ impl StreamSpec {
 
 pub fn partition_readers(config: &Config, name: &str, pipeline: &Pipeline) -> Vec<ConsumerConfig> {
     let reader = |partition| ConsumerConfig {
-        filter_subject: config.namespace.queue_subject(name, partition),
+        filter_subject: config.namespace.copy_subject(name, partition, "*"),
         max_ack_pending: pipeline.partition_max_ack_pending() as i64,
         ..ConsumerConfig::own(config, Namespace::queue_consumer(partition), pipeline)
     };

@@ -58,7 +58,7 @@ pub fn judge(tally: &Tally, is_over: bool) -> Option<Ruling> {
     is_over.then(|| match shown >= MIN_MESSAGES {
         true => Ruling::Promote,
         false => Ruling::RollBack(format!(
-            "only {} could show how it does, and it takes {MIN_MESSAGES}; give it a larger share or more time",
+            "only {} counted towards a ruling, which needs {MIN_MESSAGES}; give it a larger share or more time",
             text::count(shown, "message")
         )),
     })

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use rustc_hash::FxHashMap;
 
-use crate::model::{MessageKey, Source};
+use crate::model::{Amount, MessageKey, Source};
 use crate::stored::ledger::{Booking, Head, Ledger, Through};
 
 /// Where a message stands.
@@ -28,6 +28,10 @@ pub struct Line {
 }
 
 impl Line {
+    fn rows(&self) -> usize {
+        self.booking.keys.len().max(1)
+    }
+
     pub fn first(&self) -> u64 {
         self.last - self.booking.parts
     }
@@ -41,6 +45,12 @@ pub struct Book {
     /// The first sequence that has no booking.
     pub end: u64,
     lines: VecDeque<Line>,
+    /// How many rows of the ledger those take.
+    rows: usize,
+    /// For each partition, the sequence of a copy that can take more messages. No ledger has had it yet.
+    packs: FxHashMap<u16, u64>,
+    /// How many messages have been booked since the ledger was last taken to be stored.
+    pub fresh: usize,
     /// Replays and timers come in any order, so each is remembered for a while.
     copied: VecDeque<(MessageKey, Instant)>,
     listed: FxHashMap<MessageKey, Standing>,
@@ -54,19 +64,24 @@ impl Book {
         book
     }
 
-    pub fn ledger(&self) -> Ledger {
+    /// The first sequence that the queue may not have had.
+    pub fn next(&self) -> u64 {
+        self.lines.front().map_or(self.end, Line::first)
+    }
+
+    /// The ledger to store. Another copier may go by it, so none of its packs grows any more.
+    pub fn seal(&mut self) -> Ledger {
+        self.packs.clear();
+        (self.fresh, self.is_changed) = (0, false);
         Ledger {
-            head: Head {
-                next: self.lines.front().map_or(self.end, Line::first),
-                ..self.head.clone()
-            },
-            bookings: self.lines.iter().map(|line| line.booking).collect(),
+            head: Head { next: self.next(), ..self.head.clone() },
+            bookings: self.lines.iter().map(|line| line.booking.clone()).collect(),
             copied: self.copied.iter().map(|(key, _)| *key).collect(),
         }
     }
 
     pub fn len(&self) -> usize {
-        self.lines.len()
+        self.rows
     }
 
     pub fn standing(&self, key: MessageKey) -> Standing {
@@ -82,12 +97,42 @@ impl Book {
         }
     }
 
-    pub fn push(&mut self, booking: Booking, bytes: u64, in_doubt: u32) {
-        self.listed.extend(booking.key.map(|key| (key, Standing::Booked)));
+    fn push(&mut self, booking: Booking, bytes: u64, in_doubt: u32) {
+        self.listed.extend(booking.keys.iter().map(|key| (*key, Standing::Booked)));
         self.end += booking.parts + 1;
-        let last = self.end - 1;
-        self.lines.push_back(Line { booking, last, bytes, in_doubt, is_confirmed: false });
+        let line = Line { booking, last: self.end - 1, bytes, in_doubt, is_confirmed: false };
+        self.rows += line.rows();
+        self.lines.push_back(line);
         self.is_changed = true;
+    }
+
+    fn pop_if(&mut self, is_done: impl FnOnce(&mut Line) -> bool) -> Option<Line> {
+        self.lines.pop_front_if(is_done).inspect(|line| self.rows -= line.rows())
+    }
+
+    /// Books a copy of its own for a message, which later ones of the stream may join.
+    pub fn add(&mut self, partition: u16, key: MessageKey, parts: u64, bytes: u64) {
+        self.push(Booking { keys: vec![key], parts }, bytes, 0);
+        self.fresh += 1;
+        match key.source == Source::Stream && parts == 0 {
+            true => self.packs.insert(partition, self.end - 1),
+            false => self.packs.remove(&partition),
+        };
+    }
+
+    /// The sequence of the partition's last copy, if it is within `most` with that many more bytes.
+    pub fn pack_with_room(&mut self, partition: u16, bytes: usize, most: Amount) -> Option<u64> {
+        let line = self.at(*self.packs.get(&partition)?)?;
+        let has_room = line.rows() < most.messages && line.bytes as usize + bytes <= most.bytes;
+        has_room.then_some(line.last)
+    }
+
+    pub fn join(&mut self, pack: u64, key: MessageKey, bytes: u64) {
+        let Some(line) = self.at(pack) else { return };
+        line.booking.keys.push(key);
+        line.bytes += bytes;
+        self.listed.insert(key, Standing::Booked);
+        (self.rows, self.fresh) = (self.rows + 1, self.fresh + 1);
     }
 
     /// For a message of the stream, when every earlier one has been booked.
@@ -111,33 +156,34 @@ impl Book {
         self.lines.get_mut(self.index_of(sequence)).filter(|line| line.first() <= sequence)
     }
 
-    /// Returns the message, if this was the last of its writes.
-    pub fn confirm(&mut self, sequence: u64, now: Instant) -> Option<MessageKey> {
-        let line = self.at(sequence).filter(|line| line.last == sequence)?;
+    /// Returns the messages, if this was the last of their writes.
+    pub fn confirm(&mut self, sequence: u64, now: Instant) -> Vec<MessageKey> {
+        let Some(line) = self.at(sequence).filter(|it| it.last == sequence) else { return vec![] };
         line.is_confirmed = true;
-        let key = line.booking.key;
-        while let Some(line) = self.lines.pop_front_if(|line| line.is_confirmed) {
-            line.booking.key.into_iter().for_each(|key| self.note_copied(key, now));
+        let keys = line.booking.keys.clone();
+        while let Some(line) = self.pop_if(|line| line.is_confirmed) {
+            line.booking.keys.into_iter().for_each(|key| self.note_copied(key, now));
         }
-        key
+        keys
     }
 
     /// The queue has had every sequence up to `last`. One for which nobody can have stored the copy
     /// went to a stranger's message, so that copy is booked again.
     pub fn settle_through(&mut self, last: u64, now: Instant) {
         self.end = self.end.max(last + 1);
-        while let Some(line) = self.lines.pop_front_if(|line| line.last <= last) {
-            match line.booking.key {
-                Some(key) if line.in_doubt > 0 => self.note_copied(key, now),
-                Some(_) => self.push(line.booking, line.bytes, 0),
-                None => {}
+        self.packs.clear();
+        while let Some(line) = self.pop_if(|line| line.last <= last) {
+            if line.in_doubt > 0 || line.booking.keys.is_empty() {
+                line.booking.keys.into_iter().for_each(|key| self.note_copied(key, now));
+            } else {
+                self.push(line.booking, line.bytes, 0);
             }
         }
     }
 
     /// For a queue that was made again, whose sequences begin anew.
     pub fn renumber(&mut self, next: u64) {
-        self.end = next;
+        (self.end, self.rows) = (next, 0);
         for line in std::mem::take(&mut self.lines) {
             self.push(line.booking, line.bytes, 0);
         }
@@ -148,10 +194,13 @@ impl Book {
     pub fn vacate(&mut self, sequence: u64, is_gone: impl Fn(MessageKey) -> bool) -> bool {
         let before = self.listed.len();
         for line in self.lines.range_mut(self.index_of(sequence)..) {
-            if let Some(key) = line.booking.key.take_if(|key| is_gone(*key)) {
+            self.rows -= line.rows();
+            for key in line.booking.keys.extract_if(.., |key| is_gone(*key)) {
                 self.listed.remove(&key);
                 self.is_changed = true;
+                self.packs.clear();
             }
+            self.rows += line.rows();
         }
         self.listed.len() < before
     }

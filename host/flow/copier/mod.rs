@@ -6,6 +6,9 @@
 //! however late, then writes the same copy, and the queue's last sequence tells a successor exactly
 //! which bookings are stored. One write of the ledger books all that has come since the one before.
 //!
+//! Small messages of one partition that are booked together share a copy, a pack, since the broker
+//! takes about as long over a pack as over one message.
+//!
 //! This file books, `sync.rs` reads and stores the ledger, and `send.rs` writes the copies.
 
 mod book;
@@ -26,16 +29,18 @@ pub use sync::Question;
 use super::held::{Entry, Fate, Held, Kind, Slot, State};
 use super::shard::Phase;
 use super::steps::Step;
-use super::{Depth, Flow, Role, Settings};
+use super::{Depth, Flow, Role, Settings, key};
 use crate::config::Layout;
-use crate::model::{Amount, Blocker, BlockerKind, Id, MessageKey, Source, WriteId};
+use crate::model::{Amount, Blocker, BlockerKind, Id, Message, MessageKey, Source, WriteId};
 use crate::stored::copy;
-use crate::stored::ledger::{Booking, ROW_BYTES};
+use crate::stored::ledger::ROW_BYTES;
 use book::{Book, Standing};
 use room::Room;
 use sync::Sync;
 
 const MAX_BOOKINGS: usize = 4_096;
+/// Each size of pack has a subject in each partition, and a list of them must fit through a leaf link.
+const MAX_SUBJECTS: usize = 2_048;
 const FETCHES_AT_ONCE: usize = 64;
 
 /// A sequence of the stream, behind which a message from another source goes.
@@ -44,9 +49,8 @@ type Rank = (u64, MessageKey);
 pub struct Copier {
     token: String,
     layout: Layout,
-    /// The queue's name, and the subject of each partition.
+    /// The queue's name.
     queue: String,
-    subjects: Vec<String>,
     /// Messages with no booking. One of the stream's is here from its delivery, even if not ready.
     waiting: BTreeMap<Rank, Slot>,
     latest: u64,
@@ -93,11 +97,9 @@ impl Copier {
             return None;
         };
         let layout = pipeline.layout();
-        let subjects = (0..layout.partitions.max(1)).map(|it| namespace.queue_subject(name, it));
         Some(Box::new(Self {
             token: format!("{seed:016x}"),
             queue: namespace.queue_stream(name),
-            subjects: subjects.collect(),
             waiting: BTreeMap::new(),
             latest: 0,
             book: Book::default(),
@@ -216,6 +218,19 @@ impl Flow {
         }
     }
 
+    fn partition_for(&self, copier: &Copier, message: &Message) -> u16 {
+        let hash = self.settings.pipeline.partition_key().and_then(|it| key::hash(it, message));
+        partition_of(hash, copier.layout.partitions)
+    }
+
+    /// A pack is opened as a whole, so it is small beside what a partition may have pending.
+    fn largest_pack(&self, partitions: u16) -> Amount {
+        let share = self.settings.pipeline.partition_max_ack_pending() / 16;
+        let share = share.min(MAX_SUBJECTS / usize::from(partitions.max(1)));
+        let bytes = copy::room_in_a_pack(self.sizes.max_payload);
+        Amount { messages: share.min(copy::MAX_PACKED), bytes }
+    }
+
     /// Books the waiting messages in their order, as far as the queue and the ledger have room.
     fn book(&mut self, copier: &mut Copier) {
         let (now, max_payload) = (self.port.now, self.sizes.max_payload);
@@ -236,6 +251,7 @@ impl Flow {
             is_held,
         );
         copier.room.is_short = false;
+        let largest_pack = self.largest_pack(copier.layout.partitions);
         while let Some((&(_, key), &slot)) = copier.waiting.first_key_value() {
             let entry = self.held.get(slot).filter(|entry| entry.steps.has(Step::Call));
             match entry.map(|entry| (entry, copier.book.standing(key))) {
@@ -251,9 +267,18 @@ impl Flow {
                 }
                 Some((entry, _)) => {
                     let parts = copy::parts_needed(&entry.message, max_payload);
-                    let amount = Amount { messages: parts + 1, bytes: copy::size(&entry.message) };
-                    let Some(bytes) = copier.room.take(amount, now) else { return };
-                    copier.book.push(Booking { key: Some(key), parts: parts as u64 }, bytes, 0);
+                    let (partition, bytes) =
+                        (self.partition_for(copier, &entry.message), copy::size(&entry.message));
+                    let pack = copier.book.pack_with_room(partition, bytes, largest_pack);
+                    let pack = pack.filter(|_| key.source == Source::Stream);
+                    let messages = if pack.is_some() { 0 } else { parts + 1 };
+                    let Some(bytes) = copier.room.take(Amount { messages, bytes }, now) else {
+                        return;
+                    };
+                    match pack {
+                        Some(pack) => copier.book.join(pack, key, bytes),
+                        None => copier.book.add(partition, key, parts as u64, bytes),
+                    }
                     // One from an earlier consumer says nothing of what this one has yet to bring.
                     if key.source == Source::Stream && entry.ack.is_some() {
                         copier.book.pass(key, consumer.created);

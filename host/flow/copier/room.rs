@@ -26,7 +26,7 @@ pub struct Queue {
     pub census: Option<Census>,
 }
 
-/// The partition that has the most messages.
+/// The partition that has the most copies.
 #[derive(Debug, Default)]
 pub struct Census {
     pub partition: u16,
@@ -143,7 +143,7 @@ impl Flow {
         room.was_empty_at = (census.messages == 0).then(|| queue.last_sequence + 1);
         let is_stuck = room.is_short && now >= room.booked_at + FULL_FOR_LONG;
         let is_crowded = room.is_short
-            && copier.subjects.len() > 1
+            && copier.layout.partitions > 1
             && room.is_over_half()
             && census.messages >= room.taken.messages - room.taken.messages / 10;
         room.blocker =
@@ -158,8 +158,8 @@ impl Flow {
             None => ", the oldest with no key".into(),
         });
         BlockerKind::Full.because(format!(
-            "the queue {name} is full, so every partition's backlog waits: {messages} of its {} messages are in \
-             partition {partition}{oldest}; mend what holds that up, set `per_key` so that a slow key's \
+            "the queue {name} is full, so every partition's backlog waits: {messages} of its {} copies are in \
+             partition {partition}{oldest}; fix what blocks that partition, set `per_key` so that a slow key's \
              messages are parked, or raise the stream's limits",
             queue.held.messages
         ))

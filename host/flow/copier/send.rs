@@ -1,8 +1,8 @@
 //! Writes the copies that are booked, and reads the answers.
 
-use super::{Copier, MAX_BOOKINGS, find, is_ready, partition_of};
+use super::{Copier, MAX_BOOKINGS, find, is_ready};
 use crate::flow::held::{Entry, Slot, State};
-use crate::flow::{Flow, key, steps};
+use crate::flow::{Flow, steps};
 use crate::model::{
     Answer, Blocker, BlockerKind, Header, IdBuilder, MessageKey, Refusal, Source, Write, WriteId,
 };
@@ -23,29 +23,40 @@ impl Flow {
             && copier.in_flight.len() < 2 * MAX_BOOKINGS
             && self.held.budget.room_for_outputs(self.held.write_bytes) > 0
         {
+            let subject = |partition, count| {
+                self.settings.namespace.copy_subject(&self.settings.name, partition, count)
+            };
             // A queue that has lost its last messages is filled up to where the bookings begin.
-            let line = copier.book.at(copier.cursor);
-            let Some((line, Booking { key: Some(key), parts })) =
-                line.map(|it| (it.last, it.booking))
+            let line = copier.book.at(copier.cursor).filter(|it| !it.booking.keys.is_empty());
+            let Some((line, Booking { keys, parts })) =
+                line.map(|it| (it.last, it.booking.clone()))
             else {
-                self.send_copy(copier, copy::blank(copier.subjects[0].clone()));
+                let blank = copy::blank(subject(0, 0));
+                self.send_copy(copier, blank);
                 continue;
             };
-            let Some((slot, entry)) = find(&self.held, key).filter(|(_, entry)| may_go(entry))
-            else {
+            let found = keys.iter().map(|key| {
+                let (slot, entry) = find(&self.held, *key).filter(|(_, entry)| may_go(entry))?;
+                Some((slot, &*entry.message))
+            });
+            let Some((slots, messages)) = found.collect::<Option<(Vec<_>, Vec<_>)>>() else {
                 return self.await_booked(copier);
             };
-            let message = &entry.message;
-            let hash = self.settings.pipeline.partition_key().and_then(|it| key::hash(it, message));
-            let subject =
-                &copier.subjects[usize::from(partition_of(hash, copier.layout.partitions))];
-            let parts_id = || IdBuilder::default().id(message.id).number(line).finish();
-            // No delivery to a copier is an attempt.
-            let writes = copy::encode(message, 1, subject.clone(), parts as usize, parts_id);
+            let subject = subject(self.partition_for(copier, messages[0]), messages.len());
+            let writes = match messages[..] {
+                [message] => {
+                    let parts_id = || IdBuilder::default().id(message.id).number(line).finish();
+                    // No delivery to a copier is an attempt.
+                    copy::encode(message, 1, subject, parts as usize, parts_id)
+                }
+                _ => vec![copy::pack(&messages, subject)],
+            };
             let stored = (copier.cursor + parts - line) as usize;
             writes.into_iter().skip(stored).for_each(|write| self.send_copy(copier, write));
-            if let Some(entry) = self.held.set_state(slot, State::Writing) {
-                entry.steps = steps::in_a_copier();
+            for slot in slots {
+                if let Some(entry) = self.held.set_state(slot, State::Writing) {
+                    entry.steps = steps::in_a_copier();
+                }
             }
             copier
                 .book
@@ -68,7 +79,8 @@ impl Flow {
     /// The next booking's message is not at hand. The host holds all that the stream has pending, but
     /// for a replay or a timer it can only wait. One that comes later still is booked anew.
     fn await_booked(&mut self, copier: &mut Copier) {
-        let keys = copier.book.from(copier.cursor).filter_map(|line| line.booking.key);
+        let keys =
+            copier.book.from(copier.cursor).flat_map(|line| line.booking.keys.iter().copied());
         Copier::fetch(keys.filter_map(|key| find(&self.held, key)), &mut copier.to_fetch);
         let overdue_at = copier.pulling_since + self.shard.ack_wait * 3 / 2;
         let is_overdue = self.port.now >= overdue_at;
@@ -124,8 +136,8 @@ impl Flow {
             return;
         };
         (copier.trouble, copier.sync.failures) = (None, 0);
-        let key = copier.book.confirm(sequence, self.port.now);
-        copier.copied.extend(key.and_then(|key| Some(find(&self.held, key)?.0)));
+        let keys = copier.book.confirm(sequence, self.port.now).into_iter();
+        copier.copied.extend(keys.filter_map(|key| Some(find(&self.held, key)?.0)));
         self.put_back(copier);
     }
 
@@ -142,9 +154,11 @@ impl Flow {
             return;
         };
         line.in_doubt = line.in_doubt.saturating_sub(is_certain.into());
-        let found = line.booking.key.and_then(|key| find(&self.held, key));
-        if let Some((slot, _)) = found.filter(|(_, entry)| entry.state() == State::Writing) {
-            self.held.set_state(slot, State::Queued);
+        for key in &line.booking.keys {
+            let found = find(&self.held, *key);
+            if let Some((slot, _)) = found.filter(|(_, entry)| entry.state() == State::Writing) {
+                self.held.set_state(slot, State::Queued);
+            }
         }
     }
 

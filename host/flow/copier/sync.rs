@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::book::{Book, Standing};
-use super::{Copier, Queue};
+use super::{Copier, MAX_BOOKINGS, Queue};
 use crate::flow::held::{Entry, State};
 use crate::flow::io::Asker;
 use crate::flow::steps::Step;
@@ -13,6 +13,10 @@ use crate::stored::ledger::{Head, Ledger};
 
 /// Under load, each write of the ledger then books many messages.
 const STORE_EVERY: Duration = Duration::from_millis(2);
+/// A busy copier waits up to this much longer for each partition, so that its packs fill.
+const LINGER: Duration = Duration::from_micros(200);
+/// Messages in the window's horizon, so 1,000 a second.
+const BUSY: usize = 250;
 const RETRY_AFTER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
 
 /// What a copier's lookup is for. An answer with another serial than the awaited one is late.
@@ -97,13 +101,17 @@ impl Flow {
             return;
         }
         let now = self.port.now;
-        if let Some(at) = copier.sync.stored_at.map(|at| at + STORE_EVERY).filter(|at| now < *at) {
+        let enough = (usize::from(copier.layout.partitions) * 16).min(MAX_BOOKINGS / 2);
+        let lingers = copier.book.fresh < enough && self.dispatcher.window.recent() >= BUSY;
+        let pause =
+            STORE_EVERY + LINGER * if lingers { copier.layout.partitions.into() } else { 0 };
+        if let Some(at) = copier.sync.stored_at.map(|at| at + pause).filter(|at| now < *at) {
             return copier.wake(at);
         }
-        let value = copier.book.ledger().encode().into();
+        let value = copier.book.seal().encode().into();
         let serial = self.ask(Lookup::Swap(ControlKey::Ledger, value, copier.sync.revision));
         copier.sync.stage = Stage::Storing(serial, copier.book.end);
-        (copier.sync.stored_at, copier.book.is_changed) = (Some(now), false);
+        copier.sync.stored_at = Some(now);
     }
 
     fn ask(&mut self, lookup: Lookup) -> u64 {
@@ -184,7 +192,7 @@ impl Flow {
         }
         let book = &mut copier.book;
         let is_remade = book.head.queue_created.duration_since(queue.created).as_secs() != 0;
-        if is_remade && next < book.ledger().head.next {
+        if is_remade && next < book.next() {
             book.renumber(next);
         }
         book.settle_through(next - 1, now);

@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 
 use super::held::{Entry, Fate, Kind, Slot, State, Wait};
 use super::io::Asker;
+use super::unpack::Checkpoint;
 use super::{Change, ControlKey, Flow, Found, Lookup, Output};
-use crate::model::{Blocker, KvExpect, Settlement, Source};
+use crate::model::{Blocker, KvExpect, MessageKey, Settlement, Source};
 use record::{Note, Record};
 
 const RETRY_EVERY: Duration = Duration::from_millis(100);
@@ -51,7 +52,11 @@ struct Batch {
 
 enum Request {
     Read(Instant),
-    Write { writer: u64 },
+    /// With no writer, it only stores a partition's progress.
+    Write {
+        writer: Option<u64>,
+        checkpoint: Option<Checkpoint>,
+    },
 }
 
 impl HandBacks {
@@ -83,6 +88,11 @@ impl HandBacks {
         is_read
     }
 
+    /// Whether a partition's message is finished, by the record as it was last read.
+    pub fn is_finished(&self, key: MessageKey) -> bool {
+        self.record.progress.as_ref().is_some_and(|progress| progress.is_finished(key))
+    }
+
     pub fn cancel(&mut self) {
         self.batch = None;
     }
@@ -111,18 +121,26 @@ fn change(entry: &Entry) -> Note {
     let attempt = i64::from(entry.message.attempt) + i64::from(has_failed);
     let refund = next_delivery - attempt - i64::from(entry.refund.unwrap_or(0));
     let is_settled = !matches!(entry.fate.settlement(), Settlement::Nak(_));
-    Note { refund: refund.try_into().unwrap_or(0), is_finished: is_settled }
+    // A partition's progress says that of its copies, for all of them or for none.
+    let is_finished = is_settled && entry.wrapper.is_none();
+    Note { refund: refund.try_into().unwrap_or(0), is_finished }
 }
 
 impl Flow {
-    /// Corrects a message's attempt by the record as it was last read.
-    pub(super) fn count_attempts(&mut self, slot: Slot) -> Note {
-        let Some(entry) = self.held.get_mut(slot) else { return Note::default() };
-        let is_redelivery = entry.ack.as_ref().is_some_and(|ack| ack.deliveries > 1);
-        let consumer = self.shard.consumer(entry.key.source).filter(|_| is_redelivery);
-        let is_private = self.shard.is_private(entry.key.source);
+    /// What the record, as it was last read, says of a message.
+    pub(super) fn note_of(&self, key: MessageKey, is_redelivery: bool) -> Note {
+        let consumer = self.shard.consumer(key.source).filter(|_| is_redelivery);
+        let is_private = self.shard.is_private(key.source);
         let record = if is_private { &self.hand_backs.private } else { &self.hand_backs.record };
-        let mut note = consumer.map(|it| record.note(entry.key, it)).unwrap_or_default();
+        consumer.map(|it| record.note(key, it)).unwrap_or_default()
+    }
+
+    /// Corrects a message's attempt by that.
+    pub(super) fn count_attempts(&mut self, slot: Slot) -> Note {
+        let Some(entry) = self.held.get(slot) else { return Note::default() };
+        let is_redelivery = entry.ack.as_ref().is_some_and(|ack| ack.deliveries > 1);
+        let mut note = self.note_of(entry.key, is_redelivery);
+        let Some(entry) = self.held.get_mut(slot) else { return note };
         // The record forgets a message that the broker no longer has, so any delivery may have been untried.
         if let Some(ack) = entry.ack.as_ref().filter(|_| note.refund == 0 && !entry.can_hand_back())
         {
@@ -221,7 +239,8 @@ impl Flow {
             self.nak_batch();
         }
         let hand_backs = &mut self.hand_backs;
-        if hand_backs.batch.is_none() && hand_backs.wanted_from.is_none() {
+        let has_progress = self.packs.store_at().is_some_and(|at| now >= at);
+        if hand_backs.batch.is_none() && hand_backs.wanted_from.is_none() && !has_progress {
             hand_backs.trouble = None;
             return;
         }
@@ -248,9 +267,10 @@ impl Flow {
         };
         hand_backs.trouble = None;
         match request {
-            Request::Write { writer } => {
-                let is_current = hand_backs.batch.as_ref().is_some_and(|it| it.writer == writer);
-                if is_current && matches!(found, Found::Done) {
+            Request::Write { .. } if !matches!(found, Found::Done) => {}
+            Request::Write { writer, checkpoint } => {
+                checkpoint.into_iter().for_each(|it| self.packs.on_stored(it));
+                if hand_backs.batch.as_ref().is_some_and(|it| Some(it.writer) == writer) {
                     self.nak_batch();
                 }
             }
@@ -261,6 +281,7 @@ impl Flow {
                     }
                     _ => (Record::default(), KvExpect::Absent),
                 };
+                self.packs.lingering = record.progress.as_ref().map_or(0, |it| it.lingering);
                 hand_backs.record = record;
                 hand_backs.read_at = Some(asked_at);
                 hand_backs.wanted_from.take_if(|from| *from <= asked_at);
@@ -285,17 +306,28 @@ impl Flow {
         }
     }
 
-    /// Adds the batch to the record that was just read.
+    /// Adds the batch, and a partition's progress, to the record that was just read.
     fn write_record(&mut self, expect: KvExpect) {
-        let Some(Batch { writer, slots, .. }) = &self.hand_backs.batch else { return };
-        if self.hand_backs.record.has_writer(*writer) {
+        let writer = self.hand_backs.batch.as_ref().map(|batch| batch.writer);
+        if writer.is_some_and(|writer| self.hand_backs.record.has_writer(writer)) {
             return self.nak_batch();
         }
-        let (mut record, writer) = (self.hand_backs.record.clone(), *writer);
-        record.add_writer(writer);
-        self.add_notes(&mut record, slots);
+        if writer.is_none() && self.packs.store_at().is_none_or(|at| self.port.now < at) {
+            return;
+        }
+        let mut record = self.hand_backs.record.clone();
+        let (progress, checkpoint) = self.progress(record.progress.as_ref()).unzip();
+        record.progress = progress.or(record.progress);
+        match &self.hand_backs.batch {
+            Some(Batch { writer, slots, .. }) => {
+                record.add_writer(*writer);
+                self.add_notes(&mut record, slots);
+            }
+            None if checkpoint.is_none() => return,
+            None => {}
+        }
         let value = record.encode(self.sizes.max_payload.saturating_sub(HEADER_ROOM));
-        self.hand_backs.request = Some(Request::Write { writer });
+        self.hand_backs.request = Some(Request::Write { writer, checkpoint });
         let lookup = Lookup::Write(ControlKey::HandBacks, Some(value.into()), expect);
         self.port.look_up(Asker::Record, lookup);
     }

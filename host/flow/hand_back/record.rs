@@ -1,4 +1,4 @@
-//! The stored record of a pipeline's hand-backs. `docs/guarantees.md` describes its format.
+//! The stored record of a pipeline's hand-backs. `docs/architecture.md` describes its format.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{ConsumerSnapshot, MessageKey, Source};
+use crate::stored::progress::Progress;
 
 const VERSION: u32 = 1;
 const MAX_NOTES: usize = 200_000;
@@ -25,6 +26,8 @@ pub struct Record {
     /// Names the latest hand-backs, so that one whose answer was lost is not added twice.
     writers: Vec<u64>,
     consumers: BTreeMap<Source, Notes>,
+    /// For a partition.
+    pub progress: Option<Progress>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -40,6 +43,8 @@ struct Stored {
     version: u32,
     writers: Vec<u64>,
     consumers: BTreeMap<Source, StoredNotes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    progress: Option<Progress>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -96,7 +101,9 @@ impl Record {
             let consumers =
                 self.consumers.iter().map(|(source, notes)| (*source, notes.store(most)));
             let (writers, consumers) = (self.writers.clone(), consumers.collect());
-            let bytes = serde_json::to_vec(&Stored { version: VERSION, writers, consumers });
+            let progress = self.progress.clone();
+            let bytes =
+                serde_json::to_vec(&Stored { version: VERSION, writers, consumers, progress });
             match bytes.unwrap_or_default() {
                 bytes if bytes.len() <= max_bytes || most == 0 => return bytes,
                 _ => most /= 2,
@@ -106,12 +113,13 @@ impl Record {
 
     /// What cannot be read counts as no record, which costs attempts and loses nothing.
     pub fn decode(bytes: &[u8]) -> Self {
-        let Ok(Stored { version: VERSION, writers, consumers }) = serde_json::from_slice(bytes)
+        let Ok(Stored { version: VERSION, writers, consumers, progress }) =
+            serde_json::from_slice(bytes)
         else {
             return Self::default();
         };
         let consumers = consumers.into_iter().map(|(source, notes)| (source, notes.load()));
-        Self { writers, consumers: consumers.collect() }
+        Self { writers, consumers: consumers.collect(), progress }
     }
 }
 

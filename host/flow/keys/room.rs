@@ -42,11 +42,6 @@ impl Room {
 }
 
 impl Flow {
-    fn max_pending(&self) -> usize {
-        let live = self.shard.consumer(Source::Stream).and_then(|it| it.max_ack_pending);
-        live.unwrap_or(self.settings.pipeline.max_ack_pending)
-    }
-
     /// The bytes for messages that wait to run, and as many again for parked ones that were read back.
     fn allowance(&self) -> usize {
         let all = self.held.budget.total.bytes / 8;

@@ -47,6 +47,8 @@ pub struct Shelf {
     pub is_starved: bool,
     /// Its share of memory is only a few messages.
     pub is_tight: bool,
+    /// Whether the key's last turn may have gone to a message that was not parked.
+    pub follows_delivered: bool,
 }
 
 pub struct Sent {
@@ -97,6 +99,7 @@ impl Shelf {
             is_due: false,
             is_starved: false,
             is_tight: false,
+            follows_delivered: true,
         })
     }
 

@@ -74,7 +74,8 @@ impl Reading {
     /// For a takeover, or a consumer that is new.
     pub fn begin(&mut self, consumer: &ConsumerSnapshot) {
         self.source.reached = (if self.is_partition { 0 } else { consumer.reached }, 0);
-        self.queue.reached = (consumer.reached, 0);
+        // A copy that has been delivered may not be open yet.
+        self.queue.reached = (0, 0);
     }
 
     /// Replays and timers come out of order, and so are nowhere in the source.

@@ -176,14 +176,23 @@ impl Flow {
             queue.is_ready = false;
             let slot = queue.next(limits);
             let slot = slot.filter(|_| queue.turn_at(limits).is_some_and(|at| at <= now));
+            let mut is_follower = false;
             if let Some(seat) = slot.and_then(|slot| self.held.get_mut(slot)?.seat.as_deref_mut()) {
                 queue.turns += 1;
                 seat.turn = queue.turns;
                 queue.pace.spend(1, now);
                 queue.shift(seat, Stance::Active);
+                if let Some(shelf) = queue.shelf.as_mut().filter(|_| limits.is_ordered) {
+                    is_follower = shelf.follows_delivered && seat.ticket.is_some();
+                    shelf.follows_delivered = seat.ticket.is_none();
+                }
             }
             keys.review(id, now);
-            slot.into_iter().for_each(|slot| self.proceed(slot));
+            match slot {
+                Some(slot) if is_follower => self.follow_copies(slot),
+                Some(slot) => self.proceed(slot),
+                None => {}
+            }
         }
     }
 

@@ -37,8 +37,6 @@ pub struct Shard {
     pub link: Link,
     pub ownership: Ownership,
     pub order: Order,
-    /// Copies whose keys are not known until their parts are fetched. Nothing may overtake them.
-    pub keyless: Vec<Slot>,
     origins: [Origin; Source::ALL.len()],
     /// The shortest of its consumers', since one sweep renews every ack deadline.
     pub ack_wait: Duration,
@@ -76,7 +74,6 @@ impl Shard {
                 Some(config::Order::Strict) => Order::Strict,
                 None => Order::Any,
             },
-            keyless: Vec::new(),
             origins: Source::ALL.map(origin),
             ack_wait: settings.ack_wait.0,
             swept_at: port.now,
@@ -170,9 +167,7 @@ impl Shard {
 
     /// No key moves on while an earlier message of it may be missing, or in a drain.
     pub fn may_start(&self) -> bool {
-        matches!(self.phase, Phase::Running)
-            && self.ownership.catching_up_since().is_none()
-            && self.keyless.is_empty()
+        matches!(self.phase, Phase::Running) && self.ownership.catching_up_since().is_none()
     }
 
     pub fn next_turn(&mut self) -> Option<Slot> {

@@ -199,7 +199,7 @@ impl Broker {
             return true;
         }
         let bytes = self.account.items[index].bytes;
-        self.deliver(id, sequence, bytes, Some(index), |broker, deliveries| {
+        self.deliver(id, sequence, bytes, &[index], |broker, deliveries| {
             let message = broker.message(index, sequence, deliveries);
             match source {
                 Source::Timer => broker.fired_timer(index, message),
@@ -210,13 +210,13 @@ impl Broker {
         true
     }
 
-    /// Sends a stored message that carries this item. `message` makes it from its delivery count.
+    /// Sends a stored message that carries these items. `message` makes it from its delivery count.
     pub fn deliver(
         &mut self,
         id: usize,
         sequence: u64,
         payload_bytes: usize,
-        item: Option<usize>,
+        items: &[usize],
         message: impl FnOnce(&mut Self, u32) -> Message,
     ) {
         let (bytes, deadline) = (payload_bytes + 100, self.now + self.account.settings.ack_wait.0);
@@ -225,11 +225,11 @@ impl Broker {
                 Ok(served) => served,
                 Err(pull) => return self.tell(&pull, PullStatus::TooLarge),
             };
-        if let Some(index) = item {
+        for index in items {
             if has_lapsed {
-                self.account.deadline_passed(index);
+                self.account.deadline_passed(*index);
             }
-            self.account.delivered(index, pull.peer.host, self.now);
+            self.account.delivered(*index, pull.peer.host, self.now);
         }
         let subject = format!("{id} {sequence} {number}");
         let delivery = Delivery {

@@ -87,9 +87,9 @@ impl Consumer {
     }
 
     /// What an open pull would get. Redeliveries come first, in any order.
-    pub fn candidate(
+    pub fn candidate<T>(
         &self,
-        stream: &BTreeMap<u64, usize>,
+        stream: &BTreeMap<u64, T>,
         now: Duration,
         random: &mut fastrand::Rng,
     ) -> Option<u64> {

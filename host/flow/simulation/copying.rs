@@ -37,8 +37,8 @@ impl World {
                 if partition(&subject).is_none_or(|it| Some(it) == stuck) {
                     continue;
                 }
-                let message = broker.queue.open(sequence, 1);
-                if let Some(index) = message.and_then(|it| broker.ids.get(&it.id).copied()) {
+                let messages = broker.queue.open(sequence, 1);
+                for &index in messages.iter().filter_map(|it| broker.ids.get(&it.id)) {
                     (0..OUTPUTS)
                         .for_each(|output| broker.account.output_stored(index, output, now));
                 }
@@ -152,7 +152,8 @@ fn order_and_once_can_fail() {
 
 #[test]
 fn a_stuck_partition_is_named_and_back_pressure_is_not() -> Result<(), Violation> {
-    let world = &mut copiers(2, 1);
+    // With so few pending, nothing is packed.
+    let world = &mut copiers(0, 1);
     world.broker.queue.max_messages = 10;
     world.publish_many(900, None);
     for _ in 0..15 {
@@ -180,7 +181,7 @@ fn a_strangers_message_in_the_queue_costs_no_copy() -> Result<(), Violation> {
     for _ in 0..3 {
         world.publish_many(10, None);
         world.run_partitions(2 * SECOND, None)?;
-        world.broker.queue.append("caddis.queue.p.0".into(), "hello".into());
+        world.broker.queue.append("caddis.queue.p.0.1".into(), "hello".into());
         let index = world.publish(Kind::Healthy, 1, 0, false);
         world.broker.account.items[index].bytes = 10;
     }

@@ -127,7 +127,11 @@ impl World {
                 self.send_to_broker(index, Channel::Writes, Request::Write(id, write))
             }
             Output::Lookup(id, mut lookup) => {
-                if let Lookup::Write(ControlKey::HandBacks, value, _) = &mut lookup
+                if let Lookup::Write(
+                    ControlKey::HandBacks | ControlKey::PartitionHandBacks(_),
+                    value,
+                    _,
+                ) = &mut lookup
                     && self.sabotage == Some(Sabotage::LoseRecords)
                 {
                     *value = None;
@@ -203,8 +207,11 @@ impl World {
         let flows = host.flow.each();
         let entries = || flows.iter().flat_map(|flow| flow.held.iter());
         for (_, entry) in entries().filter(|(_, it)| it.awaits_call() && !it.is_stub()) {
-            if matches!(entry.custody, Custody::Host { .. }) && host.consumer == DURABLE {
-                let item = &mut self.broker.account.items[self.broker.ids[&entry.message.id]];
+            if matches!(entry.custody, Custody::Host { .. })
+                && host.consumer == DURABLE
+                && let Some(index) = self.broker.ids.get(&entry.message.id)
+            {
+                let item = &mut self.broker.account.items[*index];
                 item.had_last_copy |= item.is_evicted && self.broker.is_evicting;
             }
         }

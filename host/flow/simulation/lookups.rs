@@ -85,8 +85,8 @@ impl Broker {
             Lookup::CopyExists(stream, page) if stream.contains("PARKED") => {
                 if self.parking.pages.contains_key(&page) { Found::Done } else { Found::Nothing }
             }
-            Lookup::FetchCopy { position, attempt } => {
-                let message = self.queue.open(position.sequence, attempt);
+            Lookup::FetchCopy { position, member, attempt } => {
+                let message = self.queue.fetch(position.sequence, member, attempt);
                 message.map_or(Found::Nothing, |message| Found::Message(Box::new(message)))
             }
             Lookup::CopyExists(_, sequence) => match self.queue.stored.contains_key(&sequence) {

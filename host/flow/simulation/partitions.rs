@@ -13,9 +13,8 @@ use crate::config::Ack;
 use crate::flow::{Found, Role};
 use crate::model::*;
 
-/// The item behind each of a partition's copies. A blank copy has [`BLANK`].
-pub type Copies = BTreeMap<u64, usize>;
-const BLANK: usize = usize::MAX;
+/// The items in each of a partition's copies.
+pub type Copies = BTreeMap<u64, Vec<usize>>;
 
 /// They follow the pipeline's own consumer, since a pipeline with partitions has no ephemeral ones.
 pub fn consumer_of(partition: u16) -> usize {
@@ -33,9 +32,9 @@ impl Broker {
     }
 
     pub fn add_copy(&mut self, partition: u16, sequence: u64) {
-        let item = self.queue.open(sequence, 1).map_or(BLANK, |message| self.ids[&message.id]);
+        let items = self.queue.open(sequence, 1).into_iter().map(|it| self.ids[&it.id]).collect();
         if let Some(copies) = self.partitions.get_mut(&consumer_of(partition)) {
-            copies.insert(sequence, item);
+            copies.insert(sequence, items);
         }
     }
 
@@ -45,9 +44,8 @@ impl Broker {
         else {
             return false;
         };
-        let item = Some(copies[&sequence]).filter(|index| *index != BLANK);
-        let bytes = self.queue.stored[&sequence].1.len();
-        self.deliver(id, sequence, bytes, item, |broker, deliveries| {
+        let (items, bytes) = (copies[&sequence].clone(), self.queue.stored[&sequence].1.len());
+        self.deliver(id, sequence, bytes, &items, |broker, deliveries| {
             broker.queue.copy(sequence, deliveries).unwrap()
         });
         true
@@ -56,10 +54,10 @@ impl Broker {
     pub fn settle_copy(&mut self, id: usize, sequence: u64) {
         self.queue.stored.remove(&sequence);
         let copies = self.partitions.get_mut(&id).unwrap();
-        let index = copies.remove(&sequence);
+        let items = copies.remove(&sequence).into_iter().flatten();
         // A second copy, from a consumer that was made again, may go while the first is still there.
-        let is_last = |index: &usize| !copies.range(..sequence).any(|(_, other)| other == index);
-        if let Some(index) = index.filter(|index| *index != BLANK && is_last(index)) {
+        let is_last = |index: &usize| !copies.range(..sequence).any(|(_, it)| it.contains(index));
+        for index in items.filter(is_last) {
             self.account.settled(index);
             let item = &self.account.items[index];
             if item.is_replay && item.alarm.is_none() {
@@ -83,7 +81,7 @@ impl Broker {
                     stream: "CADDIS_QUEUE_p".into(),
                     name: id.to_string(),
                 }),
-                filters: [format!("caddis.queue.p.{partition}")].into(),
+                filters: [format!("caddis.queue.p.{partition}.*")].into(),
                 backlog: waiting.count() as u64,
                 inactive_threshold: None,
                 ..self.describe(id).1

@@ -25,9 +25,11 @@ pub struct Queue {
     /// How often each replay or timer has been queued, less its copies.
     pub spare: BTreeMap<usize, u32>,
     /// Where each key's messages have gone.
-    pub homes: BTreeMap<u16, String>,
+    pub homes: BTreeMap<u16, u16>,
     /// The replays and timers in the order of their copies.
     pub others: Vec<usize>,
+    /// How many messages have come in packs.
+    pub packed: usize,
     /// One in this many writes is lost, as in a change of leader, and as many answers.
     pub loses_one_in: Option<u8>,
     pub ignores_expectations: bool,
@@ -45,6 +47,7 @@ impl Default for Queue {
             spare: BTreeMap::new(),
             homes: BTreeMap::new(),
             others: Vec::new(),
+            packed: 0,
             loses_one_in: None,
             ignores_expectations: false,
             had_strangers: false,
@@ -54,7 +57,8 @@ impl Default for Queue {
 
 /// `None` for a part.
 pub fn partition(subject: &str) -> Option<u16> {
-    subject.strip_prefix("caddis.queue.p.")?.parse().ok()
+    let (partition, size) = subject.strip_prefix("caddis.queue.p.")?.split_once('.')?;
+    size.parse::<u8>().ok().and(partition.parse().ok())
 }
 
 impl Queue {
@@ -78,8 +82,15 @@ impl Queue {
         ))
     }
 
-    /// The message that it carries.
-    pub fn open(&self, sequence: u64, attempt: u32) -> Option<Message> {
+    /// The messages that it carries.
+    pub fn open(&self, sequence: u64, attempt: u32) -> Vec<Message> {
+        match self.copy(sequence, attempt).map(|copy| (copy::decode(&copy), copy)) {
+            Some((Content::Pack(pack), copy)) => pack.messages(&copy).collect(),
+            _ => Vec::from_iter(self.fetch(sequence, None, attempt)),
+        }
+    }
+
+    pub fn fetch(&self, sequence: u64, member: Option<usize>, attempt: u32) -> Option<Message> {
         let copy = self.copy(sequence, attempt)?;
         match copy::decode(&copy) {
             Content::Whole(message) => Some(*message),
@@ -88,6 +99,7 @@ impl Queue {
                     |subject| Some(self.stored.values().find(|it| it.0 == subject)?.1.clone());
                 Some(parts.join(&copy, &parts.subjects().map(part).collect::<Option<Vec<_>>>()?))
             }
+            Content::Pack(pack) => pack.select(&copy, member),
             Content::Blank => None,
         }
     }
@@ -114,16 +126,20 @@ impl Broker {
         }
         assert!(write.size() <= MAX_PAYLOAD, "a copy is too large for the broker");
         let sequence = queue.append(write.subject.clone(), write.payload.clone());
-        if let Some(message) = partition(&write.subject).and_then(|_| queue.open(sequence, 1)) {
-            self.check_copy(&message, &write.subject);
-        }
         if let Some(partition) = partition(&write.subject) {
+            let messages = queue.open(sequence, 1);
+            assert!(
+                write.subject.ends_with(&format!(".{}", messages.len())),
+                "a copy is miscounted"
+            );
+            queue.packed += if messages.len() > 1 { messages.len() } else { 0 };
+            messages.iter().for_each(|message| self.check_copy(message, partition));
             self.add_copy(partition, sequence);
         }
         Answer::Stored(sequence, Keeper::new("CADDIS_QUEUE_p", self.domain))
     }
 
-    fn check_copy(&mut self, message: &Message, subject: &str) {
+    fn check_copy(&mut self, message: &Message, partition: u16) {
         let (index, queue, account) = (self.ids[&message.id], &mut self.queue, &mut self.account);
         let item = &account.items[index];
         // A consumer that is made again brings what it had not seen acked, and a host may take a
@@ -138,10 +154,12 @@ impl Broker {
         let is_forgotten = !queue.others.iter().rev().take(REMEMBERED).any(|it| *it == index);
         let may_repeat = may_repeat || item.is_replay && item.is_disturbed && is_forgotten;
         queue.others.extend((item.is_replay || item.alarm.is_some()).then_some(index));
+        let is_at_home = *queue.homes.entry(item.key).or_insert(partition) == partition;
         let is_missing = |earlier: usize| {
             let other = &account.items[earlier];
             let is_exempt = other.is_replay || other.is_excused || other.kind == Kind::Marker;
-            !is_exempt && !queue.copied.contains_key(&earlier)
+            let is_elsewhere = queue.homes.get(&other.key) != Some(&partition);
+            !is_exempt && !is_elsewhere && !queue.copied.contains_key(&earlier)
         };
         let is_in_turn = match &item.alarm {
             Some(alarm) if message.replayed.is_none() => {
@@ -150,7 +168,6 @@ impl Broker {
             }
             _ => item.is_replay || queue.had_strangers || !(0..index).any(is_missing),
         };
-        let is_at_home = queue.homes.entry(item.key).or_insert(subject.into()) == subject;
         let is_whole = item.kind == Kind::Marker || message.payload.len() == item.bytes;
         let is_whole = is_whole && message.replayed.is_some() == item.is_replay;
         let is_timer = item.alarm.is_some();
@@ -180,7 +197,7 @@ impl Broker {
             sequences.into_iter().max_by_key(|(_, all)| all.len()).map(|(partition, all)| Census {
                 partition,
                 messages: all.len(),
-                oldest: self.queue.open(all[0], 1),
+                oldest: self.queue.fetch(all[0], Some(0), 1),
             });
         flow::Queue {
             created: Default::default(),

@@ -134,7 +134,9 @@ impl World {
 
     pub fn publish(&mut self, kind: Kind, key: u16, dedupe_key: u8, is_replay: bool) -> usize {
         let index = self.broker.account.items.len();
-        let bytes = self.random.usize(..MAX_PAYLOAD - 100);
+        // Only small messages are packed.
+        let is_small = self.settings.pipeline.partitions.is_some() && self.random.u8(..8) > 0;
+        let bytes = self.random.usize(..if is_small { 200 } else { MAX_PAYLOAD - 100 });
         let item = Item::new(kind, key, dedupe_key, bytes, self.broker.now);
         self.broker.account.items.push(Item { is_replay, ..item });
         let main =

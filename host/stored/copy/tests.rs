@@ -53,7 +53,7 @@ fn read(writes: &[Write], attempt: u32) -> Message {
             assert!(parts.subjects().eq(rest.iter().map(|part| part.subject.clone())));
             parts.join(&copy, &Vec::from_iter(rest.iter().map(|part| part.payload.clone())))
         }
-        Content::Blank => panic!("it is blank"),
+        Content::Blank | Content::Pack(_) => panic!("it is not one message"),
     }
 }
 
@@ -96,7 +96,8 @@ fn fuzz_no_write_is_too_large_for_the_broker_that_took_the_message() {
 #[test]
 fn fuzz_any_payload_is_a_message_a_blank_or_bounded_parts() {
     let large = Message { payload: vec![7; 2_000].into(), ..replay() };
-    let samples = [write(&replay(), 1 << 20), write(&large, 1 << 10)];
+    let packed = vec![pack(&[&replay(), &replay()], SUBJECT.into())];
+    let samples = [write(&replay(), 1 << 20), write(&large, 1 << 10), packed];
     let samples = samples.map(|mut writes| writes.pop().unwrap().payload);
     crate::fuzz::bytes(&samples, |bytes| match decode(&delivered(bytes.to_vec().into(), 1)) {
         Content::Whole(message) => {
@@ -107,8 +108,26 @@ fn fuzz_any_payload_is_a_message_a_blank_or_bounded_parts() {
             assert!(parts.subjects().count() <= MAX_PARTS);
             crate::model::subject::validate(parts.filter().trim_end_matches(".*")).unwrap();
         }
+        Content::Pack(pack) => {
+            assert!(pack.messages(&delivered(Bytes::new(), 1)).count() <= MAX_PACKED)
+        }
         Content::Blank => assert_eq!(bytes[..2], [VERSION, BLANK]),
     });
+}
+
+#[test]
+fn a_pack_has_a_fixed_format_and_gives_each_member_back() {
+    let single = include_bytes!("../../../tests/stored/copy-v1.bin");
+    let body = &single[HEAD_BYTES..];
+    let field = [&(body.len() as u32).to_be_bytes(), body].concat();
+    let twice = pack(&[&replay(), &replay()], SUBJECT.into()).payload;
+    assert_eq!(twice, [&[1, 3, 0, 0, 0, 1], &field[..], &field].concat());
+
+    let members = [message(b"in.a", b"", Vec::new()), replay(), message(b"\xff", b"?", vec![0])];
+    let copy = delivered(pack(&members.each_ref(), SUBJECT.into()).payload, 2);
+    let Content::Pack(pack) = decode(&copy) else { panic!() };
+    (0..3).for_each(|it| assert_same(&pack.select(&copy, Some(it)).unwrap(), &members[it]));
+    assert!(pack.select(&copy, Some(3)).is_none());
 }
 
 #[test]

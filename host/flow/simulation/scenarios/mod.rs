@@ -5,6 +5,7 @@ mod deletions;
 mod handovers;
 mod keys;
 mod outages;
+mod packs;
 mod partitions;
 mod rates;
 mod state;

@@ -4,7 +4,7 @@ use super::*;
 use crate::flow::ControlKey;
 use crate::flow::simulation::agenda::Due;
 
-fn partitioned(seed: u64, hosts: usize, count: usize, settings: &str) -> World {
+pub(super) fn partitioned(seed: u64, hosts: usize, count: usize, settings: &str) -> World {
     let mut world = world(seed, hosts, &format!("{ORDERED}partitions = {count}\n{settings}"));
     world.longest_latency = Duration::from_millis(2);
     world
@@ -19,10 +19,12 @@ impl World {
     }
 
     /// Ends a host, with no other in its place.
-    fn end(&mut self, fault: Fault, index: usize) -> Outcome {
+    pub(super) fn end(&mut self, fault: Fault, index: usize) -> Outcome {
+        let process = self.hosts[index].as_ref().unwrap().process;
         self.strike(fault);
-        while self.hosts[index].is_some() {
-            self.run_for(SECOND / 100)?;
+        while let Some(host) = &self.hosts[index] {
+            assert_eq!(host.process, process, "its successor started within one step");
+            self.run_for(SECOND / 2_000)?;
         }
         self.agenda.retain(|_, due| !matches!(due, Due::Start(_)));
         Ok(())
@@ -80,7 +82,7 @@ fn a_hand_over_leaves_the_calls_of_other_partitions_alone() -> Outcome {
     world.longest_call = SECOND;
     world.run_until_shared(&[1, 1]);
     world.drain()?;
-    let stays = |item: &&Item| world.broker.queue.homes[&item.key].ends_with(".0");
+    let stays = |item: &&Item| world.broker.queue.homes[&item.key] == 0;
     assert!(world.items().iter().filter(stays).all(|item| item.calls.len() == 1));
     Ok(())
 }
