@@ -343,7 +343,7 @@ pub(super) enum Asker {
     Route(String),
     Audit(Slot),
     Gaps(Box<ConsumerSnapshot>),
-    Waves(Box<super::waves::Doubt>),
+    End(Box<super::end::Moment>),
     Leaving,
     /// One of the flows of a pipeline with partitions, and its own asker.
     Lane(Box<(super::partitions::Ticket, Asker)>),

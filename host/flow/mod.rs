@@ -13,6 +13,7 @@ mod dedupe;
 mod deletions;
 mod dispatch;
 mod drain;
+mod end;
 mod filters;
 mod hand_back;
 mod held;
@@ -63,6 +64,7 @@ use backlog::Backlog;
 use copier::{Copier, Gate};
 use deletions::Deletions;
 use dispatch::Dispatcher;
+use end::End;
 use hand_back::HandBacks;
 use held::Held;
 use io::{Asker, Port};
@@ -93,6 +95,7 @@ pub struct Flow {
     records: Records,
     timers: Timers,
     waves: Waves,
+    end: End,
     hand_backs: HandBacks,
     deletions: Deletions,
     backlog: Backlog,
@@ -127,6 +130,7 @@ impl Flow {
             records: Records::new(&settings),
             timers: Timers::new(&settings),
             waves: Waves::default(),
+            end: End::default(),
             hand_backs: HandBacks::new(seed),
             deletions: Deletions::default(),
             backlog: Backlog::default(),
@@ -234,7 +238,7 @@ impl Flow {
             Asker::Rate(serial) => self.dispatcher.on_rate_answer(serial, found, self.port.now),
             Asker::Route(subject) => self.on_route(&subject, found),
             Asker::Gaps(consumer) => self.on_gaps(*consumer, found),
-            Asker::Waves(doubt) => self.on_next_message(doubt, found),
+            Asker::End(moment) => self.on_next_message(moment, found),
             Asker::Audit(slot) => self.on_audit(slot, found),
             Asker::Leaving => self.shard.phase = shard::Phase::Stopped,
             Asker::Nobody | Asker::Lane(_) => {}

@@ -129,7 +129,7 @@ impl Flow {
             let change = if snapshot.is_paused { Change::Paused } else { Change::Resumed };
             self.port.push(Output::Log(change));
         }
-        self.waves.copied_to = snapshot.copied_to;
+        self.end.copied_to = snapshot.copied_to;
         if let Some(keys) = self.shard.order.keys() {
             keys.follow_pauses(&snapshot.paused_keys);
         }

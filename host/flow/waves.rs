@@ -1,17 +1,15 @@
 //! Holds messages back until the pipeline has read all that its stream had when they came.
 //!
 //! A timer that has fired waits so, since a message that cancels it may be in that backlog. So does a
-//! replay whose key's record names a message that this host has yet to get. Parked messages wait for
-//! the same word, that the consumer has come to its end, in `keys/spans.rs`.
+//! replay whose key's record names a message that this host has yet to get.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::held::{Kind, Slot, State};
-use super::io::Asker;
 use super::shard::Phase;
-use super::{Depth, Flow, Found, Lookup};
-use crate::model::{Blocker, BlockerKind, ConsumerSnapshot, StreamSnapshot};
+use super::{Depth, Flow};
+use crate::model::{ConsumerSnapshot, StreamSnapshot};
 
 /// A wave that is older is behind a backlog, and usual snapshots will do.
 const URGENT_FOR: Duration = Duration::from_secs(1);
@@ -21,11 +19,6 @@ pub struct Waves {
     /// What has come since the last snapshot was asked for, and when.
     newcomers: VecDeque<(Slot, Instant)>,
     waves: VecDeque<Wave>,
-    is_asking: bool,
-    /// For a partition: how far the source had been copied before the latest snapshot.
-    pub copied_to: u64,
-    /// A moment at which the consumer had delivered all that there was.
-    pub end: Option<Box<Doubt>>,
 }
 
 struct Wave {
@@ -36,17 +29,9 @@ struct Wave {
     delivery: Option<u64>,
 }
 
-/// Whether a consumer that seems to have no backlog has anything to read up to `last_sequence`.
-#[derive(Debug)]
-pub struct Doubt {
-    pub consumer: ConsumerSnapshot,
-    pub copied_to: u64,
-    last_sequence: u64,
-}
-
 impl Waves {
     /// The consumer had delivered all that it ever will of the sequences up to this one.
-    fn note_delivered(&mut self, sequence: u64, consumer: &ConsumerSnapshot) {
+    pub fn note_delivered(&mut self, sequence: u64, consumer: &ConsumerSnapshot) {
         for wave in self.waves.iter_mut().take_while(|wave| wave.last_sequence <= sequence) {
             // The last delivery may have gone to another host, which has settled it.
             let is_settled = consumer.pending == 0 || consumer.floor >= wave.last_sequence;
@@ -91,34 +76,9 @@ impl Flow {
         waves.note_delivered(consumer.reached, consumer);
         let awaits_end = self.shard.order.as_keys().is_some_and(|keys| keys.awaits_end());
         let is_open = waves.waves.back().is_some_and(|wave| wave.last_sequence > consumer.reached);
-        if consumer.backlog > 0 || !(is_open || awaits_end) {
-            return;
+        if consumer.backlog == 0 && (is_open || awaits_end) {
+            self.look_for_the_end(consumer, last_sequence);
         }
-        let copied_to = waves.copied_to;
-        let doubt = Box::new(Doubt { consumer: consumer.clone(), copied_to, last_sequence });
-        if consumer.reached >= last_sequence {
-            waves.end = Some(doubt);
-        } else if !std::mem::replace(&mut waves.is_asking, true) {
-            // In a cluster, the consumer counts its backlog in a replica of the stream, which may lag.
-            let lookup = Lookup::NextMessage {
-                stream: consumer.name.stream.clone(),
-                filters: consumer.filters.clone(),
-                after: consumer.reached,
-            };
-            self.port.look_up(Asker::Waves(doubt), lookup);
-        }
-    }
-
-    pub(super) fn on_next_message(&mut self, doubt: Box<Doubt>, found: Result<Found, Blocker>) {
-        self.waves.is_asking = false;
-        let delivered_to = match found {
-            Ok(Found::Sequence(next)) => next.saturating_sub(1).min(doubt.last_sequence),
-            Err(blocker) if blocker.kind == BlockerKind::Broker => return,
-            // Where the stream may not be read, the consumer's word must do.
-            Ok(_) | Err(_) => doubt.last_sequence,
-        };
-        self.waves.note_delivered(delivered_to, &doubt.consumer);
-        self.waves.end = (delivered_to == doubt.last_sequence).then_some(doubt);
     }
 
     /// Lets messages join their keys' queues, behind all that the host has by now.

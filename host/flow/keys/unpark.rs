@@ -57,7 +57,7 @@ impl Flow {
     pub(in crate::flow) fn follow_frontier(&mut self, consumer: &ConsumerSnapshot) {
         let received = self.shard.ownership.catch_up().and_then(|it| it.has_all_up_to());
         if let Some(keys) = self.shard.order.keys()
-            && let Some(end) = self.waves.end.take()
+            && let Some(end) = self.end.reached.take()
             && consumer.was_created_at(end.consumer.created)
             && consumer.backlog == 0
             && received >= Some(consumer.deliveries)
