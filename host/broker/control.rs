@@ -30,7 +30,7 @@ impl Broker {
         pipeline: &str,
     ) -> Result<Option<Layout>, Blocker> {
         let (buckets, bucket) = (Buckets::control(self.clone()), namespace.control_bucket());
-        let key = format!("{}.{pipeline}", ledger::KEY_PREFIX);
+        let key = ledger::key(pipeline);
         let entry = match buckets.has_entry(&bucket, &key).await {
             Ok(true) => buckets.entry(&bucket, &key).await?,
             Err(blocker) if blocker.kind != BlockerKind::Missing => return Err(blocker),

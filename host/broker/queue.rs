@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Broker, Buckets};
 use crate::model::{Blocker, Namespace};
-use crate::stored::progress::{KEY_PREFIX, Progress};
+use crate::stored::progress::{self, Progress};
 
 /// What the queue has for one partition.
 #[derive(Clone, Copy, Default)]
@@ -44,8 +44,7 @@ impl Broker {
         pipeline: &str,
         partition: u16,
     ) -> Result<u64, Blocker> {
-        let (bucket, key) =
-            (namespace.control_bucket(), format!("{KEY_PREFIX}.{pipeline}.{partition}"));
+        let (bucket, key) = (namespace.control_bucket(), progress::key(pipeline, Some(partition)));
         let record = Buckets::control(self.clone()).entry(&bucket, &key).await?;
         Ok(record.and_then(|it| Progress::in_record(&it.value)).map_or(0, |it| it.lingering))
     }

@@ -24,6 +24,7 @@ use crate::broker::{
 use crate::flow::{Claimant, ControlKey, Found, Input, Lookup, LookupId, Mark};
 use crate::letter_store::Store;
 use crate::model::{Blocker, BlockerKind, Cause, Failure, KvExpect, Message, Source};
+use crate::stored::{ledger, progress};
 
 const MAX_GAPS: usize = 100_000;
 /// A line that has not moved for this long may have lost an answer.
@@ -256,25 +257,17 @@ impl Context {
     }
 
     fn control(&self, key: ControlKey) -> (Buckets, String, String) {
-        let prefix = match key {
-            ControlKey::LeaderLease => "active",
-            ControlKey::HandBacks | ControlKey::PartitionHandBacks(_) => {
-                crate::stored::progress::KEY_PREFIX
-            }
-            ControlKey::Ledger => crate::stored::ledger::KEY_PREFIX,
-            ControlKey::Rate => "rate",
-            ControlKey::Partitions => "partitions",
-        };
-        let suffix = match key {
-            ControlKey::PartitionHandBacks(partition) => format!(".{partition}"),
-            _ => String::new(),
+        let name = &self.spec.pipeline.name;
+        let key = match key {
+            ControlKey::LeaderLease => format!("active.{name}"),
+            ControlKey::HandBacks => progress::key(name, None),
+            ControlKey::PartitionHandBacks(partition) => progress::key(name, Some(partition)),
+            ControlKey::Ledger => ledger::key(name),
+            ControlKey::Rate => format!("rate.{name}"),
+            ControlKey::Partitions => format!("partitions.{name}"),
         };
         let bucket = self.spec.services.config.namespace.control_bucket();
-        (
-            Buckets::control(self.broker().clone()),
-            bucket,
-            format!("{prefix}.{}{suffix}", self.spec.pipeline.name),
-        )
+        (Buckets::control(self.broker().clone()), bucket, key)
     }
 
     /// The key's new revision, or `None` for a conflict.

@@ -37,7 +37,7 @@ const FIXED_BYTES: usize = 32 + 4 + 8 + 8 + 4 * 4;
 const MAX_PART_BYTES: usize = 512 << 10;
 /// No broker takes a message that would need more.
 const MAX_BODY_BYTES: usize = 128 << 20;
-const MAX_PARTS: usize = 4_096;
+pub const MAX_PARTS: usize = 4_096;
 const CUT_SHORT: &str = "it is cut short";
 
 /// What a stored copy holds.

@@ -4,16 +4,18 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::copy::MAX_PACKED;
+use super::copy::{MAX_PACKED, MAX_PARTS};
 use crate::config::Layout;
 use crate::model::{MessageKey, Source};
 
-/// Its key is this and the pipeline's name.
-pub const KEY_PREFIX: &str = "copied";
 const VERSION: u32 = 1;
-const MAX_PARTS: u64 = 4_096;
 /// The most that one message adds to a stored ledger.
 pub const ROW_BYTES: usize = 64;
+
+/// In the control bucket.
+pub fn key(pipeline: &str) -> String {
+    format!("copied.{pipeline}")
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ledger {
@@ -126,7 +128,7 @@ impl Ledger {
             (version == VERSION).then(|| Self { head, bookings: from_rows(bookings), copied })
         };
         let is_possible = |Booking { keys, parts }: &Booking| match keys.len() {
-            0 | 1 => *parts <= MAX_PARTS,
+            0 | 1 => *parts <= MAX_PARTS as u64,
             members => members <= MAX_PACKED && *parts == 0,
         };
         let is_sound = |it: &Self| {

@@ -5,10 +5,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::MessageKey;
 
-/// The key of a record of hand-backs is this, the pipeline's name and any partition.
-pub const KEY_PREFIX: &str = "handed-back";
 /// The most that one run adds to the record.
 pub const RUN_BYTES: usize = 24;
+
+/// Of a record of hand-backs, in the control bucket.
+pub fn key(pipeline: &str, partition: Option<u16>) -> String {
+    match partition {
+        Some(partition) => format!("handed-back.{pipeline}.{partition}"),
+        None => format!("handed-back.{pipeline}"),
+    }
+}
 
 /// Every message up to one is finished, but for those in `open`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,13 +3,12 @@
 use super::{Copier, MAX_BOOKINGS, find, is_ready};
 use crate::flow::held::{Entry, Slot, State};
 use crate::flow::{Flow, steps};
+use crate::model::headers::EXPECTED_LAST;
 use crate::model::{
     Answer, Blocker, BlockerKind, Header, IdBuilder, MessageKey, Refusal, Source, Write, WriteId,
 };
 use crate::stored::copy;
 use crate::stored::ledger::Booking;
-
-const EXPECTED_LAST: &str = "Nats-Expected-Last-Sequence";
 
 /// A reminder has waited for the backlog before it was booked. To wait again for one that has grown
 /// since would be for ever, since that backlog comes after it.

@@ -1,4 +1,4 @@
-//! A set of keys with one owner, and where their messages come from. Today a pipeline has one.
+//! A set of keys with one owner, and where their messages come from. Each flow has one.
 
 mod acks;
 mod catch_up;

@@ -51,7 +51,7 @@ fn required_sizes_are_given_and_stay() {
     let rig = Rig::on(Server::start(Version::Newest, &settings), &config_of_p(BOTH));
     assert_has(
         rig.caddis("check").text(),
-        "blocks its pipeline; `timers.max_bytes` under [pipelines.p]",
+        "blocks its pipeline; for another size, set `timers.max_bytes` under [pipelines.p]",
     );
     both_accept(&rig).stop();
     let size = |stream| rig.nats.stream(stream)["config"]["max_bytes"].as_i64().unwrap();
