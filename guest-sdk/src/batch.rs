@@ -1,10 +1,22 @@
 use std::panic::Location;
 
 use crate::bindings::HostResult;
-use crate::{HandlerResult, Result};
+use crate::{Failure, HandlerResult, Result};
+
+/// The SDK's codes for a fault in one message, or in one key.
+const ABOUT_ONE: [&str; 7] = [
+    "state-",
+    "timers-",
+    "invalid-json",
+    "invalid-text",
+    "json-encode",
+    "kv-invalid",
+    "kv-conflict",
+];
 
 /// What a batch handler may return: a `Vec` with a [`HandlerResult`] for each message, in the same
-/// order. Wrap it in a [`Result`] to use `?`: such a failure is that of every message.
+/// order. Wrap it in a [`Result`] to use `?`: such a failure is that of every message, unless it
+/// is the SDK's about one message or key. Then the host halves the batch.
 #[diagnostic::on_unimplemented(
     message = "a batch handler cannot return `{Self}`",
     label = "expected a `Vec` with a `caddis_sdk::Result` for each message, or a `Result` of one"
@@ -28,15 +40,20 @@ impl<R: HandlerResult> BatchResult for Result<Vec<R>> {
     fn into_host_results(self, count: usize) -> Vec<HostResult> {
         match self {
             Ok(results) => results.into_host_results(count),
+            // With too few results, the host halves the batch.
+            Err(failure) if count > 1 && is_about_one(&failure) => Vec::new(),
             Err(failure) => vec![Err(failure.into()); count],
         }
     }
 }
 
+fn is_about_one(failure: &Failure) -> bool {
+    ABOUT_ONE.iter().any(|start| failure.problem().code.starts_with(start))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Failure;
 
     #[test]
     fn a_failure_of_the_whole_batch_is_that_of_each_message() {

@@ -100,7 +100,7 @@ pub fn run(Args { folder, dry_run, force }: Args) -> anyhow::Result<()> {
 
 fn find_language(folder: &Path) -> Result<Language, ConfigError> {
     match MARKS.into_iter().find(|(mark, _)| folder.join(mark).exists()) {
-        Some((_, Language::Js)) if folder.join("tsconfig.json").exists() => Ok(Language::Ts),
+        Some((_, Language::Js)) if folder.join("src/handler.ts").exists() => Ok(Language::Ts),
         Some((_, language)) => Ok(language),
         None => Err(ConfigError::plain(
             &format!(

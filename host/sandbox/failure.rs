@@ -7,6 +7,7 @@ use wasmtime::{FrameInfo, FrameSymbol, PoolConcurrencyLimitError, Trap, WasmBack
 use wasmtime_wasi::I32Exit;
 
 use super::limiter::OverLimit;
+use super::place::without_build_folders;
 use super::state::State;
 use crate::model::{Cause, Failure, HostFault, Mask};
 
@@ -54,6 +55,7 @@ pub fn explain(error: &wasmtime::Error, state: &State) -> Result<Failure, HostFa
 
 /// The SDKs end a reason with the author's line, in brackets. A long one is cut before those.
 pub fn bounded_reason(mask: &Mask, reason: &str) -> String {
+    let reason = &*without_build_folders(reason);
     if reason.len() <= REASON_BYTES || !reason.ends_with(')') {
         return mask.head(reason, REASON_BYTES);
     }

@@ -18,6 +18,7 @@ mod instance;
 mod library;
 mod limiter;
 mod outputs;
+mod place;
 mod raw;
 mod requests;
 mod reset;

@@ -8,7 +8,7 @@ if ! cmp -s package.json node_modules/.installed.json; then
   cp package.json node_modules/.installed.json
 fi
 
-if [ -f tsconfig.json ]; then
+if [ -f src/handler.ts ]; then
   node_modules/.bin/tsc --noEmit >&2
 fi
 

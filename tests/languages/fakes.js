@@ -1,8 +1,10 @@
 // State, timers, SQL and requests as a unit test sees them. fakes.py tests the same.
 
 import assert from "node:assert/strict";
+import { Buffer } from "node:buffer";
 import { beforeEach, test } from "node:test";
 
+import { oneByOne } from "./caddis/batch.js";
 import { host as imports } from "./caddis/host.js";
 import { Message, Output, Reject, Unavailable, each, requests, sql, testing } from "./caddis/index.js";
 
@@ -173,6 +175,35 @@ test("only a retry or an outage is every message's", async () => {
   assert.deepEqual(kinds(mixed), ["Array", "Reject", "TypeError", "Array"]);
   assert.match(String(await host.deliverBatch(() => [], batchOf(""))), /one result for each message/);
   assert.deepEqual(kinds(await each([1], () => Promise.reject([]))), ["Error"]);
+});
+
+test("the SDK's retry about one message halves the batch", async () => {
+  /** @param {Message[]} messages */
+  const readAll = (messages) => messages.map((it) => Output.json("a", it.state()));
+  ["1", "?", "3"].forEach((text, at) => host.state.set("abc"[at], new TextEncoder().encode(text)));
+  const results = await host.deliverBatch(readAll, batchOf("", "", "", ""), [..."abcd"]);
+  const codes = results.map((result) => Reflect.get(result, "code"));
+  assert.deepEqual(codes, [undefined, "state-invalid", undefined, "json-encode"]);
+});
+
+test("outputs are copied before the next call", async () => {
+  const outputs = [new Output("a", Buffer.alloc(1), { headers: { N: "" } })];
+  /** @param {Message} message */
+  function refill(message) {
+    outputs[0].payload.set(message.payload);
+    outputs[0].headers[0].value = message.text();
+    return outputs;
+  }
+  const own = ["1", "2"].map((text) => [new Output("a", text, { headers: { N: text } })]);
+  assert.deepEqual(await host.deliverBatch(oneByOne(refill), batchOf("1", "2")), own);
+  assert.deepEqual(await each(batchOf("1", "2"), refill), own);
+  assert.deepEqual(await each(batchOf("1", "2"), async (it) => refill(it)[0]), own.flat());
+});
+
+test("`handle` may not return an error in a batch either", async () => {
+  for (const returning of [() => new Reject("no"), async () => new Reject("no")]) {
+    assert.deepEqual(kinds(await host.deliverBatch(oneByOne(returning), batchOf(""))), ["TypeError"]);
+  }
 });
 
 test("a batch with a failure commits only the others' statements", async () => {

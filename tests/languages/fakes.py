@@ -19,6 +19,7 @@ from caddis import (
     sql,
     testing,
 )
+from caddis._failure import causes
 from caddis._host import SqlResult
 
 MAIN = sql.Database("main")
@@ -179,6 +180,42 @@ class Fakes(unittest.TestCase):
         self.assertEqual(kinds("1", "?", "null", "2"), [list, Reject, TypeError, list])
         [short] = self.host.deliver_batch(lambda _: [], [Message("a")])
         self.assertIn("one result for each message", str(short))
+
+    def test_the_sdks_retry_about_one_message_halves_the_batch(self) -> None:
+        def read_all(messages: list[Message]) -> list[Result]:
+            return [Output.json("a", it.state() or {1j}) for it in messages]
+
+        self.host.state.update(a=b"1", b=b"?", c=b"3")
+        results = self.host.deliver_batch(read_all, [Message("a") for _ in "abcd"], "abcd")
+        codes = [getattr(it, "code", None) for it in results]
+        self.assertEqual(codes, [None, "state-invalid", None, "json-encode"])
+
+    def test_each_copies_outputs_before_the_next_call(self) -> None:
+        output, outputs = Output("a"), list[Output]()
+
+        def refill(text: str) -> Output:
+            output.payload, output.headers[:] = text.encode(), [("N", text)]
+            return output
+
+        def relist(text: str) -> list[Output]:
+            outputs[:] = [refill(text)] if text else []
+            return outputs
+
+        one, two = (Output("a", text, headers={"N": text}) for text in "12")
+        self.assertEqual(each("12", refill), [one, two])
+        self.assertEqual(each(["", "1", "2"], relist), [[], [one], [two]])
+
+    def test_a_chain_of_causes_ends_whatever_its_errors_define(self) -> None:
+        class Odd(Exception):
+            def __len__(self) -> int:
+                return 0
+
+            def __eq__(self, other: object) -> bool:
+                return isinstance(other, Odd)
+
+        outer, first, second = ValueError(), Odd(), Odd()
+        outer.__cause__, first.__cause__, second.__cause__ = first, second, first
+        self.assertEqual([*map(id, causes(outer))], [*map(id, (outer, first, second))])
 
     def test_a_batch_with_a_failure_commits_only_the_others_statements(self) -> None:
         def insert(message: Message) -> None:

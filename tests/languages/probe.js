@@ -80,6 +80,7 @@ export function failAsAWhole(messages) {
   const words = messages.map((message) => message.json().do);
   if (words.includes("share")) throw new Retry("for all", { code: "asked" }); // fails: share
   if (words.includes("spoil")) throw new Error("the batch is spoilt"); // fails: spoil
+  messages[words.indexOf("overfill")]?.setState(10_000); // fails: overfill
 }
 
 /** @type {(outputs: Output | Output[] | undefined, messages: Message[]) => Output[]} */

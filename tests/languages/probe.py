@@ -95,6 +95,8 @@ def handle_batch(messages: list[Message]) -> list[Result]:
         raise Retry("for all", code="asked")  # fails: share
     if "spoil" in words:
         raise RuntimeError("the batch is spoilt")  # fails: spoil
+    if "overfill" in words:
+        messages[words.index("overfill")].set_state(10_000)  # fails: overfill
 
     def with_size(message: Message) -> list[Output]:
         if message.json()["do"] == "list":

@@ -101,7 +101,7 @@ impl Language {
                     "npm test",
                     "handler.wasm",
                     "sh build.sh",
-                    r#"["src", "package.json", "tsconfig.json"]"#,
+                    r#"["src", "tests", "package.json", "tsconfig.json"]"#,
                 ],
             ),
             Self::Go => (

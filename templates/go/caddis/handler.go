@@ -8,6 +8,7 @@ package caddis
 import (
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // A Handler returns the outputs to publish before its message is acknowledged. With an error, none
@@ -16,7 +17,7 @@ import (
 type Handler func(Message) ([]Output, error)
 
 // A BatchHandler returns one result for each message, in the same order. Its own error is that of
-// every message.
+// every message, unless it is the SDK's about one message or key: then the host halves the batch.
 type BatchHandler func([]Message) ([]Result, error)
 
 // A Result is how one message of a batch ended.
@@ -36,7 +37,12 @@ func Handle(handler Handler) {
 	register(handler, func(messages []Message) []Result {
 		results := make([]Result, len(messages))
 		for index, message := range messages {
-			results[index].Outputs, results[index].Err = handler(message)
+			outputs, err := handler(message)
+			// The next call may reuse the handler's buffers.
+			if index < len(messages)-1 {
+				outputs = clone(outputs)
+			}
+			results[index] = Result{outputs, err}
 		}
 		return results
 	})
@@ -47,7 +53,11 @@ func Handle(handler Handler) {
 func HandleBatch(handler BatchHandler) {
 	register(handler, func(messages []Message) []Result {
 		results, err := handler(messages)
-		if AsFailure(err) != nil {
+		if failure := AsFailure(err); failure != nil {
+			if len(messages) > 1 && isAboutOne(failure.Code) {
+				// With too few results, the host halves the batch.
+				return nil
+			}
 			return slices.Repeat([]Result{{Err: err}}, len(messages))
 		}
 		if len(results) != len(messages) {
@@ -55,6 +65,21 @@ func HandleBatch(handler BatchHandler) {
 		}
 		return results
 	})
+}
+
+func clone(outputs []Output) []Output {
+	copies := slices.Clone(outputs)
+	for index, output := range outputs {
+		copies[index].Headers = slices.Clone(output.Headers)
+		copies[index].Payload = slices.Clone(output.Payload)
+	}
+	return copies
+}
+
+// isAboutOne reports whether a code is the SDK's for a fault in one message, or in one key.
+func isAboutOne(code string) bool {
+	starts := []string{"state-", "timers-", "invalid-json", "json-encode", "kv-invalid", "kv-conflict"}
+	return slices.ContainsFunc(starts, func(start string) bool { return strings.HasPrefix(code, start) })
 }
 
 func register(function any, run func([]Message) []Result) {

@@ -143,5 +143,10 @@ fn batches() -> Vec<Case> {
             "spoil",
             "the batch is spoilt",
         ),
+        batch([none, ("overfill", 0), none]).gives(&["out.size 1", "out.size 1"]).fails(
+            Stated("retry", "state-invalid"),
+            "overfill",
+            "max_value",
+        ),
     ]
 }

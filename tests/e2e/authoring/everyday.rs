@@ -67,6 +67,8 @@ fn python() {
 #[test]
 fn javascript() {
     let author = Author::new("js");
+    // One for an editor does not make it TypeScript.
+    author.0.write("made/tsconfig.json", "{}");
     let packages = "date-fns@4.4.0 jose@6.3.1 protobufjs@8.8.1 zod@4.6.7 bcrypt@6.0.0";
     author.run(&format!("npm install --ignore-scripts --no-audit {packages}")).unwrap();
     let native = "import('./src/everyday.js').then(it => it.results()).then(it => console.log(JSON.stringify(it)))";

@@ -109,6 +109,9 @@ fn go() {
         probe.check(&ask("reused", &["binary"]).gives(&["out.binary 1", "out.binary 2"]));
         probe.check(&ask("reused", &["sentinel"]).fails(Ending::Plain, "sentinel", "closed"));
         probe.check(&ask("reused", &["bare"]).fails(Ending::Plain, "bare", "one, two"));
+        let orders = [1, 2, 3].map(|n| json!({ "do": "reuse", "n": n }));
+        let own = ["out.reused1 N:1 1", "out.reused2 N:2 2", "out.reused3 N:3 3"];
+        probe.check(&send("singly", &orders).gives(&own));
 
         let before = probe.project.dead_letters(0).len();
         probe.nats.publish("in.reused", json!({ "do": "hoard" }).to_string());
@@ -139,8 +142,8 @@ fn the_fakes_and_the_manuals_example_pass_under_go_test() {
 
 #[test]
 fn the_fakes_stand_in_for_the_host() {
-    assert_has(run_natively("py", include_str!("../../languages/fakes.py")), "Ran 13 tests");
-    assert_has(run_natively("js", include_str!("../../languages/fakes.js")), " pass 13");
+    assert_has(run_natively("py", include_str!("../../languages/fakes.py")), "Ran 16 tests");
+    assert_has(run_natively("js", include_str!("../../languages/fakes.js")), " pass 16");
 }
 
 #[test]

@@ -27,12 +27,13 @@ pub struct Probe {
 fn config(handler: &Path, mock: &Mock, database: &Postgres) -> String {
     let counting = format!("config.greeting = \"Hi\"\nallow.kv = [\"counts\"]\n{}", mock.grant());
     let keeping = "order.key = \"json:/key\"\nstate.max_value = 4\n";
-    let batch = "config.batch = \"yes\"\nbatch = { size = 3, wait = \"20s\" }";
+    let batch = "batch = { size = 3, wait = \"20s\" }";
     let pipelines = [
         ("p", counting.clone()),
         ("reused", format!("instance = \"reuse\"\n{counting}")),
         ("keeper", format!("{keeping}timers = true\nallow.request = [\"prices.>\"]")),
-        ("batched", format!("{keeping}{batch}")),
+        ("batched", format!("{keeping}config.batch = \"yes\"\n{batch}")),
+        ("singly", batch.into()),
         ("values", "allow.sql = [\"main\"]\nonce = false".into()),
     ];
     let common = format!(

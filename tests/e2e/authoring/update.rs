@@ -37,6 +37,8 @@ fn edit_record(project: &Project, change: impl FnOnce(&mut Value)) {
 #[test]
 fn a_project_of_the_first_release_gets_a_new_projects_sdk_and_keeps_the_rest() {
     let project = first_projects();
+    // One for an editor does not make it TypeScript.
+    project.write("js/tsconfig.json", "{}");
     for (language, sdk, advice, unit_tests) in [
         ("rust", "sdk/", Some("--initial-heap"), None),
         (

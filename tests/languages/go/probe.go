@@ -60,6 +60,8 @@ func init() {
 				return nil, caddis.Retry("asked", "for all") // fails: share
 			case "spoil":
 				panic("the batch is spoilt") // fails: spoil
+			case "overfill":
+				return nil, message.SetState(10_000) // fails: overfill
 			case "list":
 				results[index].Err = errors.New("only listed") // fails: list
 			default:
@@ -102,6 +104,8 @@ func returnBare() (err error) {
 	return // fails: bare
 }
 
+var reused = []caddis.Output{text("", "0", caddis.Header{Name: "N"})}
+
 func handle(message caddis.Message) ([]caddis.Output, error) {
 	var sum int
 	if reminder, ok := message.Reminder(); ok {
@@ -140,6 +144,10 @@ func handle(message caddis.Message) ([]caddis.Output, error) {
 		first.DedupeID, second.DedupeID = "\x80", "\x81"
 		var none *caddis.Failure
 		return []caddis.Output{first, second, first}, none
+	case "reuse":
+		digit := strconv.Itoa(order.N)
+		reused[0].Subject, reused[0].Headers[0].Value, reused[0].Payload[0] = "out.reused"+digit, digit, digit[0]
+		return reused, nil
 	case "bare":
 		return nil, returnBare()
 	case "crash":

@@ -1,9 +1,9 @@
 // Handlers that take several messages at once.
 
 import { Retry, Unavailable, causes, isError, textOf } from "./failure.js";
-import { toOutputs } from "./message.js";
+import { Output, toOutputs } from "./message.js";
 
-/** @import { Message, Output } from "./message.js" */
+/** @import { Message } from "./message.js" */
 
 /**
  * What a batch handler gives for one message: what `handle` would return, or what it would throw.
@@ -13,25 +13,61 @@ import { toOutputs } from "./message.js";
 
 /** @typedef {(messages: Message[]) => Result[] | Promise<Result[]>} BatchHandler */
 
+/** The SDK's codes for a fault in one message, or in one key. */
+const ABOUT_ONE = /^(state-|timers-|json-encode|kv-invalid|kv-conflict)/;
+
 /**
- * Calls a function with one item after another, and lists what it returns or throws.
+ * Calls a function with one item after another, and lists what it returns or throws. Outputs are
+ * copied, so the function may reuse its buffers.
  * @template T, R
  * @param {T[]} items
  * @param {(item: T) => R} call It may be `async`.
  * @returns {Promise<(Awaited<R> | Error)[]>}
  */
-export async function each(items, call) {
+export function each(items, call) {
+  return collect(items, call, copied);
+}
+
+/**
+ * The batch handler for a file that has only `handle`, which may not return an error.
+ * @param {(message: Message) => unknown} handle
+ * @returns {BatchHandler}
+ */
+export function oneByOne(handle) {
+  return (messages) => collect(messages, handle, (returned) => toOutputs(returned).map(copy));
+}
+
+/**
+ * @template T
+ * @param {T[]} items
+ * @param {(item: T) => unknown} call
+ * @param {(returned: unknown) => any} keep It gets each result before the next call.
+ */
+async function collect(items, call, keep) {
   const results = [];
   for (let index = 0; index < items.length; index++) {
     try {
       /** @type {any} */
       const returned = call(items[index]);
-      results[index] = typeof returned?.then === "function" ? await returned : returned;
+      results[index] = keep(typeof returned?.then === "function" ? await returned : returned);
     } catch (thrown) {
       results[index] = toError(thrown);
     }
   }
   return results;
+}
+
+/** @param {unknown} returned */
+function copied(returned) {
+  if (returned instanceof Output) return copy(returned);
+  const isOutputs = Array.isArray(returned) && returned.every((it) => it instanceof Output);
+  return isOutputs ? returned.map(copy) : returned;
+}
+
+/** @param {Output} output */
+function copy(output) {
+  const { subject, payload } = output;
+  return new Output(subject, payload instanceof Uint8Array ? new Uint8Array(payload) : payload, output);
 }
 
 /**
@@ -47,11 +83,11 @@ export async function runBatch(handleBatch, messages) {
     if (!Array.isArray(results) || results.length !== count) {
       throw new TypeError("`handleBatch` returns an array with one result for each message");
     }
-    return await each(results, (result) => (isError(result) ? result : toOutputs(result)));
+    return await collect(results, (it) => it, (it) => (isError(it) ? it : toOutputs(it)));
   } catch (thrown) {
     const last = causes(thrown).at(-1);
     // Any other error may be the fault of one message, and must not fail the rest.
-    const isShared = last instanceof Retry || last instanceof Unavailable;
+    const isShared = last instanceof Retry ? !ABOUT_ONE.test(last.code) : last instanceof Unavailable;
     return isShared || count === 1 ? Array(count).fill(toError(thrown)) : undefined;
   }
 }

@@ -12,7 +12,7 @@ import * as timers from "caddis:handler/timers@0.1.1";
 // This one must come before the handler.
 import "./building.js";
 import * as authors from "../handler.js";
-import { each, runBatch } from "./batch.js";
+import { oneByOne, runBatch } from "./batch.js";
 import { toBytes } from "./codec.js";
 import { rehearse, takeOver } from "./crossing.js";
 import { install } from "./host.js";
@@ -35,7 +35,7 @@ if (!handle && !handleBatch) {
   throw new Error("the handler must export a function named `handle` or `handleBatch`");
 }
 /** @type {import("./batch.js").BatchHandler} */
-const inBatches = handleBatch ?? ((messages) => each(messages, handle));
+const inBatches = handleBatch ?? oneByOne(handle);
 
 const call = calling(handle ?? alone);
 
@@ -107,14 +107,15 @@ async function alone(message) {
 /** @type {HandleBatch} */
 async function callBatch(messages) {
   forgetNumbers();
+  const ids = messages.map((message) => message.id);
   // With too few results, the host halves the batch.
   const results = (await runBatch(inBatches, messages)) ?? [];
-  return results.map((result) => {
+  return results.map((result, index) => {
     try {
       if (!Array.isArray(result)) throw result;
       return { tag: "ok", val: result.map(lower) };
     } catch (error) {
-      return { tag: "err", val: verdict(error) };
+      return { tag: "err", val: verdict(error, ids[index]) };
     }
   });
 }

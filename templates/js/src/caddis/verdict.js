@@ -4,12 +4,15 @@ import { typeName } from "./codec.js";
 import { Failure, Reject, Unavailable, causes, isError, textOf } from "./failure.js";
 import { framesOf, placeOf } from "./stack.js";
 
-/** @param {unknown} error */
-export function verdict(error) {
+/**
+ * @param {unknown} error
+ * @param {string} [id] The message's, in a batch, whose messages share their log lines.
+ */
+export function verdict(error, id) {
   const chain = causes(error);
   const failure = chain[chain.length - 1];
   if (!(failure instanceof Failure)) {
-    console.error(chain.map(withStack).join("\nCaused by "));
+    console.error((id ? `Message ${id} failed: ` : "") + chain.map(withStack).join("\nCaused by "));
     return { tag: "retry", val: { code: "exception", reason: headline(error) + placeOf(chain) } };
   }
   const reason = chain.map(textOf).join(": ") + placeOf(chain.reverse());

@@ -9,7 +9,7 @@ from componentize_py_types import Err, Ok
 from wit_world import exports
 
 from . import _clock, _entropy, _files, _host, _imports, _snapshot
-from ._batch import outputs_of, run_batch
+from ._batch import copied, outputs_of, run_batch
 from ._bindings import RealHost, lift_directly, lift_message, lower_output
 from ._message import Message, Output, Position, to_outputs
 from ._verdict import verdict
@@ -51,26 +51,34 @@ class BatchHandler(exports.BatchHandler):
     def handle_batch(self, messages: list[Any]) -> list[Any]:
         _entropy.refresh()
         if not _handle_batch:
-            return [_result(_handle, message, _handle) for message in messages]
+            return [_result(_handle_and_copy, it, _handle, it.id) for it in messages]
+        ids = [message.id for message in messages]
         # With too few results, the host halves the batch.
         results = run_batch(_handle_batch, messages) or []
-        return [_result(outputs_of, result, _handle_batch) for result in results]
+        return [_result(outputs_of, it, _handle_batch, ids[at]) for at, it in enumerate(results)]
 
 
-def _run(step: Callable[[T], object], given: T, handler: object) -> list[object]:
+def _handle_and_copy(message: Message) -> object:
+    """The bindings read a batch's outputs only after its last message."""
+    return copied(_handle(message))
+
+
+def _run(
+    step: Callable[[T], object], given: T, handler: object, message_id: str = ""
+) -> list[object]:
     """`handler` is named in a failure that has no line of the author's."""
     try:
         return [lower_output(output) for output in to_outputs(step(given))]
     except BaseException as error:
-        raise Err(verdict(error, handler)) from None
+        raise Err(verdict(error, handler, message_id)) from None
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
 
 
-def _result(step: Callable[[T], object], given: T, handler: object) -> object:
+def _result(step: Callable[[T], object], given: T, handler: object, message_id: str) -> object:
     try:
-        return Ok(_run(step, given, handler))
+        return Ok(_run(step, given, handler, message_id))
     except Err as failure:
         return Err(failure.value)
 
@@ -87,4 +95,4 @@ def _rehearse() -> None:
 
     payload = b'{"at":"2026-01-01","all":[1,2.5,true,null,{}]}'
     message = lift_message("0", "a", [("Kind", "a")], payload, Position("A", 1, 1), None, 1, 0)
-    _result(handle, message, handle)
+    _result(handle, message, handle, message.id)

@@ -43,7 +43,10 @@ class Reject(Failure):
 def causes(error: BaseException) -> list[BaseException]:
     """The error and what it was raised from, up to the first `Failure`, which keeps its meaning."""
     chain = [error]
-    while not isinstance(error, Failure) and error.__cause__ not in (None, *chain):
-        error = error.__cause__ or error
+    # An exception may define its own truth and equality, so only identity is asked.
+    while not isinstance(error, Failure) and error.__cause__ is not None:
+        error = error.__cause__
+        if any(error is it for it in chain):
+            break
         chain.append(error)
     return chain

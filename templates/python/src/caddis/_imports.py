@@ -25,7 +25,7 @@ _ALTERNATIVES = {
 _NEED_SOCKETS = ("requests", "httpx", "urllib3")
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_ENTERED = (*_FUNCTIONS, ast.ClassDef, ast.With, ast.AsyncWith, ast.For, ast.AsyncFor, ast.While)
+_ENTERED = (*_FUNCTIONS, ast.ClassDef, ast.For, ast.AsyncFor, ast.While)
 
 _USUAL_ENCODINGS = "ascii cp1252 idna latin_1 unicode_escape utf_8_sig utf_16 utf_16_be utf_16_le"
 # What these import on first use. Each call starts afresh, and so would import them again.
@@ -86,7 +86,7 @@ def _authors_files() -> set[str]:
 
 
 def _imports_of(statements: list[ast.stmt]) -> Iterator[tuple[str, list[str]]]:
-    """Not those under an `if` or a `try`, which may be optional."""
+    """Not those under an `if`, a `try` or a `with`, which may be optional."""
     for statement in statements:
         if isinstance(statement, _ENTERED):
             yield from _imports_of(statement.body)
@@ -103,7 +103,9 @@ def _explain(error: BaseException) -> None:
 
 def _why_it_cannot_run(error: BaseException | None) -> str | None:
     """Some packages raise an error of their own over the one that names the module."""
-    while error is not None:
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
         name = (error.name or "").split(".")[0] if isinstance(error, ImportError) else ""
         alternative = next((text for names, text in _ALTERNATIVES.items() if name in names), None)
         advice = f"use {alternative or 'a package in pure Python'}"
@@ -112,7 +114,7 @@ def _why_it_cannot_run(error: BaseException | None) -> str | None:
         # A package whose native code is optional may only lack a name that was misspelt.
         if name and not getattr(error, "name_from", None) and _has_native_code(name):
             return f"`{name}` needs native code, which cannot run in a component; {advice}"
-        error = error.__cause__ or error.__context__
+        error = error.__context__ if error.__cause__ is None else error.__cause__
     return None
 
 

@@ -14,7 +14,8 @@ from ._failure import Failure, Reject, Unavailable, causes
 from ._files import SOURCE, is_authors
 
 
-def verdict(error: BaseException, handler: object) -> types.Failure:
+def verdict(error: BaseException, handler: object, message_id: str) -> types.Failure:
+    """`message_id` is empty except in a batch, whose messages share their log lines."""
     *wrappers, last = chain = causes(error)
     if isinstance(last, Failure):
         reason = ": ".join([*map(_text, wrappers), last.reason])
@@ -22,6 +23,7 @@ def verdict(error: BaseException, handler: object) -> types.Failure:
 
     # The verdict matters more than its traceback.
     with suppress(Exception):
+        sys.stderr.write(f"Message {message_id} failed: " if message_id else "")
         sys.stderr.write("".join(traceback.format_exception(error)).replace(f'"{SOURCE}/', '"src/'))
     reason = f"{type(error).__name__}: {_text(error)}".removesuffix(": ") + _place(chain, handler)
     return types.Failure_Retry(types.Problem("exception", well_formed(reason), None))

@@ -6,6 +6,7 @@ import importlib.resources
 import json
 import os
 import pkgutil
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo, available_timezones
@@ -17,6 +18,10 @@ import pydantic
 import yaml
 from dateutil import parser, tz
 from google.protobuf import json_format, struct_pb2
+
+# A component lacks it, and the build must go on.
+with suppress(ImportError):
+    import lzma  # noqa: F401
 
 ASSETS = Path(__file__).parent / "assets"
 

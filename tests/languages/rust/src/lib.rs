@@ -35,7 +35,11 @@ fn handle_batch(messages: Vec<Message>) -> Result<Vec<Result<Vec<Output>>>> {
         results.push(match message.json::<Order>()?.r#do.as_str() {
             "share" => return Err(Failure::retry("for all").code("asked")), // fails: share
             "spoil" => panic!("the batch is spoilt"),                       // fails: spoil
-            "list" => Err(Failure::from("only listed")),                    // fails: list
+            "overfill" => {
+                message.set_state(&10_000)?; // fails: overfill
+                Ok(Vec::new())
+            }
+            "list" => Err(Failure::from("only listed")), // fails: list
             _ => handle(message).map(|outputs| [outputs, vec![size.clone()]].concat()),
         });
     }
