@@ -9,6 +9,9 @@ use serde::Serialize;
 use crate::model::text::{self, Line};
 use crate::rehearse::difference::Change;
 
+/// How much of a payload a command shows among other things.
+pub const SHOWN_PAYLOAD_BYTES: usize = 4_000;
+
 pub fn line(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }

@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(value_parser = |name: &str| StreamName::try_from(name.to_owned()))]
     stream: StreamName,
     /// The message's sequence in that stream
-    #[arg(value_name = "SEQ", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(value_name = "SEQ", value_parser = parse_sequence)]
     sequence: Option<u64>,
     /// Search for the messages with this key, such as json:/id=1234, header:Tenant=north or subject:2=eu
     #[arg(long = "match", value_name = "KEY=VALUE")]
@@ -40,6 +40,11 @@ pub struct Args {
     /// Print one JSON object for each message and pipeline
     #[arg(long)]
     json: bool,
+}
+
+fn parse_sequence(written: &str) -> Result<u64, &'static str> {
+    let sequence = written.parse().ok().filter(|sequence| *sequence > 0);
+    sequence.ok_or("write a sequence, from 1 on; to search by a key, put --match before it")
 }
 
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
@@ -83,10 +88,11 @@ pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
         }
     }
     if report.messages.is_empty() && !report.is_stopped {
-        eprintln!("No message matches.");
+        eprintln!("No message matches. {}", report.extent());
     }
     report.notices.iter().for_each(|notice| eprintln!("Note: {}.", Line(notice)));
     ensure!(!report.is_stopped, "stopped before the end, so there may be more");
+    ensure!(!report.has_failed, "the search failed before the end, so there may be more");
     Ok(())
 }
 

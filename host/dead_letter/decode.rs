@@ -10,7 +10,7 @@ use memchr::memchr;
 use percent_encoding::percent_decode_str;
 
 use super::DeadLetter;
-use super::format::{Bulky, Parts, VERSION};
+use super::format::{Bulky, Parts, VERSION, name};
 use crate::config::Name;
 use crate::model::Position;
 use crate::model::headers::MESSAGE_ID;
@@ -102,9 +102,9 @@ impl<'a> Lines<'a> {
 
     fn position(&self) -> Result<Position, Unreadable> {
         Ok(Position {
-            stream: (*self.text("Caddis-Stream")?).into(),
-            sequence: self.parse("Caddis-Sequence")?,
-            stored_at_ns: self.parse("Caddis-Stored-At-Ns")?,
+            stream: (*self.text(name::STREAM)?).into(),
+            sequence: self.parse(name::SEQUENCE)?,
+            stored_at_ns: self.parse(name::STORED_AT_NS)?,
         })
     }
 }
@@ -122,7 +122,7 @@ impl DeadLetter {
         detail: Detail,
     ) -> Result<(Self, Vec<Parts>), Unreadable> {
         let lines = Lines::of(header_block)?;
-        match lines.find("Caddis-Version") {
+        match lines.find(name::VERSION) {
             Some(VERSION) => {}
             Some(other) => {
                 return Err(Unreadable(format!(
@@ -131,20 +131,20 @@ impl DeadLetter {
             }
             None => return Err(Unreadable("Caddis did not write it".into())),
         }
-        let pipeline = Name::try_from(lines.text("Caddis-Pipeline")?.into_owned());
+        let pipeline = Name::try_from(lines.text(name::PIPELINE)?.into_owned());
         let mut letter = Self {
             key: lines.id(MESSAGE_ID)?,
             parts: None,
             history: Vec::new(),
             stored_outputs: Vec::new(),
-            pipeline: (*pipeline.map_err(|_| invalid("Caddis-Pipeline"))?).to_owned(),
-            cause: lines.text("Caddis-Cause")?.into(),
-            attempts: lines.parse("Caddis-Attempts")?,
-            replays: lines.parse("Caddis-Replays")?,
-            failed_at: lines.parse("Caddis-Failed-At")?,
-            handler_digest: lines.text("Caddis-Handler")?.into(),
-            id: lines.text("Caddis-Id")?.into(),
-            position: lines.find("Caddis-Stream").map(|_| lines.position()).transpose()?,
+            pipeline: (*pipeline.map_err(|_| invalid(name::PIPELINE))?).to_owned(),
+            cause: lines.text(name::CAUSE)?.into(),
+            attempts: lines.parse(name::ATTEMPTS)?,
+            replays: lines.parse(name::REPLAYS)?,
+            failed_at: lines.parse(name::FAILED_AT)?,
+            handler_digest: lines.text(name::HANDLER)?.into(),
+            id: lines.text(name::ID)?.into(),
+            position: lines.find(name::STREAM).map(|_| lines.position()).transpose()?,
             payload: if detail.has(Bulky::Payload) { payload.clone() } else { Bytes::new() },
             code: String::new(),
             reason: String::new(),

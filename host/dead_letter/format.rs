@@ -12,6 +12,21 @@ pub(super) const VERSION: &str = "1";
 /// Parts stay small even on a broker that takes far larger messages.
 const MAX_PART_BYTES: usize = 512 << 10;
 
+/// The headers that are never stored in parts.
+pub(super) mod name {
+    pub const VERSION: &str = "Caddis-Version";
+    pub const PIPELINE: &str = "Caddis-Pipeline";
+    pub const CAUSE: &str = "Caddis-Cause";
+    pub const ATTEMPTS: &str = "Caddis-Attempts";
+    pub const REPLAYS: &str = "Caddis-Replays";
+    pub const FAILED_AT: &str = "Caddis-Failed-At";
+    pub const HANDLER: &str = "Caddis-Handler";
+    pub const ID: &str = "Caddis-Id";
+    pub const STREAM: &str = "Caddis-Stream";
+    pub const SEQUENCE: &str = "Caddis-Sequence";
+    pub const STORED_AT_NS: &str = "Caddis-Stored-At-Ns";
+}
+
 /// A field that is stored in parts when the letter would be too large with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Bulky {
@@ -199,23 +214,23 @@ impl DeadLetter {
         let mut headers = Vec::from(
             [
                 (MESSAGE_ID, envelope.id),
-                ("Caddis-Version", VERSION.into()),
-                ("Caddis-Pipeline", self.pipeline.clone()),
-                ("Caddis-Cause", escape(self.cause.as_bytes())),
-                ("Caddis-Attempts", self.attempts.to_string()),
-                ("Caddis-Replays", self.replays.to_string()),
-                ("Caddis-Failed-At", self.failed_at.to_string()),
-                ("Caddis-Handler", escape(self.handler_digest.as_bytes())),
-                ("Caddis-Id", escape(self.id.as_bytes())),
+                (name::VERSION, VERSION.into()),
+                (name::PIPELINE, self.pipeline.clone()),
+                (name::CAUSE, escape(self.cause.as_bytes())),
+                (name::ATTEMPTS, self.attempts.to_string()),
+                (name::REPLAYS, self.replays.to_string()),
+                (name::FAILED_AT, self.failed_at.to_string()),
+                (name::HANDLER, escape(self.handler_digest.as_bytes())),
+                (name::ID, escape(self.id.as_bytes())),
             ]
             .map(|(name, value)| Header::new(name, value)),
         );
         headers.extend(envelope.headers);
         if let Some(position) = &self.position {
             headers.extend([
-                Header::new("Caddis-Stream", escape(position.stream.as_bytes())),
-                Header::new("Caddis-Sequence", position.sequence.to_string()),
-                Header::new("Caddis-Stored-At-Ns", position.stored_at_ns.to_string()),
+                Header::new(name::STREAM, escape(position.stream.as_bytes())),
+                Header::new(name::SEQUENCE, position.sequence.to_string()),
+                Header::new(name::STORED_AT_NS, position.stored_at_ns.to_string()),
             ]);
         }
         let mut writes = Vec::new();

@@ -27,8 +27,15 @@ pub fn hash_text(key: &Key, text: &str) -> Id {
 }
 
 pub fn text<'a>(key: &Key, message: &'a Message) -> Option<Cow<'a, str>> {
+    match Fired::of(message) {
+        Some(timer) => timer.key().filter(|text| !text.is_empty()).map(Cow::Owned),
+        None => written_in(key, message),
+    }
+}
+
+/// What the message itself has there. For a timer, that is not the key under which it runs.
+pub fn written_in<'a>(key: &Key, message: &'a Message) -> Option<Cow<'a, str>> {
     let text: Cow<'_, str> = match key {
-        _ if let Some(timer) = Fired::of(message) => timer.key()?.into(),
         Key::Id => message.id.to_string().into(),
         Key::Subject => message.subject.as_str().into(),
         Key::Token(index) => message.subject.split('.').nth(*index)?.into(),

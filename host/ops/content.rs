@@ -55,7 +55,7 @@ impl Content {
     pub fn passes_message(&self, letter: &DeadLetter) -> bool {
         let is_in = |text: &String| memmem::find(&letter.payload, text.as_bytes()).is_some();
         self.contains.as_ref().is_none_or(is_in)
-            && self.matching.as_ref().is_none_or(|it| it.has(&letter.message()))
+            && self.matching.as_ref().is_none_or(|it| it.has_letter(letter))
     }
 }
 

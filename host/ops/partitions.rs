@@ -46,17 +46,21 @@ pub async fn of_pipeline(
     let counts = broker.count_queued(namespace, pipeline).await?;
     let statuses = (0..MAX_PARTITIONS).filter_map(|partition| {
         let name = Namespace::queue_consumer(partition);
-        let found = consumers.iter().find(|consumer| consumer.name == name)?;
-        let (copies, queued) =
-            (found.backlog + found.unacked, counts.get(&partition).copied().unwrap_or_default());
+        let queued = counts.get(&partition).copied().unwrap_or_default();
+        // Copies outlast their consumer.
+        let (copies, held) = match consumers.iter().find(|consumer| consumer.name == name) {
+            Some(found) => (found.backlog + found.unacked, found.unacked),
+            None if queued.copies > 0 => (queued.copies, 0),
+            None => return None,
+        };
         let packed = queued.messages.saturating_sub(queued.copies);
         (partition < count || copies > 0).then_some(async move {
-            let lingering = match packed > 0 && found.unacked > 0 {
+            let lingering = match packed > 0 && held > 0 {
                 true => broker.count_lingering(namespace, pipeline, partition).await?,
                 false => 0,
             };
             let lag = copies + packed.saturating_sub(lingering);
-            let unacked = lag.saturating_mul(found.unacked) / copies.max(1);
+            let unacked = lag.saturating_mul(held) / copies.max(1);
             Ok(PartitionStatus { partition, owner: None, lag, unacked })
         })
     });

@@ -299,11 +299,18 @@ fn failing(hosts: &[HostStatus], unacked: Option<u64>) -> Option<String> {
         Vec::from_iter(hosts.iter().filter_map(|host| {
             Some((&host.host, host.failing.as_ref().filter(|it| is_current(it))?))
         }));
+    worst_run(&failing, hosts.len())
+}
+
+/// Where only some hosts fail, one stray failure on another must not hide the worst of them.
+fn worst_run(failing: &[(&String, &Failing)], hosts: usize) -> Option<String> {
     let attempts = failing.iter().map(|(_, it)| it.attempts).fold(0, u64::saturating_add);
-    let (host, latest) = failing.iter().max_by_key(|(_, it)| it.last_at)?;
-    let (attempts, place) = match failing.len() == hosts.len() {
-        true => (attempts, String::new()),
-        false => (latest.attempts, format!(" on {host}")),
+    let (attempts, place, latest) = match failing.len() == hosts {
+        true => (attempts, String::new(), failing.iter().max_by_key(|(_, it)| it.last_at)?.1),
+        false => {
+            let (host, worst) = failing.iter().max_by_key(|(_, it)| it.attempts)?;
+            (worst.attempts, format!(" on {host}"), *worst)
+        }
     };
     (attempts >= FAILING_FROM).then(|| {
         let attempts = text::grouped(attempts);
@@ -373,4 +380,19 @@ pub fn deletions(hosts: &[HostStatus]) -> Option<String> {
         (_, unseen) => format!("between {certain} and {} messages", certain.saturating_add(unseen)),
     };
     Some(format!("the stream deleted {count} before they were handled"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_failure_on_another_host_does_not_hide_a_host_that_fails_everything() {
+        let run = |attempts, last_at| Failing { attempts, last_at, last_failure: "trap".into() };
+        let (a, b) = ("a".to_owned(), "b".to_owned());
+        let failing = [(&a, &run(500, Timestamp::MIN)), (&b, &run(1, Timestamp::MAX))];
+        assert!(worst_run(&failing, 3).unwrap().starts_with("the last 500 attempts on a all"));
+        assert!(worst_run(&failing, 2).unwrap().starts_with("the last 501 attempts all"));
+        assert_eq!(worst_run(&failing[1..], 3), None);
+    }
 }

@@ -184,7 +184,7 @@ pub async fn guard(
         let (mut head, mut body) = request.into_parts();
         if let Some(attempt) = &mut attempt {
             let form = to_bytes(body, MAX_FORM_BYTES).await.map_err(|_| Problem::too_large())?;
-            check_change(&head.headers, &attempt.address, &form, &visitor)?;
+            check_change(&head.headers, &form, &visitor)?;
             body = attempt.form.insert(form).clone().into();
         }
         head.extensions.insert(visitor.clone());
@@ -198,7 +198,7 @@ pub async fn guard(
         Some(page) => {
             // The answer to a form has no address to fetch again.
             let page = if is_reading { page } else { page.live_if(false) };
-            (response.status(), Html(page::frame(&page, true))).into_response()
+            (response.status(), Html(page::frame(&page, Some(&visitor)))).into_response()
         }
         None => response,
     }
@@ -218,20 +218,16 @@ fn turn_away(app: &App, headers: &HeaderMap, wanted: &str, is_reading: bool) -> 
             ),
         )
     };
-    // A stale cookie would count as a guess each time it came.
-    (cookie_removal(app), form(next, notice)).into_response()
+    // A stale cookie would count as a guess each time it came. But another site's form comes
+    // without the cookie, which may be a good one.
+    let removal = cookies(app, headers).next().map(|_| cookie_removal(app));
+    (removal, form(next, notice)).into_response()
 }
 
-fn check_change(
-    headers: &HeaderMap,
-    address: &str,
-    form: &Bytes,
-    visitor: &Visitor,
-) -> Result<(), Problem> {
+fn check_change(headers: &HeaderMap, form: &Bytes, visitor: &Visitor) -> Result<(), Problem> {
     // A proxy may add the bearer token to any request of a browser.
     let is_foreign = headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin");
-    // A tab from before the latest sign-in has an old proof, and must still be able to sign out.
-    let proof = visitor.proof.as_ref().filter(|_| address != SIGN_OUT);
+    let proof = visitor.proof.as_ref();
     if is_foreign || proof.is_some_and(|proof| !is_same(&Fields::of(form).proof, proof)) {
         let title = "The form came from an earlier sign-in, or from another site";
         return Err(Problem::new(
@@ -255,7 +251,7 @@ fn form(next: &str, complaint: Option<&str>) -> Response {
             button.primary { "Sign in" }
         }
     };
-    let html = Html(page::frame(&Page::new("Sign in", body), false));
+    let html = Html(page::frame(&Page::new("Sign in", body), None));
     (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], html).into_response()
 }
 
@@ -331,6 +327,19 @@ fn local_path(next: &str) -> &str {
 
 fn cookie_removal(app: &App) -> [(header::HeaderName, String); 1] {
     [(header::SET_COOKIE, Cookie::build((&app.cookie_name, "")).path("/").removal().to_string())]
+}
+
+/// For a tab from before the latest sign-in, whose own button has an old proof.
+pub async fn ask_to_sign_out(Extension(visitor): Extension<Visitor>) -> Page {
+    let body = html! {
+        form.dialog method="post" action=(SIGN_OUT) {
+            h1 { "Sign out?" }
+            p { "That ends this session on every host." }
+            (visitor.proof_field())
+            div.actions { button.primary { "Sign out" } a.button href="/" { "Cancel" } }
+        }
+    };
+    Page::new("Sign out?", body)
 }
 
 pub async fn sign_out(app: State, Extension(visitor): Extension<Visitor>) -> Response {

@@ -93,7 +93,7 @@ async fn count(app: &App, request: &Request, query: &str) -> Result<Counted, Pro
     let back = Back::in_query(Some(query)).unwrap_or_else(|| Back::to(&filter, None));
     let selection = Selection {
         sequences: request.seq.clone(),
-        ..filter.selection().map_err(Problem::invalid)?
+        ..filter.selection(&app.config()).map_err(Problem::invalid)?
     };
     let (mut picked, mut newest) = (Vec::new(), Vec::new());
     let (groups, up_to, coverage) = if request.all {
@@ -144,7 +144,7 @@ fn scope(filter: &Filter, picked: &[Markup]) -> Markup {
     let parts = filter.parts();
     html! {
         @if !parts.is_empty() {
-            dl.card.facts #filter aria-label="The filter" { @for (label, value) in parts { dt { (label) } dd { (plain(value)) } } }
+            dl.card.facts #filter aria-label="The filter" { @for (label, value) in parts { dt { (label) } dd { (plain(&value)) } } }
         } @else if picked.is_empty() {
             p.notice.warning #filter { "There is no filter, so this takes the letters of every pipeline." }
         }

@@ -5,9 +5,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::page::Problem;
+use crate::config::Config;
 use crate::model::subject;
 use crate::ops::content::{Content, parse_digest, parse_id};
 use crate::ops::dead_letters::{Group, Selection, parse_time};
+use crate::ops::matching::Match;
 
 /// Fields are as they were typed, and an empty one filters nothing.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -22,6 +24,9 @@ pub struct Filter {
     /// Only letters without a code.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub no_code: bool,
+    /// The code is a group's, and has a space at an end.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub exact_code: bool,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub subject: String,
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -45,7 +50,7 @@ pub fn decode<T: DeserializeOwned>(encoded: &[u8]) -> Result<T, Problem> {
 }
 
 fn given(text: &str) -> Option<String> {
-    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+    Some(text.to_owned()).filter(|text| !text.is_empty())
 }
 
 /// Reads a field, unless it is empty.
@@ -58,20 +63,40 @@ fn parsed<T, E: std::fmt::Display>(
 }
 
 impl Filter {
-    pub fn selection(&self) -> Result<Selection, String> {
-        parsed("Subject", &self.subject, subject::validate_filter)?;
+    /// Without the spaces that were typed by mistake. Those that may be a message's own stay, since
+    /// the filter would take other letters without them.
+    fn trimmed(&self) -> Self {
+        let trim = |text: &String| text.trim().to_owned();
+        Self {
+            pipeline: trim(&self.pipeline),
+            cause: trim(&self.cause),
+            code: if self.exact_code { self.code.clone() } else { trim(&self.code) },
+            subject: trim(&self.subject),
+            since: trim(&self.since),
+            until: trim(&self.until),
+            id: trim(&self.id),
+            handler: trim(&self.handler),
+            matching: self.matching.trim_start().into(),
+            ..self.clone()
+        }
+    }
+
+    pub fn selection(&self, config: &Config) -> Result<Selection, String> {
+        let it = self.trimmed();
+        parsed("Subject", &it.subject, subject::validate_filter)?;
         Ok(Selection {
-            pipeline: given(&self.pipeline),
-            cause: parsed("Cause", &self.cause, str::parse)?,
-            code: given(&self.code).or_else(|| self.no_code.then(String::new)),
-            subject: given(&self.subject),
-            since: parsed("Since", &self.since, parse_time)?,
-            until: parsed("Until", &self.until, parse_time)?,
+            pipeline: given(&it.pipeline),
+            cause: parsed("Cause", &it.cause, str::parse)?,
+            code: given(&it.code).or_else(|| it.no_code.then(String::new)),
+            subject: given(&it.subject),
+            since: parsed("Since", &it.since, parse_time)?,
+            until: parsed("Until", &it.until, parse_time)?,
             content: Content {
-                id: parsed("Message id", &self.id, parse_id)?,
-                handler: parsed("Handler", &self.handler, parse_digest)?,
-                matching: parsed("Key and value", &self.matching, str::parse)?,
-                contains: given(&self.contains),
+                id: parsed("Message id", &it.id, parse_id)?,
+                handler: parsed("Handler", &it.handler, parse_digest)?,
+                matching: parsed("Key and value", &it.matching, str::parse::<Match>)?
+                    .map(|matching| matching.within(config)),
+                contains: given(&it.contains),
             },
             ..Selection::default()
         })
@@ -86,26 +111,30 @@ impl Filter {
     pub fn narrowed_to(&self, group: &Group) -> Self {
         let (pipeline, cause, code) =
             (group.pipeline.clone(), group.cause.clone(), group.code.clone());
-        Self { pipeline, cause, no_code: code.is_empty(), code, ..self.clone() }
+        let (no_code, exact_code) = (code.is_empty(), code != code.trim());
+        Self { pipeline, cause, no_code, exact_code, code, ..self.clone() }
     }
 
-    /// Each part that is set, with its label.
-    pub fn parts(&self) -> Vec<(&'static str, &str)> {
-        let code = if self.no_code && self.code.is_empty() { "(none)" } else { self.code.trim() };
-        let mut parts = vec![
-            ("Pipeline", self.pipeline.trim()),
-            ("Cause", self.cause.trim()),
+    /// Each part that is set, with its label. Quotes show a space at an end.
+    pub fn parts(&self) -> Vec<(&'static str, String)> {
+        let it = self.trimmed();
+        let code = if it.no_code && it.code.is_empty() { "(none)".into() } else { it.code };
+        let parts = [
+            ("Pipeline", it.pipeline),
+            ("Cause", it.cause),
             ("Code", code),
-            ("Subject", self.subject.trim()),
-            ("Since", self.since.trim()),
-            ("Until", self.until.trim()),
-            ("Payload contains", self.contains.trim()),
-            ("Key and value", self.matching.trim()),
-            ("Message id", self.id.trim()),
-            ("Handler", self.handler.trim()),
+            ("Subject", it.subject),
+            ("Since", it.since),
+            ("Until", it.until),
+            ("Payload contains", it.contains),
+            ("Key and value", it.matching),
+            ("Message id", it.id),
+            ("Handler", it.handler),
         ];
-        parts.retain(|(_, value)| !value.is_empty());
-        parts
+        let shown =
+            |value: String| if value == value.trim() { value } else { format!("“{value}”") };
+        let set = parts.into_iter().filter(|(_, value)| !value.is_empty());
+        set.map(|(label, value)| (label, shown(value))).collect()
     }
 
     /// `more` is further parameters, already encoded.

@@ -35,7 +35,7 @@ pub async fn show(app: State, RawQuery(query): RawQuery) -> Result<(StatusCode, 
         (decode(&query)?, decode(&query)?, app.store().await?);
     let back = Back::to(&filter, paging.from);
     let (mut status, mut is_live) = (StatusCode::OK, false);
-    let content = match filter.selection() {
+    let content = match filter.selection(&app.config()) {
         Err(complaint) => {
             status = StatusCode::BAD_REQUEST;
             html! { p.notice.danger role="alert" { (plain(&complaint)) } }
@@ -114,6 +114,7 @@ async fn form(app: &App, store: Store<'_>, filter: &Filter) -> Markup {
                 label { "Code" span.check { input type="checkbox" name="no_code" value="true" checked; "Has none" } }
             } @else {
                 (field("Code", "code", &filter.code, "Any"))
+                @if filter.exact_code { input type="hidden" name="exact_code" value="true"; }
             }
             (field("Subject", "subject", &filter.subject, "orders.>"))
             (field("Since", "since", &filter.since, "2h, or a time"))

@@ -32,6 +32,7 @@ mod versions;
 mod way;
 mod webhooks;
 mod widgets;
+mod words;
 
 use std::io;
 use std::sync::Arc;
@@ -42,7 +43,7 @@ use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse as _, Response};
-use axum::routing::{get, post};
+use axum::routing::get;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{OnceCell, Semaphore, watch};
 use tokio_util::task::AbortOnDropHandle;
@@ -213,7 +214,7 @@ fn routes(app: Arc<App>) -> Router {
         .route("/jobs/{id}", get(job::show).post(job::stop))
         .route("/trace", get(search::begin))
         .route("/trace/{id}", get(search::show).post(search::stop))
-        .route("/sign-out", post(access::sign_out))
+        .route("/sign-out", get(access::ask_to_sign_out).post(access::sign_out))
         .fallback(async || Problem::not_found("There is no such page"))
         .layer(axum::extract::DefaultBodyLimit::max(access::MAX_FORM_BYTES))
         .layer(from_fn_with_state(app.clone(), access::guard))

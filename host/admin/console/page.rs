@@ -6,6 +6,7 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use maud::{DOCTYPE, Markup, html};
 
+use super::access::Visitor;
 use super::back::Back;
 use super::filter::decode;
 use super::widgets::with_code;
@@ -49,7 +50,7 @@ impl IntoResponse for Page {
     }
 }
 
-pub fn frame(page: &Page, is_signed_in: bool) -> String {
+pub fn frame(page: &Page, visitor: Option<&Visitor>) -> String {
     let tab = |section, href: &str, label: &str| {
         html! { a href=(href) aria-current=[(page.section == section).then_some("page")] { (label) } }
     };
@@ -65,7 +66,7 @@ pub fn frame(page: &Page, is_signed_in: bool) -> String {
                 script src="/assets/console.js" defer {}
             }
             body {
-                @if is_signed_in {
+                @if let Some(visitor) = visitor {
                     a.skip href="#main" { "Skip to the content" }
                     header.top {
                         div.inner {
@@ -75,7 +76,7 @@ pub fn frame(page: &Page, is_signed_in: bool) -> String {
                                 (tab(Section::Letters, "/letters", "Dead letters"))
                             }
                             (super::search::search_box(None))
-                            form method="post" action="/sign-out" { button.link { "Sign out" } }
+                            form method="post" action="/sign-out" { (visitor.proof_field()) button.link { "Sign out" } }
                         }
                     }
                     p #stale role="alert" hidden {

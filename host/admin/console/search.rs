@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::{Path, RawQuery};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse as _, Redirect, Response};
 use jiff::Timestamp;
 use maud::{Markup, html};
@@ -19,11 +19,10 @@ use super::access::Visitor;
 use super::filter::decode;
 use super::page::{Page, Problem};
 use super::widgets::{self, plain, with_code};
-use super::{App, State, way};
-use crate::config::{Config, StreamName};
+use super::{App, State, way, words};
+use crate::config::Config;
 use crate::model::{Blocker, Id, text};
-use crate::ops::dead_letters::parse_time;
-use crate::ops::trace::{DEFAULT_MATCHES, Progress, Query, Report, Tracer, Wanted};
+use crate::ops::trace::{Progress, Query, Report, Tracer, Wanted};
 
 const MAX_AT_ONCE: usize = 2;
 const MAX_KEPT: usize = 10;
@@ -37,6 +36,7 @@ pub struct Searches(Mutex<VecDeque<Arc<Search>>>);
 struct Search {
     id: String,
     words: Words,
+    query: Query,
     began_at: Timestamp,
     stop: CancellationToken,
     progress: Mutex<Progress>,
@@ -57,41 +57,6 @@ impl Words {
             return Err(Problem::invalid(format!("A search may have {MAX_WORDS_BYTES} bytes.")));
         }
         Ok(Self { q: q.trim().into() })
-    }
-
-    /// Reads the arguments of `caddis trace`. The stream may be left out if pipelines read only one.
-    fn query(&self, config: &Config) -> Result<Query, String> {
-        let (words, since) = match self.q.rsplit_once(" --since ") {
-            Some((words, since)) => (
-                words,
-                Some(parse_time(since.trim()).map_err(|fix| format!("After --since, {fix}."))?),
-            ),
-            None => (&*self.q, None),
-        };
-        let names_stream = |(first, _): &(&str, &str)| !first.contains('=') && *first != "--match";
-        let (stream, rest) =
-            match (words.split_once(' ').filter(names_stream), &sources(config)[..]) {
-                (Some(both), _) => both,
-                (None, [only]) => (*only, words),
-                (None, all) => {
-                    return Err(format!("Begin with a stream, such as {}.", all.join(" or ")));
-                }
-            };
-        let rest = rest.trim();
-        let rest = rest.strip_prefix("--match ").unwrap_or(rest).trim();
-        let wanted = match rest.parse::<u64>() {
-            Ok(0) => return Err("Sequences begin at 1.".into()),
-            Ok(_) if since.is_some() => return Err("A sequence needs no --since.".into()),
-            Ok(sequence) => Wanted::Sequence(sequence),
-            Err(_) => {
-                let matching =
-                    rest.parse().map_err(|fix| format!("That is no sequence or key: {fix}."))?;
-                Wanted::Matching { matching, since, limit: DEFAULT_MATCHES }
-            }
-        };
-        let stream =
-            StreamName::try_from(stream.to_owned()).map_err(|fix| format!("Stream: {fix}."))?;
-        Ok(Query { stream, wanted })
     }
 }
 
@@ -150,23 +115,24 @@ impl Searches {
         let search = Arc::new(Search {
             id: Id::random().to_string(),
             words: words.clone(),
+            query,
             began_at: Timestamp::now(),
             stop: CancellationToken::new(),
             progress: Mutex::default(),
             result: SetOnce::new(),
         });
         all.push_back(search.clone());
-        tokio::spawn(run(app.clone(), search.clone(), query));
+        tokio::spawn(run(app.clone(), search.clone()));
         Ok(search)
     }
 }
 
-async fn run(app: Arc<App>, search: Arc<Search>, query: Query) {
+async fn run(app: Arc<App>, search: Arc<Search>) {
     let (config, watch) = (app.config(), |progress| *search.progress.lock() = progress);
     let result = match app.broker().await {
         Ok(broker) => {
             let tracer = Tracer { config: &config, broker, stop: &search.stop, watch: &watch };
-            Box::pin(tracer.trace(&query)).await
+            Box::pin(tracer.trace(&search.query)).await
         }
         Err(blocker) => Err(blocker),
     };
@@ -206,15 +172,34 @@ fn help(config: &Config) -> Markup {
     }
 }
 
-pub async fn begin(app: State, RawQuery(query): RawQuery) -> Result<Response, Problem> {
+/// How the words were read.
+fn meaning(Query { stream, wanted }: &Query) -> Markup {
+    html! {
+        "stream " (plain(stream)) " for "
+        @match wanted {
+            Wanted::Sequence(sequence) => { "the message with the sequence " (sequence) },
+            Wanted::Matching { matching, .. } => code { (plain(&matching.to_string())) },
+        }
+    }
+}
+
+pub async fn begin(
+    app: State,
+    headers: HeaderMap,
+    RawQuery(query): RawQuery,
+) -> Result<Response, Problem> {
     let (words, config) = (Words::of(query)?, app.config());
     if words.q.is_empty() {
         return Ok(page(&words, help(&config)).into_response());
     }
-    let (status, content) = match words
-        .query(&config)
-        .map(|it| app.searches.start(&app, &words, it))
-    {
+    // A link on another site comes with the cookie, and must not set a long search going.
+    if headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none") {
+        return Ok(
+            page(&words, html! { p.notice { "Press Find to run this search." } }).into_response()
+        );
+    }
+    let query = words::query(&words.q, &sources(&config));
+    let (status, content) = match query.map(|it| app.searches.start(&app, &words, it)) {
         Ok(Ok(search)) => return Ok(search.redirect().await.into_response()),
         Ok(Err(running)) => (
             StatusCode::TOO_MANY_REQUESTS,
@@ -260,7 +245,7 @@ pub async fn show(
         },
         Some(Ok(report)) => html! {
             (way::draw(report))
-            p.quiet { "Searched at " (widgets::clock(search.began_at)) ". Press Find to look again." }
+            p.quiet { "Searched " (meaning(&search.query)) " at " (widgets::clock(search.began_at)) ". Press Find to look again." }
         },
     };
     Ok((StatusCode::OK, page(&search.words, content).live_if(result.is_none())))

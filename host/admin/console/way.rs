@@ -9,10 +9,12 @@ pub fn draw(report: &Report) -> Markup {
     html! {
         @if report.is_stopped {
             p.notice.warning role="status" { "The search was stopped before the end, so there may be more." }
+        } @else if report.has_failed {
+            p.notice.warning role="status" { "The search failed before the end, so there may be more." }
         } @else if report.messages.is_empty() {
             section.card.empty role="status" {
                 h2 { "No message matches" }
-                p { "The whole value must be the same, in the same case." }
+                p { (report.extent()) " The whole value must be the same, in the same case." }
             }
         }
         @for notice in &report.notices { p.notice { "Note: " (with_code(notice)) "." } }

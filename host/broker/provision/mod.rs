@@ -52,7 +52,7 @@ pub use shortages::Shortage;
 pub use source::check_source;
 pub use stores::{StoreKind, StoreSpec};
 pub use visit::{Resource, Visit};
-pub use widen::skips_on_purge;
+pub use widen::{is_exposed, skips_on_purge};
 
 use super::kv::bucket_stream;
 use super::{ApiError, Broker, ConsumerInfo, StreamInfo};

@@ -5,10 +5,13 @@ use std::io::{self, IsTerminal as _};
 use std::path::PathBuf;
 
 use anyhow::{Context as _, ensure};
+use futures_util::future::OptionFuture;
 use serde_json::json;
+use tokio::io::AsyncReadExt as _;
 
 use super::filters::Choice;
 use super::{Letters, follow};
+use crate::cli::input;
 use crate::cli::outcome::Outcome;
 use crate::cli::output::report;
 use crate::cli::prompt::{ask, bar};
@@ -44,7 +47,7 @@ pub struct ReplayArgs {
     /// Wait for the replays, report how they ended, and exit 1 unless all went well
     #[arg(long)]
     wait: bool,
-    /// A corrected payload, for one SEQ
+    /// A corrected payload, for one SEQ; - reads standard input
     #[arg(long, value_name = "FILE")]
     payload: Option<PathBuf>,
     #[command(flatten)]
@@ -105,7 +108,8 @@ pub async fn replay(
     letters: Letters<'_>,
     ReplayArgs { rate, wait, payload, common: args }: ReplayArgs,
 ) -> anyhow::Result<()> {
-    let payload = payload.map(|path| read_payload(&path, letters, &args)).transpose()?;
+    let payload = payload.map(|path| read_payload(path, letters, &args));
+    let payload = OptionFuture::from(payload).await.transpose()?;
     let deed = Deed::Replay { rate, payload };
     let Some(mut agreed) = agree(letters, &args, &deed, 0).await? else { return Ok(()) };
     let (mut run, store, bar) = (Run::default(), letters.store, agreed.bar("replayed"));
@@ -120,8 +124,8 @@ pub async fn replay(
     fail_if_passed_over(&run)
 }
 
-fn read_payload(
-    path: &std::path::Path,
+async fn read_payload(
+    path: PathBuf,
     letters: Letters<'_>,
     args: &Args,
 ) -> Result<bytes::Bytes, ConfigError> {
@@ -129,9 +133,8 @@ fn read_payload(
         return Err(ConfigError::plain("--payload corrects one message", "name exactly one SEQ"));
     }
     let (mut payload, most) = (Vec::new(), letters.store.broker.max_payload());
-    let reading = std::fs::File::open(path).and_then(|file| {
-        io::Read::read_to_end(&mut io::Read::take(file, most as u64 + 1), &mut payload)
-    });
+    let input = input::open(Some(path.clone())).await?;
+    let reading = input.take(most as u64 + 1).read_to_end(&mut payload).await;
     match reading {
         Err(error) => {
             Err(ConfigError::plain(&format!("cannot read {}: {error}", path.display()), ""))

@@ -61,7 +61,7 @@ pub async fn run(context: &Context, command: Command) -> anyhow::Result<()> {
 }
 
 impl<'a> Letters<'a> {
-    async fn select(self, selection: Selection) -> anyhow::Result<Listing<'a>> {
+    async fn select(self, mut selection: Selection) -> anyhow::Result<Listing<'a>> {
         // A pipeline that has left the file may still have letters; otherwise the name is a slip.
         if let Some(name) = &selection.pipeline
             && !self.config.pipelines.is_empty()
@@ -69,6 +69,7 @@ impl<'a> Letters<'a> {
         {
             self.config.pipeline(name)?;
         }
+        selection.content.matching = selection.content.matching.map(|it| it.within(self.config));
         Ok(Listing::new(self.store, selection).await?)
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::Context as _;
 
-use crate::cli::output;
+use crate::cli::output::{self, SHOWN_PAYLOAD_BYTES};
 use crate::dead_letter::DeadLetter;
 use crate::letter_store::{Detail, Store};
 use crate::model::Position;
@@ -12,14 +12,12 @@ use crate::model::RERUN;
 use crate::model::text::{self, Line, escaped};
 use crate::ops::export::whole;
 
-const SHOWN_PAYLOAD_BYTES: usize = 4_000;
-
 #[derive(clap::Args)]
 pub struct Args {
     /// The number that `dlq list` shows
     #[arg(value_name = "SEQ", value_parser = clap::value_parser!(u64).range(1..))]
     sequence: u64,
-    /// Write only the original payload, byte for byte
+    /// Write only the payload, byte for byte
     #[arg(long, conflicts_with = "json")]
     payload: bool,
     /// Print everything as one JSON object
@@ -79,14 +77,18 @@ fn tell_story(sequence: u64, letter: &DeadLetter) -> io::Result<()> {
         )
     });
     section("Earlier dead letters", past.collect::<String>().as_bytes())?;
-    let original = &letter.original_payload;
-    section("Original payload", &original[..original.len().min(SHOWN_PAYLOAD_BYTES)])?;
+    payload("Original payload", &letter.original_payload, "--json")?;
     section("Headers", block)?;
     section("Backtrace", letter.backtrace.as_bytes())?;
     section("Handler output", letter.guest_output.as_bytes())?;
-    let (size, shown) = (letter.payload.len(), letter.payload.len().min(SHOWN_PAYLOAD_BYTES));
-    let rest = if shown < size { "; --payload gives all" } else { "" };
-    section(&format!("Payload ({}{rest})", text::count(size, "byte")), &letter.payload[..shown])
+    payload("Payload", &letter.payload, "--payload")
+}
+
+/// `flag` is the one that gives all of it.
+fn payload(title: &str, bytes: &[u8], flag: &str) -> io::Result<()> {
+    let (size, shown) = (bytes.len(), bytes.len().min(SHOWN_PAYLOAD_BYTES));
+    let rest = if shown < size { format!("; {flag} gives all") } else { String::new() };
+    section(&format!("{title} ({}{rest})", text::count(size, "byte")), &bytes[..shown])
 }
 
 fn section(title: &str, content: &[u8]) -> io::Result<()> {

@@ -7,14 +7,12 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::cli::output;
+use crate::cli::output::{self, SHOWN_PAYLOAD_BYTES};
 use crate::config::Size;
 use crate::model::text::{self, Line};
 use crate::model::{Header, Mask, SqlError, Write};
 use crate::rehearse::sql::Statement;
 use crate::rehearse::{KvWrites, Performance, difference};
-
-const SHOWN_PAYLOAD_BYTES: usize = 4_000;
 
 pub struct Report<'a> {
     pub performance: &'a Performance,

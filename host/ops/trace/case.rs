@@ -117,6 +117,8 @@ pub struct Cases<'a> {
 pub struct Case<'a> {
     pub input: &'a Input,
     pub key: Option<Id>,
+    /// The pipeline cannot have got it before this.
+    pub got_from: Timestamp,
     pub finding: Finding,
     /// Its state is not set until the end.
     pub step: Step,
@@ -163,6 +165,7 @@ impl<'a> Cases<'a> {
                 Some(Case {
                     input,
                     key: *key,
+                    got_from: input.stored_at,
                     finding: Finding::default(),
                     step: Step::default(),
                     may_have_failed: false,
@@ -185,6 +188,12 @@ impl<'a> Cases<'a> {
 }
 
 impl Case<'_> {
+    /// Whether one of Caddis's streams may have had it and was then deleted, given when that stream
+    /// was last made.
+    pub fn may_have_gone_with(&self, created: Option<Timestamp>) -> bool {
+        created.is_none_or(|created| created > self.got_from)
+    }
+
     pub fn conclude(self, name: &str, pipeline: &Pipeline) -> Step {
         let Self { mut finding, mut step, .. } = self;
         let has_results = !step.outputs.is_empty() || !step.timers.is_empty();
@@ -193,10 +202,13 @@ impl Case<'_> {
         } else if finding.state == State::Done && self.may_have_failed {
             finding = Finding::unknown(
                 "the pipeline has finished with it, and it has no dead letter now; but letters have been \
-                 replayed, dropped or have expired since, and no output shows that it succeeded",
+                 replayed, dropped, deleted or have expired since, and no output shows that it succeeded",
             );
         } else if finding.state == State::Unknown && has_results {
-            step.notes.push("the handler has run it and returned what follows".into());
+            step.notes.push(
+                "the handler has run it and returned what follows, so only the ack is in doubt"
+                    .into(),
+            );
         }
         if finding.state == State::Done && !has_results {
             if pipeline.dedupe.is_some() || pipeline.once.is_some() {

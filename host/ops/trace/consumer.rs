@@ -7,6 +7,7 @@ use jiff::Timestamp;
 
 use super::case::{Cases, Finding, Input};
 use super::{State, Tracer};
+use crate::broker::provision::is_exposed;
 use crate::broker::{ConsumerInfo, Lookup, StreamInfo};
 use crate::config::{Ack, Mode, Pipeline, Retention, Start};
 use crate::model::{Blocker, subject, text};
@@ -56,7 +57,12 @@ async fn ask(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<Option<Finding
         window: None,
     };
     for case in &mut cases.each {
+        case.got_from = case.got_from.max(view.consumer.created);
         case.finding = view.judge(case.input).await?;
+        if case.finding.state == State::Done && view.may_have_skipped() {
+            let why = "it was acked, or this server passed it over when another of the consumer's subjects was purged";
+            case.finding = Finding::unknown(why).over();
+        }
         let is_undelivered = case.input.sequence > view.consumer.delivered.stream_seq;
         case.may_have_outputs = !(is_undelivered && case.finding.state == State::Waiting);
     }
@@ -123,6 +129,12 @@ impl View<'_> {
             return Ok(Finding::unknown(why).over());
         }
         Ok(Finding::SETTLED)
+    }
+
+    /// A purge does that even if it removes nothing, so it may have left no sign.
+    fn may_have_skipped(&self) -> bool {
+        let filters = self.filters_on_broker().len();
+        is_exposed(filters, &self.stream.config, &self.tracer.broker.version())
     }
 
     /// The floor also lies above what the consumer has never delivered.

@@ -5,10 +5,11 @@ use jiff::Timestamp;
 use super::case::Trail;
 use super::reading::may_have_lost;
 use super::{Query, Step, Traced, Tracer, Wanted};
-use crate::broker::{Lookup, StreamInfo};
+use crate::broker::{Lookup, StoredMessage, StreamInfo};
 use crate::config::Retention;
-use crate::model::{Blocker, BlockerKind};
-use crate::ops::matching::Match;
+use crate::model::{Blocker, BlockerKind, text};
+use crate::ops::dead_letters::Examples;
+use crate::ops::matching::{Match, Verdict};
 
 pub async fn matches(
     tracer: Tracer<'_>,
@@ -27,6 +28,7 @@ pub async fn matches(
         Err(_) if tracer.stop.is_cancelled() => {}
         Err(blocker) if trail.report.messages.is_empty() => return Err(blocker),
         Err(blocker) => {
+            trail.report.has_failed = true;
             trail.report.notices.push(format!("the search is not whole: {}", blocker.detail))
         }
         Ok(()) => {}
@@ -47,8 +49,14 @@ async fn by_key(
         let notice = format!("{}, so only its dead letters show those", loss(stream));
         trail.report.notices.push(notice);
     }
-    let visit = |stored, is_gone| {
-        if !matching.has_stored(name, &stored) || trail.has(name, &stored) {
+    let mut unreadable = Examples::default();
+    let visit = |stored: StoredMessage, is_gone: bool| {
+        trail.report.searched += u64::from(!is_gone);
+        let verdict = matching.judge(name, &stored);
+        if verdict == Verdict::Unreadable && !unreadable.first.contains(&stored.sequence) {
+            unreadable.add(stored.sequence);
+        }
+        if verdict != Verdict::Has || trail.has(name, &stored) {
             return true;
         }
         if trail.report.messages.len() < limit {
@@ -59,7 +67,14 @@ async fn by_key(
         ));
         false
     };
-    tracer.each_message(stream, matching.filter(), since, visit).await
+    let searched = tracer.each_message(stream, matching.filter(), since, visit).await;
+    if let Some(first) = unreadable.first.first() {
+        trail.report.notices.push(format!(
+            "the value is in the payload of {} whose JSON is invalid; try `caddis trace {name} {first}`, or `caddis dlq list --contains`",
+            text::count(text::grouped(unreadable.count), "message")
+        ));
+    }
+    searched
 }
 
 async fn by_sequence(

@@ -18,13 +18,36 @@ pub async fn look(tracer: Tracer<'_>, cases: &mut Cases<'_>) {
     if cases.pipeline.per_key.is_none() {
         return;
     }
+    if let Err(blocker) = in_parking(tracer, cases).await {
+        cases.doubt(&format!("the parked messages cannot be read: {}", blocker.detail));
+    }
+}
+
+/// A stream that was deleted has taken its copies with it.
+async fn doubt_if_younger(
+    tracer: Tracer<'_>,
+    cases: &mut Cases<'_>,
+    name: &str,
+) -> Result<(), Blocker> {
+    let created = tracer.own_stream(name).await?.map(|stream| stream.created);
+    for case in &mut cases.each {
+        if case.finding.state == State::Done && case.may_have_gone_with(created) {
+            let why = format!(
+                "stream {name} is missing or newer than this message, so a copy may have been lost with it"
+            );
+            case.finding = Finding::unknown(why).over();
+        }
+    }
+    Ok(())
+}
+
+async fn in_parking(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<(), Blocker> {
     let delivered = cases.each.iter().filter(|case| case.may_have_outputs);
     let keys: BTreeSet<Option<Id>> = delivered.map(|case| case.key).collect();
     for key in keys {
-        if let Err(blocker) = among_parked(tracer, cases, key).await {
-            return cases.doubt(&format!("the parked messages cannot be read: {}", blocker.detail));
-        }
+        among_parked(tracer, cases, key).await?;
     }
+    doubt_if_younger(tracer, cases, &tracer.config.namespace.parked_stream(cases.name)).await
 }
 
 async fn in_queue(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<(), Blocker> {
@@ -32,16 +55,20 @@ async fn in_queue(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<(), Block
     if cases.pipeline.key().is_none() || !cases.each.iter().any(|case| case.finding.is_over) {
         return Ok(());
     }
-    let Some(layout) = broker.layout(namespace, cases.name).await? else { return Ok(()) };
-    let all = partitions::of_pipeline(broker, namespace, cases.name, layout.partitions).await?;
+    let layout = broker.layout(namespace, cases.name).await?;
+    if layout.is_none() && cases.pipeline.partitions.is_none() {
+        return Ok(());
+    }
+    let count = layout.as_ref().map_or(0, |layout| layout.partitions);
+    let all = partitions::of_pipeline(broker, namespace, cases.name, count).await?;
     // While the layout changes, a copy may be in any partition.
     let is_steady =
-        layout == cases.pipeline.layout() && all.len() == usize::from(layout.partitions);
+        layout == Some(cases.pipeline.layout()) && all.iter().all(|it| it.partition < count);
     for case in cases.each.iter_mut().filter(|case| case.finding.is_over) {
-        let own = partition_of(case.key, layout.partitions);
+        let own = partition_of(case.key, count.max(1));
         let lag: u64 =
             all.iter().filter(|it| !is_steady || it.partition == own).map(|it| it.lag).sum();
-        if case.finding.state != State::Skipped && (lag > 0 || all.is_empty()) {
+        if case.finding.state != State::Skipped && lag > 0 {
             let place = if is_steady { format!("partition {own}") } else { "the queue".into() };
             case.finding = Finding::unknown(format!(
                 "it was copied to {place}, which has {} left; the broker does not say whether this is one",
@@ -49,7 +76,7 @@ async fn in_queue(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<(), Block
             ));
         }
     }
-    Ok(())
+    doubt_if_younger(tracer, cases, &namespace.queue_stream(cases.name)).await
 }
 
 /// Goes through the key's pages. The last of them says which of their messages are finished.

@@ -27,13 +27,14 @@ pub async fn look(tracer: Tracer<'_>, all: &mut [Cases<'_>]) {
     if places.is_empty() {
         return;
     }
-    let mut search = Search { tracer, all, places, since, next: None, lost_until: None };
+    let mut search =
+        Search { tracer, all, places, since, next: None, lost_until: None, created: None };
     let searched = search.run().await;
-    let lost_until = search.lost_until;
+    let Search { lost_until, created, .. } = search;
     for cases in all {
         for case in &mut cases.each {
-            case.may_have_failed =
-                lost_until.is_some_and(|it| it >= earliest(case.input.stored_at));
+            case.may_have_failed = case.may_have_gone_with(created)
+                || lost_until.is_some_and(|it| it >= earliest(case.input.stored_at));
         }
         if let Err(blocker) = &searched {
             cases.doubt(&format!(
@@ -54,6 +55,8 @@ struct Search<'a, 'b> {
     next: Option<u64>,
     /// No letter that is missing or unreadable was stored after this.
     lost_until: Option<Timestamp>,
+    /// When the stream of letters was made, if it is there.
+    created: Option<Timestamp>,
 }
 
 impl<'b> Search<'_, 'b> {
@@ -76,7 +79,9 @@ impl<'b> Search<'_, 'b> {
     /// Returns whether any had been stored since the last time.
     async fn read_new_letters(&mut self) -> Result<bool, Blocker> {
         let (tracer, name) = (self.tracer, self.tracer.config.namespace.dead_letter_stream());
-        let Some(stream) = tracer.own_stream(&name).await? else { return Ok(false) };
+        let stream = tracer.own_stream(&name).await?;
+        self.created = stream.as_ref().map(|stream| stream.created);
+        let Some(stream) = stream else { return Ok(false) };
         let (first, last) = match self.next {
             Some(next) => (next, stream.state.last_seq),
             None => tracer.range(&stream, self.since).await?,

@@ -9,6 +9,7 @@ mod consumer;
 mod find;
 mod holding;
 mod letters;
+mod lineage;
 mod outputs;
 mod reading;
 mod report;
@@ -74,6 +75,11 @@ impl Tracer<'_> {
             report.notices.push(format!(
                 "outputs are followed through {MAX_DEPTH} pipelines in a row; trace the last of them to go on"
             ));
+        }
+        if report.messages.iter().flat_map(|it| &it.steps).any(|step| !step.outputs.is_empty()) {
+            report
+                .notices
+                .push("outputs with a dedupe id cannot be traced, so none is shown".into());
         }
         report.is_stopped = self.stop.is_cancelled();
         Ok(report)

@@ -1,7 +1,4 @@
 //! Finds what the messages have led to: stored outputs, and timers that wait.
-//!
-//! An output does not name its input. But its `Nats-Msg-Id` is a hash of the input's id, so each
-//! later message that the pipeline may have published is tested against each input.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,12 +6,13 @@ use jiff::Timestamp;
 
 use super::case::{Case, Cases, MAX_MESSAGES, Trail};
 use super::find::loss;
+use super::lineage::{Child, Found, Kind, Lineage, Origin};
 use super::reading::{earliest, may_have_lost};
 use super::{Timer, Tracer};
 use crate::broker::StoredMessage;
 use crate::config::Pipeline;
 use crate::model::headers::{self, HOPS, MESSAGE_ID};
-use crate::model::{Blocker, Id, IdBuilder, Message, output_id, subject};
+use crate::model::{Blocker, Id, IdBuilder, Message, output_id, text};
 use crate::stored::timer::Scheduled;
 
 /// Of one message in one pipeline. The same goes for its timers.
@@ -77,13 +75,7 @@ struct Parent<'a, 'b> {
     grants: Vec<&'b str>,
     base: IdBuilder,
     since: Timestamp,
-    /// The message as it was first run, and as each replay would have it.
-    runs: Vec<Message>,
-    /// The most outputs with one payload that have been found.
-    repeats: u64,
     last_output_at: Option<Timestamp>,
-    /// How many more messages of this stream to test, once they are later than its last output.
-    patience: u64,
     is_full: bool,
 }
 
@@ -94,8 +86,6 @@ impl<'a, 'b> Parent<'a, 'b> {
         base: &IdBuilder,
         case: &'a mut Case<'b>,
     ) -> Self {
-        let guessed = if case.may_have_failed { REPLAYS_TRIED } else { 0 };
-        let replays = 0..=case.replays.max(guessed).min(MAX_REPLAYS_TRIED);
         let grants = pipeline.allow.publish.iter().chain(&pipeline.allow.publish_core);
         Self {
             name,
@@ -103,53 +93,43 @@ impl<'a, 'b> Parent<'a, 'b> {
             grants: grants.map(|grant| &**grant).collect(),
             base: base.clone(),
             since: earliest(case.input.stored_at),
-            runs: replays.map(|replays| Message { replays, ..case.input.stub.clone() }).collect(),
             case,
-            repeats: 0,
             last_output_at: None,
-            patience: READ_ON_FOR,
             is_full: false,
         }
     }
 
-    fn is_looking(&self) -> bool {
-        self.patience > 0 && !self.is_full
+    fn origin(&self) -> Origin {
+        let Case { input, may_have_failed, replays, .. } = &*self.case;
+        let guessed = if *may_have_failed { REPLAYS_TRIED } else { 0 };
+        let replays = 0..=guessed.max(*replays).min(MAX_REPLAYS_TRIED);
+        Origin {
+            base: self.base.clone(),
+            has_timers: self.pipeline.timers.is_some(),
+            runs: replays.map(|replays| Message { replays, ..input.stub.clone() }).collect(),
+            stored_at: input.stored_at,
+            hops: input.hops,
+        }
     }
 
-    fn has_output(&mut self, stored: &StoredMessage, id: Id, hops: u32) -> bool {
-        if !self.is_looking() || stored.stored_at < self.since {
-            return false;
-        }
-        let has_timers = self.pipeline.timers.is_some();
-        if !has_timers && self.last_output_at.is_some_and(|at| stored.stored_at > at) {
-            self.patience -= 1;
-        }
-        let is_next_hop = hops == self.case.input.hops.saturating_add(1);
-        let (subject, payload) = (&stored.subject, &stored.payload);
-        subject::any_covers(&self.grants, subject)
-            && (is_next_hop && self.has_made(&self.base.clone(), subject, payload, id)
-                || has_timers
-                    && self.has_made(&output_id::base_of_timers(&self.base), subject, payload, id))
+    /// When its outputs seem to have ended. Timers may fire at any time.
+    fn ended_at(&self) -> Option<Timestamp> {
+        self.last_output_at.filter(|_| self.pipeline.timers.is_none())
     }
 
-    fn has_made(&mut self, base: &IdBuilder, subject: &str, payload: &[u8], id: Id) -> bool {
-        for run in &self.runs {
-            let stem = output_id::stem(base, run, subject);
-            if stem.clone().finish() == id {
-                return true;
-            }
-            let nth = output_id::among_several(stem, payload);
-            if let Some(occurrence) = (1..=self.repeats + 1).find(|it| nth(*it) == id) {
-                self.repeats = self.repeats.max(occurrence);
-                return true;
-            }
+    fn note(&mut self, note: String) {
+        let notes = &mut self.case.step.notes;
+        notes.extend((!notes.contains(&note)).then_some(note));
+    }
+
+    fn note_run(&mut self, found: Found) {
+        if found.is_of_replay {
+            self.note("what follows came of a replay, perhaps with a corrected payload".into());
         }
-        false
     }
 
     fn keep(&mut self, stream: &str, stored: StoredMessage, is_gone: bool, trail: &mut Trail<'_>) {
         self.last_output_at = self.last_output_at.max(Some(stored.stored_at));
-        self.patience = READ_ON_FOR;
         let step = &mut self.case.step;
         let has_room = step.outputs.len() < MAX_OUTPUTS;
         match has_room.then(|| trail.add(stream, stored, is_gone)).flatten() {
@@ -157,7 +137,7 @@ impl<'a, 'b> Parent<'a, 'b> {
             Some(index) => step.outputs.push(index),
             None => {
                 self.is_full = true;
-                step.notes.push(format!(
+                self.note(format!(
                     "it has more outputs; a trace shows {MAX_OUTPUTS} for each message, and {MAX_MESSAGES} messages in all"
                 ));
             }
@@ -166,7 +146,21 @@ impl<'a, 'b> Parent<'a, 'b> {
 }
 
 fn tell(parents: &mut [&mut Parent<'_, '_>], note: &str) {
-    parents.iter_mut().for_each(|parent| parent.case.step.notes.push(note.into()));
+    parents.iter_mut().for_each(|parent| parent.note(note.into()));
+}
+
+fn tell_if_cut_short(parents: &mut [&mut Parent<'_, '_>], lineage: &Lineage, stream: &str) {
+    for (_, parent) in parents.iter_mut().enumerate().filter(|(at, _)| lineage.is_cut_short(*at)) {
+        parent.note(format!(
+            "to save time, not all of stream {stream} was tested against it; a trace of this message alone tests more"
+        ));
+    }
+}
+
+/// From when on no more outputs are expected, once each message has one.
+fn ended_at(parents: &[&mut Parent<'_, '_>]) -> Option<Timestamp> {
+    let mut open = parents.iter().filter(|parent| !parent.is_full);
+    open.try_fold(Timestamp::MIN, |latest, parent| Some(latest.max(parent.ended_at()?)))
 }
 
 fn since(parents: &[&mut Parent<'_, '_>]) -> Timestamp {
@@ -188,7 +182,6 @@ async fn in_stream(
 ) -> Result<(), Blocker> {
     let (stream, since) = (tracer.broker.led_stream(name).await?, since(parents));
     for parent in parents.iter_mut() {
-        parent.patience = READ_ON_FOR;
         if may_have_lost(&stream, parent.since) {
             parent.case.step.notes.push(format!("{}, so outputs may have gone", loss(&stream)));
         }
@@ -196,14 +189,32 @@ async fn in_stream(
     if stream.config.rest.contains_key("subject_transform") {
         tell(parents, &format!("outputs whose subject stream {name} rewrites cannot be traced"));
     }
+    let mut lineage = Lineage::new(parents.iter().map(|parent| parent.origin()));
+    let (mut ended, mut patience) = (ended_at(parents), READ_ON_FOR);
     let visit = |stored: StoredMessage, is_gone| {
         let Some((id, hops)) = stamp(&stored) else { return true };
-        if let Some(at) = parents.iter_mut().position(|it| it.has_output(&stored, id, hops)) {
-            parents[at].keep(name, stored, is_gone, trail);
+        let (stored_at, kind) = (stored.stored_at, Kind::Output { hops, payload: &stored.payload });
+        if let Some(found) =
+            lineage.origin_of(&Child { id, stored_at, label: &stored.subject, kind })
+        {
+            parents[found.place].note_run(found);
+            parents[found.place].keep(name, stored, is_gone, trail);
+            (ended, patience) = (ended_at(parents), READ_ON_FOR);
+            return parents.iter().any(|parent| !parent.is_full);
         }
-        parents.iter().any(|parent| parent.is_looking())
+        patience -= u64::from(ended.is_some_and(|ended| stored_at > ended));
+        patience > 0
     };
-    tracer.each_message(&stream, filter, since, visit).await
+    let read = tracer.each_message(&stream, filter, since, visit).await;
+    if patience == 0 {
+        let count = text::grouped(READ_ON_FOR);
+        tell(
+            parents,
+            &format!("stream {name} was read for only {count} messages after the last output"),
+        );
+    }
+    tell_if_cut_short(parents, &lineage, name);
+    read
 }
 
 async fn in_timers(
@@ -214,26 +225,30 @@ async fn in_timers(
     let name = tracer.config.namespace.timer_stream(pipeline);
     let Some(stream) = tracer.own_stream(&name).await? else { return Ok(()) };
     let mut reading = tracer.read(&name, ">", tracer.range(&stream, since(parents)).await?, false);
+    let mut lineage = Lineage::new(parents.iter().map(|parent| parent.origin()));
     while let Some(stored) = reading.next().await? {
+        let stored_at = stored.stored_at;
         let Ok(Scheduled { timer, .. }) = Scheduled::decode(&stored.into_message(&name, 1)) else {
             continue;
         };
-        let (subject, payload) = (&timer.output.subject, &timer.output.payload);
-        for parent in parents.iter_mut().filter(|it| it.case.step.timers.len() < MAX_OUTPUTS) {
-            let is_own = match &timer.name {
-                Some(name) => (parent.runs.iter())
-                    .any(|run| output_id::of_named_timer(&parent.base, run, name) == timer.id),
-                None => {
-                    let base = output_id::base_of_timers(&parent.base);
-                    parent.has_made(&base, subject, payload, timer.id)
-                }
-            };
-            parent.case.step.timers.extend(is_own.then(|| Timer {
-                subject: Some(subject.clone()).filter(|it| !it.is_empty()),
-                name: timer.name.clone(),
-                due: timer.due,
-            }));
+        let (label, kind) = match &timer.name {
+            Some(name) => (name, Kind::NamedTimer),
+            None => (&timer.output.subject, Kind::Timer { payload: &timer.output.payload }),
+        };
+        let Some(found) = lineage.origin_of(&Child { id: timer.id, stored_at, label, kind }) else {
+            continue;
+        };
+        let parent = &mut parents[found.place];
+        parent.note_run(found);
+        let timers = &mut parent.case.step.timers;
+        if timers.len() < MAX_OUTPUTS {
+            let subject = Some(timer.output.subject).filter(|it| !it.is_empty());
+            timers.push(Timer { subject, name: timer.name, due: timer.due });
+        } else {
+            parent
+                .note(format!("it has more timers; a trace shows {MAX_OUTPUTS} for each message"));
         }
     }
+    tell_if_cut_short(parents, &lineage, &name);
     Ok(())
 }

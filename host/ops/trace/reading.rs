@@ -13,7 +13,8 @@ use crate::model::{Blocker, BlockerKind, clock, subject};
 /// How far the clocks of two servers may be apart.
 const SKEW: Duration = Duration::from_secs(2);
 const TELL_EVERY: Duration = Duration::from_millis(100);
-const LOOK_AT_CLOCK_EVERY: u64 = 16;
+/// The console serves its pages on the same thread.
+const TURN: Duration = Duration::from_millis(5);
 
 /// The earliest time that another stream can give to something that followed this time.
 pub fn earliest(time: Timestamp) -> Timestamp {
@@ -40,6 +41,7 @@ pub struct Reading<'a> {
     range: (u64, u64),
     progress: Progress,
     tell_at: Instant,
+    yield_at: Instant,
 }
 
 impl Reading<'_> {
@@ -49,10 +51,13 @@ impl Reading<'_> {
             self.close().await;
             return Err(stopped);
         }
-        // The console serves its pages on the same thread.
-        tokio::task::consume_budget().await;
+        let now = clock::now();
+        if now >= self.yield_at {
+            tokio::task::yield_now().await;
+            self.yield_at = clock::now() + TURN;
+        }
         let Some(stored) = self.scan.next().await? else { return Ok(None) };
-        if self.progress.read.is_multiple_of(LOOK_AT_CLOCK_EVERY) && clock::now() >= self.tell_at {
+        if now >= self.tell_at {
             let (first, last) = self.range;
             self.progress.share =
                 stored.sequence.saturating_sub(first) as f64 / (last - first + 1) as f64;
@@ -89,6 +94,7 @@ impl<'a> Tracer<'a> {
             range,
             progress: Progress { stream: stream.into(), ..Progress::default() },
             tell_at: clock::now(),
+            yield_at: clock::now(),
         }
     }
 

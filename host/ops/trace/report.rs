@@ -3,13 +3,19 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::model::text;
+
 #[derive(Debug, Default)]
 pub struct Report {
     /// The matches, and then their outputs by depth.
     pub messages: Vec<Traced>,
     /// What the search has left out.
     pub notices: Vec<String>,
+    /// How many of the stream's messages were read to find the matches.
+    pub searched: u64,
     pub is_stopped: bool,
+    /// The search failed after its first match, so there may be more.
+    pub has_failed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -128,6 +134,11 @@ impl Traced {
 }
 
 impl Report {
+    /// What to add to "No message matches".
+    pub fn extent(&self) -> String {
+        format!("The search read {}.", text::count(text::grouped(self.searched), "message"))
+    }
+
     pub fn matches(&self) -> impl Iterator<Item = &Traced> {
         self.messages.iter().filter(|message| message.is_match())
     }

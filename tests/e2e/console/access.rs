@@ -71,14 +71,22 @@ fn guesses_are_throttled_in_every_form_and_lock_out_no_session() {
 fn a_session_that_has_signed_out_is_refused_on_every_host() {
     let mut site = Site::with_letters(0);
     let [first, second, third] = [(); 3].map(|()| site.sign_in());
-    // A tab from before the latest sign-in has no proof that still holds.
-    let sign_out = |site: &Site, cookie: &str| site.send("POST /sign-out", &[cookie], "proof=old");
+    let sign_out = |site: &Site, cookie: &str| {
+        let question = site.send("GET /sign-out", &[cookie], "").text();
+        let proof = attribute(&question, "name=\"proof\" value=\"");
+        site.send("POST /sign-out", &[cookie], &format!("proof={proof}"))
+    };
     let status = |site: &Site, cookie: &str| site.send("GET /", &[cookie], "").status;
     let foreign = site.send("POST /sign-out", &[&first, "Sec-Fetch-Site: same-site"], "");
     assert_eq!((foreign.status, status(&site, &first)), (403, 200));
+    // A tab from before the latest sign-in has no proof that still holds, and is asked again.
+    let stale = site.send("POST /sign-out", &[&first], "proof=old");
+    assert_eq!((stale.status, status(&site, &first)), (403, 200));
+    assert_has(stale.text(), "href=\"/sign-out\"");
+    assert_lacks(site.send("POST /sign-out", &[], "").head, "set-cookie");
     let next = sign_out(&site, &first).header("location").to_owned();
     assert_has(site.send(&format!("GET {next}"), &[], "").text(), "You are signed out.");
-    assert_has(sign_out(&site, &first).text(), "You are signed out.");
+    assert_has(site.send("POST /sign-out", &[&first], "").text(), "You are signed out.");
     assert_eq!([&first, &second].map(|cookie| status(&site, cookie)), [401, 200]);
 
     site.rig.server.stop();

@@ -97,6 +97,8 @@ fn a_broken_edit_is_warned_of_and_the_original_stays_in_the_history() {
         );
         let whole = site.rig.whole(&site.rig.dead_letters(1)[0]);
         assert_eq!(whole["original_payload_base64"], BASE64_STANDARD.encode(&original));
+        let title = format!("Original payload ({} bytes; --json gives all)", original.len());
+        assert_has(site.rig.caddis("dlq show 3").text(), &title);
     });
 }
 

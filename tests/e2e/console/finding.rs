@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::browser::{Browser, PHONE};
-use super::{Site, TOKEN, admin};
+use super::{BEARER, Site, TOKEN, admin, attribute};
 use crate::finding::SMALL_PULLS;
 use crate::support::*;
 
@@ -65,11 +65,28 @@ fn letters_are_filtered_and_counted_for_a_drop_by_their_content() {
     );
     site.rig.nats.publish("in.p", r##"{"id":"#2","script":"reject no"}"##);
     let letter = site.rig.whole(&site.rig.dead_letters(31)[30]);
-    site.wait_for_page("/letters?contains=+%232+", "1–12 of 12");
+    site.wait_for_page("/letters?contains=%232", "1–12 of 12");
+    site.wait_for_page("/letters?contains=%232+", "No dead letter passes");
     site.wait_for_page("/letters?match=json:/id%3D%232", "1–1 of 1");
     site.wait_for_page(&format!("/letters?id={}", letter["id"].as_str().unwrap()), "1–1 of 1");
     let digest = letter["handler_digest"].as_str().unwrap();
     site.wait_for_page(&format!("/letters?handler={digest:.8}"), "1–31 of 31");
     site.wait_for_page(&format!("/letters?handler={}", &digest[1..]), "No dead letter passes");
     assert_has(site.get("/letters?match=id").text(), "Key and value: write a key");
+
+    site.rig.nats.publish("in.p", "reject-as  asked");
+    let page = site.wait_for_page("/letters?contains=reject-as", "1–1 of 1");
+    let group = attribute(&page, "<th class=\"number\" scope=\"row\"><a href=\"");
+    assert_has(&group, "exact_code=true");
+    let query = group.replace("/letters?", "").replace("&contains=reject-as", "");
+    site.confirmation(&format!("{query}&action=drop&all=true"), "Drop 1 dead letter?");
+
+    let search = |from: &str| {
+        site.send("GET /trace?q=IN+1", &[BEARER, &format!("Sec-Fetch-Site: {from}")], "")
+    };
+    assert_has(search("cross-site").text(), "Press Find to run this search");
+    site.wait_for_page(
+        search("none").header("location"),
+        "Searched stream IN for the message with the sequence 1",
+    );
 }

@@ -36,6 +36,7 @@ fn only_a_messages_own_outputs_are_followed_also_into_a_dead_letter() {
         rig.nats.publish("in.p", "output out.a; dedupe-id mine");
         wait_for_states(&rig, "IN 3", &["IN 3 p done"]);
         assert_has(&trace(&rig, "IN 3")[0]["notes"], "dedupe id");
+        assert_has(rig.caddis("trace IN 1").stderr, "outputs with a dedupe id");
     });
 }
 
@@ -76,4 +77,31 @@ fn timers_are_listed_while_they_wait_and_are_outputs_once_they_fire() {
     let text = rig.caddis("trace IN 2").text();
     assert_has(&text, "a timer on out.late is due at");
     assert_has(&text, "a reminder named \"nudge\" is due at");
+
+    rig.nats.publish("in.p", "repeat 101 timer out.many +3600000");
+    wait_for_states(&rig, "IN 3", &["IN 3 p done"]);
+    assert_has(&trace(&rig, "IN 3")[0]["notes"], "it has more timers");
+
+    // A reminder's letter has its pipeline's key, and that value under no other key.
+    rig.nats.publish("in.p", "remind +0 bad reject no");
+    let id = format!("id={}", rig.whole(&rig.dead_letters(1)[0])["id"].as_str().unwrap());
+    let found = ["subject=in.p", &id, "json:/id=in.p", "header:X=in.p"]
+        .map(|it| rig.caddis(&format!("dlq list --json --match {it}")).json().len());
+    assert_eq!(found, [1, 1, 0, 0]);
+}
+
+#[test]
+fn a_reading_that_ends_long_after_the_last_output_says_so() {
+    let rig = Rig::new("");
+    let _host = rig.run();
+    rig.nats.publish("in.p", "echo");
+    rig.nats.wait_until_settled("IN", "p");
+    let mut stamp = async_nats::HeaderMap::new();
+    stamp.insert("Caddis-Hops", "9");
+    rig.nats.publish_all_with_headers((0..50_000).map(|number| {
+        let mut stamp = stamp.clone();
+        stamp.insert("Nats-Msg-Id", format!("{number:032}"));
+        ("out.other".into(), stamp, Vec::new())
+    }));
+    assert_has(&trace(&rig, "IN 1")[0]["notes"], "only 50,000 messages after the last output");
 }

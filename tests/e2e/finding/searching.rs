@@ -57,8 +57,14 @@ fn a_search_has_a_start_and_a_limit_and_shows_others_text_as_text() {
     }
     assert_eq!(rig.nats.stream("IN")["state"]["consumer_count"], 0);
 
-    rig.caddis("trace IN --match json:/id=100").fails(0, &["No message matches"]);
-    rig.caddis("trace IN 999").fails(1, &["its last is 202"]);
+    assert_eq!(states(&rig, &format!("IN --match subject=*.p --since {between}")), found[2..]);
+    rig.nats.publish("in.p", r#"{"id":100,"ite"#);
+    let nothing =
+        ["No message matches", "read 203 messages", "1 message whose JSON", "trace IN 203"];
+    rig.caddis("trace IN --match json:/id=100").fails(0, &nothing);
+    rig.caddis("trace IN json:/id=100").fails(2, &["put --match before it"]);
+    rig.caddis("trace IN --match id=100").fails(2, &["json:/id=100"]);
+    rig.caddis("trace IN 999").fails(1, &["its last is 203"]);
     rig.caddis("trace NONE 1").fails(1, &["stream NONE does not exist"]);
     for wrong in ["IN", "IN 0", "IN 1 --match id=1", "IN --match id", "IN.> 1", "IN 1 --since 1h"] {
         rig.caddis(&format!("trace {wrong}")).fails(2, &[]);
@@ -100,4 +106,14 @@ fn without_the_dead_letters_nothing_is_called_done() {
     let text = rig.caddis("trace IN 1").text();
     assert_has(&text, "-> p: unknown");
     assert_has(&text, "STREAM.MSG.GET.CADDIS_DLQ");
+    // Once the stream has lost a message, the search itself goes on in the dead letters.
+    rig.nats.publish("in.other", "");
+    rig.nats.api("STREAM.MSG.DELETE.IN", json!({ "seq": 2 }));
+    rig.caddis("trace IN --match subject=in.p --json").fails(1, &["failed before the end"]);
+
+    rig.server.reload(&denying("nothing"));
+    rig.nats.api("STREAM.DELETE.CADDIS_DLQ", json!(null));
+    assert_eq!(states(&rig, "IN 1"), ["IN 1 p unknown"]);
+    rig.run().stop();
+    assert_eq!(states(&rig, "IN 1"), ["IN 1 p unknown"]);
 }

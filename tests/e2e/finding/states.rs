@@ -63,15 +63,35 @@ fn a_letter_is_followed_through_its_replay_and_a_dropped_one_is_not_done() {
         assert_eq!((&again["state"], &again["letter"]), (&json!("dead"), &json!(3)));
 
         host.stop();
-        rig.write("mended", "echo");
-        rig.caddis("dlq replay 3 --payload mended --yes").succeeded();
+        rig.caddis_with_input("dlq replay 3 --payload - --yes", b"echo").succeeded();
         rig.caddis(&format!("dlq drop {second} --yes")).succeeded();
         assert_eq!(states(&rig, "IN --match subject=in.p"), ["IN 1 p waiting", "IN 2 p unknown"]);
         assert_has(&trace(&rig, "IN 2")[0]["notes"], "dropped");
         let _host = rig.run();
         wait_for_states(&rig, "IN 1", &["IN 1 p done"]);
         assert_eq!(trace(&rig, "IN 1")[0]["outputs"][0]["seq"], 1);
+        assert_has(&trace(&rig, "IN 1")[0]["notes"], "came of a replay");
     });
+}
+
+#[test]
+fn what_a_purge_has_made_the_consumer_pass_over_is_not_done() {
+    let config = format!(
+        "streams.OUT.subjects = [\"out.>\"]\n{}",
+        pipeline("p", "mode = \"adopt\"\nsubjects = [\"in.other\", \"in.p\"]")
+    );
+    let rig = Rig::with_config(Version::Oldest, &config);
+    rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"] }));
+    let filters = ["in.p", "in.other"];
+    rig.nats.put_consumer(
+        "IN",
+        json!({ "durable_name": "p", "ack_policy": "explicit", "filter_subjects": filters }),
+    );
+    rig.run().stop();
+    rig.nats.publish("in.p", "ok");
+    rig.nats.api("STREAM.PURGE.IN", json!({ "filter": "in.other" }));
+    assert_eq!(states(&rig, "IN 1"), ["IN 1 p unknown"]);
+    assert_has(&trace(&rig, "IN 1")[0]["notes"], "passed it over");
 }
 
 #[test]
@@ -151,7 +171,7 @@ fn a_parked_message_waits_although_its_source_is_acked() {
     side_by_side(VERSIONS, |version| {
         let settings = "per_key = { key = \"json:/id\", max_waiting = 1 }";
         let rig = Rig::with_config(version, &config_of_p(settings));
-        let _host = rig.run();
+        let mut host = rig.run();
         rig.caddis("pause p --key 7").succeeded();
         rig.nats.publish_all((0..5).map(|_| ("in.p".into(), order(7, "ok").into())));
         wait_until("parking", || rig.status("p")["parked"].as_u64() >= Some(4));
@@ -162,6 +182,9 @@ fn a_parked_message_waits_although_its_source_is_acked() {
         assert_lacks(states(&rig, "IN --match json:/id=7").concat(), "done");
         rig.caddis("resume p --key 7").succeeded();
         wait_for_states(&rig, "IN 5", &["IN 5 p done"]);
+        host.stop();
+        rig.nats.api("STREAM.DELETE.CADDIS_PARKED_p", json!(null));
+        assert_has(&trace(&rig, "IN 5")[0]["notes"], "a copy may have been lost");
     });
 }
 
@@ -170,13 +193,29 @@ fn a_copy_in_a_partition_is_not_done_until_the_partition_is_empty() {
     side_by_side(VERSIONS, |version| {
         let settings = format!("order.key = \"json:/id\"\npartitions = 2\n{SLOW_RETRY}");
         let rig = Rig::with_config(version, &config_of_p(&settings));
-        let _host = rig.run();
+        // It is older than the streams that the host makes.
+        rig.nats.create_stream(json!({ "name": "IN", "subjects": ["in.>"] }));
         rig.nats.publish("in.p", order(7, "ok"));
+        let mut host = rig.run();
         wait_for_states(&rig, "IN 1", &["IN 1 p done"]);
         rig.nats.publish("in.p", order(7, "retry"));
         rig.nats.wait_until_settled("IN", "p");
         let row = trace(&rig, "IN 2").remove(0);
         assert_eq!(row["state"], "unknown");
         assert_has(&row["notes"], "it was copied to partition");
+
+        host.stop();
+        let queue = "CADDIS_QUEUE_p";
+        let consumers =
+            rig.nats.api(&format!("CONSUMER.LIST.{queue}"), json!({}))["consumers"].take();
+        let is_busy = |it: &&Value| it["num_ack_pending"] != 0 || it["num_pending"] != 0;
+        let busy =
+            consumers.as_array().unwrap().iter().find(is_busy).unwrap()["name"].as_str().unwrap();
+        rig.nats.api(&format!("CONSUMER.DELETE.{queue}.{busy}"), json!(null));
+        assert_has(&trace(&rig, "IN 2")[0]["notes"], "which has 1 message left");
+        rig.nats.api(&format!("STREAM.DELETE.{queue}"), json!(null));
+        assert_eq!(states(&rig, "IN 2"), ["IN 2 p unknown"]);
+        rig.run().stop();
+        assert_eq!(states(&rig, "IN 2"), ["IN 2 p unknown"]);
     });
 }
