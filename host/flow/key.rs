@@ -50,12 +50,24 @@ pub fn of_record<'a>(key: &Key, message: &'a Message) -> Result<Cow<'a, str>, Bo
     let (code, problem) = match text(key, message) {
         Some(text) if text.len() <= MAX_KEY_BYTES => return Ok(text),
         Some(text) => {
-            ("long-key", format!("has {} bytes, and may have {MAX_KEY_BYTES}", text.len()))
+            let size = text.len();
+            (
+                "long-key",
+                format!("it has {size} bytes in this message, and the limit is {MAX_KEY_BYTES}"),
+            )
         }
-        None => ("no-key", "has no value".into()),
+        None => ("no-key", why_missing(key, message)),
     };
-    let reason = format!("state needs the order key `{key}`, which in this message {problem}");
+    let reason = format!("state needs the order key `{key}`, but {problem}");
     Err(Box::new(Failure::new(Cause::Malformed, code, reason)))
+}
+
+pub fn why_missing(key: &Key, message: &Message) -> String {
+    let json = message.payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&message.payload);
+    match (key, serde_json::from_slice::<&RawValue>(json)) {
+        (Key::Json(_), Err(error)) => format!("the payload is not JSON: {error}"),
+        _ => "this message has no value for it".into(),
+    }
 }
 
 /// A string's content, or any other value as it is written. Numbers stay text, since long ones
@@ -121,6 +133,20 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
+
+    #[test]
+    fn says_whether_a_key_is_missing_or_the_payload_is_not_json() {
+        for (key, payload, expected) in [
+            ("json:/id", "{\"id\": 1", "the payload is not JSON: EOF"),
+            ("json:/id", "\u{feff}{}", "has no value"),
+            ("header:Id", "text", "has no value"),
+        ] {
+            let message = Message::decode(None, 1, b"in", "".into(), payload.into());
+            let reason =
+                of_record(&Key::try_from(key.to_owned()).unwrap(), &message).unwrap_err().reason;
+            assert!(reason.contains(expected), "{reason}");
+        }
+    }
 
     #[test]
     fn finds_each_kind_of_key() {

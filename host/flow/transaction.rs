@@ -36,7 +36,8 @@ pub fn claim(once: &Key, message: &Message) -> Result<Handled, Box<Failure>> {
         }),
     };
     let key = key.ok_or_else(|| {
-        let reason = format!("`once` needs the key `{once}`, which in this message has no value");
+        let reason =
+            format!("`once` needs the key `{once}`, but {}", key::why_missing(once, message));
         Failure::new(Cause::Malformed, "no-key", reason)
     })?;
     Ok(Handled { key, message: message.id.to_string(), version: handled::VERSION, outputs: None })
