@@ -74,7 +74,7 @@ fn a_sound_canary_is_promoted_beside_poison_and_one_with_no_messages_is_not() {
     let _hosts = [rig.run(), rig.run(), rig.run()];
     let digest = unruly(&rig, "sound");
     rig.caddis("deploy p sound.wasm --canary 50 --for 1s")
-        .fails(3, &["only 0 messages", "it takes 100"]);
+        .fails(3, &["only 0 messages", "which needs 100"]);
     let script = |number: usize| if number.is_multiple_of(20) { "reject poison" } else { "ok" };
     let (run, count) = under_load(&rig, "deploy p sound.wasm --canary 50 --for 5s", script);
     run.succeeded();
