@@ -132,6 +132,16 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// For those outside, who have no business with the handler's files.
+    pub fn reason_without_place(&self) -> &str {
+        let before_place = || {
+            let (rest, line) = self.reason.strip_suffix(')')?.rsplit_once(':')?;
+            line.parse::<u32>().ok()?;
+            rest.get(..rest.rfind(" (at ").max(rest.rfind(" (from the handler at "))?)
+        };
+        before_place().unwrap_or(&self.reason)
+    }
+
     pub fn new(cause: Cause, code: impl Into<String>, reason: impl Into<String>) -> Self {
         Self {
             cause,

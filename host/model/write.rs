@@ -48,7 +48,7 @@ impl Write {
             Cause::Timeout => "504",
             _ => "500",
         };
-        let reason = text::clip(&Line(&failure.reason).to_string(), 500);
+        let reason = text::clip(&Line(failure.reason_without_place()).to_string(), 500);
         let headers = vec![
             Header::new("Nats-Service-Error", reason),
             Header::new("Nats-Service-Error-Code", code),
