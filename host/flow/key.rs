@@ -63,11 +63,17 @@ pub fn of_record<'a>(key: &Key, message: &'a Message) -> Result<Cow<'a, str>, Bo
 }
 
 pub fn why_missing(key: &Key, message: &Message) -> String {
-    let json = message.payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&message.payload);
-    match (key, serde_json::from_slice::<&RawValue>(json)) {
-        (Key::Json(_), Err(error)) => format!("the payload is not JSON: {error}"),
-        _ => "this message has no value for it".into(),
+    match json_error(key, &message.payload) {
+        Some(error) => format!("the payload is not JSON: {error}"),
+        None => "this message has no value for it".into(),
     }
+}
+
+/// Why a key that points into JSON cannot read this payload.
+pub fn json_error(key: &Key, payload: &[u8]) -> Option<serde_json::Error> {
+    let Key::Json(_) = key else { return None };
+    let json = payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload);
+    serde_json::from_slice::<&RawValue>(json).err()
 }
 
 /// A string's content, or any other value as it is written. Numbers stay text, since long ones

@@ -132,14 +132,18 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// If a reason ends with a place such as ` (at FILE:LINE)`: where that begins, and where FILE is.
+    pub fn find_place(reason: &str) -> Option<(usize, std::ops::Range<usize>)> {
+        let (rest, line) = reason.strip_suffix(')')?.rsplit_once(':')?;
+        line.parse::<u32>().ok()?;
+        let find = |words: &str| rest.rfind(words).map(|at| (at, at + words.len()));
+        let (start, file) = find(" (at ").max(find(" (from the handler at "))?;
+        Some((start, file..rest.len()))
+    }
+
     /// For those outside, who have no business with the handler's files.
     pub fn reason_without_place(&self) -> &str {
-        let before_place = || {
-            let (rest, line) = self.reason.strip_suffix(')')?.rsplit_once(':')?;
-            line.parse::<u32>().ok()?;
-            rest.get(..rest.rfind(" (at ").max(rest.rfind(" (from the handler at "))?)
-        };
-        before_place().unwrap_or(&self.reason)
+        Self::find_place(&self.reason).map_or(&self.reason, |(start, _)| &self.reason[..start])
     }
 
     pub fn new(cause: Cause, code: impl Into<String>, reason: impl Into<String>) -> Self {

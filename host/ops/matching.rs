@@ -5,7 +5,6 @@ use std::str::FromStr;
 
 use memchr::memchr;
 use memchr::memmem::Finder;
-use serde::de::IgnoredAny;
 
 use crate::broker::StoredMessage;
 use crate::config::{Config, Key};
@@ -97,11 +96,8 @@ impl Match {
         if !is_possible {
             return Verdict::Lacks;
         }
-        let is_unreadable = || {
-            matches!(self.key, Key::Json(_))
-                && is_in(&stored.payload)
-                && serde_json::from_slice::<IgnoredAny>(&stored.payload).is_err()
-        };
+        let is_unreadable =
+            || is_in(&stored.payload) && key::json_error(&self.key, &stored.payload).is_some();
         match key::written_in(&self.key, &stored.clone().into_message(stream, 1)) {
             Some(text) if self.is_value(&text) => Verdict::Has,
             None if is_unreadable() => Verdict::Unreadable,

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use crate::model::Failure;
+
 const MAX_PLACE_BYTES: usize = 4 << 10;
 
 /// The compiler names a dependency's files by their whole paths. If a reason ends with such a
@@ -11,16 +13,15 @@ pub fn without_build_folders(reason: &str) -> Cow<'_, str> {
 }
 
 fn shortened(reason: &str) -> Option<String> {
-    let (before, line) = reason.strip_suffix(')')?.rsplit_once(".rs:")?;
-    line.parse::<u32>().ok()?;
-    let after = |words: &str| Some(before.rfind(words)? + words.len());
-    let (text, path) = before.split_at(after(" (at ").max(after(" (from the handler at "))?);
+    let (_, file) = Failure::find_place(reason)?;
+    let (before, after) = (&reason[..file.start], &reason[file.end..]);
+    let path = reason[file].strip_suffix(".rs")?;
     let is_absolute = path.starts_with(['/', '\\']) || matches!(path.get(1..3), Some(":\\" | ":/"));
     if !is_absolute || path.len() > MAX_PLACE_BYTES {
         return None;
     }
     let parts = Vec::from_iter(path.split(['/', '\\']));
-    Some(format!("{text}{}.rs:{line})", parts[crate_folder(&parts)..].join("/")))
+    Some(format!("{before}{}.rs{after}", parts[crate_folder(&parts)..].join("/")))
 }
 
 fn crate_folder(parts: &[&str]) -> usize {
