@@ -1,14 +1,17 @@
 //! A handler can hurt only its own message.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
 use crate::support::*;
 
+/// Timeouts count processor time, which other tests compete for.
+const PATIENCE: Duration = Duration::from_secs(240);
+
 fn beside_a_healthy_pipeline(settings: &str) -> Rig {
-    let pipelines = pipeline("p", settings) + &pipeline("healthy", "ack_wait = \"5s\"");
+    let pipelines = pipeline("p", settings) + &pipeline("healthy", "");
     Rig::with_config(Version::Newest, &format!("drain_timeout = \"5s\"\n{STREAMS}{pipelines}"))
 }
 
@@ -17,7 +20,7 @@ fn abuse_ends_with_its_cause_while_a_neighbour_flows_and_memory_stays_bounded() 
     let rig = beside_a_healthy_pipeline(
         "concurrency = 4\nlimits = { fuel = 1e18, timeout = \"1s\", memory = \"64MiB\" }\nretry.max_attempts = 1",
     );
-    let mut host = rig.run();
+    let (began, mut host) = (Instant::now(), rig.run());
     let abuses = BTreeMap::from([
         ("spin", "timeout"),
         ("sleep 600000", "timeout"),
@@ -32,12 +35,12 @@ fn abuse_ends_with_its_cause_while_a_neighbour_flows_and_memory_stays_bounded() 
     ]);
     abuses.keys().for_each(|script| rig.nats.publish("in.p", *script));
     let (mut healthy, mut most_resident) = (0, 0);
-    wait_until("every abuse to end", || {
+    wait_up_to(PATIENCE, "every abuse to end", || {
         healthy += 20;
         rig.nats.publish_numbered("in.healthy", "echo", 20);
         rig.nats.wait_for_count("OUT", healthy);
         most_resident = most_resident.max(host.resident_mebibytes());
-        rig.nats.count("CADDIS_DLQ") == abuses.len()
+        (rig.nats.count("CADDIS_DLQ") == abuses.len()).then_some(())
     });
     for letter in rig.dead_letters(abuses.len()) {
         assert_eq!(
@@ -49,8 +52,9 @@ fn abuse_ends_with_its_cause_while_a_neighbour_flows_and_memory_stays_bounded() 
     assert_eq!(rig.nats.wait_until_settled("IN", "healthy"), healthy as u64);
     assert!(host.is_running() && most_resident < 250, "{most_resident} MiB");
     rig.nats.publish("in.p", ["log flood"; 3_000].join(";"));
-    host.wait_for_log("the handler logs too much");
-    assert!(host.log().lines().count() < 1_000 + 100 * 60);
+    rig.nats.wait_until_settled("IN", "p");
+    assert_has(host.log(), "the handler logs too much");
+    assert!((host.log().lines().count() as u64) < 1_100 + 100 * (began.elapsed().as_secs() + 1));
 }
 
 #[test]
@@ -62,12 +66,13 @@ fn spinners_on_every_thread_time_out_and_stop_nothing_else() {
     rig.nats.publish_numbered("in.p", "spin", 5_000);
     rig.nats.publish_numbered("in.healthy", "echo", 500);
     assert_eq!(rig.nats.wait_until_settled("IN", "healthy"), 500);
+    wait_up_to(PATIENCE, "the timeouts", || (rig.nats.count("CADDIS_DLQ") >= 64).then_some(()));
     assert!(
         rig.dead_letters(64)
             .iter()
             .all(|letter| letter["cause"] == "timeout" && letter["attempts"] == 1)
     );
-    assert_eq!(rig.status("p")["state"], "running");
+    wait_until("the host's answer", || rig.status("p")["state"] == "running");
     host.stop();
 }
 
@@ -94,8 +99,7 @@ fn waiting_for_a_core_is_nobodys_timeout() {
         rig.nats.publish_numbered("in.p", &script, calls / 4);
     }
     let _host = rig.run();
-    // The calls all end together, after seconds of processor time that other tests compete for.
-    wait_up_to(Duration::from_secs(240), "the calls to end", || {
+    wait_up_to(PATIENCE, "the calls to end", || {
         (rig.nats.count("OUT") + rig.nats.count("CADDIS_DLQ") >= calls).then_some(())
     });
     rig.nats.wait_until_settled("IN", "p");

@@ -295,14 +295,16 @@ fn a_scrape_of_a_work_queue_gives_the_age_only_where_that_is_safe() {
         let _host = leaf.run();
         leaf.pause("p");
         sites.at_hub.publish("in.a", vec![b'x'; size]);
-        let text = request(admin.number, "GET /metrics", &[], "").unwrap().text();
-        sites.assert_link_was_never_cut();
-        let figure = |name: &str| {
-            let start = format!("caddis_{name}{{pipeline=\"p\"}} ");
-            text.lines().find_map(|line| line.strip_prefix(&start)?.parse::<f64>().ok())
-        };
-        assert_eq!(figure("backlog_messages"), Some(1.0), "{text}");
-        let age = figure("oldest_message_age_seconds");
+        // The consumer hears of a message only after the stream has confirmed it.
+        let age = wait_for("the backlog", || {
+            let text = request(admin.number, "GET /metrics", &[], "").unwrap().text();
+            sites.assert_link_was_never_cut();
+            let figure = |name: &str| {
+                let start = format!("caddis_{name}{{pipeline=\"p\"}} ");
+                text.lines().find_map(|line| line.strip_prefix(&start)?.parse::<f64>().ok())
+            };
+            (figure("backlog_messages") == Some(1.0)).then(|| figure("oldest_message_age_seconds"))
+        });
         assert_eq!(age.map(|age| age > 0.0 && age < 600.0), (!is_shared).then_some(true));
     });
 }

@@ -207,9 +207,11 @@ impl Browser {
 
     /// Sends keys to whatever has the focus.
     pub fn keys(&self, keys: &str) {
-        RUNTIME
-            .block_on(async { self.client.active_element().await?.send_keys(keys).await })
-            .unwrap();
+        let send = || async { self.client.active_element().await?.send_keys(keys).await };
+        wait_until("the keys", || match RUNTIME.block_on(send()) {
+            Err(error) if error.is_stale_element_reference() => false,
+            sent => sent.map(|()| true).unwrap(),
+        });
     }
 
     /// Unlike [`Self::keys`], this works whatever has the focus.

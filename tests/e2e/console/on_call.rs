@@ -95,13 +95,12 @@ fn someone_on_call_finds_mends_and_replays() {
         browser.wait_for(".figure:last-child", &dead.to_string());
     }
     browser.wait_for(".notice.danger", "receipts is blocked");
-    assert_has(browser.text(".notice.danger"), "What to do: Make room in the stream");
-    assert_has(browser.text(".diagram"), "price feeds PRICED");
-    assert_eq!(
-        browser
-            .evaluate("window.isSamePage && !!document.querySelector('.chart.waiting polyline')"),
-        true
-    );
+    browser.wait_for(".notice.danger", "What to do: Make room in the stream");
+    browser.wait_for(".diagram", "price feeds PRICED");
+    wait_until("the chart", || {
+        browser.evaluate("window.isSamePage && !!document.querySelector('.chart.waiting polyline')")
+            == true
+    });
     browser.inspect("overview");
 
     // Pausing, by keyboard alone.
@@ -111,17 +110,20 @@ fn someone_on_call_finds_mends_and_replays() {
     [TOKEN, "typed-in"]
         .iter()
         .for_each(|secret| assert_lacks(site.get("/pipelines/price").text(), secret));
-    assert_has(
-        browser.text("#hosts"),
-        &site.rig.status("price")["hosts"][0]["handler_digest"].as_str().unwrap()[..12],
-    );
+    let digest = wait_for("the host's answer", || {
+        site.rig.status("price")["hosts"][0]["handler_digest"].as_str().map(str::to_owned)
+    });
+    browser.wait_for("#hosts", &digest[..12]);
     browser.inspect("pipeline");
     browser.tab_to("Pause");
     browser.wait_for("h1", "paused");
     assert_eq!(site.rig.status("price")["state"], "paused");
     browser.tab_to("Resume");
-    browser.wait_for("h1", "running");
     browser.wait_for("#receipt", "You resumed price.");
+    // It is running, or else failing if the empty orders happened to end last.
+    wait_until("the badge", || {
+        ["running", "failing"].iter().any(|it| browser.text("h1").contains(it))
+    });
 
     // Two problems, and the story of one.
     browser.open("/letters");

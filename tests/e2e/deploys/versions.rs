@@ -17,10 +17,11 @@ fn three_hosts_under_load_switch_and_roll_back_with_each_message_run_once() {
         let sent = std::thread::scope(|scope| {
             let load = scope.spawn(|| {
                 let rounds = (0..2_000).take_while(|_| !is_done.load(Relaxed));
+                // A host logs no more than 100 marks a second.
                 let round = |_| {
-                    rig.nats.publish_numbered("in.p", "sleep 2; mark; echo", 5);
+                    rig.nats.publish_numbered("in.p", "sleep 2; mark; echo", 2);
                     std::thread::sleep(std::time::Duration::from_millis(25));
-                    5
+                    2
                 };
                 rounds.map(round).sum::<usize>()
             });
@@ -30,7 +31,7 @@ fn three_hosts_under_load_switch_and_roll_back_with_each_message_run_once() {
                 let compiles = || hosts.each_ref().map(|it| it.log().matches("compiling").count());
                 let before = compiles();
                 assert_has(rig.caddis(command).text(), "is live on 3 hosts");
-                assert_eq!(running(&rig, "p"), [&**digest; 3]);
+                wait_until_all_run(&rig, digest, 3);
                 assert!(command != "rollback p" || compiles() == before);
             }
             is_done.store(true, Relaxed);
