@@ -100,11 +100,11 @@ impl State {
         }
         let (pause, turn, calls) =
             (watchdog.pause(), handler.share.next_turn(), self.calls.clone());
+        let footprint = self.footprint.clone();
         let waiting = async move {
             turn.await;
-            let budget = &calls.handler.budget;
-            if budget.is_overdrawn()
-                && let Err(fault) = calls.claim.take(&budget.charge(), Need::default()).await
+            if calls.handler.budget.is_overdrawn()
+                && let Err(fault) = calls.claim.take(&footprint.charge, Need::default()).await
             {
                 calls.watchdog.abort(fault).await
             }

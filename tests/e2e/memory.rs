@@ -32,9 +32,8 @@ fn a_light_pipeline_passes_a_greedy_one_whose_wait_shows_in_status() {
     let config = format!("memory_budget = \"256MiB\"\n{}{hog}", config_of_p(""));
     let rig = Rig::with_config(Version::Newest, &config);
     let _host = rig.run();
-    // Only a few, since many that begin together can fill the room that is kept for small calls.
-    rig.nats.publish_numbered("in.hog", &format!("{}sleep 600000", "leak 1; ".repeat(60)), 4);
-    wait_until("the note", || rig.caddis("status").all().contains("3 calls waiting for memory"));
+    rig.nats.publish_numbered("in.hog", &format!("{}sleep 600000", "leak 1; ".repeat(60)), 16);
+    wait_until("the note", || rig.caddis("status").all().contains("15 calls waiting for memory"));
     rig.nats.publish("in.p", "echo");
     rig.nats.wait_for_count("OUT", 1);
     assert_eq!(rig.status("hog")["hosts"][0]["failed"], 0);

@@ -5,6 +5,7 @@ use std::sync::Weak;
 use std::task::Waker;
 
 use super::Idle;
+use super::small::SmallRoom;
 
 /// An instance with several memories or many tables takes up to this many of the pool's slots.
 pub const MAX_SLOTS_OF_ONE: usize = 4;
@@ -29,6 +30,7 @@ pub struct Place {
     pub charge: u64,
     /// That charge stays tiny, as most do.
     pub is_small: bool,
+    pub pipeline: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,6 +40,13 @@ pub enum Answer {
     Evict,
     Wait,
     WaitWithReserve,
+}
+
+/// What a need is granted from.
+enum Room {
+    Shared,
+    Small,
+    Reserve,
 }
 
 pub struct Waiter {
@@ -55,14 +64,15 @@ pub struct Ledger {
     /// The ticket of the call that has the reserve, and what each of its charges has taken from it.
     pub holder: Option<u64>,
     from_reserve: BTreeMap<u64, Need>,
+    small: SmallRoom,
     pub line: BTreeMap<Place, Waiter>,
     pub idle: BTreeMap<u64, Weak<dyn Idle>>,
 }
 
 impl Ledger {
     pub fn new(most: Need) -> Self {
-        let (used, reservations, from_reserve, line, idle) = Default::default();
-        Self { most, used, reservations, holder: None, from_reserve, line, idle }
+        let (used, reservations, from_reserve, small, line, idle) = Default::default();
+        Self { most, used, reservations, holder: None, from_reserve, small, line, idle }
     }
 
     /// The bytes that are not the reserve.
@@ -81,23 +91,33 @@ impl Ledger {
     }
 
     fn fits(&self, place: Place, need: Need) -> bool {
-        let (bytes, slots) = (self.used.bytes + need.bytes, self.used.slots + need.slots);
-        let fits_at_all = bytes <= self.most.bytes && slots <= self.most.slots;
+        self.room_for(place, need).is_some()
+    }
+
+    /// Large calls leave two sixteenths for small ones, and one for what is charged without asking.
+    fn room_for(&self, place: Place, need: Need) -> Option<Room> {
+        let all = self.used.plus(need);
+        let fits_at_all = all.bytes <= self.most.bytes && all.slots <= self.most.slots;
         if self.holder == Some(place.ticket) {
-            return fits_at_all;
+            return fits_at_all.then_some(Room::Reserve);
         }
+        let sixteenth = self.shared() / 16;
+        let fits_small = fits_at_all && self.small.fits(2 * sixteenth, place.pipeline, need.bytes);
         if need == Need::default() {
-            return !self.is_overdrawn();
+            let may_run = !self.is_overdrawn() || fits_small && self.small.has(place.charge);
+            return may_run.then_some(Room::Shared);
         }
-        // Large calls leave room for small ones, and those for what is charged without asking.
-        let sixteenths = if place.is_small { 15 } else { 13 };
         // Bytes go to any call that they are enough for, and the last slots to the first in line.
         let spare_slots =
             MAX_SLOTS_OF_ONE * if need.slots == 0 || self.is_first(place) { 1 } else { 2 };
         let after = self.shared_use().plus(need);
-        fits_at_all
-            && after.bytes <= self.shared() / 16 * sixteenths
-            && after.slots + spare_slots <= self.most.slots
+        if !fits_at_all || after.slots + spare_slots > self.most.slots {
+            None
+        } else if after.bytes <= 13 * sixteenth {
+            Some(Room::Shared)
+        } else {
+            (place.is_small && fits_small).then_some(Room::Small)
+        }
     }
 
     fn is_first(&self, place: Place) -> bool {
@@ -110,12 +130,16 @@ impl Ledger {
             self.holder.get_or_insert(place.ticket);
         }
         let has_reserve = self.holder == Some(place.ticket);
-        if self.fits(place, need) {
+        if let Some(room) = self.room_for(place, need) {
             self.line.remove(&place);
             self.used = self.used.plus(need);
-            if has_reserve {
-                let taken = self.from_reserve.entry(place.charge).or_default();
-                *taken = taken.plus(need);
+            match room {
+                Room::Shared => {}
+                Room::Small => self.small.take(place.charge, place.pipeline, need.bytes),
+                Room::Reserve => {
+                    let taken = self.from_reserve.entry(place.charge).or_default();
+                    *taken = taken.plus(need);
+                }
             }
             return Answer::Granted;
         }
@@ -127,7 +151,13 @@ impl Ledger {
         }
     }
 
+    pub fn add_unasked(&mut self, charge: u64, bytes: usize) {
+        self.used.bytes += bytes;
+        self.small.count_written(charge, bytes);
+    }
+
     pub fn free(&mut self, charge: u64, freed: Need) {
+        self.small.free(charge);
         self.idle.remove(&charge);
         self.from_reserve.remove(&charge);
         self.used.bytes -= freed.bytes;

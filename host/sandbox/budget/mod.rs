@@ -10,6 +10,7 @@
 mod ledger;
 mod machine;
 mod outputs;
+mod small;
 #[cfg(test)]
 mod tests;
 mod waits;
@@ -183,7 +184,7 @@ impl Charge {
     /// For memory that is in use already. An overdraft stops calls by itself.
     pub fn add(&self, bytes: usize) {
         self.bytes.fetch_add(bytes, Relaxed);
-        self.budget.update(|ledger| ledger.used.bytes += bytes);
+        self.budget.update(|ledger| ledger.add_unasked(self.number, bytes));
     }
 
     /// Says where the instance that this pays for is kept between calls.
@@ -225,6 +226,7 @@ impl Claim {
                 charge: charge.number,
                 // A pipeline whose calls wait already would fill the room for small ones with more.
                 is_small: whole <= SMALL_CHARGE.min(budget.total / 64) && self.waits.calls() == 0,
+                pipeline: self.waits.number,
             },
         );
         if self.ask(&in_line, need, Answer::WaitWithReserve).await == Answer::WaitWithReserve {

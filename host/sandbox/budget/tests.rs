@@ -115,6 +115,19 @@ async fn a_small_call_passes_large_ones_that_wait() {
 }
 
 #[tokio::test]
+async fn pages_written_without_asking_keep_out_only_their_own_pipelines_small_calls() {
+    let (budget, small) = (budget(), Need { bytes: 20, slots: 1 });
+    let (_first, _holder) = (at_once(&budget, bytes(650)), at_once(&budget, bytes(100)));
+    let (greedy, written) = at_once(&budget, small);
+    written.add(200);
+    assert!(budget.is_overdrawn());
+    assert!(greedy.take(&written, Need::default()).now_or_never().is_none());
+    assert!(greedy.take(&budget.charge(), small).now_or_never().is_none());
+    let (light, charge) = at_once(&budget, small);
+    assert!(light.take(&charge, Need::default()).now_or_never().is_some());
+}
+
+#[tokio::test]
 async fn what_the_holder_has_freed_does_not_hide_an_overdraft() {
     let budget = budget();
     let (_first, (holder, body)) = (at_once(&budget, bytes(650)), at_once(&budget, bytes(300)));

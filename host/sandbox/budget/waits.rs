@@ -2,7 +2,7 @@
 
 use std::num::NonZero;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 
@@ -11,6 +11,8 @@ use crate::config::Size;
 
 pub struct Waits {
     pipeline: Arc<str>,
+    /// No other has the same.
+    pub(super) number: u64,
     calls: AtomicUsize,
     warnings: DefaultDirectRateLimiter,
 }
@@ -19,8 +21,10 @@ pub(super) struct Waiting<'a>(&'a Waits);
 
 impl Waits {
     pub fn new(pipeline: Arc<str>) -> Arc<Self> {
+        static NUMBERS: AtomicU64 = AtomicU64::new(0);
+        let number = NUMBERS.fetch_add(1, Relaxed);
         let warnings = RateLimiter::direct(Quota::per_minute(NonZero::<u32>::MIN));
-        Arc::new(Self { pipeline, calls: AtomicUsize::new(0), warnings })
+        Arc::new(Self { pipeline, number, calls: AtomicUsize::new(0), warnings })
     }
 
     pub fn calls(&self) -> usize {
