@@ -112,7 +112,7 @@ impl Parking<'_> {
         format!("{}{}", self.prefix, key.map_or(NO_KEY.into(), |key| key.to_string()))
     }
 
-    async fn keys(&self) -> Result<Vec<Option<Id>>, Blocker> {
+    pub async fn keys(&self) -> Result<Vec<Option<Id>>, Blocker> {
         // Only a leader knows that there is none.
         if self.broker.led_stream(&self.stream).await?.state.messages == 0 {
             return Ok(Vec::new());

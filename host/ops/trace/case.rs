@@ -127,6 +127,8 @@ pub struct Case<'a> {
     pub may_have_outputs: bool,
     /// How often it is known to have been replayed.
     pub replays: u32,
+    /// Its sequence as a share of the consumer's last delivery.
+    pub share: Option<f64>,
 }
 
 #[derive(Clone, Default)]
@@ -172,6 +174,7 @@ impl<'a> Cases<'a> {
                     // A core message's id is random, so nothing can be linked to it.
                     may_have_outputs: pipeline.mode != Mode::Core,
                     replays: 0,
+                    share: None,
                 })
             };
             Self { name, pipeline, each: inputs.iter().filter_map(case).collect() }
@@ -213,6 +216,12 @@ impl Case<'_> {
         if finding.state == State::Done && !has_results {
             if pipeline.dedupe.is_some() || pipeline.once.is_some() {
                 step.notes.push("it may have been skipped as a duplicate".into());
+            }
+            if pipeline.mode == Mode::Adopt {
+                step.notes.push(
+                    "if it is older than the adoption, the earlier worker acked or terminated it"
+                        .into(),
+                );
             }
             if !pipeline.allow.publish.is_empty() || !pipeline.allow.publish_core.is_empty() {
                 step.notes.push(

@@ -63,6 +63,7 @@ async fn ask(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<Option<Finding
             let why = "it was acked, or this server passed it over when another of the consumer's subjects was purged";
             case.finding = Finding::unknown(why).over();
         }
+        case.share = Some(case.input.sequence as f64 / view.consumer.delivered.stream_seq as f64);
         let is_undelivered = case.input.sequence > view.consumer.delivered.stream_seq;
         case.may_have_outputs = !(is_undelivered && case.finding.state == State::Waiting);
     }
@@ -126,7 +127,11 @@ impl View<'_> {
             && !self.advisories.as_ref().is_some_and(is_watched)
         {
             let why = "it was acked, or the broker gave it up at the consumer's max_deliver";
-            return Ok(Finding::unknown(why).over());
+            // An advisory that waits may yet become its dead letter, whatever outputs it has.
+            let may_become_letter =
+                self.advisories.as_ref().is_some_and(|it| it.state.messages > 0);
+            let finding = Finding::unknown(why);
+            return Ok(if may_become_letter { finding } else { finding.over() });
         }
         Ok(Finding::SETTLED)
     }

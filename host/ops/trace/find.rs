@@ -67,7 +67,8 @@ async fn by_key(
         ));
         false
     };
-    let searched = tracer.each_message(stream, matching.filter(), since, visit).await;
+    let range = tracer.range(stream, since).await?;
+    let searched = tracer.each_message(stream, matching.filter(), range, since, visit).await;
     if let Some(first) = unreadable.first.first() {
         trail.report.notices.push(format!(
             "the value is in the payload of {} whose JSON is invalid; try `caddis trace {name} {first}`, or `caddis dlq list --contains`",

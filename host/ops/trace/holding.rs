@@ -3,20 +3,23 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::case::{Cases, Finding};
+use super::case::{Case, Cases, Finding};
 use super::{State, Tracer};
-use crate::flow::partition_of;
+use crate::flow::{key, partition_of};
 use crate::letter_store::absent_if_missing;
-use crate::model::{Blocker, Id, Position, text};
-use crate::ops::partitions;
+use crate::model::{Blocker, Id, Message, Namespace, Position, text};
+use crate::ops::partitions::{self, PartitionStatus};
+use crate::stored::copy::{self, Content};
 use crate::stored::page::Page;
+
+/// A queue is read one copy at a time.
+const MAX_COPIES_READ: usize = 5_000;
+/// Keys are listed by their hashes, so the first are a fair sample.
+const KEYS_SAMPLED: usize = 32;
 
 pub async fn look(tracer: Tracer<'_>, cases: &mut Cases<'_>) {
     if let Err(blocker) = in_queue(tracer, cases).await {
         cases.doubt(&format!("its partition cannot be read: {}", blocker.detail));
-    }
-    if cases.pipeline.per_key.is_none() {
-        return;
     }
     if let Err(blocker) = in_parking(tracer, cases).await {
         cases.doubt(&format!("the parked messages cannot be read: {}", blocker.detail));
@@ -41,18 +44,49 @@ async fn doubt_if_younger(
     Ok(())
 }
 
+/// The file may have changed since a message was parked, so the stream has the last word.
 async fn in_parking(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<(), Blocker> {
+    let (broker, namespace) = (tracer.broker, &tracer.config.namespace);
+    let stream = namespace.parked_stream(cases.name);
+    let parks = cases.pipeline.per_key.is_some();
+    if !parks {
+        let names = broker.stream_names(&namespace.parked_subject(cases.name, ">")).await;
+        if !names.is_ok_and(|names| names.iter().any(|it| **it == *stream)) {
+            return Ok(());
+        }
+    }
     let delivered = cases.each.iter().filter(|case| case.may_have_outputs);
-    let keys: BTreeSet<Option<Id>> = delivered.map(|case| case.key).collect();
+    let mut keys: BTreeSet<Option<Id>> = delivered.map(|case| case.key).collect();
+    if cases.each.iter().any(|case| case.finding.is_over) {
+        keys.extend(keys_if_changed(tracer, cases).await?);
+    }
     for key in keys {
         among_parked(tracer, cases, key).await?;
     }
-    doubt_if_younger(tracer, cases, &tracer.config.namespace.parked_stream(cases.name)).await
+    if parks { doubt_if_younger(tracer, cases, &stream).await } else { Ok(()) }
+}
+
+/// All parked keys, if some were parked by another `key` than the file has now.
+async fn keys_if_changed(
+    tracer: Tracer<'_>,
+    cases: &Cases<'_>,
+) -> Result<Vec<Option<Id>>, Blocker> {
+    let parking = tracer.broker.parking(&tracer.config.namespace, cases.name);
+    let keys = absent_if_missing(parking.keys().await.map(Some))?.unwrap_or_default();
+    for &parked in keys.iter().take(KEYS_SAMPLED) {
+        let Some((_, page)) = parking.next_page(parked, 1).await? else { continue };
+        let position = Position { stream: "".into(), sequence: 0, stored_at_ns: 0 };
+        let mut messages = page.copies.into_iter().map(|it| Page::message_of(it, position.clone()));
+        if messages.any(|it| cases.pipeline.key().and_then(|key| key::hash(key, &it)) != parked) {
+            return Ok(keys);
+        }
+    }
+    Ok(Vec::new())
 }
 
 async fn in_queue(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<(), Blocker> {
     let (broker, namespace) = (tracer.broker, &tracer.config.namespace);
-    if cases.pipeline.key().is_none() || !cases.each.iter().any(|case| case.finding.is_over) {
+    if !cases.each.iter().any(|case| case.finding.is_over) {
         return Ok(());
     }
     let layout = broker.layout(namespace, cases.name).await?;
@@ -64,19 +98,77 @@ async fn in_queue(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<(), Block
     // While the layout changes, a copy may be in any partition.
     let is_steady =
         layout == Some(cases.pipeline.layout()) && all.iter().all(|it| it.partition < count);
-    for case in cases.each.iter_mut().filter(|case| case.finding.is_over) {
-        let own = partition_of(case.key, count.max(1));
-        let lag: u64 =
-            all.iter().filter(|it| !is_steady || it.partition == own).map(|it| it.lag).sum();
-        if case.finding.state != State::Skipped && lag > 0 {
-            let place = if is_steady { format!("partition {own}") } else { "the queue".into() };
-            case.finding = Finding::unknown(format!(
-                "it was copied to {place}, which has {} left; the broker does not say whether this is one",
-                text::count(lag, "message")
-            ));
-        }
+    let mut reads_left = MAX_COPIES_READ;
+    for status in all.iter().filter(|it| it.lag > 0) {
+        let may_be_there = |case: &&mut Case<'_>| {
+            case.finding.is_over
+                && case.finding.state != State::Skipped
+                && (!is_steady || partition_of(case.key, count.max(1)) == status.partition)
+        };
+        let own = cases.each.iter_mut().filter(may_be_there).collect();
+        in_partition(tracer, cases.name, status, own, &mut reads_left).await?;
     }
     doubt_if_younger(tracer, cases, &namespace.queue_stream(cases.name)).await
+}
+
+/// Reads the partition's copies, oldest first, until each case is found or can be in no later one.
+async fn in_partition(
+    tracer: Tracer<'_>,
+    pipeline: &str,
+    &PartitionStatus { partition, lag, .. }: &PartitionStatus,
+    mut open: Vec<&mut Case<'_>>,
+    reads_left: &mut usize,
+) -> Result<(), Blocker> {
+    if open.is_empty() {
+        return Ok(());
+    }
+    let namespace = &tracer.config.namespace;
+    let (name, filter) =
+        (namespace.queue_stream(pipeline), namespace.copy_subject(pipeline, partition, "*"));
+    let consumer = tracer.broker.consumer(&name, &Namespace::queue_consumer(partition)).await?;
+    let delivered = consumer.map_or(0, |it| it.delivered.stream_seq);
+    let last = tracer.broker.led_stream(&name).await?.state.last_seq;
+    let mut reading = tracer.read(&name, &filter, (1, last), false);
+    let left = text::count(lag, "message");
+    while !open.is_empty() && *reads_left > 0 {
+        let Some(stored) = reading.next().await? else { return Ok(()) };
+        *reads_left -= 1;
+        let state = if stored.sequence <= delivered { State::Pending } else { State::Waiting };
+        let copy = stored.into_message(&name, 1);
+        let messages = match copy::decode(&copy) {
+            Content::Whole(message) => vec![*message],
+            Content::Pack(pack) => pack.messages(&copy).collect(),
+            Content::Blank => Vec::new(),
+            Content::InParts(_) => break,
+        };
+        for message in messages {
+            for case in open.extract_if(.., |case| case.input.stub.id == message.id) {
+                case.finding = Finding::new(
+                    state,
+                    format!("it is in partition {partition}, which has {left} left"),
+                );
+            }
+            // The stream's messages are copied in order. Only a replay comes again after later ones.
+            open.retain(|case| case.may_have_failed || !follows(&message, case));
+        }
+    }
+    for case in open {
+        case.finding = Finding::unknown(format!(
+            "it was copied to partition {partition}, which has {left} left; not all of those were read"
+        ));
+    }
+    Ok(())
+}
+
+/// Whether a message is a later one of the case's own stream.
+fn follows(message: &Message, case: &Case<'_>) -> bool {
+    let both = message.position.as_ref().zip(case.input.stub.position.as_ref());
+    message.replays == 0
+        && both.is_some_and(|(it, own)| {
+            it.stream == own.stream
+                && it.sequence > own.sequence
+                && it.stored_at_ns >= own.stored_at_ns
+        })
 }
 
 /// Goes through the key's pages. The last of them says which of their messages are finished.

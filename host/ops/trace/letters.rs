@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::case::{Case, Cases, Finding};
 use super::reading::{earliest, latest};
@@ -14,14 +14,17 @@ use crate::model::{Blocker, Cause, RERUN, text};
 /// A replay that fails is a letter again, so the new letters are read after the replays.
 const ROUNDS: usize = 3;
 const REASON_BYTES: usize = 300;
+/// A letter that was missed would read as a success, so this allows for clocks that are far apart.
+const LOOK_BACK: SignedDuration = SignedDuration::from_mins(1);
 
 pub async fn look(tracer: Tracer<'_>, all: &mut [Cases<'_>]) {
-    let mut places = HashMap::new();
+    let mut places = HashMap::<_, Vec<_>>::new();
     let mut since = Timestamp::MAX;
     for (group, cases) in all.iter().enumerate() {
         for (index, case) in cases.each.iter().enumerate().filter(|(_, it)| it.may_have_outputs) {
-            places.insert((cases.name.to_owned(), case.input.stub.id.to_string()), (group, index));
-            since = since.min(earliest(case.input.stored_at));
+            places.entry(case.input.stub.id.to_string()).or_default().push((group, index));
+            since =
+                since.min(case.input.stored_at.checked_sub(LOOK_BACK).unwrap_or(Timestamp::MIN));
         }
     }
     if places.is_empty() {
@@ -48,8 +51,8 @@ pub async fn look(tracer: Tracer<'_>, all: &mut [Cases<'_>]) {
 struct Search<'a, 'b> {
     tracer: Tracer<'a>,
     all: &'a mut [Cases<'b>],
-    /// By pipeline and message id.
-    places: HashMap<(String, String), (usize, usize)>,
+    /// By message id, its case in each pipeline.
+    places: HashMap<String, Vec<(usize, usize)>>,
     since: Timestamp,
     /// The first letter that has not been read.
     next: Option<u64>,
@@ -72,8 +75,29 @@ impl<'b> Search<'_, 'b> {
     }
 
     fn case_of(&mut self, letter: &DeadLetter) -> Option<&mut Case<'b>> {
-        let (group, index) = *self.places.get(&(letter.pipeline.clone(), letter.id.clone()))?;
-        Some(&mut self.all[group].each[index])
+        let places = self.places.get(&letter.id)?;
+        let is_in_file = self.tracer.config.pipelines.contains_key(&*letter.pipeline);
+        // A pipeline that was renamed has kept its consumer, which often has the old name.
+        let is_its_own = |Cases { name, pipeline, .. }: &Cases<'_>| match is_in_file {
+            true => *name == letter.pipeline,
+            false => pipeline.consumer(name) == letter.pipeline,
+        };
+        if let Some(&(group, index)) =
+            places.iter().find(|(group, _)| is_its_own(&self.all[*group]))
+        {
+            return Some(&mut self.all[group].each[index]);
+        }
+        for &(group, index) in places.iter().filter(|_| !is_in_file) {
+            let Cases { name, pipeline, each } = &mut self.all[group];
+            if pipeline.consumer(name) != *name && each[index].finding.state == State::Done {
+                let why = format!(
+                    "it has failed in pipeline `{}`, which is not in the config and may be this one under an earlier name",
+                    text::clip(&letter.pipeline, 100)
+                );
+                each[index].finding = Finding::unknown(why).over();
+            }
+        }
+        None
     }
 
     /// Returns whether any had been stored since the last time.

@@ -12,13 +12,16 @@ use super::{Timer, Tracer};
 use crate::broker::StoredMessage;
 use crate::config::Pipeline;
 use crate::model::headers::{self, HOPS, MESSAGE_ID};
-use crate::model::{Blocker, Id, IdBuilder, Message, output_id, text};
+use crate::model::{Blocker, IdBuilder, Message, output_id, text};
 use crate::stored::timer::Scheduled;
 
 /// Of one message in one pipeline. The same goes for its timers.
 const MAX_OUTPUTS: usize = 100;
 /// A call's outputs are stored together, so the search for more ends this many messages after one.
 const READ_ON_FOR: u64 = 50_000;
+/// How many messages around the likeliest place of an output are tried first, and for how many inputs.
+const GUESSED_AMONG: u64 = 50_000;
+const MAX_GUESSES: usize = 4;
 /// A replay that succeeds leaves no count behind, so this many are tried.
 const REPLAYS_TRIED: u32 = 3;
 const MAX_REPLAYS_TRIED: u32 = 25;
@@ -167,10 +170,12 @@ fn since(parents: &[&mut Parent<'_, '_>]) -> Timestamp {
     parents.iter().map(|parent| parent.since).min().unwrap_or(Timestamp::MAX)
 }
 
-/// The id and the hops that a host has put on an output.
-fn stamp(stored: &StoredMessage) -> Option<(Id, u32)> {
+/// `None` if it lacks the id and the hops that a host puts on an output.
+fn as_output(stored: &StoredMessage) -> Option<Child<'_>> {
     let all = headers::parse(&stored.header_block).ok()?;
-    Some((headers::find(&all, MESSAGE_ID)?.parse().ok()?, headers::find(&all, HOPS)?.parse().ok()?))
+    let (id, hops) = (headers::find(&all, MESSAGE_ID)?, headers::find(&all, HOPS)?);
+    let kind = Kind::Output { hops: hops.parse().ok()?, payload: &stored.payload };
+    Some(Child { id: id.parse().ok()?, stored_at: stored.stored_at, label: &stored.subject, kind })
 }
 
 async fn in_stream(
@@ -189,23 +194,29 @@ async fn in_stream(
     if stream.config.rest.contains_key("subject_transform") {
         tell(parents, &format!("outputs whose subject stream {name} rewrites cannot be traced"));
     }
+    let range = tracer.range(&stream, since).await?;
+    let first = skip_ahead(tracer, name, filter, range, parents).await?.unwrap_or(range.0);
+    if first > range.0 {
+        let count = text::grouped(READ_ON_FOR);
+        tell(
+            parents,
+            &format!("stream {name} was read from only {count} messages before the first output"),
+        );
+    }
     let mut lineage = Lineage::new(parents.iter().map(|parent| parent.origin()));
     let (mut ended, mut patience) = (ended_at(parents), READ_ON_FOR);
     let visit = |stored: StoredMessage, is_gone| {
-        let Some((id, hops)) = stamp(&stored) else { return true };
-        let (stored_at, kind) = (stored.stored_at, Kind::Output { hops, payload: &stored.payload });
-        if let Some(found) =
-            lineage.origin_of(&Child { id, stored_at, label: &stored.subject, kind })
-        {
+        let Some(child) = as_output(&stored) else { return true };
+        if let Some(found) = lineage.origin_of(&child) {
             parents[found.place].note_run(found);
             parents[found.place].keep(name, stored, is_gone, trail);
             (ended, patience) = (ended_at(parents), READ_ON_FOR);
             return parents.iter().any(|parent| !parent.is_full);
         }
-        patience -= u64::from(ended.is_some_and(|ended| stored_at > ended));
+        patience -= u64::from(ended.is_some_and(|ended| stored.stored_at > ended));
         patience > 0
     };
-    let read = tracer.each_message(&stream, filter, since, visit).await;
+    let read = tracer.each_message(&stream, filter, (first, range.1), since, visit).await;
     if patience == 0 {
         let count = text::grouped(READ_ON_FOR);
         tell(
@@ -215,6 +226,42 @@ async fn in_stream(
     }
     tell_if_cut_short(parents, &lineage, name);
     read
+}
+
+/// Where to begin, if each message has an output near its likeliest place. After a backlog, a great
+/// many outputs were stored between a message and its own. They come in about the order of their
+/// inputs, so an output is about as far through its stream as its input is through the source.
+async fn skip_ahead(
+    tracer: Tracer<'_>,
+    name: &str,
+    filter: &str,
+    (first, last): (u64, u64),
+    parents: &[&mut Parent<'_, '_>],
+) -> Result<Option<u64>, Blocker> {
+    let window = |parent: &&mut Parent<'_, '_>| {
+        // Timers and replays leave outputs at other times too.
+        let Case { share, may_have_failed, replays, .. } = *parent.case;
+        let runs_once = parent.pipeline.timers.is_none() && !may_have_failed && replays == 0;
+        let guess = (share.filter(|it| runs_once && *it <= 1.0)? * last as f64) as u64;
+        let from = guess.saturating_sub(GUESSED_AMONG / 2);
+        (from > first + READ_ON_FOR).then(|| (from, last.min(from + GUESSED_AMONG)))
+    };
+    let windows = parents.iter().map(window).collect::<Option<Vec<_>>>();
+    let Some(windows) = windows.filter(|it| it.len() <= MAX_GUESSES) else { return Ok(None) };
+    let mut earliest = last;
+    for (parent, window) in parents.iter().zip(windows) {
+        let mut lineage = Lineage::new([parent.origin()].into_iter());
+        let mut reading = tracer.read(name, filter, window, false);
+        let found = loop {
+            let Some(stored) = reading.next().await? else { return Ok(None) };
+            if as_output(&stored).and_then(|it| lineage.origin_of(&it)).is_some() {
+                break stored.sequence;
+            }
+        };
+        reading.close().await;
+        earliest = earliest.min(found);
+    }
+    Ok(Some(earliest.saturating_sub(READ_ON_FOR).max(first)))
 }
 
 async fn in_timers(

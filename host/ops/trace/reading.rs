@@ -133,16 +133,16 @@ impl<'a> Tracer<'a> {
         }
     }
 
-    /// Shows `visit` the stream's messages from a time on, until it returns false. If some may have
-    /// gone, it goes on with the copies in dead letters, for which the flag is set.
+    /// Shows `visit` a range of the stream's messages, until it returns false. If some may have gone
+    /// `since`, it goes on with the copies in dead letters, for which the flag is set.
     pub(super) async fn each_message(
         self,
         stream: &StreamInfo,
         filter: &str,
+        range: (u64, u64),
         since: Timestamp,
         mut visit: impl FnMut(StoredMessage, bool) -> bool + Send,
     ) -> Result<(), Blocker> {
-        let range = self.range(stream, since).await?;
         let mut reading = self.read(&stream.config.name, filter, range, false);
         while let Some(stored) = reading.next().await? {
             if !visit(stored, false) {

@@ -105,3 +105,20 @@ fn a_reading_that_ends_long_after_the_last_output_says_so() {
     }));
     assert_has(&trace(&rig, "IN 1")[0]["notes"], "only 50,000 messages after the last output");
 }
+
+#[test]
+fn outputs_behind_a_long_backlog_are_all_found_whether_or_not_their_place_can_be_guessed() {
+    let rig = Rig::new("");
+    rig.run().stop();
+    rig.nats.publish_numbered("in.p", "ok", 2_000);
+    rig.nats.publish_numbered("in.p", "output out.a 0 500", 200);
+    let _host = rig.run();
+    rig.nats.wait_for_count("OUT", 100_000);
+    rig.nats.wait_until_settled("IN", "p");
+    // Both inputs are near the end of their stream, but the second has early outputs.
+    for (sequence, is_guessed) in [(2_200, true), (2_001, false)] {
+        let row = trace(&rig, &format!("IN {sequence}")).remove(0);
+        assert_eq!(row["outputs"].as_array().unwrap().len(), 100);
+        assert_eq!(row["notes"].to_string().contains("before the first output"), is_guessed);
+    }
+}

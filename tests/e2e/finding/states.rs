@@ -75,6 +75,20 @@ fn a_letter_is_followed_through_its_replay_and_a_dropped_one_is_not_done() {
 }
 
 #[test]
+fn a_letter_from_before_a_renaming_is_not_done() {
+    for (consumer, state) in [("p", "dead"), ("other", "unknown")] {
+        let settings = format!("consumer = {consumer:?}\nsubjects = [\"in.p\"]");
+        let rig = Rig::new(&settings);
+        let _host = rig.run();
+        rig.nats.publish("in.p", "reject no");
+        rig.dead_letters(1);
+        rig.nats.wait_until_settled("IN", consumer);
+        rig.write("config.toml", format!("{STREAMS}{}", pipeline("renamed", &settings)));
+        assert_eq!(states(&rig, "IN 1"), [format!("IN 1 renamed {state}")]);
+    }
+}
+
+#[test]
 fn what_a_purge_has_made_the_consumer_pass_over_is_not_done() {
     let config = format!(
         "streams.OUT.subjects = [\"out.>\"]\n{}",
@@ -180,6 +194,11 @@ fn a_parked_message_waits_although_its_source_is_acked() {
         });
         assert_eq!(last["state"], "waiting");
         assert_lacks(states(&rig, "IN --match json:/id=7").concat(), "done");
+        for edited in ["", "per_key.key = \"subject\""] {
+            rig.write("config.toml", config_of_p(edited));
+            assert_eq!(states(&rig, "IN 5"), ["IN 5 p waiting"], "{edited}");
+        }
+        rig.write("config.toml", config_of_p(settings));
         rig.caddis("resume p --key 7").succeeded();
         wait_for_states(&rig, "IN 5", &["IN 5 p done"]);
         host.stop();
@@ -189,7 +208,7 @@ fn a_parked_message_waits_although_its_source_is_acked() {
 }
 
 #[test]
-fn a_copy_in_a_partition_is_not_done_until_the_partition_is_empty() {
+fn a_copy_in_a_partition_is_found_there_and_hides_no_other_message() {
     side_by_side(VERSIONS, |version| {
         let settings = format!("order.key = \"json:/id\"\npartitions = 2\n{SLOW_RETRY}");
         let rig = Rig::with_config(version, &config_of_p(&settings));
@@ -201,10 +220,14 @@ fn a_copy_in_a_partition_is_not_done_until_the_partition_is_empty() {
         rig.nats.publish("in.p", order(7, "retry"));
         rig.nats.wait_until_settled("IN", "p");
         let row = trace(&rig, "IN 2").remove(0);
-        assert_eq!(row["state"], "unknown");
-        assert_has(&row["notes"], "it was copied to partition");
+        assert_has(&row["notes"], "it is in partition");
+        wait_for_states(&rig, "IN --match json:/id=7", &["IN 1 p done", "IN 2 p pending"]);
 
         host.stop();
+        let file = std::fs::read_to_string(rig.path("config.toml")).unwrap();
+        rig.write("config.toml", config_of_p(SLOW_RETRY));
+        assert_eq!(states(&rig, "IN 2"), ["IN 2 p pending"]);
+        rig.write("config.toml", file);
         let queue = "CADDIS_QUEUE_p";
         let consumers =
             rig.nats.api(&format!("CONSUMER.LIST.{queue}"), json!({}))["consumers"].take();
