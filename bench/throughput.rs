@@ -52,8 +52,6 @@ fn language(name: &str, source: &str, rivals: &[Worker]) {
     let comparison = compare(&stage, &workers, |worker| match worker {
         RAW_NODE | GO => 1,
         NODE | RAW_FASTSTREAM => 2,
-        // Go's runtime starts in each fresh instance.
-        _ if worker == fresh && rivals == [GO] => 40,
         _ => 4,
     });
     comparison.print(&title, rivals);

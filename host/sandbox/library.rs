@@ -65,6 +65,7 @@ impl Library {
         let mut linker = Linker::new(&engine);
         wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
         super::wasi_http::add_to_linker(&mut linker)?;
+        super::reset::link_hash_seed(&mut linker)?;
         Plugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
         Ok(Self {
             wanted,

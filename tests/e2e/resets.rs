@@ -117,6 +117,12 @@ fn random_numbers_never_repeat_even_if_they_are_taken_at_the_start() {
 }
 
 #[test]
+fn a_seed_for_hash_tables_may_be_taken_at_the_start() {
+    let mut sandbox = prober(&[("START", "(call $seed (i32.const 0))")]);
+    assert_eq!([(); 3].map(|()| look(&mut sandbox, "g1").1), [1, 0, 0]);
+}
+
+#[test]
 fn a_reset_instance_behaves_as_a_new_one_after_any_calls() {
     let (original, grants) = (prober(&[]), Sandbox::grants());
     let untouched = prober(&[("BESIDE", POSING)]);

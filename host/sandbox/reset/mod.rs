@@ -11,15 +11,16 @@
 //! | random generators, clocks, streams, fuel | the host's, and made anew |
 //!
 //! An instance that asked the host for anything as it started is never reset, since it may have
-//! kept a seed or a time.
+//! kept a seed or a time. Only a seed for hash tables may be kept.
 
 mod instrument;
 mod pages;
 
+use std::hash::{BuildHasher as _, RandomState};
 use std::io;
 
 use wasmtime::Store;
-use wasmtime::component::{Component, ComponentExportIndex, Instance, TypedFunc, WasmList};
+use wasmtime::component::{Component, ComponentExportIndex, Instance, Linker, TypedFunc, WasmList};
 
 pub use instrument::{Obstacle, PREFIX, instrument};
 pub use pages::new_faults;
@@ -29,6 +30,16 @@ use pages::Pages;
 
 /// Changes with what `instrument` adds, so that older compiled code is not taken from the cache.
 pub const VERSION: u32 = 1;
+
+/// Answers `insecure-seed` outside the instance's WASI state, so that asking does not rule out
+/// resets. WASI meant it for a language's runtime, to be asked once and kept.
+pub fn link_hash_seed<T>(linker: &mut Linker<T>) -> wasmtime::Result<()> {
+    let mut seeds = linker.allow_shadowing(true).instance("wasi:random/insecure-seed@0.2.12")?;
+    seeds.func_wrap("insecure-seed", |_, ()| {
+        let key = RandomState::new();
+        Ok(((key.hash_one(0), key.hash_one(1)),))
+    })
+}
 
 /// The functions that `instrument` has added to a component.
 pub struct Exports {

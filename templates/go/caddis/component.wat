@@ -136,12 +136,15 @@
     (export "datetime" (type $datetime (eq $datetime')))
     (export "now" (func (result $datetime)))))
   (import "wasi:random/random@0.2.0" (instance $random (export "get-random-u64" (func (result u64)))))
+  (import "wasi:random/insecure-seed@0.2.0" (instance $seed
+    (export "insecure-seed" (func (result (tuple u64 u64))))))
 
   ;; The exchange. Below 8192 is the scratch space of $preview1, and from there on the data of one
   ;; crossing, which internal/abi writes and reads.
 
   (core module $exchange
-    (memory (export "memory") 1)
+    ;; An instance whose memory has grown cannot be reset, so there is room for large messages.
+    (memory (export "memory") 16)
     (global $top (mut i32) (i32.const 8192))
     ;; Go's memory does not exist yet, so $start fills in the two copies.
     (table (export "copies") 2 2 funcref)
@@ -172,6 +175,9 @@
   (alias core export $exchange "clear" (core func $clear))
 
   ;; WASI preview 1, which Go calls: clocks, sleep, random numbers and printing, and no files.
+  ;;
+  ;; The host resets an instance only if it asked for no time and no random number as it started.
+  ;; Go's runtime asks for both, so it gets a count of its readings and a seed for hash tables.
 
   (core module $preview1
     (import "exchange" "memory" (memory 1))
@@ -187,6 +193,13 @@
     (import "wasi" "block" (func $block (param i32)))
     (import "wasi" "unsubscribe" (func $unsubscribe (param i32)))
     (import "wasi" "random" (func $random (result i64)))
+    (import "wasi" "seed" (func $seed (param i32)))
+
+    ;; The monotonic clock is this count until it reaches 1000, and then goes on from there.
+    (global $readings (mut i64) (i64.const 0))
+    (global $is-seeded (mut i32) (i32.const 0))
+    (func $run-clock (export "run-clock") (global.set $readings (i64.const 1000)))
+    (func $hash-seed (export "hash-seed") (result i64) (call $seed (i32.const 0)) (i64.load (i32.const 0)))
 
     (func $load (param $at i32) (result i64)
       (call $from-go (i32.const 0) (local.get $at) (i32.const 8))
@@ -200,9 +213,12 @@
     (func (export "clock_time_get") (param $clock i32) (param i64) (param $out i32) (result i32)
       (call $store (local.get $out)
         (if (result i64) (local.get $clock)
-          ;; Go takes a zero for a broken clock.
-          (then (i64.add (call $monotonic) (i64.const 1)))
+          (then
+            (if (result i64) (i64.lt_u (global.get $readings) (i64.const 1000))
+              (then (global.set $readings (i64.add (global.get $readings) (i64.const 1))) (global.get $readings))
+              (else (i64.add (call $monotonic) (global.get $readings)))))
           (else
+            (call $run-clock)
             (call $wall (i32.const 0))
             (i64.add (i64.mul (i64.load (i32.const 0)) (i64.const 1_000_000_000))
               (i64.load32_u (i32.const 8)))))
@@ -212,18 +228,23 @@
     ;; With no files, the only subscription is the timeout, whose event Go does not read.
     (func (export "poll_oneoff") (param $in i32) (param i32 i32) (param $count i32) (result i32)
       (local $timer i32)
+      (call $run-clock)
       (local.set $timer (call $subscribe (call $load (i32.add (local.get $in) (i32.const 24)))))
       (call $block (local.get $timer))
       (call $unsubscribe (local.get $timer))
       (call $store (local.get $count) (i64.const 0) (i32.const 4))
       (i32.const 0))
 
+    ;; The first call is the runtime's own.
     (func (export "random_get") (param $at i32) (param $left i32) (result i32) (local $size i32)
       (loop $more
         (local.set $size (call $least (local.get $left) (i32.const 8)))
-        (call $store (local.get $at) (call $random) (local.get $size))
+        (call $store (local.get $at)
+          (if (result i64) (global.get $is-seeded) (then (call $random)) (else (call $hash-seed)))
+          (local.get $size))
         (local.set $at (i32.add (local.get $at) (local.get $size)))
         (br_if $more (local.tee $left (i32.sub (local.get $left) (local.get $size)))))
+      (global.set $is-seeded (i32.const 1))
       (i32.const 0))
 
     ;; Go passes one buffer. The two streams' handles are kept at 20 and 24.
@@ -286,6 +307,7 @@
   (core func $block (canon lower (func $poll "[method]pollable.block")))
   (core func $unsubscribe (canon resource.drop $pollable))
   (core func $random (canon lower (func $random "get-random-u64")))
+  (core func $seed (canon lower (func $seed "insecure-seed") (memory $memory)))
   (core instance $preview1 (instantiate $preview1
     (with "exchange" (instance $exchange))
     (with "wasi" (instance
@@ -293,7 +315,8 @@
       (export "write" (func $write)) (export "exit" (func $exit))
       (export "monotonic" (func $monotonic)) (export "wall" (func $wall))
       (export "subscribe" (func $subscribe)) (export "block" (func $block))
-      (export "unsubscribe" (func $unsubscribe)) (export "random" (func $random))))))
+      (export "unsubscribe" (func $unsubscribe)) (export "random" (func $random))
+      (export "seed" (func $seed))))))
 
   ;; Go's module, with the imports of internal/host.
 
@@ -317,6 +340,7 @@
     (with "wasi_snapshot_preview1#2" (instance $preview1))
     (with "wasi_snapshot_preview1#3" (instance $preview1))
     (with "wasi_snapshot_preview1#4" (instance $preview1))
+    (with "entropy" (instance $preview1))
     (with "exchange" (instance $exchange))
     (with "host" (instance
       (export "log.write" (func $log.write)) (export "config.get" (func $config.get))
@@ -332,11 +356,14 @@
     (import "exchange" "copies" (table 2 2 funcref))
     (import "go" "memory" (memory $go 0))
     (import "go" "_initialize" (func $initialize))
+    (import "preview1" "run-clock" (func $run-clock))
     (func $from-go (param i32 i32 i32) (memory.copy $exchange $go (local.get 0) (local.get 1) (local.get 2)))
     (func $to-go (param i32 i32 i32) (memory.copy $go $exchange (local.get 0) (local.get 1) (local.get 2)))
     (elem (i32.const 0) $from-go $to-go)
-    (start $initialize))
-  (core instance (instantiate $start (with "exchange" (instance $exchange)) (with "go" (instance $go))))
+    (func $start (call $initialize) (call $run-clock))
+    (start $start))
+  (core instance (instantiate $start
+    (with "exchange" (instance $exchange)) (with "go" (instance $go)) (with "preview1" (instance $preview1))))
 
   (type $result (result (list $output) (error $failure)))
   (func $handle (param "message" $message) (result $result)

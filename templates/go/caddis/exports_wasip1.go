@@ -6,6 +6,7 @@ import (
 	_ "time/tzdata"
 
 	"caddis/internal/abi"
+	"caddis/internal/entropy"
 	"caddis/internal/host"
 )
 
@@ -34,6 +35,7 @@ var isExchangeHeld bool
 // call leaves the list of results in the exchange, with its span at abi.Base.
 func call(messages abi.Span) abi.Span {
 	defer ReportPanic()
+	entropy.Renew()
 	forgetNotes()
 	if !isExchangeHeld {
 		host.Exchange.Lock()

@@ -101,7 +101,7 @@ const GO_PROBE: &str = include_str!("../../languages/go/probe.go");
 fn go() {
     let sources = &[("go/probe.go", "example.com/made/handler.go")];
     let handler = build_handler("tests/languages/go/probe.go");
-    // Go's runtime starts in each instance.
+    // Each call pays for the start of Go's runtime.
     try_all(Language { sources, has_exceptions: false }, &handler, 5e6, |probe| {
         // Time zones, crypto and goroutines. fakes_test.go expects the same of a native run.
         let library = r#"out.library ["2024-07-01T14:00:00+02:00","6afa9046a9579cad",true,true,[true,true,true,true]]"#;
@@ -117,6 +117,24 @@ fn go() {
         probe.nats.publish("in.reused", json!({ "do": "hoard" }).to_string());
         assert_eq!(probe.project.dead_letters(before + 1)[before]["cause"], "memory");
     });
+}
+
+#[test]
+fn a_go_instance_is_reset_unless_init_kept_a_time_or_a_random_number() {
+    let handler = build_handler("tests/languages/go/resets/handler.go");
+    for init in ["nothing", "the time", "math/rand", "math/rand/v2", "crypto/rand"] {
+        let mut sandbox = Sandbox::new(&format!("handler = {handler:?}\nconfig.init = {init:?}"));
+        let (mut drawn, lengths) = (HashSet::new(), [0, 10_000, 300_000, 0, 0]);
+        for length in lengths {
+            let seen = sandbox.echo(&json!("x".repeat(length)).to_string());
+            assert_eq!((&seen["calls"], &seen["length"]), (&json!(1), &json!(length)), "{init}");
+            for number in seen["drawn"].as_array().unwrap() {
+                assert!(drawn.insert(number.to_string()), "{init}: {number} came twice");
+            }
+        }
+        let instances = if init == "nothing" { 1 } else { lengths.len() as u32 };
+        assert_eq!(sandbox.take_cost().new_instances, instances, "{init}");
+    }
 }
 
 const GO_BATCH_TEST: &str = r#"package main

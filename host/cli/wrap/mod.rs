@@ -1,5 +1,7 @@
 //! `caddis wrap`, for a compiler that makes only core modules.
 
+mod go;
+
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,8 +32,8 @@ pub fn run(Args { shell, module, out }: Args) -> anyhow::Result<()> {
 }
 
 fn fill(shell: &[u8], module: &[u8]) -> anyhow::Result<Vec<u8>> {
-    let module = with_section(module, SectionId::Import as u8, number_repeats)?
-        .unwrap_or_else(|| module.to_vec());
+    let module = go::ready_for_resets(module)?;
+    let module = with_section(&module, SectionId::Import as u8, number_repeats)?.unwrap_or(module);
     let component = with_section(shell, ComponentSectionId::CoreModule as u8, |_| Ok(module))?
         .context("the component has no core module to replace")?;
     Validator::new().validate_all(&component)?;
