@@ -161,7 +161,8 @@ impl Source {
         let nearest = around.max_by_key(|(key, place)| (within(&place.name), key.len()));
         let key = nearest.map_or(&[][..], |(key, _)| key);
         let (problem, help) = if DeTable::parse(&self.text).is_ok() {
-            let (problem, help) = reword(error.message(), key);
+            let written = nearest.and_then(|(_, place)| self.text.get(place.value.clone()));
+            let (problem, help) = reword(error.message(), key, written.unwrap_or_default());
             let habit = self.text.get(span.clone()).and_then(|value| habits::for_value(key, value));
             (problem, habit.map_or(help, Into::into))
         } else {
@@ -188,11 +189,11 @@ fn find_places(table: &DeTable<'_>, parent: &[String], places: &mut BTreeMap<Vec
 }
 
 /// Turns serde's wording into a problem and a fix. Our own messages separate the two with "; ".
-fn reword(message: &str, key: &[String]) -> (String, String) {
+fn reword(message: &str, key: &[String], written: &str) -> (String, String) {
     let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
     match quoted.as_slice() {
         [given, known @ ..] if message.starts_with("unknown field") => {
-            ("unknown key".into(), unknown_key::help(key, given, known))
+            ("unknown key".into(), unknown_key::help(key, given, written, known))
         }
         [given, known @ ..] if message.starts_with("unknown variant") => {
             (format!("`{given}` is not a choice"), suggest("choices", given, known))

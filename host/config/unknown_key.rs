@@ -8,21 +8,23 @@ use super::{Config, habits};
 /// The tables whose next key is a name that the user chooses.
 const NAMED: [&str; 6] = ["pipelines", "streams", "buckets", "databases", "cron", "webhooks"];
 
-/// `path` leads to the unknown key, and `known` has the keys of its table.
-pub(super) fn help(path: &[String], given: &str, known: &[&str]) -> String {
+/// `path` leads to the unknown key, and `known` has the keys of its table. `written` is its value.
+pub(super) fn help(path: &[String], given: &str, written: &str, known: &[&str]) -> String {
     // A file of cases is a list of tables, and no path leads into a list.
     if path.first().is_none_or(|first| first == "case") || known == ["case"] {
         return in_a_case(given, known);
     }
     let mut table = Vec::from_iter(path.iter().map(String::as_str));
     table.pop();
+    let mut own = None;
     if let [kind, name, ..] = &mut table[..]
         && NAMED.contains(kind)
     {
-        *name = "NAME";
+        own = Some((*kind, std::mem::replace(name, "NAME")));
     }
-    if let Some(hint) = habits::for_key(&table.join("."), given) {
-        return hint.into();
+    if let Some(hint) = habits::for_key(&table.join("."), given, written) {
+        let Some((kind, name)) = own else { return hint };
+        return hint.replace(&format!("under [{kind}.NAME]"), &format!("under [{kind}.{name}]"));
     }
     let is_slip =
         |key: &&&str| habits::is_same_name(key.trim_end_matches('s'), given.trim_end_matches('s'));
@@ -116,9 +118,10 @@ mod tests {
     #[test]
     fn every_habit_gets_its_hint_and_what_a_hint_says_to_write_is_valid() {
         for (table, keys, hint) in HABITS {
-            let table = if *table == ANY { "dlq" } else { table };
+            let (table, hint) =
+                (if *table == ANY { "dlq" } else { table }, habits::fill(hint, "0"));
             for key in keys.iter().filter(|key| (table, **key) != ("dlq", "num_replicas")) {
-                let shown = error(table, &format!("{key} = 1")).unwrap();
+                let shown = error(table, &format!("{key} = 0")).unwrap();
                 assert!(shown.ends_with(&format!("{key}: unknown key; {hint}")), "{shown}");
             }
             if let Some((_, advice)) = hint.split_once("write `") {
@@ -152,6 +155,14 @@ mod tests {
             ),
             ("nats", "namespace = 'a'", "belongs at the top of the file"),
             ("nats", "ca = 'a'", "`ca` belongs under [nats.tls]"),
+            ("pipelines.NAME", "deliver_policy = 'all'", "write `start = \"all\"`"),
+            ("pipelines.NAME", "deliver = 'last_per_subject'", "`start = \"last-per-subject\"`"),
+            ("pipelines.NAME", "deliver = 'by_start_time'", "NAME], with your own value; it"),
+            ("pipelines.NAME", "filter_subject = 'a.>'", "write `subjects = ['a.>']`"),
+            ("pipelines.NAME", "max_deliver = 20", "write `retry.max_attempts = 20`"),
+            ("pipelines.NAME", "max_deliver = -1", "= 5` under [pipelines.NAME], with your own"),
+            ("streams.NAME", "ttl = '90d'", "write `max_age = '90d'`"),
+            ("", "pipelines.bill.durable = 'x'", "`consumer = 'x'` under [pipelines.bill]"),
             ("streams.NAME", "max_messages = -1", "for no limit, leave the key out"),
             ("buckets.NAME", "ttl = 0", "for no limit, leave the key out"),
             ("pipelines.NAME", "retry.max_attempts = -1", "a whole number from 1"),
