@@ -24,12 +24,13 @@ pub struct Watcher {
     /// The last one that was valid.
     config: Config,
     built: (Option<Dev>, Stamps),
+    is_build_broken: bool,
     loaded: Stamps,
 }
 
 impl Watcher {
     pub fn new(config: Config) -> Self {
-        Self { config, built: Default::default(), loaded: Vec::new() }
+        Self { config, built: Default::default(), is_build_broken: false, loaded: Vec::new() }
     }
 
     pub async fn build_until_it_works(&mut self) {
@@ -63,6 +64,9 @@ impl Watcher {
             if self.products() != self.loaded {
                 self.reread();
                 self.loaded = self.products();
+                if self.is_build_broken && self.config.dev.is_some() {
+                    tracing::warn!("the last build failed, so this reload keeps the old handler");
+                }
                 reload.notify_one();
             }
         }
@@ -76,10 +80,10 @@ impl Watcher {
 
     async fn build(&mut self, otherwise: &str) -> bool {
         self.built = self.sources();
-        build(&self.config)
-            .await
-            .inspect_err(|error| tracing::error!("{error:#}; {otherwise}"))
-            .is_ok()
+        let built = build(&self.config).await;
+        self.is_build_broken =
+            built.inspect_err(|error| tracing::error!("{error:#}; {otherwise}")).is_err();
+        !self.is_build_broken
     }
 
     fn handlers(&self) -> impl Iterator<Item = PathBuf> {

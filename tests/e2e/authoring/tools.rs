@@ -93,7 +93,11 @@ fn dev_waits_for_a_first_build_that_works_and_publish_waits_for_dev() {
             .succeeded();
         dev.wait_for_log(&format!("output  {grant} x"));
     }
+    fs::remove_file(project.path("src/ready.wasm")).unwrap();
+    project.write("src/note", "changed");
+    dev.wait_for_log("the old version keeps running");
     project.write("config.toml", config + "concurency = 1");
+    dev.wait_for_log("the last build failed, so this reload keeps the old handler");
     dev.wait_for_log("the reload failed");
     project.caddis("status").fails(2, &["running", "the last reload failed"]);
     dev.stop();
