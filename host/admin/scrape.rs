@@ -225,8 +225,8 @@ async fn waiting(pipeline: &Pipeline, services: &Services) -> Option<Waiting> {
     let mut partitions = Vec::new();
     if let Some(count) = settings.partitions {
         let (namespace, name) = (&services.config.namespace, &pipeline.name);
-        partitions = partitions::of_pipeline(broker, namespace, name, count).await.ok()?;
-        partitions::add_to(&mut consumer, &partitions);
+        partitions =
+            partitions::add_to(&mut consumer, broker, namespace, name, count).await.ok()?;
         let queue = broker.stream(&namespace.queue_stream(name)).await.ok()??.state;
         let age = Timestamp::now().duration_since(queue.first_ts).as_secs_f64();
         oldest_age = oldest_age.map(|most| if queue.messages > 0 { most.max(age) } else { most });

@@ -29,6 +29,15 @@ impl Broker {
         namespace: &Namespace,
         pipeline: &str,
     ) -> Result<Option<Layout>, Blocker> {
+        let layout = self.ledger(namespace, pipeline).await?.map(|ledger| ledger.head.layout);
+        Ok(layout.filter(|layout| layout.partitions > 0))
+    }
+
+    pub(super) async fn ledger(
+        &self,
+        namespace: &Namespace,
+        pipeline: &str,
+    ) -> Result<Option<Ledger>, Blocker> {
         let (buckets, bucket) = (Buckets::control(self.clone()), namespace.control_bucket());
         let key = ledger::key(pipeline);
         let entry = match buckets.has_entry(&bucket, &key).await {
@@ -36,10 +45,8 @@ impl Broker {
             Err(blocker) if blocker.kind != BlockerKind::Missing => return Err(blocker),
             _ => None,
         };
-        let Some(entry) = entry else { return Ok(None) };
-        let ledger =
-            Ledger::decode(&entry.value).map_err(|it| BlockerKind::Conflict.because(it))?;
-        Ok(Some(ledger.head.layout).filter(|layout| layout.partitions > 0))
+        let ledger = entry.map(|entry| Ledger::decode(&entry.value)).transpose();
+        ledger.map_err(|it| BlockerKind::Conflict.because(it))
     }
 
     pub async fn is_paused(&self, namespace: &Namespace, pipeline: &str) -> Result<bool, Blocker> {

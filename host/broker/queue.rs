@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Broker, Buckets};
+use super::{Broker, Buckets, ConsumerInfo};
 use crate::model::{Blocker, Namespace};
 use crate::stored::progress::{self, Progress};
 
@@ -35,6 +35,24 @@ impl Broker {
             own.messages = own.messages.saturating_add(copies.saturating_mul(size.into()));
         }
         Ok(all)
+    }
+
+    /// At most how many of the source consumer's unacked messages have no copy in the queue.
+    pub async fn count_uncopied(
+        &self,
+        namespace: &Namespace,
+        pipeline: &str,
+        source: &ConsumerInfo,
+    ) -> Result<u64, Blocker> {
+        if source.unacked == 0 {
+            return Ok(0);
+        }
+        let ledger = self.ledger(namespace, pipeline).await?;
+        let queue = self.stream(&namespace.queue_stream(pipeline)).await?;
+        let uncopied = ledger.zip(queue).and_then(|(ledger, queue)| {
+            ledger.uncopied(source.created, source.delivered.stream_seq, queue.state.last_seq)
+        });
+        Ok(uncopied.map_or(source.unacked, |most| most.min(source.unacked)))
     }
 
     /// How many of a partition's messages in the queue its owner has noted as finished.

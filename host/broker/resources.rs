@@ -236,6 +236,8 @@ pub struct ClusterInfo {
 pub struct Progress {
     pub consumer_seq: u64,
     pub stream_seq: u64,
+    /// Absent if the server has restarted since.
+    pub last_active: Option<Timestamp>,
 }
 
 impl ConsumerInfo {

@@ -32,6 +32,9 @@ impl fmt::Display for State {
 pub struct HostStatus {
     /// The machine's name and the process id.
     pub host: String,
+    /// When its process started. In a container, that alone tells of a restart.
+    #[serde(default)]
+    pub started_at: Option<Timestamp>,
     pub state: State,
     pub blocker: Option<Blocker>,
     /// Absent where hosts share no consumer. It serves those whose config lacks the pipeline.

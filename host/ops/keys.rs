@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::partitions::PartitionStatus;
 use crate::broker::Broker;
 use crate::model::{HostStatus, KeysStatus, Namespace, WaitingKey};
 
@@ -16,15 +17,21 @@ pub struct Keys {
 }
 
 impl Keys {
-    /// The broker is asked for a count only while no host has one.
+    /// The broker is asked for a count only while some key's owner has none.
     pub async fn of(
         broker: &Broker,
         namespace: &Namespace,
         name: &str,
         hosts: &[HostStatus],
+        partitions: &[PartitionStatus],
     ) -> Self {
         let said = KeysStatus::merge(hosts.iter().filter_map(|host| host.keys.as_ref()));
-        let parked = match said.parked {
+        let has_count =
+            |host: &&HostStatus| host.keys.as_ref().is_some_and(|it| it.parked.is_some());
+        let is_counted = |partition: &PartitionStatus| {
+            hosts.iter().filter(has_count).any(|host| Some(&host.host) == partition.owner.as_ref())
+        };
+        let parked = match said.parked.filter(|_| partitions.iter().all(is_counted)) {
             None => broker.parking(namespace, name).count().await.ok().flatten(),
             known => known,
         };

@@ -67,11 +67,21 @@ pub async fn of_pipeline(
     try_join_all(statuses).await
 }
 
-/// Makes the counts of the pipeline's own consumer those of the whole pipeline. What the copier
-/// holds has not reached its partition, so it is backlog.
-pub fn add_to(consumer: &mut ConsumerInfo, partitions: &[PartitionStatus]) {
+/// Makes the counts of the pipeline's own consumer those of the whole pipeline, and returns its
+/// partitions. What the copier holds and has not copied is backlog.
+pub async fn add_to(
+    consumer: &mut ConsumerInfo,
+    broker: &Broker,
+    namespace: &Namespace,
+    pipeline: &str,
+    count: u16,
+) -> Result<Vec<PartitionStatus>, Blocker> {
+    // The queue is read last, so that a message which is copied meanwhile is not missed.
+    let uncopied = broker.count_uncopied(namespace, pipeline, consumer).await?;
+    let partitions = of_pipeline(broker, namespace, pipeline, count).await?;
     let unacked = partitions.iter().map(|it| it.unacked).sum();
     let queued: u64 = partitions.iter().map(|it| it.lag).sum();
-    consumer.backlog += consumer.unacked + queued - unacked;
+    consumer.backlog += uncopied + queued - unacked;
     consumer.unacked = unacked;
+    Ok(partitions)
 }

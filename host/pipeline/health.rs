@@ -1,7 +1,7 @@
 //! How a pipeline is, for the log and for `caddis status`.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -21,6 +21,8 @@ use crate::stored::versions::Record;
 const REMINDER: Duration = Duration::from_secs(60);
 /// A blocker that comes and goes is logged at most this often.
 const FLAPPING: Duration = Duration::from_secs(10);
+
+static STARTED_AT: LazyLock<Timestamp> = LazyLock::new(Timestamp::now);
 
 #[derive(Default)]
 pub(super) struct Tally {
@@ -79,6 +81,7 @@ struct Inner {
 
 impl Health {
     pub fn new(pipeline: &str) -> Self {
+        LazyLock::force(&STARTED_AT);
         let inner = Inner {
             state: State::Starting,
             blocker: None,
@@ -137,6 +140,7 @@ impl Health {
         let blocker = inner.blocker.clone();
         HostStatus {
             host: host.into(),
+            started_at: Some(*STARTED_AT),
             state: if blocker.is_some() && !matches!(inner.state, State::Draining | State::Paused) {
                 State::Blocked
             } else {

@@ -115,6 +115,21 @@ fn from_rows(rows: Vec<Row>) -> Vec<Booking> {
 }
 
 impl Ledger {
+    /// At most how many messages a consumer has delivered that a queue with this last sequence
+    /// has not had. `None` if the ledger is about another consumer, or is ahead of this one.
+    pub fn uncopied(&self, created: Timestamp, delivered: u64, last_in_queue: u64) -> Option<u64> {
+        let is_its_own = |it: &Through| it.consumer_created.duration_since(created).as_secs() == 0;
+        let through = self.head.through.filter(is_its_own)?;
+        let (mut count, mut end) = (delivered.checked_sub(through.sequence)?, self.head.next);
+        for Booking { keys, parts } in &self.bookings {
+            end += parts + 1;
+            if end - 1 > last_in_queue {
+                count += keys.iter().filter(|key| key.source == Source::Stream).count() as u64;
+            }
+        }
+        Some(count)
+    }
+
     pub fn encode(self) -> Vec<u8> {
         let copied = self.copied.into_iter().map(|key| Booking { keys: vec![key], parts: 0 });
         let (bookings, copied) = (to_rows(self.bookings.into_iter()), to_rows(copied));
@@ -163,6 +178,16 @@ mod tests {
         assert_eq!(copied, [key(Source::Timer, 9, 800)]);
         assert_eq!((head.next, head.through.unwrap().sequence), (31, 42));
         assert_eq!(head.layout.to_string(), "16 partitions by `json:/account`");
+    }
+
+    #[test]
+    fn what_is_unbooked_or_booked_beyond_the_queues_end_is_uncopied() {
+        let ledger = Ledger::decode(SAMPLE.as_bytes()).unwrap();
+        let created = ledger.head.through.unwrap().consumer_created;
+        let counts = [30, 31, 35, 36].map(|last| ledger.uncopied(created, 45, last).unwrap());
+        assert_eq!(counts, [6, 5, 5, 3]);
+        assert_eq!(ledger.uncopied(created, 41, 36), None);
+        assert_eq!(ledger.uncopied(Timestamp::MAX, 45, 36), None);
     }
 
     #[test]

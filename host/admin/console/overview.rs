@@ -44,9 +44,7 @@ pub async fn show(app: State) -> Page {
     };
     let summary = match reading.trouble {
         Some(_) => Some("No broker".into()),
-        None => {
-            concerns.summary().or(reading.attendance.is_short().then(|| "A host has gone".into()))
-        }
+        None => concerns.summary().or(reading.attendance.summary().map(Into::into)),
     };
     let title = summary.map_or("Pipelines".into(), |summary| format!("{summary} · Pipelines"));
     Page::new(title, body).under(Section::Pipelines).live_if(true)

@@ -129,10 +129,11 @@ fn hosts(health: &Health, hosts: &[HostStatus]) -> Markup {
             p.padded { "No host runs this pipeline. Start one with " code { "caddis run" } "." }
         } @else {
             table.stack #hosts {
-                thead { tr { th { "Host" } th { "State" } th { "Handler" } th.number { "Held" } th.number { "Settled" } } }
+                thead { tr { th { "Host" } th { "State" } th { "Started" } th { "Handler" } th.number { "Held" } th.number { "Settled" } } }
                 tbody { @for host in hosts { tr {
                     th scope="row" { (plain(&host.host)) }
                     td { (health.of_host(host).badge()) }
+                    td data-label="Started" { @if let Some(at) = host.started_at { (widgets::ago(at)) } }
                     td data-label="Handler" {
                         @let digest = plain(host.handler_digest.as_deref().unwrap_or("not loaded"));
                         code title=(digest) { (format!("{digest:.12}")) }

@@ -177,7 +177,9 @@ impl Reading {
             crons.chain(webhooks).map(|host| (host.clone(), Default::default())).collect();
         for status in &self.pipelines {
             for host in &status.hosts {
-                present.entry(host.host.clone()).or_default().insert(status.pipeline.clone());
+                let process = present.entry(host.host.clone()).or_default();
+                process.started_at = host.started_at;
+                process.pipelines.insert(status.pipeline.clone());
             }
         }
         present

@@ -44,6 +44,18 @@ fn every_note_of_the_status_shows_and_nothing_stays_green() {
 }
 
 #[test]
+fn a_restart_does_not_make_a_failing_pipeline_green() {
+    let mut site = Site::new(&config_of_p("retry.initial_delay = \"5m\""));
+    site.rig.nats.publish_numbered("in.p", "retry", 5);
+    wait_until_told(&site, "the last 5 attempts all failed");
+    site.host.stop();
+    site.host = site.rig.run();
+    wait_until_told(&site, "a retry is still to come for 5 earlier messages");
+    site.rig.nats.publish("in.p", "ok");
+    site.wait_for_page("/", "state good");
+}
+
+#[test]
 fn a_pause_hides_no_other_trouble() {
     let server = Server::start(Version::Newest, "");
     let stream = serde_json::json!({ "name": "IN", "subjects": ["in.>"] });

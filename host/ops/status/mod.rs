@@ -1,26 +1,24 @@
 //! The broker's counts and the hosts' own word, for each pipeline of a file.
 
+mod notes;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all};
-use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
+
+pub use notes::deletions;
 
 use super::keys::Keys;
 use super::partitions::{self, PartitionStatus};
 use super::stores::Figures;
-use super::subscriptions;
 use crate::broker::{Broker, Roll, VersionStore};
 use crate::config::{Config, Mode, Name, StreamName};
 use crate::letter_store::Store;
-use crate::model::{Blocker, BlockerKind, Failing, HostStatus, State, text};
+use crate::model::{Blocker, BlockerKind, HostStatus, State, text};
 use crate::stored::versions::Record;
-
-/// So many failed attempts in a row are no longer chance.
-const FAILING_FROM: u64 = 3;
-/// How long they are told of once no message waits.
-const WORTH_TELLING: SignedDuration = SignedDuration::from_mins(10);
+use notes::{failing, left_over, notes_on, sum};
 
 /// Which pipelines, crons or webhooks to list.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -239,12 +237,14 @@ async fn of_pipeline(
     let mut partitions = Vec::new();
     let count =
         layout.ok().flatten().map(|it| it.partitions).or(pipeline.and_then(|it| it.partitions));
-    if let Some((count, consumer)) = count.zip(consumer.as_mut()) {
-        match partitions::of_pipeline(broker, &config.namespace, &name, count).await {
+    if let Some((count, own)) = count.zip(consumer.as_mut()) {
+        match partitions::add_to(own, broker, &config.namespace, &name, count).await {
             Ok(found) => partitions = found,
-            Err(blocker) => notes.push(blocker.detail),
+            Err(blocker) => {
+                notes.push(blocker.detail);
+                consumer = None;
+            }
         }
-        partitions::add_to(consumer, &partitions);
     }
     let unowned = partitions::find_owners(&mut partitions, &hosts);
     let mut versions = Record::default();
@@ -258,7 +258,7 @@ async fn of_pipeline(
     let has_keys = pipeline
         .map_or_else(|| hosts.iter().any(|host| host.keys.is_some()), |it| it.per_key.is_some());
     let keys = match has_keys {
-        true => Some(Keys::of(broker, &config.namespace, &name, &hosts).await),
+        true => Some(Keys::of(broker, &config.namespace, &name, &hosts, &partitions).await),
         false => None,
     };
     let unacked = match shared {
@@ -266,7 +266,7 @@ async fn of_pipeline(
         None => Some(sum(&hosts, |host| host.held as u64)),
     };
     let failing = failing(&hosts, unacked);
-    notes.extend(failing.clone());
+    notes.extend(failing.clone().or_else(|| left_over(&hosts, consumer.as_ref()?)));
     PipelineStatus {
         keys,
         state: states.max().unwrap_or(State::Stopped),
@@ -284,115 +284,5 @@ async fn of_pipeline(
         pipeline: name,
         hosts,
         partitions,
-    }
-}
-
-fn sum(hosts: &[HostStatus], count: fn(&HostStatus) -> u64) -> u64 {
-    hosts.iter().map(count).fold(0, u64::saturating_add)
-}
-
-/// Messages that back off make no new failures, so the note stays for as long as they wait.
-fn failing(hosts: &[HostStatus], unacked: Option<u64>) -> Option<String> {
-    let is_current =
-        |it: &Failing| unacked > Some(0) || Timestamp::now() - WORTH_TELLING < it.last_at;
-    let failing =
-        Vec::from_iter(hosts.iter().filter_map(|host| {
-            Some((&host.host, host.failing.as_ref().filter(|it| is_current(it))?))
-        }));
-    worst_run(&failing, hosts.len())
-}
-
-/// Where only some hosts fail, one stray failure on another must not hide the worst of them.
-fn worst_run(failing: &[(&String, &Failing)], hosts: usize) -> Option<String> {
-    let attempts = failing.iter().map(|(_, it)| it.attempts).fold(0, u64::saturating_add);
-    let (attempts, place, latest) = match failing.len() == hosts {
-        true => (attempts, String::new(), failing.iter().max_by_key(|(_, it)| it.last_at)?.1),
-        false => {
-            let (host, worst) = failing.iter().max_by_key(|(_, it)| it.attempts)?;
-            (worst.attempts, format!(" on {host}"), *worst)
-        }
-    };
-    (attempts >= FAILING_FROM).then(|| {
-        let attempts = text::grouped(attempts);
-        format!(
-            "the last {attempts} attempts{place} all failed, the latest with {}",
-            latest.last_failure
-        )
-    })
-}
-
-fn notes_on(hosts: &[HostStatus]) -> Vec<String> {
-    let mut blockers = Vec::from_iter(hosts.iter().filter_map(|host| host.blocker.as_ref()));
-    blockers.sort_by_key(|blocker| blocker.kind);
-    blockers.dedup_by_key(|blocker| blocker.kind);
-    let mut notes = Vec::from_iter(blockers.iter().map(|blocker| blocker.detail.clone()));
-    notes.extend(
-        hosts.iter().find_map(|host| host.subscriptions_needed).map(subscriptions::shortage),
-    );
-    if !hosts.is_empty() && hosts.iter().all(|host| host.state == State::Standby) {
-        notes.push("the active host does not answer; another takes over within ack_wait".into());
-    }
-    notes.extend(hosts.iter().find_map(|HostStatus { host, reload_error, .. }| {
-        Some(format!(
-            "the last reload failed on {host}, which runs the old version: {}",
-            reload_error.as_ref()?
-        ))
-    }));
-    let mut digests = hosts.iter().filter_map(|host| host.handler_digest.as_ref());
-    if digests.next().is_some_and(|first| digests.any(|other| other != first)) {
-        notes.push("its hosts run different handlers".into());
-    }
-    if let shed @ 1.. = sum(hosts, |host| host.shed) {
-        notes.push(format!(
-            "its hosts dropped {}, since they could not keep up",
-            text::count(shed, "message")
-        ));
-    }
-    if let calls @ 1.. = sum(hosts, |host| host.waiting_for_memory as u64) {
-        notes.push(format!(
-            "{} waiting for memory; see `memory_budget`",
-            text::count(calls, "call")
-        ));
-    }
-    let waiting = |host: &HostStatus| {
-        host.databases.iter().fold(0, |sum: u64, pool| sum.saturating_add(pool.waiting as u64))
-    };
-    if let calls @ 1.. = sum(hosts, waiting) {
-        let calls = text::count(calls, "call");
-        notes.push(format!("{calls} waiting for a database connection; see `max_connections`"));
-    }
-    notes.extend(deletions(hosts));
-    if let Some(count @ 1..) = hosts.iter().map(|host| host.passed_over).max() {
-        let count = text::count(count, "stored message");
-        notes.push(format!("the broker skipped at least {count}; the log says how to get them"));
-    }
-    notes
-}
-
-/// What the stream has deleted unhandled since these hosts started, if anything.
-pub fn deletions(hosts: &[HostStatus]) -> Option<String> {
-    let most = |count: fn(&HostStatus) -> u64| hosts.iter().map(count).max().unwrap_or(0);
-    let certain =
-        sum(hosts, |host| host.deleted_unacked).saturating_add(most(|host| host.deleted_backlog));
-    let count = match (certain, most(|host| host.deleted_unseen)) {
-        (0, 0) => return None,
-        (_, 0) => text::count(certain, "message").to_string(),
-        (_, unseen) => format!("between {certain} and {} messages", certain.saturating_add(unseen)),
-    };
-    Some(format!("the stream deleted {count} before they were handled"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_later_failure_on_another_host_does_not_hide_a_host_that_fails_everything() {
-        let run = |attempts, last_at| Failing { attempts, last_at, last_failure: "trap".into() };
-        let (a, b) = ("a".to_owned(), "b".to_owned());
-        let failing = [(&a, &run(500, Timestamp::MIN)), (&b, &run(1, Timestamp::MAX))];
-        assert!(worst_run(&failing, 3).unwrap().starts_with("the last 500 attempts on a all"));
-        assert!(worst_run(&failing, 2).unwrap().starts_with("the last 501 attempts all"));
-        assert_eq!(worst_run(&failing[1..], 3), None);
     }
 }
