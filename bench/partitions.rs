@@ -56,7 +56,7 @@ pub fn on_one_host() {
     let stage = Stage::with_subjects("transform", scaled(200_000), |number| {
         (format!("in.{}.transform", number % 10_000), crate::stage::order(number, 0))
     });
-    let (rig, cases) = (&stage.rig, [0, 16, 256]);
+    let (rig, cases) = (&stage.rig, [0, 16, 64, 256]);
     let mut number = 0;
     let laps = alternate(&cases, |partitions| {
         // A name of its own gives each lap a new consumer and a new queue.

@@ -232,10 +232,18 @@ impl Broker {
         stream: &str,
         filter: &str,
     ) -> Result<BTreeMap<String, u64>, Blocker> {
-        self.check_list(stream, "subjects", |state| {
-            state.num_subjects.saturating_mul(BYTES_OF_A_SUBJECT)
-        })
-        .await?;
+        self.count_by_short_subject(stream, filter, BYTES_OF_A_SUBJECT).await
+    }
+
+    /// For subjects that are known to take at most `bytes` each in the list.
+    pub(super) async fn count_by_short_subject(
+        &self,
+        stream: &str,
+        filter: &str,
+        bytes: u64,
+    ) -> Result<BTreeMap<String, u64>, Blocker> {
+        self.check_list(stream, "subjects", |state| state.num_subjects.saturating_mul(bytes))
+            .await?;
         let info = self
             .call::<StreamInfo>(
                 &format!("STREAM.INFO.{stream}"),

@@ -28,7 +28,10 @@ impl Broker {
             Some((partition.parse().ok()?, size.parse::<u8>().ok()?))
         };
         let mut all = BTreeMap::<u16, Queued>::new();
-        for (subject, copies) in self.count_by_subject(&stream, &format!("{prefix}*.*")).await? {
+        let (filter, bytes) =
+            (format!("{prefix}*.*"), namespace.listed_copy_subject_bytes(pipeline));
+        for (subject, copies) in self.count_by_short_subject(&stream, &filter, bytes as u64).await?
+        {
             let Some((partition, size)) = read(&subject) else { continue };
             let own = all.entry(partition).or_default();
             own.copies = own.copies.saturating_add(copies);

@@ -154,8 +154,8 @@ impl Flow {
         let now = self.port.now;
         self.dispatcher.window.advance(now);
         self.listen();
-        let capacity = match self.copier {
-            Some(_) => Copier::CAPACITY,
+        let capacity = match &self.copier {
+            Some(copier) => copier.capacity(),
             None => self.dispatcher.call_capacity(&self.held),
         };
         let may_pull = self.may_pull();

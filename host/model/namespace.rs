@@ -132,6 +132,11 @@ impl Namespace {
         self.queue_subject(pipeline, format_args!("{partition}.{count}"))
     }
 
+    /// The most that one [`Self::copy_subject`] takes in the broker's list of subjects and counts.
+    pub fn listed_copy_subject_bytes(&self, pipeline: &str) -> usize {
+        self.0.len() + pipeline.len() + r#"".queue..255.31":1000000000,"#.len()
+    }
+
     /// The consumer of one partition, on its pipeline's queue.
     pub fn queue_consumer(partition: u16) -> String {
         format!("partition-{partition}")

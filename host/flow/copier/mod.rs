@@ -38,9 +38,11 @@ use book::{Book, Standing};
 use room::Room;
 use sync::Sync;
 
-const MAX_BOOKINGS: usize = 4_096;
-/// Each size of pack has a subject in each partition, and a list of them must fit through a leaf link.
-const MAX_SUBJECTS: usize = 2_048;
+const MAX_BOOKINGS: usize = 8_192;
+/// Of the replays and timers that it has copied.
+const MAX_REMEMBERED: usize = 1_024;
+/// The queue may have this many subjects, even where `max_payload` is too small to list them.
+const LEAST_SUBJECTS: usize = 2_048;
 const FETCHES_AT_ONCE: usize = 64;
 
 /// A sequence of the stream, behind which a message from another source goes.
@@ -89,9 +91,6 @@ fn is_ready(entry: &Entry) -> bool {
 }
 
 impl Copier {
-    /// How many messages it asks for before it has seen how fast they go.
-    pub const CAPACITY: usize = 256;
-
     pub fn new(settings: &Settings, seed: u64, now: Instant) -> Option<Box<Self>> {
         let Settings { name, namespace, pipeline, role: Role::Copier, .. } = settings else {
             return None;
@@ -117,6 +116,11 @@ impl Copier {
             to_fetch: Vec::new(),
             layout,
         }))
+    }
+
+    /// How many messages it asks for before it has seen how fast they go.
+    pub fn capacity(&self) -> usize {
+        self.enough_for_packs().max(256)
     }
 
     /// For each new delivery.
@@ -223,10 +227,13 @@ impl Flow {
         partition_of(hash, copier.layout.partitions)
     }
 
-    /// A pack is opened as a whole, so it is small beside what a partition may have pending.
+    /// A pack is opened as a whole, so it is small beside what a partition may have pending. Each size
+    /// of pack has a subject in each partition, and a list of them must fit through a leaf link.
     fn largest_pack(&self, partitions: u16) -> Amount {
-        let share = self.settings.pipeline.partition_max_ack_pending() / 16;
-        let share = share.min(MAX_SUBJECTS / usize::from(partitions.max(1)));
+        let Settings { namespace, name, pipeline, .. } = &self.settings;
+        let listed = self.sizes.max_payload / 4 * 3 / namespace.listed_copy_subject_bytes(name);
+        let sizes = listed.max(LEAST_SUBJECTS) / usize::from(partitions.max(1));
+        let share = sizes.min(pipeline.partition_max_ack_pending() / 8);
         let bytes = copy::room_in_a_pack(self.sizes.max_payload);
         Amount { messages: share.min(copy::MAX_PACKED), bytes }
     }
@@ -240,11 +247,11 @@ impl Flow {
         let forgotten =
             through.take_if(|it| was_reset || !consumer.was_created_at(it.consumer_created));
         copier.book.is_changed |= forgotten.is_some();
-        let most = (max_payload / (3 * ROW_BYTES)).clamp(1, MAX_BOOKINGS);
+        let most = (max_payload / (2 * ROW_BYTES)).clamp(1, MAX_BOOKINGS);
         let age = 2 * self.shard.ack_wait + Duration::from_secs(10);
         let is_held = |key| find(&self.held, key).is_some();
         copier.book.forget_copied(
-            most.min(MAX_BOOKINGS / 4),
+            most.div_ceil(2).min(MAX_REMEMBERED),
             age,
             copier.pulling_since,
             now,

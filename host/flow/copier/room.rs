@@ -46,7 +46,7 @@ pub struct Room {
     is_looking: bool,
     looked_at: Instant,
     counted_at: Instant,
-    booked_at: Instant,
+    pub booked_at: Instant,
     full_since: Option<Instant>,
     blocker: Option<Blocker>,
 }

@@ -13,8 +13,14 @@ use crate::stored::ledger::{Head, Ledger};
 
 /// Under load, each write of the ledger then books many messages.
 const STORE_EVERY: Duration = Duration::from_millis(2);
-/// A busy copier waits up to this much longer for each partition, so that its packs fill.
-const LINGER: Duration = Duration::from_micros(200);
+/// A busy copier waits longer for each partition, so that its packs fill. It waits more than the
+/// least only for messages that have been in their stream eight times as long.
+const LINGER: (Duration, Duration) = (Duration::from_micros(200), Duration::from_millis(1));
+/// With no booking for this long, no more is on its way.
+const LULL: Duration = Duration::from_millis(20);
+/// Every host reads the ledger each second, so an idle copier leaves no more rows in it than this.
+const IDLE_ROWS: usize = 16;
+const IDLE_AFTER: Duration = Duration::from_secs(1);
 /// Messages in the window's horizon, so 1,000 a second.
 const BUSY: usize = 250;
 const RETRY_AFTER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
@@ -30,6 +36,7 @@ pub struct Sync {
     stage: Stage,
     revision: KvExpect,
     stored_at: Option<Instant>,
+    stored_rows: usize,
     /// Since a copy was last confirmed.
     pub failures: u32,
 }
@@ -47,7 +54,13 @@ enum Stage {
 
 impl Sync {
     pub fn new(now: Instant) -> Self {
-        Self { stage: Stage::Lost(now), revision: KvExpect::Absent, stored_at: None, failures: 0 }
+        Self {
+            stage: Stage::Lost(now),
+            revision: KvExpect::Absent,
+            stored_at: None,
+            stored_rows: 0,
+            failures: 0,
+        }
     }
 
     pub fn is_storing(&self) -> bool {
@@ -56,6 +69,11 @@ impl Sync {
 }
 
 impl Copier {
+    /// With this many bookings, the packs of all partitions are nearly full.
+    pub(super) fn enough_for_packs(&self) -> usize {
+        (usize::from(self.layout.partitions) * 24).min(MAX_BOOKINGS / 4 * 3)
+    }
+
     /// While the flow does not run, another copier may.
     pub(super) fn rest(&mut self, now: Instant) {
         self.sync.stage = Stage::Lost(now);
@@ -97,21 +115,38 @@ impl Flow {
     }
 
     pub(super) fn store_ledger(&mut self, copier: &mut Copier) {
-        if !copier.book.is_changed || !matches!(copier.sync.stage, Stage::Known) {
+        if !matches!(copier.sync.stage, Stage::Known) {
             return;
         }
+        let pause = match copier.book.is_changed {
+            true => STORE_EVERY,
+            false if copier.book.len() == 0 && copier.sync.stored_rows > IDLE_ROWS => IDLE_AFTER,
+            false => return,
+        };
         let now = self.port.now;
-        let enough = (usize::from(copier.layout.partitions) * 16).min(MAX_BOOKINGS / 2);
-        let lingers = copier.book.fresh < enough && self.dispatcher.window.recent() >= BUSY;
-        let pause =
-            STORE_EVERY + LINGER * if lingers { copier.layout.partitions.into() } else { 0 };
-        if let Some(at) = copier.sync.stored_at.map(|at| at + pause).filter(|at| now < *at) {
+        let due = copier.sync.stored_at.map(|at| self.linger(copier, at + pause));
+        if let Some(at) = due.filter(|at| now < *at) {
             return copier.wake(at);
         }
+        copier.sync.stored_rows = copier.book.len();
         let value = copier.book.seal().encode().into();
         let serial = self.ask(Lookup::Swap(ControlKey::Ledger, value, copier.sync.revision));
         copier.sync.stage = Stage::Storing(serial, copier.book.end);
         copier.sync.stored_at = Some(now);
+    }
+
+    /// When to store a ledger that could be stored at `earliest`.
+    fn linger(&self, copier: &Copier, earliest: Instant) -> Instant {
+        let Copier { book, layout, room, .. } = copier;
+        if book.fresh >= copier.enough_for_packs() || self.dispatcher.window.recent() < BUSY {
+            return earliest;
+        }
+        let now_ns = u64::try_from(self.port.wall.as_nanosecond()).unwrap_or(0);
+        let late = book.head.through.map_or(0, |it| now_ns.saturating_sub(it.stored_at_ns));
+        let partitions = u32::from(layout.partitions);
+        let longest =
+            Duration::from_nanos(late / 8).clamp(LINGER.0 * partitions, LINGER.1 * partitions);
+        (earliest + longest).min(room.booked_at + LULL).max(earliest)
     }
 
     fn ask(&mut self, lookup: Lookup) -> u64 {

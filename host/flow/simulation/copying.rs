@@ -83,8 +83,12 @@ impl World {
         self.broker.store_timer(&Subjects::new(&self.settings.namespace, "p").schedule(&scheduled));
     }
 
+    fn ledger(&self) -> Ledger {
+        Ledger::decode(&self.broker.control[&ControlKey::Ledger].value).unwrap()
+    }
+
     fn recorded_layout(&self) -> Layout {
-        Ledger::decode(&self.broker.control[&ControlKey::Ledger].value).unwrap().head.layout
+        self.ledger().head.layout
     }
 
     fn active_copier(&self) -> usize {
@@ -220,6 +224,20 @@ fn a_copier_that_leaves_hands_over_within_two_seconds() -> Result<(), Violation>
         world.finish_copying()?;
     }
     Ok(())
+}
+
+#[test]
+fn an_idle_copier_leaves_a_short_ledger() -> Result<(), Violation> {
+    let world = &mut copiers(2, 1);
+    world.longest_latency = Duration::ZERO;
+    world.publish_many(25, None);
+    world.broker.account.items.iter_mut().for_each(|item| item.bytes = 10);
+    let rows = |world: &World| world.ledger().bookings.iter().flat_map(|it| &it.keys).count();
+    world.run_for(SECOND / 2)?;
+    assert!(rows(world) > 16 && world.broker.queue.copied.len() == 25);
+    world.run_for(SECOND)?;
+    assert_eq!(rows(world), 0);
+    world.finish_copying()
 }
 
 #[test]

@@ -128,10 +128,9 @@ impl Broker {
         let sequence = queue.append(write.subject.clone(), write.payload.clone());
         if let Some(partition) = partition(&write.subject) {
             let messages = queue.open(sequence, 1);
-            assert!(
-                write.subject.ends_with(&format!(".{}", messages.len())),
-                "a copy is miscounted"
-            );
+            // Without the expectation, a copy can be stored though its parts were lost.
+            let is_counted = write.subject.ends_with(&format!(".{}", messages.len()));
+            assert!(is_counted || queue.ignores_expectations, "a copy is miscounted");
             queue.packed += if messages.len() > 1 { messages.len() } else { 0 };
             messages.iter().for_each(|message| self.check_copy(message, partition));
             self.add_copy(partition, sequence);
