@@ -34,8 +34,8 @@ fn a_light_pipeline_passes_a_greedy_one_whose_wait_shows_in_status() {
     let _host = rig.run();
     rig.nats.publish_numbered("in.hog", &format!("{}sleep 600000", "leak 1; ".repeat(60)), 16);
     wait_until("the note", || rig.caddis("status").all().contains("15 calls waiting for memory"));
-    rig.nats.publish("in.p", "echo");
-    rig.nats.wait_for_count("OUT", 1);
+    rig.nats.publish_numbered("in.p", "sleep 5; echo", 200);
+    rig.nats.wait_for_count("OUT", 200);
     assert_eq!(rig.status("hog")["hosts"][0]["failed"], 0);
 }
 

@@ -102,9 +102,10 @@ impl Ledger {
             return fits_at_all.then_some(Room::Reserve);
         }
         let sixteenth = self.shared() / 16;
-        let fits_small = fits_at_all && self.small.fits(2 * sixteenth, place.pipeline, need.bytes);
+        let fits_small = || self.small.fits(2 * sixteenth, place.pipeline, need.bytes);
         if need == Need::default() {
-            let may_run = !self.is_overdrawn() || fits_small && self.small.has(place.charge);
+            // A small call stops only for what it cannot have, so that two never wait for each other.
+            let may_run = !self.is_overdrawn() || fits_at_all && self.small.has(place.charge);
             return may_run.then_some(Room::Shared);
         }
         // Bytes go to any call that they are enough for, and the last slots to the first in line.
@@ -116,7 +117,7 @@ impl Ledger {
         } else if after.bytes <= 13 * sixteenth {
             Some(Room::Shared)
         } else {
-            (place.is_small && fits_small).then_some(Room::Small)
+            (place.is_small && fits_small()).then_some(Room::Small)
         }
     }
 
@@ -153,7 +154,7 @@ impl Ledger {
 
     pub fn add_unasked(&mut self, charge: u64, bytes: usize) {
         self.used.bytes += bytes;
-        self.small.count_written(charge, bytes);
+        self.small.add(charge, bytes);
     }
 
     pub fn free(&mut self, charge: u64, freed: Need) {
@@ -170,13 +171,17 @@ impl Ledger {
         }
     }
 
-    /// The waiters that should ask again: the first ones, the reserve's holder, and after an overdraft
-    /// those that it alone stopped.
+    /// The waiters that should ask again: the first ones, the reserve's holder, small ones that have
+    /// room now, and after an overdraft those that it alone stopped.
     pub fn who_can_go_on(&mut self, was_overdrawn: bool) -> Vec<Waker> {
+        let has_small_room_grown = std::mem::take(&mut self.small.has_grown);
         let holder = self.holder.map(|ticket| Place { ticket, ..Place::default() });
         let of_holder = holder.and_then(|holder| self.line.range(holder..).next());
         let others = if was_overdrawn && !self.is_overdrawn() { usize::MAX } else { LOOK_AHEAD };
-        let candidates = of_holder.into_iter().chain(self.line.iter().take(others));
+        let far_small = self.line.iter().skip(others).filter(|(place, _)| place.is_small);
+        let far_small = far_small.take(if has_small_room_grown { usize::MAX } else { 0 });
+        let candidates =
+            of_holder.into_iter().chain(self.line.iter().take(others)).chain(far_small);
         let can_go_on = |&(&place, waiter): &(&Place, &Waiter)| {
             let has_other_ways = self.holder.is_none() || !waiter.has_evicted;
             self.fits(place, waiter.need) || (has_other_ways && self.is_first(place))

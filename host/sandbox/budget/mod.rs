@@ -224,8 +224,7 @@ impl Claim {
                 ticket: ticket.unwrap_or(number),
                 number,
                 charge: charge.number,
-                // A pipeline whose calls wait already would fill the room for small ones with more.
-                is_small: whole <= SMALL_CHARGE.min(budget.total / 64) && self.waits.calls() == 0,
+                is_small: whole <= SMALL_CHARGE.min(budget.total / 64),
                 pipeline: self.waits.number,
             },
         );

@@ -1,7 +1,8 @@
 //! Room for small calls, which pass large ones that wait.
 //!
 //! It has an account of its own, since large calls can overdraw theirs by pages that they write
-//! without asking. A small call can do so too, and that counts only against its own pipeline.
+//! without asking. A small call can do so too, but that keeps out only its own pipeline, until many
+//! pipelines have done it.
 
 use std::collections::BTreeMap;
 
@@ -10,24 +11,20 @@ const PIPELINES_AT_LEAST: usize = 4;
 
 #[derive(Default)]
 pub struct SmallRoom {
-    /// By the number of the charge.
-    seats: BTreeMap<u64, Seat>,
-    asked: usize,
-    written_by_pipeline: BTreeMap<u64, usize>,
-}
-
-struct Seat {
-    pipeline: u64,
-    asked: usize,
-    /// With what was charged without asking.
-    written: usize,
+    /// The pipeline and the bytes of each charge, by its number.
+    seats: BTreeMap<u64, (u64, usize)>,
+    by_pipeline: BTreeMap<u64, usize>,
+    /// Its free part has, and those who wait have yet to hear of that.
+    pub has_grown: bool,
 }
 
 impl SmallRoom {
     /// Whether a room of `size` bytes has this many more for the pipeline.
     pub fn fits(&self, size: usize, pipeline: u64, bytes: usize) -> bool {
-        let own = self.written_by_pipeline.get(&pipeline).unwrap_or(&0);
-        self.asked + bytes <= size && own + bytes <= size / PIPELINES_AT_LEAST
+        let (own, share) =
+            (self.by_pipeline.get(&pipeline).unwrap_or(&0), size / PIPELINES_AT_LEAST);
+        let taken: usize = self.by_pipeline.values().map(|&it| it.min(share)).sum();
+        own + bytes <= share && taken + bytes <= size
     }
 
     pub fn has(&self, charge: u64) -> bool {
@@ -35,21 +32,21 @@ impl SmallRoom {
     }
 
     pub fn take(&mut self, charge: u64, pipeline: u64, bytes: usize) {
-        self.seats.entry(charge).or_insert(Seat { pipeline, asked: 0, written: 0 }).asked += bytes;
-        self.asked += bytes;
-        self.count_written(charge, bytes);
+        self.seats.entry(charge).or_insert((pipeline, 0));
+        self.add(charge, bytes);
     }
 
-    pub fn count_written(&mut self, charge: u64, bytes: usize) {
-        let Some(seat) = self.seats.get_mut(&charge) else { return };
-        seat.written += bytes;
-        *self.written_by_pipeline.entry(seat.pipeline).or_default() += bytes;
+    /// Does nothing for a charge that is not in the room.
+    pub fn add(&mut self, charge: u64, bytes: usize) {
+        let Some((pipeline, own)) = self.seats.get_mut(&charge) else { return };
+        *own += bytes;
+        *self.by_pipeline.entry(*pipeline).or_default() += bytes;
     }
 
     pub fn free(&mut self, charge: u64) {
-        let Some(Seat { pipeline, asked, written }) = self.seats.remove(&charge) else { return };
-        self.asked -= asked;
-        let left = self.written_by_pipeline.remove(&pipeline).unwrap_or(written) - written;
-        self.written_by_pipeline.extend((left > 0).then_some((pipeline, left)));
+        let Some((pipeline, bytes)) = self.seats.remove(&charge) else { return };
+        self.has_grown = true;
+        let left = self.by_pipeline.remove(&pipeline).unwrap_or(bytes) - bytes;
+        self.by_pipeline.extend((left > 0).then_some((pipeline, left)));
     }
 }

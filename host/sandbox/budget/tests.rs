@@ -121,10 +121,20 @@ async fn pages_written_without_asking_keep_out_only_their_own_pipelines_small_ca
     let (greedy, written) = at_once(&budget, small);
     written.add(200);
     assert!(budget.is_overdrawn());
-    assert!(greedy.take(&written, Need::default()).now_or_never().is_none());
     assert!(greedy.take(&budget.charge(), small).now_or_never().is_none());
     let (light, charge) = at_once(&budget, small);
     assert!(light.take(&charge, Need::default()).now_or_never().is_some());
+
+    // Those that wait for their pipeline's share get it in turn.
+    let others =
+        [(); 2].map(|()| (Claim::new(budget.clone(), light.waits.clone()), budget.charge()));
+    let [mut second, mut third] = others.each_ref().map(|(it, own)| Box::pin(it.take(own, small)));
+    assert!(
+        futures_util::poll!(&mut second).is_pending()
+            && futures_util::poll!(&mut third).is_pending()
+    );
+    drop((second, charge));
+    assert!(third.now_or_never().is_some());
 }
 
 #[tokio::test]
