@@ -16,10 +16,12 @@ const SPARE_PAGES: u64 = 128;
 
 // Go writes `_` for each `/` in a function's name. `internal/entropy` in the SDK explains these.
 const GENERATOR: &str = "runtime.rand";
+/// It gives 32 bits, in a result that has room for 64.
+const CHEAP_GENERATOR: &str = "runtime.cheaprand";
 const DRAW: &str = "caddis_internal_entropy.Draw";
 const SCATTER: &str = "caddis_internal_entropy.Scatter";
 /// How the names begin of the functions that pass random numbers on to programs.
-const DRAWERS: [&str; 3] = ["math_rand.", "math_rand_v2.", "runtime.fastrand"];
+const DRAWERS: [&str; 4] = ["math_rand.", "math_rand_v2.", "hash_maphash.", "runtime.fastrand"];
 
 /// A module that is not built on the Go SDK stays as it is.
 pub fn ready_for_resets(module: &[u8]) -> anyhow::Result<Vec<u8>> {
@@ -28,12 +30,14 @@ pub fn ready_for_resets(module: &[u8]) -> anyhow::Result<Vec<u8>> {
     let [Some(generator), Some(draw), Some(scatter)] = [GENERATOR, DRAW, SCATTER].map(find) else {
         return Ok(module.to_vec());
     };
+    let generators = Vec::from_iter([generator].into_iter().chain(find(CHEAP_GENERATOR)));
     let stand_in = |defined: u32| {
         let name = names.get(&(imported + defined)).unwrap_or(&"");
         if DRAWERS.iter().any(|start| name.starts_with(start)) { draw } else { scatter }
     };
-    let turned =
-        with_section(module, SectionId::Code as u8, |code| turn_calls(code, generator, stand_in))?;
+    let turned = with_section(module, SectionId::Code as u8, |code| {
+        turn_calls(code, &generators, stand_in)
+    })?;
     let turned = turned.unwrap_or_else(|| module.to_vec());
     Ok(with_section(&turned, SectionId::Memory as u8, add_spare_pages)?.unwrap_or(turned))
 }
@@ -63,8 +67,12 @@ fn functions(module: &[u8]) -> anyhow::Result<(u32, HashMap<u32, &str>)> {
     Ok((imported, names))
 }
 
-/// Where the function at some place in `code` calls `callee`, it calls `stand_in(place)` instead.
-fn turn_calls(code: &[u8], callee: u32, stand_in: impl Fn(u32) -> u32) -> anyhow::Result<Vec<u8>> {
+/// Where the function at some place in `code` calls one of `callees`, it calls `stand_in(place)` instead.
+fn turn_calls(
+    code: &[u8],
+    callees: &[u32],
+    stand_in: impl Fn(u32) -> u32,
+) -> anyhow::Result<Vec<u8>> {
     let (bodies, mut turned) = (CodeSectionReader::new(BinaryReader::new(code, 0))?, Vec::new());
     bodies.count().encode(&mut turned);
     for (place, body) in (0..).zip(bodies) {
@@ -73,7 +81,7 @@ fn turn_calls(code: &[u8], callee: u32, stand_in: impl Fn(u32) -> u32) -> anyhow
         let mut new = Vec::new();
         while !operators.eof() {
             if let (Operator::Call { function_index }, at) = operators.read_with_offset()?
-                && function_index == callee
+                && callees.contains(&function_index)
             {
                 new.extend(&code[copied..=at]);
                 stand_in(place).encode(&mut new);

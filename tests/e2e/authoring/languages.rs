@@ -122,7 +122,7 @@ fn go() {
 #[test]
 fn a_go_instance_is_reset_unless_init_kept_a_time_or_a_random_number() {
     let handler = build_handler("tests/languages/go/resets/handler.go");
-    for init in ["nothing", "the time", "math/rand", "math/rand/v2", "crypto/rand"] {
+    for init in ["nothing", "the time", "math/rand", "math/rand/v2", "maphash", "crypto/rand"] {
         let mut sandbox = Sandbox::new(&format!("handler = {handler:?}\nconfig.init = {init:?}"));
         let (mut drawn, lengths) = (HashSet::new(), [0, 10_000, 300_000, 0, 0]);
         for length in lengths {

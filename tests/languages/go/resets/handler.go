@@ -8,6 +8,7 @@ import (
 	older "math/rand"
 	"math/rand/v2"
 	"time"
+	_ "unsafe"
 
 	"caddis"
 	"caddis/config"
@@ -17,6 +18,11 @@ var (
 	calls int
 	kept  *rand.Rand
 )
+
+// Some popular packages draw their numbers like this.
+//
+//go:linkname cheaprand runtime.cheaprand
+func cheaprand() uint32
 
 func init() {
 	caddis.Handle(handle)
@@ -30,6 +36,8 @@ func init() {
 		copy(seed[:], fmt.Sprint(older.Int()))
 	case "math/rand/v2":
 		copy(seed[:], fmt.Sprint(rand.Int()))
+	case "maphash":
+		copy(seed[:], fmt.Sprint(new(maphash.Hash).Sum64()))
 	case "crypto/rand":
 		copy(seed[:], secure.Text())
 	}
@@ -51,7 +59,7 @@ func handle(message caddis.Message) ([]caddis.Output, error) {
 	for key := range keys {
 		order = append(order, key)
 	}
-	drawn := []any{older.Int(), rand.Int(), secure.Text(), new(maphash.Hash).Sum64(), order}
+	drawn := []any{older.Int(), rand.Int(), secure.Text(), new(maphash.Hash).Sum64(), order, [2]uint32{cheaprand(), cheaprand()}}
 	if kept != nil {
 		drawn = append(drawn, kept.Int())
 	}
