@@ -72,7 +72,12 @@ impl Attendance {
         }
         self.gone.iter().any(|one| {
             let is_there = |host: &&String| machine(host) == machine(&one.host);
-            let restarts = self.gone.iter().map(|it| &it.host).filter(is_there).count();
+            let gone = || self.gone.iter().filter(|it| is_there(&&it.host));
+            // Hosts that were merely stopped have no successor.
+            let all = self.present.iter().chain(gone().map(|it| (&it.host, &it.process)));
+            let last_start =
+                all.filter(|(host, _)| is_there(host)).filter_map(|(_, it)| it.started_at).max();
+            let restarts = gone().filter(|it| Some(it.heard_at) < last_start).count();
             restarts >= MANY_RESTARTS * self.present.keys().filter(is_there).count().max(1)
         })
     }
@@ -129,6 +134,17 @@ mod tests {
         assert_eq!(hear(3, &["a"]), (1, true));
         assert_eq!(hear(61, &["a", "c"]), (1, false));
         assert_eq!(hear(62, &["a", "c"]), (0, false));
+    }
+
+    #[test]
+    fn hosts_that_stop_for_good_have_not_restarted() {
+        let mut attendance = Attendance::default();
+        let process = Process { started_at: Some(Timestamp::UNIX_EPOCH), ..Process::default() };
+        for (second, hosts) in [(1, 4), (2, 1)] {
+            let present = (0..hosts).map(|id| (format!("box:{id}"), process.clone())).collect();
+            attendance.advance(present, Timestamp::from_second(second).unwrap());
+        }
+        assert_eq!(attendance.summary(), Some("A host has gone"));
     }
 
     #[test]

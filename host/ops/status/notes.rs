@@ -33,7 +33,8 @@ pub(super) fn left_over(hosts: &[HostStatus], consumer: &ConsumerInfo) -> Option
             && (host.settled, host.failed, host.held) == (0, 0, 0)
             && consumer.delivered.last_active < host.started_at
     };
-    (consumer.unacked > 0 && !hosts.is_empty() && hosts.iter().all(is_untried)).then(|| {
+    let mut active = hosts.iter().filter(|host| host.state != State::Standby).peekable();
+    (consumer.unacked > 0 && active.peek().is_some() && active.all(is_untried)).then(|| {
         format!(
             "nothing has run since its hosts started, and a retry is still to come for {}",
             text::count(consumer.unacked, "earlier message")

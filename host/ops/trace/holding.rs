@@ -7,7 +7,7 @@ use super::case::{Case, Cases, Finding};
 use super::{State, Tracer};
 use crate::flow::{key, partition_of};
 use crate::letter_store::absent_if_missing;
-use crate::model::{Blocker, Id, Message, Namespace, Position, text};
+use crate::model::{Blocker, Id, Namespace, Position, text};
 use crate::ops::partitions::{self, PartitionStatus};
 use crate::stored::copy::{self, Content};
 use crate::stored::page::Page;
@@ -50,8 +50,8 @@ async fn in_parking(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<(), Blo
     let stream = namespace.parked_stream(cases.name);
     let parks = cases.pipeline.per_key.is_some();
     if !parks {
-        let names = broker.stream_names(&namespace.parked_subject(cases.name, ">")).await;
-        if !names.is_ok_and(|names| names.iter().any(|it| **it == *stream)) {
+        let names = broker.stream_names(&namespace.parked_subject(cases.name, ">")).await?;
+        if !names.iter().any(|it| **it == *stream) {
             return Ok(());
         }
     }
@@ -111,7 +111,8 @@ async fn in_queue(tracer: Tracer<'_>, cases: &mut Cases<'_>) -> Result<(), Block
     doubt_if_younger(tracer, cases, &namespace.queue_stream(cases.name)).await
 }
 
-/// Reads the partition's copies, oldest first, until each case is found or can be in no later one.
+/// Reads the partition's copies, oldest first, until each case is found. A rerun, a replay or a
+/// consumer that was moved back can put a message anywhere among them.
 async fn in_partition(
     tracer: Tracer<'_>,
     pipeline: &str,
@@ -148,8 +149,6 @@ async fn in_partition(
                     format!("it is in partition {partition}, which has {left} left"),
                 );
             }
-            // The stream's messages are copied in order. Only a replay comes again after later ones.
-            open.retain(|case| case.may_have_failed || !follows(&message, case));
         }
     }
     for case in open {
@@ -158,17 +157,6 @@ async fn in_partition(
         ));
     }
     Ok(())
-}
-
-/// Whether a message is a later one of the case's own stream.
-fn follows(message: &Message, case: &Case<'_>) -> bool {
-    let both = message.position.as_ref().zip(case.input.stub.position.as_ref());
-    message.replays == 0
-        && both.is_some_and(|(it, own)| {
-            it.stream == own.stream
-                && it.sequence > own.sequence
-                && it.stored_at_ns >= own.stored_at_ns
-        })
 }
 
 /// Goes through the key's pages. The last of them says which of their messages are finished.
