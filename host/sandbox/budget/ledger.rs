@@ -70,8 +70,8 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(most: Need) -> Self {
-        let (used, reservations, from_reserve, small, line, idle) = Default::default();
+    pub fn new(most: Need, small: SmallRoom) -> Self {
+        let (used, reservations, from_reserve, line, idle) = Default::default();
         Self { most, used, reservations, holder: None, from_reserve, small, line, idle }
     }
 
@@ -104,8 +104,8 @@ impl Ledger {
         let sixteenth = self.shared() / 16;
         let fits_small = || self.small.fits(2 * sixteenth, place.pipeline, need.bytes);
         if need == Need::default() {
-            // A small call stops only for what it cannot have, so that two never wait for each other.
-            let may_run = !self.is_overdrawn() || fits_at_all && self.small.has(place.charge);
+            // A call that stays small does not stop for an overdraft that large ones made.
+            let may_run = !self.is_overdrawn() || fits_at_all && self.small.spares(place.charge);
             return may_run.then_some(Room::Shared);
         }
         // Bytes go to any call that they are enough for, and the last slots to the first in line.
@@ -178,15 +178,15 @@ impl Ledger {
         let holder = self.holder.map(|ticket| Place { ticket, ..Place::default() });
         let of_holder = holder.and_then(|holder| self.line.range(holder..).next());
         let others = if was_overdrawn && !self.is_overdrawn() { usize::MAX } else { LOOK_AHEAD };
-        let far_small = self.line.iter().skip(others).filter(|(place, _)| place.is_small);
-        let far_small = far_small.take(if has_small_room_grown { usize::MAX } else { 0 });
-        let candidates =
-            of_holder.into_iter().chain(self.line.iter().take(others)).chain(far_small);
         let can_go_on = |&(&place, waiter): &(&Place, &Waiter)| {
             let has_other_ways = self.holder.is_none() || !waiter.has_evicted;
             self.fits(place, waiter.need) || (has_other_ways && self.is_first(place))
         };
-        let places: Vec<Place> = candidates.filter(can_go_on).map(|(place, _)| *place).collect();
+        let near = of_holder.into_iter().chain(self.line.iter().take(others)).filter(can_go_on);
+        let far_small = (self.line.iter().skip(others))
+            .filter(|it| it.0.is_small && can_go_on(it))
+            .take(if has_small_room_grown { LOOK_AHEAD } else { 0 });
+        let places: Vec<Place> = near.chain(far_small).map(|(place, _)| *place).collect();
         places.iter().filter_map(|place| self.line.get_mut(place)?.waker.take()).collect()
     }
 }

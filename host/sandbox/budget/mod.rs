@@ -29,12 +29,12 @@ use crate::model::HostFault;
 use ledger::{Answer, Ledger, Place};
 pub use ledger::{MAX_SLOTS_OF_ONE, Need};
 pub use outputs::Outputs;
+use small::SmallRoom;
 pub use waits::Waits;
 
 /// How long the call with the reserve waits for outputs to be stored, or other calls to end.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-const SMALL_CHARGE: usize = 256 << 10;
 const LARGE_BYTES: usize = 64 << 10;
 /// The ticket of a call that has not yet asked for memory, and of one that has ended.
 const NO_TICKET: u64 = 0;
@@ -94,10 +94,11 @@ impl Budget {
     }
 
     fn of(total: usize, slots: usize) -> Self {
+        let for_calls = Need { bytes: total - total / 4 - total / 16, slots };
         Self {
             total,
             slots,
-            ledger: Mutex::new(Ledger::new(Need { bytes: total - total / 4 - total / 16, slots })),
+            ledger: Mutex::new(Ledger::new(for_calls, SmallRoom::new(small_charge(total)))),
             has_waiters: AtomicBool::new(false),
             is_overdrawn: AtomicBool::new(false),
             numbers: AtomicU64::new(1),
@@ -180,6 +181,11 @@ impl Budget {
     }
 }
 
+/// The most that a call which counts as small asks for.
+fn small_charge(budget: usize) -> usize {
+    (256 << 10).min(budget / 64)
+}
+
 impl Charge {
     /// For memory that is in use already. An overdraft stops calls by itself.
     pub fn add(&self, bytes: usize) {
@@ -224,7 +230,7 @@ impl Claim {
                 ticket: ticket.unwrap_or(number),
                 number,
                 charge: charge.number,
-                is_small: whole <= SMALL_CHARGE.min(budget.total / 64),
+                is_small: whole <= small_charge(budget.total),
                 pipeline: self.waits.number,
             },
         );

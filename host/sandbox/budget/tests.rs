@@ -121,6 +121,7 @@ async fn pages_written_without_asking_keep_out_only_their_own_pipelines_small_ca
     let (greedy, written) = at_once(&budget, small);
     written.add(200);
     assert!(budget.is_overdrawn());
+    assert!(greedy.take(&written, Need::default()).now_or_never().is_none());
     assert!(greedy.take(&budget.charge(), small).now_or_never().is_none());
     let (light, charge) = at_once(&budget, small);
     assert!(light.take(&charge, Need::default()).now_or_never().is_some());
