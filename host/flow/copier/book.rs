@@ -84,6 +84,15 @@ impl Book {
         self.rows
     }
 
+    /// How many rows of the ledger remember a replay or a timer.
+    pub fn remembered(&self) -> usize {
+        self.copied.len()
+    }
+
+    pub fn has_open_packs(&self) -> bool {
+        !self.packs.is_empty()
+    }
+
     pub fn standing(&self, key: MessageKey) -> Standing {
         let covers = |through: Through| {
             key.source == Source::Stream

@@ -238,6 +238,11 @@ impl Flow {
         Amount { messages: share.min(copy::MAX_PACKED), bytes }
     }
 
+    /// The ledger is one message.
+    fn most_bookings(&self) -> usize {
+        (self.sizes.max_payload / (2 * ROW_BYTES)).clamp(1, MAX_BOOKINGS)
+    }
+
     /// Books the waiting messages in their order, as far as the queue and the ledger have room.
     fn book(&mut self, copier: &mut Copier) {
         let (now, max_payload) = (self.port.now, self.sizes.max_payload);
@@ -247,7 +252,7 @@ impl Flow {
         let forgotten =
             through.take_if(|it| was_reset || !consumer.was_created_at(it.consumer_created));
         copier.book.is_changed |= forgotten.is_some();
-        let most = (max_payload / (2 * ROW_BYTES)).clamp(1, MAX_BOOKINGS);
+        let most = self.most_bookings();
         let age = 2 * self.shard.ack_wait + Duration::from_secs(10);
         let is_held = |key| find(&self.held, key).is_some();
         copier.book.forget_copied(

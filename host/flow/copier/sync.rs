@@ -18,8 +18,8 @@ const STORE_EVERY: Duration = Duration::from_millis(2);
 const LINGER: (Duration, Duration) = (Duration::from_micros(200), Duration::from_millis(1));
 /// With no booking for this long, no more is on its way.
 const LULL: Duration = Duration::from_millis(20);
-/// Every host reads the ledger each second, so an idle copier leaves no more rows in it than this.
-const IDLE_ROWS: usize = 16;
+/// Every host reads the ledger each second, so an idle copier leaves no more spent rows in it than this.
+const IDLE_ROWS: usize = 8;
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 /// Messages in the window's horizon, so 1,000 a second.
 const BUSY: usize = 250;
@@ -118,9 +118,11 @@ impl Flow {
         if !matches!(copier.sync.stage, Stage::Known) {
             return;
         }
-        let pause = match copier.book.is_changed {
+        let Copier { book, sync, .. } = &copier;
+        let is_stale = book.len() == 0 && sync.stored_rows > book.remembered() + IDLE_ROWS;
+        let pause = match book.is_changed {
             true => STORE_EVERY,
-            false if copier.book.len() == 0 && copier.sync.stored_rows > IDLE_ROWS => IDLE_AFTER,
+            false if is_stale => IDLE_AFTER,
             false => return,
         };
         let now = self.port.now;
@@ -128,7 +130,7 @@ impl Flow {
         if let Some(at) = due.filter(|at| now < *at) {
             return copier.wake(at);
         }
-        copier.sync.stored_rows = copier.book.len();
+        copier.sync.stored_rows = copier.book.len() + copier.book.remembered();
         let value = copier.book.seal().encode().into();
         let serial = self.ask(Lookup::Swap(ControlKey::Ledger, value, copier.sync.revision));
         copier.sync.stage = Stage::Storing(serial, copier.book.end);
@@ -138,7 +140,11 @@ impl Flow {
     /// When to store a ledger that could be stored at `earliest`.
     fn linger(&self, copier: &Copier, earliest: Instant) -> Instant {
         let Copier { book, layout, room, .. } = copier;
-        if book.fresh >= copier.enough_for_packs() || self.dispatcher.window.recent() < BUSY {
+        // No more can come once the consumer's `max_ack_pending` is reached.
+        let pending = self.shard.consumer(Source::Stream).and_then(|it| it.max_ack_pending);
+        let enough = copier.enough_for_packs().min(pending.map_or(usize::MAX, |it| it / 2));
+        let can_fill = book.has_open_packs() && book.len() < self.most_bookings();
+        if !can_fill || book.fresh >= enough || self.dispatcher.window.recent() < BUSY {
             return earliest;
         }
         let now_ns = u64::try_from(self.port.wall.as_nanosecond()).unwrap_or(0);

@@ -237,6 +237,12 @@ fn an_idle_copier_leaves_a_short_ledger() -> Result<(), Violation> {
     assert!(rows(world) > 16 && world.broker.queue.copied.len() == 25);
     world.run_for(SECOND)?;
     assert_eq!(rows(world), 0);
+
+    (0..25).for_each(|index| world.remind(index, Duration::ZERO));
+    world.run_partitions(3 * SECOND, None)?;
+    assert!(world.ledger().copied.len() > 8);
+    world.run_partitions(2 * world.settings.pipeline.ack_wait.0 + 15 * SECOND, None)?;
+    assert!(world.ledger().copied.len() <= 8);
     world.finish_copying()
 }
 
