@@ -11,8 +11,12 @@ func init() { caddis.Handle(handle) }
 // Go requires a main, but the host never calls it.
 func main() {}
 
+type Person struct {
+	Name string `json:"name"`
+}
+
 func handle(message caddis.Message) ([]caddis.Output, error) {
-	var person struct{ Name string }
+	var person Person
 	if err := message.JSON(&person); err != nil {
 		return nil, err
 	}

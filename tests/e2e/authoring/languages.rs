@@ -122,7 +122,8 @@ fn go() {
 #[test]
 fn a_go_instance_is_reset_unless_init_kept_a_time_or_a_random_number() {
     let handler = build_handler("tests/languages/go/resets/handler.go");
-    for init in ["nothing", "the time", "math/rand", "math/rand/v2", "maphash", "crypto/rand"] {
+    let random = ["math/rand", "math/rand/v2", "maphash", "a seed", "crypto/rand"];
+    for init in ["nothing", "the time"].into_iter().chain(random) {
         let mut sandbox = Sandbox::new(&format!("handler = {handler:?}\nconfig.init = {init:?}"));
         let (mut drawn, lengths) = (HashSet::new(), [0, 10_000, 300_000, 0, 0]);
         for length in lengths {
@@ -135,6 +136,14 @@ fn a_go_instance_is_reset_unless_init_kept_a_time_or_a_random_number() {
         let instances = if init == "nothing" { 1 } else { lengths.len() as u32 };
         assert_eq!(sandbox.take_cost().new_instances, instances, "{init}");
     }
+
+    // What a reset goes back to includes what encoding/json has learned of the top-level types.
+    let mut sandbox = Sandbox::new(&format!("handler = {handler:?}"));
+    let [_, top_level, local] = ["", "top-level", "local"].map(|kind| {
+        sandbox.echo(&json!(kind).to_string());
+        sandbox.take_cost().fuel
+    });
+    assert!(top_level + 50_000 < local, "{top_level} and {local}");
 }
 
 const GO_BATCH_TEST: &str = r#"package main

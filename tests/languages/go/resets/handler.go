@@ -38,6 +38,8 @@ func init() {
 		copy(seed[:], fmt.Sprint(rand.Int()))
 	case "maphash":
 		copy(seed[:], fmt.Sprint(new(maphash.Hash).Sum64()))
+	case "a seed":
+		copy(seed[:], fmt.Sprint(maphash.String(maphash.MakeSeed(), "a")))
 	case "crypto/rand":
 		copy(seed[:], secure.Text())
 	}
@@ -46,11 +48,29 @@ func init() {
 
 func main() {}
 
+type tagged struct {
+	A, B, C, D int `json:",omitempty"`
+}
+
+// encode writes an empty object, from a type that the build can prepare or from one that it cannot.
+func encode(kind string) ([]caddis.Output, error) {
+	var value any = tagged{}
+	if kind == "local" {
+		type local tagged
+		value = local{}
+	}
+	output, err := caddis.JSON("out.seen", value)
+	return []caddis.Output{output}, err
+}
+
 func handle(message caddis.Message) ([]caddis.Output, error) {
 	calls++
 	var text string
 	if err := message.JSON(&text); err != nil {
 		return nil, err
+	}
+	if text == "local" || text == "top-level" {
+		return encode(text)
 	}
 	keys, order := map[int]bool{}, []int{}
 	for key := range 100 {
