@@ -67,12 +67,19 @@ pub fn build_handler(source: &str) -> PathBuf {
 
 /// The `others` go beside the handler, in `src/`.
 pub fn build_handler_with(source: &str, others: &[&str]) -> PathBuf {
+    build_handler_after(source, |project| {
+        for other in others.iter().map(|other| Path::new(ROOT).join(other)) {
+            fs::copy(&other, project.path("made/src").join(other.file_name().unwrap())).unwrap();
+        }
+    })
+}
+
+/// `edit` may change the project, which is in `made/`.
+pub fn build_handler_after(source: &str, edit: impl FnOnce(&Project)) -> PathBuf {
     let source = Path::new(ROOT).join(source);
     let extension = source.extension().unwrap().to_str().unwrap();
     let project = project_with(extension, &fs::read_to_string(&source).unwrap());
-    for other in others.iter().map(|other| Path::new(ROOT).join(other)) {
-        fs::copy(&other, project.path("made/src").join(other.file_name().unwrap())).unwrap();
-    }
+    edit(&project);
     // `tsc` would check the unit tests of the handler that has gone.
     fs::remove_dir_all(project.path("made/tests")).unwrap();
     printed_by(project.command("sh").arg("build.sh").current_dir(project.path("made")));

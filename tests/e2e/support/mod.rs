@@ -30,7 +30,9 @@ pub use components::{component, component_around};
 pub use delay::Delay;
 pub use http::{Reply, request};
 pub use issuer::Issuer;
-pub use languages::{build_handler, build_handler_with, for_authors, go_test, run_natively};
+pub use languages::{
+    build_handler, build_handler_after, build_handler_with, for_authors, go_test, run_natively,
+};
 pub use mock::{Mock, PATIENT_RETRIES, serve};
 pub use operator::Deletion;
 pub use poster::{HOOK_SECRET, Poster, github_signature, post_request, signed_request};

@@ -28,7 +28,6 @@ func main() {
 
 func writeOverlay(folder string) error {
 	copies := map[string]string{}
-	var types preparer
 	err := filepath.WalkDir(".", func(path string, entry fs.DirEntry, err error) error {
 		// The compiler reports what it needs and cannot read.
 		if err != nil || path == "." {
@@ -40,7 +39,7 @@ func writeOverlay(folder string) error {
 		if !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go") {
 			return nil
 		}
-		edited := edit(path, &types)
+		edited := edit(path)
 		if edited == nil {
 			return nil
 		}
@@ -67,15 +66,15 @@ type insertion struct {
 }
 
 // edit returns nil for a file that needs no change, or does not parse.
-func edit(path string, types *preparer) []byte {
+func edit(path string) []byte {
 	source, _ := os.ReadFile(path)
 	positions := token.NewFileSet()
-	file, err := parser.ParseFile(positions, path, source, parser.SkipObjectResolution)
+	file, err := parser.ParseFile(positions, path, source, parser.SkipObjectResolution|parser.ParseComments)
 	if err != nil {
 		return nil
 	}
 	warnOfSystemCalls(file, positions)
-	insertions := append(notesFor(file), types.prepare(file)...)
+	insertions := append(notesFor(file), preparationsFor(file)...)
 	if len(insertions) == 0 {
 		return nil
 	}
