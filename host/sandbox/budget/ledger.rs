@@ -183,9 +183,12 @@ impl Ledger {
             self.fits(place, waiter.need) || (has_other_ways && self.is_first(place))
         };
         let near = of_holder.into_iter().chain(self.line.iter().take(others)).filter(can_go_on);
-        let far_small = (self.line.iter().skip(others))
-            .filter(|it| it.0.is_small && can_go_on(it))
-            .take(if has_small_room_grown { LOOK_AHEAD } else { 0 });
+        // Counted for each pipeline, since each has a share of that room.
+        let mut counts = BTreeMap::<u64, usize>::new();
+        let far = self.line.iter().take(if has_small_room_grown { usize::MAX } else { 0 });
+        let far_small = far.skip(others).filter(|it| it.0.is_small && can_go_on(it)).filter(|it| {
+            *counts.entry(it.0.pipeline).and_modify(|count| *count += 1).or_insert(1) <= LOOK_AHEAD
+        });
         let places: Vec<Place> = near.chain(far_small).map(|(place, _)| *place).collect();
         places.iter().filter_map(|place| self.line.get_mut(place)?.waker.take()).collect()
     }

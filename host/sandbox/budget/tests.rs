@@ -1,4 +1,5 @@
 use std::pin::pin;
+use std::task::{Context, Wake};
 
 use futures_util::FutureExt as _;
 use futures_util::future::join_all;
@@ -136,6 +137,32 @@ async fn pages_written_without_asking_keep_out_only_their_own_pipelines_small_ca
     );
     drop((second, charge));
     assert!(third.now_or_never().is_some());
+}
+
+#[tokio::test]
+async fn a_small_call_is_woken_behind_a_long_line_of_another_pipelines() {
+    struct Flag(AtomicBool);
+    impl Wake for Flag {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, SeqCst);
+        }
+    }
+
+    let budget = budget();
+    let (_first, _holder) = (at_once(&budget, bytes(650)), at_once(&budget, bytes(100)));
+    let [(busy, busy_seat), (light, light_seat)] = [(); 2].map(|()| at_once(&budget, bytes(20)));
+    let call = |like: &Claim| (Claim::new(budget.clone(), like.waits.clone()), budget.charge());
+    let calls: Vec<_> = (0..300).map(|_| call(&busy)).chain([call(&light)]).collect();
+    let mut line: Vec<_> =
+        calls.iter().map(|(it, own)| Box::pin(it.take(own, bytes(20)))).collect();
+    let flags = line.iter_mut().map(|waiting| {
+        let flag = Arc::new(Flag(AtomicBool::new(false)));
+        assert!(waiting.poll_unpin(&mut Context::from_waker(&flag.clone().into())).is_pending());
+        flag
+    });
+    let flags: Vec<_> = flags.collect();
+    drop((busy_seat, light_seat));
+    assert!(flags[300].0.load(SeqCst) && !flags[299].0.load(SeqCst));
 }
 
 #[tokio::test]
