@@ -119,11 +119,12 @@ impl Book {
         self.lines.pop_front_if(is_done).inspect(|line| self.rows -= line.rows())
     }
 
-    /// Books a copy of its own for a message, which later ones of the stream may join.
-    pub fn add(&mut self, partition: u16, key: MessageKey, parts: u64, bytes: u64) {
+    /// Books a copy of its own for a message. Later ones of the stream may join it, up to `most`.
+    pub fn add(&mut self, partition: u16, key: MessageKey, parts: u64, bytes: u64, most: Amount) {
         self.push(Booking { keys: vec![key], parts }, bytes, 0);
         self.fresh += 1;
-        match key.source == Source::Stream && parts == 0 {
+        let has_room = most.messages > 1 && (bytes as usize) < most.bytes;
+        match key.source == Source::Stream && parts == 0 && has_room {
             true => self.packs.insert(partition, self.end - 1),
             false => self.packs.remove(&partition),
         };

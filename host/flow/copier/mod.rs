@@ -289,7 +289,7 @@ impl Flow {
                     };
                     match pack {
                         Some(pack) => copier.book.join(pack, key, bytes),
-                        None => copier.book.add(partition, key, parts as u64, bytes),
+                        None => copier.book.add(partition, key, parts as u64, bytes, largest_pack),
                     }
                     // One from an earlier consumer says nothing of what this one has yet to bring.
                     if key.source == Source::Stream && entry.ack.is_some() {
