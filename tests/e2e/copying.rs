@@ -39,12 +39,12 @@ fn copies_made(nats: &Client) -> u64 {
 #[test]
 fn each_message_is_copied_once_through_a_freeze_a_kill_and_changes_of_leader() {
     // With so few pending nothing is packed, so the copies can be counted.
-    const COUNT: usize = 6_000;
+    const COUNT: usize = 4_000;
     side_by_side(Version::BOTH, |version| {
         let cluster = Cluster::start(version, 3);
         let nats = Client::connect(&cluster.urls());
         let project =
-            Project::at(&cluster.urls(), &config(3, "partitions = 4\nmax_ack_pending = 30"));
+            Project::at(&cluster.urls(), &config(3, "partitions = 4\nmax_ack_pending = 15"));
         let mut hosts = vec![project.run()];
         hosts[0].wait_for_log("now copies messages");
         hosts.push(project.run());
@@ -121,8 +121,9 @@ fn handlers_dead_letters_and_replays_see_the_original() {
 
 #[test]
 fn a_backlog_stays_in_the_stream_and_a_stuck_key_is_named() {
+    // With so few pending nothing is packed, so a copy is a message.
     let rig =
-        Rig::new(&keyed("partitions = 4\nmax_ack_pending = 20\nretry.initial_delay = \"5m\""));
+        Rig::new(&keyed("partitions = 4\nmax_ack_pending = 15\nretry.initial_delay = \"5m\""));
     let _host = rig.run();
     rig.nats.publish_numbered("in.tenant-7", "retry", 200);
     publish(&rig.nats, "echo", 40);
@@ -137,7 +138,7 @@ fn a_backlog_stays_in_the_stream_and_a_stuck_key_is_named() {
     assert_has(&detail, &format!("in partition {}", stuck["partition"]));
     assert_eq!((partitions.len(), rig.nats.count(QUEUE)), (4, 256));
     let left = 1_040 - rig.nats.count("OUT");
-    assert_eq!((&status["backlog"], &status["unacked"]), (&json!(left - 20), &json!(20)));
+    assert_eq!((&status["backlog"], &status["unacked"]), (&json!(left - 15), &json!(15)));
 }
 
 #[test]

@@ -59,7 +59,9 @@ fn large_answers_are_read_only_as_there_is_room_for_them() {
 
 #[test]
 fn hundreds_of_wide_pipelines_run() {
-    let config = STREAMS.to_owned() + &pipelines(300, "concurrency = 128\nretry.max_attempts = 1");
+    let wide = pipelines(300, "concurrency = 128\nretry.max_attempts = 1");
+    // On a busy disk, the server takes over a minute to make the files of 600 consumers.
+    let config = format!("storage = \"memory\"\n{STREAMS}{wide}");
     let rig = Rig::with_config(Version::Newest, &config);
     let _host = rig.run();
     rig.nats.publish_all((0..300).map(|number| (format!("in.p{number}"), b"echo".into())));
