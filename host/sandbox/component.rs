@@ -1,7 +1,8 @@
 //! A component, as one pipeline runs it.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -75,6 +76,7 @@ pub struct Handler {
     /// Apart, so that a flood of the guest's own lines hides no denial.
     pub(super) denial_rate: LogRate,
     pub(super) kept_log: Mutex<Vec<LogLine>>,
+    told_of_no_resets: Once,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -123,13 +125,6 @@ impl Handler {
 
     fn new(code: Arc<Code>, settings: Settings, guests: &GuestRuntime) -> Result<Self, Refusal> {
         let entry = code.entry(settings.takes_batches, settings.limits.memory)?;
-        if let (Err(obstacle), false) = (&code.reset, settings.reuse || settings.is_rehearsal) {
-            let pipeline = &*settings.pipeline;
-            tracing::info!(
-                pipeline,
-                "each call needs a new instance of the handler, since {obstacle}"
-            );
-        }
         let limit = usize::try_from(settings.limits.memory.0).unwrap_or(usize::MAX);
         let (budget, call_bytes) = (&guests.budget, limit.saturating_add(OVERHEAD_BYTES));
         if limit > budget.for_calls() && !settings.is_rehearsal {
@@ -141,7 +136,7 @@ impl Handler {
             );
         }
         let (log_rate, denial_rate, kept_log) = Default::default();
-        Ok(Self {
+        let handler = Self {
             digest: code.digest.clone(),
             outputs: Outputs::new(budget, settings.host_pipelines),
             waits: Waits::new(settings.pipeline.clone()),
@@ -154,7 +149,24 @@ impl Handler {
             log_rate,
             denial_rate,
             kept_log,
-        })
+            told_of_no_resets: Once::new(),
+        };
+        if let Err(obstacle) = &handler.code.reset {
+            handler.tell_of_no_resets(obstacle);
+        }
+        Ok(handler)
+    }
+
+    pub(super) fn tell_of_no_resets(&self, why: impl Display) {
+        if !self.settings.reuse && !self.settings.is_rehearsal {
+            let pipeline = &*self.settings.pipeline;
+            self.told_of_no_resets.call_once(|| {
+                tracing::info!(
+                    pipeline,
+                    "each call needs a new instance of the handler, since {why}"
+                );
+            });
+        }
     }
 
     /// What rehearsals have logged since this was last asked.

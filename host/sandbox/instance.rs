@@ -148,15 +148,22 @@ impl Instance {
 
 async fn start(
     store: &mut Store<State>,
-    Handler { code, entry, .. }: &Handler,
+    handler @ Handler { code, entry, .. }: &Handler,
     fate: &mut Fate,
 ) -> wasmtime::Result<Function> {
     store.set_hostcall_fuel(MAX_CROSSING_BYTES);
+    // As by an earlier half of a batch.
+    let had_reached_out = store.data().calls.has_reached_out();
     let instance = code.instance.instantiate_async(&mut *store).await?;
     store.data_mut().limiter.is_starting = false;
     let state = store.data();
-    if let (Fate::Undecided, Ok(exports)) = (&fate, &code.reset)
-        && !(state.has_used_wasi() || state.calls.has_reached_out() || state.limiter.was_refused)
+    if state.has_used_wasi() || state.calls.has_reached_out() && !had_reached_out {
+        handler.tell_of_no_resets(
+            "its start-up code, such as an `init` in Go, uses the clock, random numbers, output or \
+             a service; do that in the call, which is much faster",
+        );
+    } else if let (Fate::Undecided, Ok(exports)) = (&fate, &code.reset)
+        && !(had_reached_out || state.limiter.was_refused)
     {
         let (size, fuel) = (state.limiter.used, store.get_fuel()?);
         store.set_fuel(AMPLE_FUEL)?;

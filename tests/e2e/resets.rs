@@ -11,12 +11,16 @@ const POSING: &str = r#"(core module $m (func (export "f"))) (core instance $m (
     (func $f (canon lift (core func $m "f"))) (export "caddis-restore" (func $f))"#;
 
 /// The guest of `resets.wat`, with text in place of some of its marks.
-fn prober(changes: &[(&str, &str)]) -> Sandbox {
+fn probing(changes: &[(&str, &str)]) -> Vec<u8> {
     let text = include_str!("resets.wat").to_owned();
     let text =
         changes.iter().fold(text, |text, (mark, new)| text.replace(&format!(";; {mark}"), new));
+    component_around(&text)
+}
+
+fn prober(changes: &[(&str, &str)]) -> Sandbox {
     let project = Project::new("");
-    project.write("h.wasm", component_around(&text));
+    project.write("h.wasm", probing(changes));
     Sandbox::new(&format!("handler = {:?}", project.path("h.wasm")))
 }
 
@@ -113,6 +117,18 @@ fn random_numbers_never_repeat_even_if_they_are_taken_at_the_start() {
             .map(|(seen, made)| (seen.0.unwrap(), made))
             .unzip();
         assert_eq!((seen.len(), made.iter().sum::<u32>()), (20, instances), "{commands}");
+    }
+}
+
+#[test]
+fn the_log_says_once_that_a_start_function_rules_out_resets() {
+    for (start, lines) in [("", 0), ("(global.set $seen (call $insecure))", 1)] {
+        let rig = Rig::new("handler = \"h.wasm\"");
+        rig.write("h.wasm", probing(&[("START", start)]));
+        let host = rig.run();
+        rig.nats.publish_numbered("in.p", "", 5);
+        rig.nats.wait_for_count("OUT", 5);
+        assert_eq!(host.log().matches("since its start-up code").count(), lines);
     }
 }
 
