@@ -31,9 +31,7 @@ pub struct Args {
 pub async fn run(context: &Context, args: Args) -> anyhow::Result<()> {
     let config = Arc::new(context.load()?);
     config.require_work()?;
-    config.admin_address()?;
-    config.ingress_address()?;
-    if let Err(error) = config.admin_token() {
+    for error in config.check_addresses()?.into_iter().chain(config.admin_token().err()) {
         show(&Level::Warning.says(error.summary()), args.json)?;
     }
     config.warnings().into_iter().try_for_each(|it| show(&Level::Warning.says(it), args.json))?;

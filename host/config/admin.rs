@@ -28,6 +28,21 @@ impl Config {
         self.admin.as_ref().map(|it| self.address("admin", it.listen.as_ref(), 9464)).transpose()
     }
 
+    /// Checks each `listen`. One that is a secret which cannot be read here is returned as a warning.
+    pub fn check_addresses(&self) -> Result<Vec<ConfigError>, ConfigError> {
+        let unread =
+            |table, listen: Option<&Setting>| self.resolve(&[table, "listen"], listen?).err();
+        let admin = unread("admin", self.admin.as_ref().and_then(|it| it.listen.as_ref()));
+        let ingress = unread("ingress", self.ingress.as_ref().and_then(|it| it.listen.as_ref()));
+        if admin.is_none() {
+            self.admin_address()?;
+        }
+        if ingress.is_none() {
+            self.ingress_address()?;
+        }
+        Ok(admin.into_iter().chain(ingress).collect())
+    }
+
     /// A table's `listen`, which by default is this port on loopback.
     pub(super) fn address(
         &self,

@@ -18,7 +18,7 @@ const SHORTEST_WAIT: Period = Period(Duration::from_millis(100));
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Ingress {
     /// The address and port to listen on. The default is "127.0.0.1:8080".
-    listen: Option<Setting>,
+    pub(super) listen: Option<Setting>,
     /// A path that answers 200 while the host is connected to the broker, and 503 otherwise.
     pub health_path: String,
     /// The most open connections. At the limit, the one that has waited longest for its sender is

@@ -123,6 +123,17 @@ fn core_outputs_reach_subscribers_and_need_none() {
 }
 
 #[test]
+fn check_warns_of_an_address_in_a_secret_that_is_unset_and_refuses_a_wrong_one() {
+    let project =
+        Project::new(&format!("admin.listen = {{ env = \"WHERE\" }}\n{}", config_of_p("")));
+    assert_has(project.caddis("check --offline").succeeded().all(), "warning: admin.listen");
+    project
+        .with("WHERE", "9464")
+        .caddis("check --offline")
+        .fails(2, &["not an address and a port"]);
+}
+
+#[test]
 fn secrets_reach_the_guest_and_no_log_or_dead_letter() {
     let mut rig = Rig::new("config.secret = { env = \"KEY\" }\nretry.max_attempts = 1");
     rig.caddis("run").fails(2, &["pipelines.p.config.secret", "KEY is not set"]);
