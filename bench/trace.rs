@@ -1,9 +1,7 @@
 //! `caddis trace` on a long stream, beside a native client that only reads it.
 
-use std::time::Duration;
-
 use crate::letters::{read_natively, time_command};
-use crate::stage::{REUSE, Stage, rounds, scaled, table};
+use crate::stage::{REUSE, Spread, Stage, rounds, scaled, table};
 use crate::support::*;
 
 pub fn a_million() {
@@ -12,19 +10,8 @@ pub fn a_million() {
     stage.lap(REUSE, count, "");
     table(
         &format!("A search of {count} orders, each with one output"),
-        &["What", "Seconds", "Of the native read", "Peak MiB"],
+        &["What", "Seconds", "Against a native read", "Peak MiB"],
     );
-    let native = (0..rounds()).map(|_| read_natively(&stage.rig, "IN", count, false, |_| ()));
-    let native = native.min().unwrap();
-    let row = |what: &str, took: Duration, peak: Option<f64>| {
-        let (share, peak) = (took.div_duration_f64(native), peak.map(|it| format!("{it:.0}")));
-        println!(
-            "| {what} | {:.2} | {share:.2} | {} |",
-            took.as_secs_f64(),
-            peak.unwrap_or_default()
-        );
-    };
-    row("a native client reads them", native, None);
     for (what, arguments, outputs) in [
         ("no order matches", "--match json:/id=none".into(), 0),
         ("the first order, and its output", "--match json:/id=00000000".into(), 1),
@@ -34,8 +21,14 @@ pub fn a_million() {
     ] {
         let arguments = format!("trace IN {arguments}");
         assert_eq!(stage.rig.caddis(&arguments).text().matches("    OUT ").count(), outputs);
-        let times = (0..rounds()).map(|_| time_command(&stage.rig, CADDIS, &arguments));
-        let (took, peak) = times.min_by_key(|(took, _)| *took).unwrap();
-        row(what, took, peak);
+        let laps = Vec::from_iter((0..rounds()).map(|_| {
+            let native = read_natively(&stage.rig, "IN", count, false, |_| ());
+            (native, time_command(&stage.rig, CADDIS, &arguments))
+        }));
+        let seconds = Spread::of(laps.iter().map(|(_, (took, _))| took.as_secs_f64()));
+        let share =
+            Spread::of(laps.iter().map(|(native, (took, _))| took.div_duration_f64(*native)));
+        let peak = laps.iter().filter_map(|(_, (_, peak))| *peak).fold(0.0, f64::max);
+        println!("| {what} | {seconds:.2} | {share:.2} | {peak:.0} |");
     }
 }
