@@ -72,6 +72,10 @@ impl Match {
         Self { pipelines: own.map(|(name, _)| name.to_string()).collect(), ..self }
     }
 
+    pub fn reads_json(&self) -> bool {
+        matches!(self.key, Key::Json(_))
+    }
+
     fn is_value(&self, text: &str) -> bool {
         self.subjects().map_or(text == self.value, |filter| subject::covers(filter, text))
     }

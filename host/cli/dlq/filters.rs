@@ -83,6 +83,18 @@ pub struct Filters {
     limit: Option<u64>,
 }
 
+impl Filters {
+    /// What to say if no letter passes.
+    pub fn none_found(&self) -> &'static str {
+        match self.matching.as_ref().is_some_and(Match::reads_json) {
+            true => {
+                "No dead letters found. A `json:` key never matches invalid JSON, so try --contains."
+            }
+            false => "No dead letters found.",
+        }
+    }
+}
+
 impl From<Filters> for Selection {
     fn from(filters: Filters) -> Self {
         let Filters { cause, code, since, until, id, handler, matching, contains, limit, .. } =

@@ -35,6 +35,7 @@ fn row(sequence: u64, letter: &DeadLetter) -> [String; 8] {
 pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
     const HEADER: [&str; 8] =
         ["SEQ", "FAILED", "PIPELINE", "CAUSE", "CODE", "ATTEMPTS", "SUBJECT", "REASON"];
+    let none_found = args.filters.none_found();
     let mut listing = letters.select(args.filters.into()).await?;
     let (mut rows, bar) = (output::Rows::new(&HEADER), follow(&mut listing));
     let mut out = output::bulk();
@@ -55,7 +56,7 @@ pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
     if !rows.is_empty() {
         rows.flush()?;
     } else if !args.json {
-        eprintln!("No dead letters found.");
+        eprintln!("{none_found}");
     }
     Ok(())
 }

@@ -17,6 +17,7 @@ pub struct Args {
 }
 
 pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
+    let none_found = args.filters.none_found();
     let (mut listing, mut summary) =
         (letters.select(args.filters.into()).await?, Summary::default());
     let bar = follow(&mut listing);
@@ -29,7 +30,7 @@ pub async fn run(letters: Letters<'_>, args: Args) -> anyhow::Result<()> {
         return Ok(groups.iter().try_for_each(output::json)?);
     }
     if groups.is_empty() {
-        eprintln!("No dead letters found.");
+        eprintln!("{none_found}");
         return Ok(());
     }
     let rows = groups.into_iter().map(|group| {

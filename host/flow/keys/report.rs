@@ -77,7 +77,8 @@ impl Flow {
                 .key
                 .map(|hash| queue.label(&keys.key, &self.held).unwrap_or(hash.to_string())),
             waiting,
-            parked: queue.parked(),
+            // One that runs is still parked, but does not wait.
+            parked: queue.parked().min(waiting),
             why: queue.holdup(keys.limits, now),
             reason: queue.outage.as_ref().map(|outage| outage.reason.clone()),
         });

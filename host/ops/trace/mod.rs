@@ -77,9 +77,9 @@ impl Tracer<'_> {
             ));
         }
         if report.messages.iter().flat_map(|it| &it.steps).any(|step| !step.outputs.is_empty()) {
-            report
-                .notices
-                .push("outputs with a dedupe id cannot be traced, so none is shown".into());
+            report.notices.push(
+                "if a handler also made outputs with a dedupe id, those are not shown".into(),
+            );
         }
         report.is_stopped = self.stop.is_cancelled();
         Ok(report)

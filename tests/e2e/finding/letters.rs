@@ -24,6 +24,7 @@ fn letters_are_chosen_by_key_text_id_and_handler() {
         assert_eq!(listed("--match json:/id=4"), [4, 51]);
         assert_eq!(listed("--match json:/id=4 --cause reject --limit 1"), [4]);
         assert_eq!(listed("--contains needle"), [51]);
+        assert_has(rig.caddis("dlq list --match json:/id=99").stderr, "try --contains");
         assert_eq!(listed(&format!("--id {id}")), [9]);
         assert_eq!(listed(&format!("--handler sha256:{digest:.12}")).len(), 51);
         assert!(listed(&format!("--handler {}", &digest[1..])).is_empty());
