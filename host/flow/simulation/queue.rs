@@ -13,7 +13,8 @@ use crate::stored::copy::{self, Content};
 use crate::stored::ledger::ROW_BYTES;
 use crate::stored::timer::Fired;
 
-const REMEMBERED: usize = MAX_PAYLOAD / (3 * ROW_BYTES);
+/// Replays and timers may take a quarter of the largest ledger.
+const REMEMBERED: usize = (MAX_PAYLOAD / ROW_BYTES).div_ceil(4);
 
 pub struct Queue {
     /// The subject and the payload at each sequence.
