@@ -59,13 +59,12 @@ fn large_answers_are_read_only_as_there_is_room_for_them() {
 
 #[test]
 fn hundreds_of_wide_pipelines_run() {
-    let wide = pipelines(300, "concurrency = 128\nretry.max_attempts = 1");
-    // On a busy disk, the server takes over a minute to make the files of 600 consumers.
-    let config = format!("storage = \"memory\"\n{STREAMS}{wide}");
+    let config = STREAMS.to_owned() + &pipelines(300, "concurrency = 128\nretry.max_attempts = 1");
     let rig = Rig::with_config(Version::Newest, &config);
     let _host = rig.run();
     rig.nats.publish_all((0..300).map(|number| (format!("in.p{number}"), b"echo".into())));
-    rig.nats.wait_for_count("OUT", 300);
+    // An unoptimised host computes for seconds to start these, and other tests may leave it a twentieth of a core.
+    wait_up_to(6 * PATIENCE, "an output of each", || (rig.nats.count("OUT") >= 300).then_some(()));
 }
 
 #[test]
